@@ -1,0 +1,110 @@
+//! What a backend must do for a `ProcessGroup`.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::call::{Call, Message};
+use crate::cause::Cause;
+use crate::control::Suspicion;
+use crate::state::GroupState;
+use crate::watch::Watch;
+use crate::{Error, Status};
+
+/// Why a backend stopped a call. The group finds the cause and words the error.
+#[derive(Debug)]
+pub enum Fault {
+    /// The group has already failed.
+    Poisoned,
+    /// A posted receive was withdrawn.
+    Cancelled,
+    /// Something is wrong with a peer.
+    Suspect(Box<Suspicion>),
+    /// This rank cannot go on. Its peers see an abort.
+    Local(Box<Error>),
+}
+
+impl From<Suspicion> for Fault {
+    fn from(suspicion: Suspicion) -> Self {
+        Self::Suspect(Box::new(suspicion))
+    }
+}
+
+impl From<Cause> for Fault {
+    fn from(cause: Cause) -> Self {
+        Suspicion::Certain(cause).into()
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Local(Box::new(error))
+    }
+}
+
+impl Fault {
+    /// What to tell the control plane, if it does not know yet.
+    pub fn suspicion(&self, rank: usize) -> Option<Suspicion> {
+        match self {
+            Self::Poisoned | Self::Cancelled => None,
+            Self::Suspect(suspicion) => Some((**suspicion).clone()),
+            Self::Local(error) => {
+                Some(Suspicion::Certain(Cause::Aborted { rank, reason: error.to_string() }))
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    pub name: &'static str,
+    pub device_buffers: bool,
+    pub shrink: bool,
+}
+
+/// Called once when a posted transfer has ended and its buffer is no longer in use.
+///
+/// It gets `Poisoned` or `Cancelled` but no other fault: the backend reports those to the control
+/// plane and waits for the group to fail. It runs the caller's code, so no lock may be held.
+pub type Completion = Box<dyn FnOnce(Result<Status, Fault>) + Send>;
+
+/// Identifies a posted transfer. Never reused.
+pub type Ticket = u64;
+
+/// One group's data plane.
+///
+/// Collectives arrive one at a time and in order; transfers come from any thread at any time. A
+/// method that returns has let go of the buffers it borrowed. A backend learns of an abort through
+/// [`GroupState::on_failure`].
+pub trait Backend: fmt::Debug + Send + Sync {
+    fn capabilities(&self) -> Capabilities;
+
+    /// Meets the other members. It comes before any call, and succeeds only once all have begun it.
+    fn connect(&self, watch: &mut Watch) -> Result<(), Fault>;
+
+    fn execute(&self, call: Call<'_>, watch: &mut Watch) -> Result<(), Fault>;
+
+    /// Runs the messages concurrently until all are complete.
+    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault>;
+
+    /// Starts a transfer that progresses by itself.
+    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket;
+
+    /// Lends the calling thread to a posted transfer until it ends or `until` passes.
+    fn drive(&self, ticket: Ticket, until: Option<Instant>);
+
+    /// Withdraws a posted receive, unless a message has matched it.
+    fn cancel(&self, ticket: Ticket) -> bool;
+
+    /// The backend of a group within this one, not yet connected.
+    fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend>;
+
+    /// Waits for work that `execute` left running on a device.
+    fn synchronize(&self, watch: &mut Watch) -> Result<(), Fault>;
+
+    /// Waits until the posted sends have ended, for at most `limit`.
+    fn flush(&self, limit: Duration);
+
+    /// Frees the resources of a group that is poisoned or marked as closed. Bounded in time.
+    fn close(&self);
+}

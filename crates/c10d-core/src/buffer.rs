@@ -1,0 +1,121 @@
+//! What a call reads from and writes to.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use crate::Element;
+
+/// Where a buffer's elements are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Location {
+    /// Ordinary memory of this process.
+    Host,
+    /// Memory of an accelerator.
+    #[non_exhaustive]
+    Device {
+        /// The device's ordinal in this process.
+        ordinal: usize,
+        /// The raw handle of the stream that orders access to the memory.
+        stream: usize,
+    },
+}
+
+/// A run of elements in host or device memory. It is only a description and grants no access.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory<T> {
+    pub(crate) start: *mut T,
+    pub(crate) len: usize,
+    pub(crate) location: Location,
+}
+
+impl<T> Memory<T> {
+    /// Describes `len` elements of host memory.
+    pub fn host(start: *const T, len: usize) -> Self {
+        Self { start: start.cast_mut(), len, location: Location::Host }
+    }
+
+    /// Describes `len` elements on device `ordinal`, which are in use on `stream`.
+    pub fn device(start: *const T, len: usize, ordinal: usize, stream: usize) -> Self {
+        Self { start: start.cast_mut(), len, location: Location::Device { ordinal, stream } }
+    }
+}
+
+/// Contiguous elements that a call can read.
+///
+/// Slices, arrays and `Vec`s are buffers, and so are references, `Box`es and `Arc`s of buffers.
+///
+/// # Safety
+///
+/// [`memory`](Self::memory) must describe aligned, initialised elements that stay in place, and
+/// that nothing writes to, for as long as `self` is borrowed. Host pointers are never null.
+pub unsafe trait Buffer {
+    /// The type of the elements.
+    type Element: Element;
+
+    /// Describes the elements, for reading.
+    fn memory(&self) -> Memory<Self::Element>;
+}
+
+/// Contiguous elements that a call can overwrite.
+///
+/// # Safety
+///
+/// As for [`Buffer`], and the elements that [`memory_mut`](Self::memory_mut) describes must be
+/// writable and accessed by nothing else for as long as `self` is mutably borrowed.
+pub unsafe trait BufferMut: Buffer {
+    /// Describes the elements, for reading and writing.
+    fn memory_mut(&mut self) -> Memory<Self::Element>;
+}
+
+macro_rules! contiguous {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        // SAFETY: a shared borrow of a slice, array or `Vec` freezes its elements.
+        unsafe impl<$($generics)*> Buffer for $type {
+            type Element = T;
+
+            fn memory(&self) -> Memory<T> {
+                Memory::host(self.as_ptr(), self.len())
+            }
+        }
+
+        // SAFETY: a mutable borrow of one gives exclusive access to its elements.
+        unsafe impl<$($generics)*> BufferMut for $type {
+            fn memory_mut(&mut self) -> Memory<T> {
+                Memory::host(self.as_mut_ptr(), self.len())
+            }
+        }
+    )*};
+}
+
+contiguous!([T: Element] [T], [T: Element, const N: usize] [T; N], [T: Element] Vec<T>);
+
+macro_rules! pointer {
+    ($($type:ty),*) => {$(
+        // SAFETY: borrowing the pointer borrows the buffer behind it.
+        unsafe impl<B: Buffer + ?Sized> Buffer for $type {
+            type Element = B::Element;
+
+            fn memory(&self) -> Memory<B::Element> {
+                (**self).memory()
+            }
+        }
+    )*};
+}
+
+pointer!(&B, &mut B, Box<B>, Arc<B>);
+
+// SAFETY: borrowing the reference mutably borrows the buffer behind it mutably.
+unsafe impl<B: BufferMut + ?Sized> BufferMut for &mut B {
+    fn memory_mut(&mut self) -> Memory<B::Element> {
+        (**self).memory_mut()
+    }
+}
+
+// SAFETY: a `Box` owns its contents alone.
+unsafe impl<B: BufferMut + ?Sized> BufferMut for Box<B> {
+    fn memory_mut(&mut self) -> Memory<B::Element> {
+        (**self).memory_mut()
+    }
+}

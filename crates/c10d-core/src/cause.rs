@@ -1,0 +1,181 @@
+//! Why a group failed: the form that travels between ranks, and its wording.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::signature::{Difference, Op};
+use crate::{Error, Field};
+
+/// A call, as far as another rank can identify it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subject {
+    pub op: Op,
+    /// Collectives are numbered from 1 in each group; other calls have no number.
+    pub seq: Option<u64>,
+}
+
+impl Subject {
+    /// Whether this is the meeting of a new group's members.
+    pub fn forms_group(self) -> bool {
+        self.seq.is_none() && matches!(self.op, Op::Init | Op::Split | Op::NewGroup | Op::Shrink)
+    }
+}
+
+impl From<Op> for Subject {
+    fn from(op: Op) -> Self {
+        Self { op, seq: None }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.seq {
+            Some(seq) => write!(f, "{} (call {seq})", self.op),
+            None => self.op.fmt(f),
+        }
+    }
+}
+
+/// The first failure of a group. Ranks are ranks of that group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Mismatch {
+        subject: Subject,
+        rank: usize,
+        other: usize,
+        difference: Difference,
+    },
+    Lost {
+        rank: usize,
+        how: Departure,
+    },
+    Timeout {
+        subject: Subject,
+        timeout: Duration,
+        late: Vec<(usize, Lateness)>,
+    },
+    Aborted {
+        rank: usize,
+        reason: String,
+    },
+    /// This rank closed the group. Never sent.
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Departure {
+    Died,
+    Panicked,
+    /// It closed the group or exited.
+    Left,
+    /// Its port is closed, and nobody saw how it went.
+    Vanished,
+    /// It lives, but the data connection to it broke.
+    Disconnected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lateness {
+    /// It answers, and this is the last collective it entered.
+    Behind(u64),
+    /// It answers, but is not in the group.
+    Absent,
+    Silent,
+    /// It is in the call, or is itself waiting, and still did not deliver.
+    Stuck,
+}
+
+/// How many late ranks a message lists; the error's field holds them all.
+const LISTED: usize = 16;
+
+impl Cause {
+    /// The error for this cause. `site` names the failed call, and `members` maps the group's
+    /// ranks to the job's.
+    pub(crate) fn to_error(&self, site: &str, members: &[usize]) -> Error {
+        let name = |rank: usize| match members.get(rank) {
+            Some(&in_job) if in_job != rank => format!("rank {rank} (number {in_job} in the job)"),
+            _ => format!("rank {rank}"),
+        };
+        match self {
+            &Self::Mismatch {
+                subject,
+                rank,
+                other,
+                difference: (field, ref value, ref other_value),
+            } => {
+                let (place, advice) = match subject.seq {
+                    Some(seq) => (
+                        format!("call {seq}"),
+                        "every rank must make the same calls in the same order",
+                    ),
+                    None => ("a message".to_owned(), "a receive must fit the send that it matches"),
+                };
+                let message = format!(
+                    "{site}: ranks disagree on the {field} of {place}: {} has {value} where {} has {other_value}; {advice}",
+                    name(rank),
+                    name(other),
+                );
+                let (value, other_value) = (value.as_str().into(), other_value.as_str().into());
+                Error::Mismatch { rank, other, field, value, other_value, message }
+            }
+            &Self::Lost { rank, how } => {
+                let what = match how {
+                    Departure::Died => {
+                        "died; look for a crash, a signal or the out-of-memory killer on its host"
+                    }
+                    Departure::Panicked => "panicked; see its output",
+                    Departure::Left => {
+                        "closed the group or exited while it was still needed; see whether it skipped a call or stopped on an error"
+                    }
+                    Departure::Vanished => {
+                        "has exited or died while it was still needed; see its output"
+                    }
+                    Departure::Disconnected => {
+                        "is alive, but a data connection to it broke; check the network"
+                    }
+                };
+                Error::PeerLost { rank, message: format!("{site}: {} {what}", name(rank)) }
+            }
+            Self::Timeout { subject, timeout, late } => {
+                let describe = |&(rank, lateness): &(usize, Lateness)| match lateness {
+                    Lateness::Behind(0) => format!("{} has entered no call yet", name(rank)),
+                    Lateness::Behind(seq) => format!("{} last entered call {seq}", name(rank)),
+                    Lateness::Absent => format!("{} has not joined this group", name(rank)),
+                    Lateness::Silent => {
+                        format!("{} does not answer (stopped or cut off)", name(rank))
+                    }
+                    Lateness::Stuck => format!(
+                        "{} answers but has not delivered (a deadlock, or a slow link)",
+                        name(rank)
+                    ),
+                };
+                let mut list: Vec<String> = late.iter().take(LISTED).map(describe).collect();
+                if late.len() > LISTED {
+                    list.push(format!("and {} more", late.len() - LISTED));
+                }
+                let message = format!(
+                    "{site}: {subject} timed out after {timeout:?}: {}; find what holds it up, or raise C10D_TIMEOUT",
+                    list.join(", ")
+                );
+                Error::Timeout { ranks: late.iter().map(|&(rank, _)| rank).collect(), message }
+            }
+            Self::Aborted { rank, reason } => Error::Aborted {
+                rank: *rank,
+                message: format!("{site}: {} aborted the group: {reason}", name(*rank)),
+            },
+            Self::Closed => Error::Closed { message: format!("{site}: the group has been closed") },
+        }
+    }
+
+    /// A mismatch between the length that `sender` sent and the one that `receiver` expected.
+    pub fn length(
+        subject: Subject,
+        (sender, sent): (usize, usize),
+        (receiver, expected): (usize, usize),
+    ) -> Self {
+        let difference = (Field::Length, sent.to_string(), expected.to_string());
+        Self::Mismatch { subject, rank: sender, other: receiver, difference }
+    }
+}

@@ -1,0 +1,86 @@
+//! The checked wrapper, which gives any backend the CPU backend's diagnosis of mismatches.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::backend::{Backend, Capabilities, Completion, Fault, Ticket};
+use crate::call::{Buffers, Call, Collective, Counts, Message};
+use crate::control::Suspicion;
+use crate::signature::Stamp;
+use crate::state::GroupState;
+use crate::view::{View, ViewMut};
+use crate::watch::Watch;
+
+/// Before each collective, waits for all ranks and compares their stamps.
+///
+/// Both happen in one all-gather whose shape is the same whatever the call, so ranks that disagree
+/// still complete it. If it times out, every rank is asked and all that are missing are named.
+#[derive(Debug)]
+pub struct Checked {
+    inner: Box<dyn Backend>,
+    state: Arc<GroupState>,
+}
+
+impl Checked {
+    pub fn wrap(inner: Box<dyn Backend>, state: Arc<GroupState>) -> Box<dyn Backend> {
+        Box::new(Self { inner, state })
+    }
+}
+
+impl Backend for Checked {
+    fn execute(&self, call: Call<'_>, watch: &mut Watch) -> Result<(), Fault> {
+        let Stamp(ours) = call.stamp;
+        let mut stamps = vec![[0; 3]; self.state.size()];
+        let meeting = Call {
+            collective: Collective::AllGather { counts: Counts::Equal(ours.len()) },
+            buffers: Buffers::Apart(View::of(&ours), ViewMut::plain(stamps.as_flattened_mut())),
+            stamp: Stamp::default(),
+        };
+        watch.roll_call = true;
+        self.inner.execute(meeting, watch)?;
+        match stamps.iter().position(|&theirs| theirs != ours) {
+            Some(rank) => Err(Suspicion::Disagrees { rank, stamp: Stamp(stamps[rank]) }.into()),
+            None => self.inner.execute(call, watch),
+        }
+    }
+
+    fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
+        Self::wrap(self.inner.subgroup(state.clone()), state)
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        self.inner.capabilities()
+    }
+
+    fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
+        self.inner.connect(watch)
+    }
+
+    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
+        self.inner.transfer(messages, watch)
+    }
+
+    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket {
+        self.inner.post(message, watch, done)
+    }
+
+    fn drive(&self, ticket: Ticket, until: Option<Instant>) {
+        self.inner.drive(ticket, until);
+    }
+
+    fn cancel(&self, ticket: Ticket) -> bool {
+        self.inner.cancel(ticket)
+    }
+
+    fn synchronize(&self, watch: &mut Watch) -> Result<(), Fault> {
+        self.inner.synchronize(watch)
+    }
+
+    fn flush(&self, limit: Duration) {
+        self.inner.flush(limit);
+    }
+
+    fn close(&self) {
+        self.inner.close();
+    }
+}

@@ -1,0 +1,100 @@
+//! The caller's context: labels and the `tracing` span, which follow work from thread to thread.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+/// An immutable chain of labels, innermost first.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Labels(Option<Arc<Label>>);
+
+#[derive(Debug)]
+struct Label {
+    key: String,
+    value: String,
+    outer: Labels,
+}
+
+thread_local! {
+    static LABELS: RefCell<Labels> = const { RefCell::new(Labels(None)) };
+}
+
+impl Labels {
+    /// This thread's labels; none while the thread exits.
+    #[inline]
+    pub(crate) fn current() -> Self {
+        LABELS.try_with(|labels| labels.borrow().clone()).unwrap_or_default()
+    }
+
+    /// Makes these the thread's labels until the guard drops.
+    fn install(self) -> LabelGuard {
+        let outer = LABELS.try_with(|labels| labels.replace(self)).unwrap_or_default();
+        LabelGuard { outer, not_send: PhantomData }
+    }
+
+    /// The innermost value of each key, outermost key first.
+    pub(crate) fn pairs(&self) -> Vec<(&str, &str)> {
+        let mut pairs: Vec<(&str, &str)> = Vec::new();
+        for label in std::iter::successors(self.0.as_deref(), |label| label.outer.0.as_deref()) {
+            if pairs.iter().all(|(key, _)| *key != label.key) {
+                pairs.push((&label.key, &label.value));
+            }
+        }
+        pairs.reverse();
+        pairs
+    }
+}
+
+/// Writes ` [key=value ...]`, or nothing.
+impl fmt::Display for Labels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pairs: Vec<String> =
+            self.pairs().iter().map(|(key, value)| format!("{key}={value}")).collect();
+        if pairs.is_empty() { Ok(()) } else { write!(f, " [{}]", pairs.join(" ")) }
+    }
+}
+
+/// Labels every call that this thread makes or enqueues until the guard is dropped.
+///
+/// Labels show in errors, logs and the flight record. They nest, and an inner label hides an outer
+/// one with the same key.
+pub fn label(key: impl Into<String>, value: impl fmt::Display) -> LabelGuard {
+    let label = Label { key: key.into(), value: value.to_string(), outer: Labels::current() };
+    Labels(Some(Arc::new(label))).install()
+}
+
+/// Restores the labels that the thread had before [`label`] was called.
+#[derive(Debug)]
+#[must_use = "the label ends when the guard is dropped"]
+pub struct LabelGuard {
+    outer: Labels,
+    not_send: PhantomData<*const ()>,
+}
+
+impl Drop for LabelGuard {
+    fn drop(&mut self) {
+        // The thread's labels are gone if it is exiting, and then there is nothing to restore.
+        let _ = LABELS.try_with(|labels| labels.replace(std::mem::take(&mut self.outer)));
+    }
+}
+
+/// What a queued closure takes along from the thread that submitted it.
+pub(crate) struct Context {
+    labels: Labels,
+    span: tracing::Span,
+    dispatch: tracing::Dispatch,
+}
+
+impl Context {
+    pub(crate) fn capture() -> Self {
+        let dispatch = tracing::dispatcher::get_default(Clone::clone);
+        Self { labels: Labels::current(), span: tracing::Span::current(), dispatch }
+    }
+
+    /// Runs `work` in this context, and restores the thread's own even if it panics.
+    pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        let _labels = self.labels.install();
+        tracing::dispatcher::with_default(&self.dispatch, || self.span.in_scope(work))
+    }
+}

@@ -1,0 +1,55 @@
+//! The control plane as groups see it: liveness, aborts, and "which call are you in?".
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::cause::{Cause, Subject};
+use crate::signature::Stamp;
+use crate::state::GroupState;
+
+/// What a call has noticed. Ranks are ranks of its group.
+///
+/// One rank's view seldom shows the root cause: a peer that is gone may only have given up on a
+/// third. So every suspicion goes to the control plane, which asks around before it names anyone.
+#[derive(Clone, Debug)]
+pub enum Suspicion {
+    /// The call has waited a while for this rank. The only suspicion that may come to nothing.
+    Slow(usize),
+    /// The deadline passed. With `roll_call`, all ranks are asked however many there are.
+    Expired { timeout: Duration, waiting_on: Vec<usize>, roll_call: bool },
+    /// The call needs this rank, which has left the group.
+    Gone(usize),
+    /// This rank's stamp is not ours.
+    Disagrees { rank: usize, stamp: Stamp },
+    /// There is nothing to ask.
+    Certain(Cause),
+}
+
+/// One rank's end of its job's control plane. Only `audit` and `shutdown` block.
+pub trait Control: fmt::Debug + Send + Sync {
+    /// Starts answering for a group, and poisons it when one of its ranks fails or already has.
+    fn register(&self, group: &Arc<GroupState>);
+
+    fn unregister(&self, group: &GroupState);
+
+    /// Finds the cause behind a suspicion, and poisons the group with it on every rank.
+    ///
+    /// The work happens on another thread, so the caller may hold any lock.
+    fn investigate(&self, group: Arc<GroupState>, subject: Subject, suspicion: Suspicion);
+
+    /// Compares this rank's calls with those of some others, and poisons the group if they differ.
+    fn audit(&self, group: Arc<GroupState>);
+
+    /// Spreads the news that a rank of the job has died.
+    fn report_death(&self, job_rank: usize);
+
+    /// Whether a rank of the job is known to have died or exited.
+    fn is_gone(&self, job_rank: usize) -> bool;
+
+    /// Finds out in the background whether a rank of the job is gone.
+    fn ping(&self, job_rank: usize);
+
+    /// Says goodbye to the peers and stops.
+    fn shutdown(&self);
+}

@@ -1,0 +1,104 @@
+//! The types that buffers may hold.
+
+use std::any::TypeId;
+use std::fmt;
+
+use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
+use serde::{Deserialize, Serialize};
+
+/// Plain data that can travel as its bytes.
+///
+/// Every number, `bool`, `char` and every [`bytemuck::Pod`] type is an element, so a struct of your
+/// own needs only `#[repr(C)]` and `#[derive(Clone, Copy, Pod, Zeroable)]`. Ranks compare the
+/// [`Reducible`] types by name and all others by size.
+pub trait Element: NoUninit + CheckedBitPattern + Zeroable + Send + Sync {}
+
+impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Element for T {}
+
+/// The element types that reductions accept. This trait is sealed.
+pub trait Reducible: Element + sealed::Sealed {}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! dtypes {
+    ($($code:literal $variant:ident $type:ident),* $(,)?) => {
+        /// An element type at run time.
+        #[doc(hidden)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum DType {
+            $($variant,)*
+            /// The length that announces a serialised object.
+            Object,
+            /// Any other element, known by its size in bytes.
+            Opaque(u32),
+        }
+
+        #[doc(hidden)]
+        impl DType {
+            pub const REDUCIBLE: &[DType] = &[$(DType::$variant),*];
+
+            #[inline]
+            pub fn of<T: Element>() -> Self {
+                $(if TypeId::of::<T>() == TypeId::of::<$type>() {
+                    return DType::$variant;
+                })*
+                const { assert!(size_of::<T>() <= u32::MAX as usize, "an element is at most 4 GiB") };
+                DType::Opaque(size_of::<T>() as u32)
+            }
+
+            #[inline]
+            pub fn size(self) -> usize {
+                match self {
+                    $(DType::$variant => size_of::<$type>(),)*
+                    DType::Object => size_of::<u64>(),
+                    DType::Opaque(size) => size as usize,
+                }
+            }
+
+            /// The number that stands for this type on the wire. It fits in 33 bits.
+            #[inline]
+            pub(crate) fn code(self) -> u64 {
+                match self {
+                    $(DType::$variant => $code,)*
+                    DType::Object => OBJECT_CODE,
+                    DType::Opaque(size) => OPAQUE_BIT | u64::from(size),
+                }
+            }
+
+            pub(crate) fn from_code(code: u64) -> Option<Self> {
+                match code {
+                    $($code => Some(DType::$variant),)*
+                    OBJECT_CODE => Some(DType::Object),
+                    _ => u32::try_from(code ^ OPAQUE_BIT).ok().map(DType::Opaque),
+                }
+            }
+        }
+
+        impl fmt::Display for DType {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                match self {
+                    $(DType::$variant => f.pad(stringify!($type)),)*
+                    DType::Object => f.pad("object"),
+                    DType::Opaque(size) => write!(f, "a {size}-byte type"),
+                }
+            }
+        }
+
+        $(
+            impl sealed::Sealed for $type {}
+            impl Reducible for $type {}
+        )*
+    };
+}
+
+const OBJECT_CODE: u64 = 255;
+const OPAQUE_BIT: u64 = 1 << 32;
+
+dtypes! {
+    1 U8 u8, 2 I8 i8, 3 U16 u16, 4 I16 i16, 5 U32 u32, 6 I32 i32, 7 U64 u64, 8 I64 i64,
+    9 F16 f16, 10 Bf16 bf16, 11 F32 f32, 12 F64 f64, 13 Bool bool, 14 C32 Complex32, 15 C64 Complex64,
+}

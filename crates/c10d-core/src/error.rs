@@ -1,0 +1,195 @@
+//! Errors.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a c10d call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Everything that can go wrong.
+///
+/// `Mismatch`, `PeerLost`, `Timeout` and `Aborted` poison the group on every rank: later calls fail
+/// at once with the same cause. Ranks in fields are ranks of the group that the call was made on.
+/// Each `message` names the group, the call and the ranks, and says what to try.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum Error {
+    /// An argument is invalid. Nothing was sent, and the group stays usable.
+    #[error("{message}")]
+    #[non_exhaustive]
+    InvalidArgument { message: String },
+
+    /// A setting is invalid, or the ranks' settings do not fit together.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Config { message: String },
+
+    /// A backend, transport or store is not compiled in or cannot be reached.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Unavailable { message: String },
+
+    /// The backend cannot do this. Nothing was sent, and the group stays usable.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Unsupported { message: String },
+
+    /// For `field`, `rank` passed `value` where `other` passed `other_value`.
+    ///
+    /// When further ranks settle which of the two is the odd one, it is `rank`.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Mismatch {
+        rank: usize,
+        other: usize,
+        field: Field,
+        value: Box<str>,
+        other_value: Box<str>,
+        message: String,
+    },
+
+    /// `rank` died, or left while it was still needed.
+    #[error("{message}")]
+    #[non_exhaustive]
+    PeerLost { rank: usize, message: String },
+
+    /// The deadline passed because `ranks` are late, stopped or cut off.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Timeout { ranks: Vec<usize>, message: String },
+
+    /// `rank` aborted the group, or could not go on.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Aborted { rank: usize, message: String },
+
+    /// The other ranks shrank the group without this one.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Excluded { message: String },
+
+    /// The receive was cancelled before a message matched it.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Cancelled { message: String },
+
+    /// The group was closed, or belongs to the parent of this forked process.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Closed { message: String },
+
+    /// What arrived is not a valid value of the type it was received as. The group stays usable.
+    #[error("{message}")]
+    #[non_exhaustive]
+    InvalidData { message: String },
+
+    /// The operating system refused something; `source` is its reason.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Io { message: String, source: Arc<io::Error> },
+}
+
+impl Error {
+    /// An [`Error::InvalidArgument`], for implementations of [`Store`](crate::Store).
+    pub fn invalid_argument(message: impl Into<String>) -> Self {
+        Self::InvalidArgument { message: message.into() }
+    }
+
+    /// An [`Error::Unavailable`], for implementations of [`Store`](crate::Store).
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::Unavailable { message: message.into() }
+    }
+
+    /// An [`Error::Io`] that says what was being done, as in "cannot read the data set".
+    pub fn io(context: impl fmt::Display, source: io::Error) -> Self {
+        Self::Io {
+            message: format!("{context}: {}", crate::process::explain(&source)),
+            source: Arc::new(source),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn config(message: impl Into<String>) -> Self {
+        Self::Config { message: message.into() }
+    }
+
+    #[doc(hidden)]
+    pub fn timeout(ranks: Vec<usize>, message: impl Into<String>) -> Self {
+        Self::Timeout { ranks, message: message.into() }
+    }
+}
+
+/// What two ranks disagree on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Field {
+    /// Which collective was called.
+    Operation,
+    /// The element type.
+    DType,
+    /// The number of elements.
+    Length,
+    /// The reduction operator.
+    ReduceOp,
+    /// The root rank.
+    Root,
+    /// The per-rank counts of an uneven collective.
+    Counts,
+    /// A call so long ago that only its fingerprint is left.
+    History,
+}
+
+impl fmt::Display for Field {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Operation => "operation",
+            Self::DType => "dtype",
+            Self::Length => "length",
+            Self::ReduceOp => "reduce op",
+            Self::Root => "root",
+            Self::Counts => "counts",
+            Self::History => "history of calls",
+        })
+    }
+}
+
+/// A failed `isend` or `irecv`, with the buffer it owned. `?` turns it into an [`Error`].
+pub struct TransferError<B> {
+    pub(crate) error: Error,
+    pub(crate) buffer: B,
+}
+
+impl<B> TransferError<B> {
+    /// Why the transfer failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The error and the buffer.
+    pub fn into_parts(self) -> (Error, B) {
+        (self.error, self.buffer)
+    }
+}
+
+impl<B> From<TransferError<B>> for Error {
+    fn from(failed: TransferError<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> fmt::Debug for TransferError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TransferError").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<B> fmt::Display for TransferError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> std::error::Error for TransferError<B> {}

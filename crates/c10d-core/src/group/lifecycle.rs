@@ -1,0 +1,237 @@
+//! How a group begins and ends.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use std::{fmt, mem, thread};
+
+use parking_lot::Mutex;
+
+use super::{Group, Origin, ProcessGroup, VERDICT_LIMIT};
+use crate::backend::Backend;
+use crate::cause::{Cause, Departure};
+use crate::control::{Control, Suspicion};
+use crate::process::{self, Birth, Exit};
+use crate::recorder::Recorder;
+use crate::signature::Op;
+use crate::state::GroupState;
+use crate::watch::Watch;
+use crate::{Error, Result, Store, Topology};
+
+/// How long a drop or an exit waits for work that nobody else is waiting for.
+const LINGER: Duration = Duration::from_secs(5);
+/// The longest reason for an abort that is sent to the other ranks, in characters.
+const REASON_LIMIT: usize = 4096;
+
+/// What a group shares with the groups formed from it.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Job {
+    pub control: Arc<dyn Control>,
+    /// A part of the store that only this job uses.
+    pub store: Arc<dyn Store>,
+    pub recorder: Arc<Recorder>,
+    pub object_limit: usize,
+    pub stack_size: usize,
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.control.shutdown();
+    }
+}
+
+/// Closes the group when the last `ProcessGroup` or `Work` is gone.
+pub(super) struct Handle(pub(super) Arc<Group>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let group = &self.0;
+        if group.birth.is_inherited() {
+            // The sockets and shared memory still speak for the parent.
+            return mem::forget(group.clone());
+        }
+        if thread::panicking() {
+            group.declare(Cause::Lost { rank: group.state.rank(), how: Departure::Panicked });
+        }
+        group.shut_down(LINGER);
+    }
+}
+
+impl Exit for Group {
+    fn exit(&self) {
+        self.order.drain(LINGER);
+        self.shut_down(LINGER);
+    }
+}
+
+impl Group {
+    /// Fails the group on every rank, unless it has failed already.
+    pub(super) fn declare(&self, cause: Cause) {
+        if self.state.failure().is_none() {
+            self.state.control.investigate(
+                self.state.clone(),
+                Op::Abort.into(),
+                Suspicion::Certain(cause.clone()),
+            );
+            self.state.await_failure(VERDICT_LIMIT);
+            self.state.poison(cause);
+        }
+        self.recorder.note_failure(&self.state);
+    }
+
+    pub(super) fn abort(&self, reason: impl fmt::Display) {
+        let reason = reason.to_string().chars().take(REASON_LIMIT).collect();
+        self.declare(Cause::Aborted { rank: self.state.rank(), reason });
+    }
+
+    pub(super) fn job(&self, op: Op) -> Result<Arc<Job>> {
+        self.job.lock().clone().ok_or_else(|| Cause::Closed.to_error(&self.site(op), &[]))
+    }
+
+    fn shut_down(&self, linger: Duration) {
+        let closing = self.closing.lock();
+        let Some(job) = self.job.lock().take() else { return };
+        self.backend.flush(linger);
+        self.state.poison(Cause::Closed);
+        job.control.unregister(&self.state);
+        self.backend.close();
+        drop(job);
+        process::forget_at_exit(self);
+        // The worker may be dropping the last handle, and so be waiting for this lock.
+        drop(closing);
+        self.order.close();
+    }
+}
+
+impl ProcessGroup {
+    /// Makes the first group of a job, and meets the other ranks.
+    #[doc(hidden)]
+    pub fn start(
+        job: Job,
+        state: Arc<GroupState>,
+        backend: Box<dyn Backend>,
+        topology: Topology,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let world = Self::assemble(Arc::new(job), state, backend, topology, timeout, None);
+        world.connect(Op::Init, None)?;
+        Ok(world)
+    }
+
+    pub(super) fn assemble(
+        job: Arc<Job>,
+        state: Arc<GroupState>,
+        backend: Box<dyn Backend>,
+        topology: Topology,
+        timeout: Duration,
+        origin: Option<Origin>,
+    ) -> Self {
+        // A rank that is busy elsewhere writes its record too.
+        let (recorder, weak) = (job.recorder.clone(), Arc::downgrade(&state));
+        state.on_failure(move || {
+            weak.upgrade().into_iter().for_each(|state| recorder.note_failure(&state))
+        });
+        let group = Arc::new(Group {
+            state,
+            capabilities: backend.capabilities(),
+            backend,
+            topology,
+            order: Arc::default(),
+            recorder: job.recorder.clone(),
+            object_limit: job.object_limit,
+            stack_size: job.stack_size,
+            birth: Birth::now(),
+            job: Mutex::new(Some(job)),
+            closing: Mutex::default(),
+            reported: false.into(),
+            formed: Mutex::default(),
+            objects_sent: 0.into(),
+            shrunk: false.into(),
+            origin,
+        });
+        process::run_at_exit(group.clone());
+        Self { handle: Arc::new(Handle(group)), timeout }
+    }
+
+    /// Meets the other members. If `parent` fails meanwhile, so does this.
+    pub(super) fn connect(&self, op: Op, parent: Option<&Group>) -> Result<()> {
+        let group = self.group();
+        let mut watch = Watch::new(op.into(), self.timeout)
+            .forming_from(parent.map(|parent| parent.state.clone()));
+        let outcome = group.backend.connect(&mut watch);
+        watch.end(&group.state);
+        outcome.map_err(|fault| match parent.map(|parent| parent.check_usable(op)) {
+            Some(Err(error)) => error,
+            _ => group.fail(op.into(), fault),
+        })
+    }
+
+    /// Fails every pending and later call on this group, on every rank, with [`Error::Aborted`].
+    ///
+    /// Other groups of the job go on. If the group has failed already, its first cause stays.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        if !self.group().birth.is_inherited() {
+            self.group().abort(reason);
+        }
+    }
+
+    /// Waits for everything that was queued so far, device work included.
+    ///
+    /// # Errors
+    ///
+    /// The group's failure, if it has failed.
+    pub fn synchronize(&self) -> Result<()> {
+        let (group, op) = (self.group(), Op::Synchronize);
+        group.check_process(op)?;
+        let _turn = group.order.turn();
+        group.check_usable(op)?;
+        group
+            .backend
+            .synchronize(&mut Watch::new(op.into(), self.timeout))
+            .map_err(|fault| group.fail(op.into(), fault))
+    }
+
+    /// Waits for queued work and posted sends, then frees the group, for all its handles.
+    ///
+    /// It does not wait for the other ranks to close. Receives that are still posted fail with
+    /// [`Error::Closed`]. Dropping the last handle, or exiting, does the same quietly, but gives
+    /// unfinished work only five seconds.
+    ///
+    /// # Errors
+    ///
+    /// A failure of the group that no call has returned yet.
+    pub fn close(self) -> Result<()> {
+        let group = self.group();
+        group.check_process(Op::Close)?;
+        let seen = group.reported.load(Ordering::Relaxed);
+        let outcome = self.synchronize().and_then(|()| {
+            group.backend.flush(Duration::MAX);
+            // A rank that only sent in its last calls has not seen its peers' stamps.
+            group.state.control.audit(group.state.clone());
+            group.check_usable(Op::Close)
+        });
+        group.shut_down(LINGER);
+        if seen || matches!(outcome, Err(Error::Closed { .. })) { Ok(()) } else { outcome }
+    }
+
+    /// Writes this rank's flight record, and returns the file's path.
+    ///
+    /// The record holds the last 2,000 calls on this group and its relatives. It goes into
+    /// `directory`, or with `None` into the one set by `C10D_TRACE_DIR`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] if there is no directory, and [`Error::Io`] if it cannot be written to.
+    pub fn write_trace(&self, directory: Option<&Path>) -> Result<PathBuf> {
+        let group = self.group();
+        group.check_process(Op::Close)?;
+        let directory = directory.or(group.recorder.directory());
+        let directory = directory.ok_or_else(|| {
+            Error::config("write_trace needs a directory: pass one, or set C10D_TRACE_DIR")
+        })?;
+        let context = format!("cannot write the flight record to {}", directory.display());
+        group.recorder.write(directory).map_err(|error| Error::io(context, error))
+    }
+}

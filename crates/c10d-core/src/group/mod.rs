@@ -1,0 +1,271 @@
+//! `ProcessGroup`: the handle, and the path that every call takes to the backend and back.
+
+mod collectives;
+mod lifecycle;
+mod objects;
+mod point_to_point;
+mod queue;
+mod shrink;
+mod subgroups;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+pub use self::lifecycle::Job;
+pub use self::point_to_point::{Status, Transfer};
+pub use self::queue::Scope;
+use self::shrink::Origin;
+use crate::backend::{Backend, Capabilities, Fault};
+use crate::cause::{Cause, Subject};
+use crate::context::Labels;
+use crate::order::Order;
+use crate::process::Birth;
+use crate::recorder::Recorder;
+use crate::signature::Op;
+use crate::state::GroupState;
+use crate::view::View;
+use crate::{Error, Location, Result, Topology};
+
+/// A set of ranks that make collective calls together and send each other messages.
+///
+/// The handle is cheap to clone and can be shared between threads. Every rank must make the same
+/// collective calls in the same order; calls on one group run in the order of their submission.
+/// Point-to-point calls stand outside that order. Counts are in elements.
+///
+/// # Errors
+///
+/// Any call that communicates may fail with [`Error::Mismatch`], [`Error::PeerLost`],
+/// [`Error::Timeout`] or [`Error::Aborted`]. These poison the group on every rank: later calls
+/// fail at once with the same cause, and what the call's `&mut` buffers hold is unspecified.
+/// [`shrink`](Self::shrink) forms a new group of the survivors.
+///
+/// [`Error::InvalidArgument`] comes before anything is sent, and leaves the group usable.
+#[derive(Clone)]
+pub struct ProcessGroup {
+    handle: Arc<lifecycle::Handle>,
+    timeout: Duration,
+}
+
+/// What all handles on a group share.
+struct Group {
+    state: Arc<GroupState>,
+    backend: Box<dyn Backend>,
+    capabilities: Capabilities,
+    topology: Topology,
+    order: Arc<Order>,
+    recorder: Arc<Recorder>,
+    object_limit: usize,
+    stack_size: usize,
+    birth: Birth,
+    /// `None` once closed. The job ends with the last of its groups.
+    job: Mutex<Option<Arc<Job>>>,
+    /// Held for the length of a shutdown, so that a second one waits for the first.
+    closing: Mutex<()>,
+    /// Whether a call has returned the group's failure.
+    reported: AtomicBool,
+    /// How often `new_group` was called with each list of ranks, by the list's digest.
+    formed: Mutex<HashMap<u64, u64>>,
+    objects_sent: AtomicU32,
+    shrunk: AtomicBool,
+    origin: Option<Origin>,
+}
+
+/// How long a failed call waits for the control plane to name the cause.
+const VERDICT_LIMIT: Duration = Duration::from_secs(10);
+
+impl ProcessGroup {
+    /// This process's rank in the group, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.group().state.rank()
+    }
+
+    /// The number of ranks in the group.
+    #[inline]
+    pub fn world_size(&self) -> usize {
+        self.group().state.size()
+    }
+
+    /// This rank's index among the group's ranks on its host.
+    pub fn local_rank(&self) -> usize {
+        self.topology().ranks()[self.rank()].local_rank
+    }
+
+    /// The hosts and devices of the group's ranks.
+    pub fn topology(&self) -> &Topology {
+        &self.group().topology
+    }
+
+    /// The name under which the group appears in errors and flight records.
+    pub fn name(&self) -> &str {
+        &self.group().state.identity.name
+    }
+
+    /// The name of the backend that runs the group.
+    pub fn backend(&self) -> &'static str {
+        self.group().capabilities.name
+    }
+
+    /// The number of the last collective that succeeded on this rank, or 0.
+    ///
+    /// Collectives are numbered from 1, alike on every rank. An object collective takes two numbers.
+    pub fn last_completed_call(&self) -> u64 {
+        self.group().state.completed()
+    }
+
+    /// The deadline of each call on this handle.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// A handle on the same group with another deadline, counted from when each call starts to
+    /// run. With [`Duration::MAX`] there is none, and deaths are still noticed.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { handle: self.handle.clone(), timeout }
+    }
+
+    #[inline]
+    fn group(&self) -> &Group {
+        &self.handle.0
+    }
+
+    /// The backend, unless this is a forked child.
+    pub(crate) fn live_backend(&self) -> Option<&dyn Backend> {
+        (!self.group().birth.is_inherited()).then_some(&*self.group().backend)
+    }
+
+    /// Notes that the caller has been given an error, which is the group's failure if it has one.
+    pub(crate) fn note_reported(&self) {
+        self.group().reported.fetch_or(self.group().state.failure().is_some(), Ordering::Relaxed);
+    }
+
+    /// Fails if the calling thread could wait forever for queued work.
+    pub(crate) fn check_can_wait(&self, op: Op) -> Result<()> {
+        let group = self.group();
+        group.check_process(op)?;
+        if group.order.is_inside() {
+            return Err(
+                group.invalid(op, "a queued closure cannot wait for work that is queued behind it")
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Group {
+    /// The start of every error message.
+    fn site(&self, subject: impl Into<Subject>) -> String {
+        self.site_with(subject.into(), &Labels::current())
+    }
+
+    fn site_with(&self, subject: Subject, labels: &Labels) -> String {
+        format!("group {}, {subject}{labels}", self.state.identity.name)
+    }
+
+    #[cold]
+    fn invalid(&self, op: Op, problem: impl fmt::Display) -> Error {
+        Error::invalid_argument(format!("{}: {problem}", self.site(op)))
+    }
+
+    #[cold]
+    fn invalid_data(site: &str) -> Error {
+        let problem = "received bytes that are not valid for the element type, and zeroed them";
+        Error::InvalidData {
+            message: format!("{site}: {problem}; check that all ranks use the same type"),
+        }
+    }
+
+    #[inline]
+    fn check_process(&self, op: Op) -> Result<()> {
+        if self.birth.is_inherited() {
+            let problem = "this process is a forked child, and the group belongs to its parent";
+            return Err(Error::Closed { message: format!("{}: {problem}", self.site(op)) });
+        }
+        Ok(())
+    }
+
+    /// Fails if the group can take no more calls.
+    #[inline]
+    fn check_usable(&self, op: Op) -> Result<()> {
+        self.check_process(op)?;
+        if self.state.failure().is_some() {
+            Err(self.fail(op.into(), Fault::Poisoned))
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    fn check_rank(&self, op: Op, role: &str, rank: usize) -> Result<()> {
+        let size = self.state.size();
+        if rank < size {
+            Ok(())
+        } else {
+            Err(self
+                .invalid(op, format_args!("{role} {rank} is not a rank of this group of {size}")))
+        }
+    }
+
+    #[inline]
+    fn check_location(&self, op: Op, buffer: View<'_>) -> Result<()> {
+        if buffer.location() != Location::Host && !self.capabilities.device_buffers {
+            let backend = self.capabilities.name;
+            let message = format!(
+                "{}: the {backend} backend cannot use device memory; copy it to the host",
+                self.site(op)
+            );
+            return Err(Error::Unsupported { message });
+        }
+        Ok(())
+    }
+
+    /// Turns a backend's fault into the group's failure on every rank, and into the caller's error.
+    #[cold]
+    fn fail(&self, subject: Subject, fault: Fault) -> Error {
+        if let Some(suspicion) =
+            fault.suspicion(self.state.rank()).filter(|_| self.state.failure().is_none())
+        {
+            self.state.control.investigate(self.state.clone(), subject, suspicion);
+        }
+        if self.state.await_failure(VERDICT_LIMIT).is_none() {
+            let reason = format!("its control plane gave no verdict on {fault:?}");
+            self.state.poison(Cause::Aborted { rank: self.state.rank(), reason });
+        }
+        self.reported.store(true, Ordering::Relaxed);
+        let error = self.failure(&self.site(subject));
+        // The rank that is to blame gets its own error, in full.
+        match (fault, &error) {
+            (Fault::Local(own), Error::Aborted { rank, .. }) if *rank == self.state.rank() => *own,
+            _ => error,
+        }
+    }
+
+    /// The error of a call on a poisoned group. The flight record is on disk when it returns.
+    fn failure(&self, site: &str) -> Error {
+        self.recorder.note_failure(&self.state);
+        let error = self
+            .state
+            .failure()
+            .unwrap_or(&Cause::Closed)
+            .to_error(site, &self.state.identity.members);
+        tracing::warn!("{error}");
+        error
+    }
+}
+
+impl fmt::Debug for ProcessGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProcessGroup")
+            .field("name", &self.name())
+            .field("backend", &self.backend())
+            .field("rank", &self.rank())
+            .field("world_size", &self.world_size())
+            .finish_non_exhaustive()
+    }
+}

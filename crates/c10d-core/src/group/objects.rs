@@ -1,0 +1,169 @@
+//! Calls on serde values: the length goes first, then the bytes.
+//!
+//! The encoding is CBOR, because it describes itself. Untagged enums, skipped fields and JSON
+//! values need that, and receiving the wrong type becomes an error instead of a wrong value.
+
+use std::sync::atomic::Ordering;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::ProcessGroup;
+use crate::call::{Channel, Collective, Counts, Message, Payload};
+use crate::signature::Op;
+use crate::view::{Target, View, ViewMut};
+use crate::{Error, Result};
+
+impl ProcessGroup {
+    /// Returns `root`'s value on every rank. The others pass `None`; a value there is ignored.
+    ///
+    /// Like all object calls, it fails with [`Error::InvalidArgument`] if the value cannot be
+    /// serialised or exceeds the object limit, and with [`Error::InvalidData`] if what arrives is
+    /// not a `T`. Values travel as CBOR, in which `Some(None)` and `Some(())` read back as `None`.
+    pub fn broadcast_object<T: Serialize + DeserializeOwned>(
+        &self,
+        value: Option<T>,
+        root: usize,
+    ) -> Result<T> {
+        let (group, op) = (self.group(), Op::BroadcastObject);
+        group.check_usable(op)?;
+        let value = value.filter(|_| self.rank() == root);
+        let mut bytes = match &value {
+            Some(value) => self.encode(op, value)?,
+            None if self.rank() == root => {
+                return Err(group.invalid(op, "the root must pass a value"));
+            }
+            None => Vec::new(),
+        };
+        let _turn = group.order.turn();
+        let mut len = [bytes.len() as u64];
+        self.run(op, Collective::Broadcast { root }, None, Target::of(&mut len))?;
+        bytes.resize(self.admit(op, root, len[0])?, 0);
+        self.run(op, Collective::Broadcast { root }, None, Target::of(&mut bytes))?;
+        value.map_or_else(|| self.decode(op, root, &bytes), Ok)
+    }
+
+    /// Returns all ranks' values, in rank order, on every rank.
+    pub fn all_gather_object<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        Ok(self.collect_objects(Op::AllGatherObject, value, None)?.unwrap_or_default())
+    }
+
+    /// Returns all ranks' values, in rank order, on `root`, and `None` elsewhere.
+    pub fn gather_object<T: Serialize + DeserializeOwned>(
+        &self,
+        value: &T,
+        root: usize,
+    ) -> Result<Option<Vec<T>>> {
+        self.group().check_rank(Op::GatherObject, "root", root)?;
+        self.collect_objects(Op::GatherObject, value, Some(root))
+    }
+
+    /// Sends a value to rank `dst`, in order with this rank's other messages of that tag.
+    pub fn send_object<T: Serialize + ?Sized>(
+        &self,
+        value: &T,
+        dst: usize,
+        tag: u32,
+    ) -> Result<()> {
+        let bytes = self.encode(Op::SendObject, value)?;
+        // The bytes get a tag of their own, so threads that share a tag cannot mix objects up.
+        let body_tag = self.group().objects_sent.fetch_add(1, Ordering::Relaxed);
+        let notice = [bytes.len() as u64, u64::from(body_tag)];
+        let notice = Message::new(Some(dst), tag, Payload::Send(View::of(&notice).into_object()));
+        let body = Message::new(Some(dst), body_tag, Payload::Send(View::of(&bytes)));
+        self.exchange(Op::SendObject, &mut [notice, Message { channel: Channel::Object, ..body }])
+    }
+
+    /// Receives the value that rank `src` passed to [`send_object`](Self::send_object).
+    pub fn recv_object<T: DeserializeOwned>(&self, src: usize, tag: u32) -> Result<T> {
+        let op = Op::RecvObject;
+        let mut notice = [0u64; 2];
+        self.exchange(
+            op,
+            &mut [Message::new(
+                Some(src),
+                tag,
+                Payload::Recv(ViewMut::plain(&mut notice).into_object()),
+            )],
+        )?;
+        let mut bytes = vec![0u8; self.admit(op, src, notice[0])?];
+        let body =
+            Message::new(Some(src), notice[1] as u32, Payload::Recv(ViewMut::plain(&mut bytes)));
+        self.exchange(op, &mut [Message { channel: Channel::Object, ..body }])?;
+        self.decode(op, src, &bytes)
+    }
+
+    /// Gathers at `root`, or everywhere.
+    fn collect_objects<T: Serialize + DeserializeOwned>(
+        &self,
+        op: Op,
+        value: &T,
+        root: Option<usize>,
+    ) -> Result<Option<Vec<T>>> {
+        self.group().check_usable(op)?;
+        let own = self.encode(op, value)?;
+        let _turn = self.group().order.turn();
+        let mut lens = vec![own.len() as u64; self.world_size()];
+        self.run(
+            op,
+            Collective::AllGather { counts: Counts::Equal(1) },
+            None,
+            Target::of(&mut lens),
+        )?;
+        let lens = lens
+            .iter()
+            .enumerate()
+            .map(|(rank, &len)| self.admit(op, rank, len))
+            .collect::<Result<Vec<_>>>()?;
+
+        let collects = root.is_none_or(|root| root == self.rank());
+        let mut bytes = vec![0u8; if collects { lens.iter().sum() } else { 0 }];
+        let counts = Counts::Each(&lens);
+        let collective = root
+            .map_or(Collective::AllGather { counts }, |root| Collective::Gather { counts, root });
+        self.run(op, collective, Some(View::of(&own)), Target::of(&mut bytes))?;
+
+        let mut rest = &bytes[..];
+        let values = lens
+            .iter()
+            .enumerate()
+            .map(|(rank, &len)| self.decode(op, rank, rest.split_off(..len).unwrap_or_default()));
+        collects.then(|| values.collect()).transpose()
+    }
+
+    fn encode<T: Serialize + ?Sized>(&self, op: Op, value: &T) -> Result<Vec<u8>> {
+        let (group, mut bytes) = (self.group(), Vec::new());
+        ciborium::into_writer(value, &mut bytes).map_err(|error| {
+            group.invalid(op, format_args!("cannot serialise the value: {error}"))
+        })?;
+        if bytes.len() > group.object_limit {
+            return Err(group.invalid(op, self.over_limit("the value", bytes.len() as u64)));
+        }
+        Ok(bytes)
+    }
+
+    /// Checks a length that `rank` claims. A refusal leaves the ranks out of step, so it aborts.
+    fn admit(&self, op: Op, rank: usize, len: u64) -> Result<usize> {
+        let group = self.group();
+        usize::try_from(len).ok().filter(|&len| len <= group.object_limit).ok_or_else(|| {
+            group.abort(self.over_limit(&format!("the value from rank {rank}"), len));
+            group.fail(op.into(), crate::backend::Fault::Poisoned)
+        })
+    }
+
+    fn over_limit(&self, what: &str, len: u64) -> String {
+        let limit = self.group().object_limit;
+        format!(
+            "{what} takes {len} bytes, over the limit of {limit}; raise the builder's `object_limit` on every rank"
+        )
+    }
+
+    fn decode<T: DeserializeOwned>(&self, op: Op, rank: usize, bytes: &[u8]) -> Result<T> {
+        ciborium::from_reader(bytes).map_err(|error| {
+            let (site, expected) = (self.group().site(op), std::any::type_name::<T>());
+            Error::InvalidData {
+                message: format!("{site}: the value from rank {rank} is not a {expected}: {error}"),
+            }
+        })
+    }
+}

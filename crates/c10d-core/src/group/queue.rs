@@ -1,0 +1,179 @@
+//! Closures that run on the group's worker.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::{convert, fmt, mem};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::ProcessGroup;
+use crate::context::Context;
+use crate::order::{Task, Turn};
+use crate::signature::Op;
+use crate::work::{Slot, Source};
+use crate::{Error, Result, Work};
+
+/// Queues closures that may borrow. See [`ProcessGroup::scope`].
+pub struct Scope<'scope, 'env: 'scope> {
+    group: ProcessGroup,
+    tally: Arc<Tally>,
+    // Both are invariant, for the reasons given at `std::thread::Scope`.
+    scope: PhantomData<&'scope mut &'scope ()>,
+    env: PhantomData<&'env mut &'env ()>,
+}
+
+/// Counts a scope's unfinished closures, and keeps the first failure among them.
+#[derive(Default)]
+struct Tally {
+    state: Mutex<(usize, Option<Error>)>,
+    changed: Condvar,
+}
+
+impl ProcessGroup {
+    /// Runs `work` on the group's worker thread, in order with every other collective call.
+    ///
+    /// The closure takes along the caller's [labels](crate::label) and `tracing` span. Inside it,
+    /// calls on any handle of this group run at once. If it returns an error or panics, the group
+    /// is poisoned on every rank, because the others would otherwise wait for calls that never
+    /// come. On a poisoned group it does not run.
+    pub fn enqueue<T, F>(&self, work: F) -> Work<T>
+    where
+        T: Send + 'static,
+        F: FnOnce(&ProcessGroup) -> Result<T> + Send + 'static,
+    {
+        let slot = Slot::new();
+        if let Some(task) = self.prepare(work, slot.clone()) {
+            self.group().order.submit(Box::new(move |turn| drop(task(turn))));
+        }
+        Work::new(slot, self.clone(), Source::Queued(convert::identity))
+    }
+
+    /// Calls `body` with a scope whose queued closures may borrow, and waits for them all.
+    ///
+    /// # Errors
+    ///
+    /// The error of `body`, or else that of the first closure that failed or panicked.
+    pub fn scope<'env, T>(
+        &self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<T>,
+    ) -> Result<T> {
+        let scope = Scope {
+            group: self.clone(),
+            tally: Arc::default(),
+            scope: PhantomData,
+            env: PhantomData,
+        };
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)));
+        // The closures of a forked child have no worker, and so can touch nothing.
+        self.group().check_process(Op::Enqueue)?;
+        let mut state = scope.tally.state.lock();
+        scope.tally.changed.wait_while(&mut state, |(running, _)| *running > 0);
+        let failure = state.1.take().inspect(|_| self.note_reported());
+        drop(state);
+        let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        failure.map_or(Ok(value), Err)
+    }
+
+    /// Wraps `work` for the worker; the wrapper returns the failure, if there was one. If the work
+    /// cannot be queued, its slot is filled at once instead.
+    fn prepare<T, F>(
+        &self,
+        work: F,
+        slot: Arc<Slot<T, Error>>,
+    ) -> Option<impl FnOnce(Turn<'_>) -> Option<Error> + Send + use<T, F>>
+    where
+        T: Send,
+        F: FnOnce(&ProcessGroup) -> Result<T> + Send,
+    {
+        let group = self.group();
+        let ready = group.check_usable(Op::Enqueue).and_then(|()| {
+            // The other ranks are about to wait for this closure's calls.
+            group.order.start(group.stack_size).inspect_err(|error| group.abort(error))
+        });
+        if let Err(error) = ready {
+            slot.fill(Ok(Err(error)));
+            return None;
+        }
+        let (pg, context) = (self.clone(), Context::capture());
+        Some(move |turn: Turn<'_>| {
+            let (outcome, failure) = context.run(|| {
+                let group = pg.group();
+                let reported = group.reported.load(Ordering::Relaxed);
+                let outcome =
+                    panic::catch_unwind(AssertUnwindSafe(|| match group.state.failure() {
+                        Some(_) => Err(group.failure(&group.site(Op::Enqueue))),
+                        None => work(&pg),
+                    }));
+                // An error that only the closure has seen may yet be lost with a dropped `Work`.
+                group.reported.store(reported, Ordering::Relaxed);
+                match &outcome {
+                    Ok(Ok(_)) => return (outcome, None),
+                    Ok(Err(error)) => group.abort(format_args!("a queued closure failed: {error}")),
+                    Err(payload) => group
+                        .abort(format_args!("a queued closure panicked: {}", describe(&**payload))),
+                }
+                let own = outcome.as_ref().ok().and_then(|result| result.as_ref().err().cloned());
+                (outcome, Some(own.unwrap_or_else(|| group.failure(&group.site(Op::Enqueue)))))
+            });
+            // Whoever waits must find the handle gone, so that its own drop closes the group, and
+            // later work must find the result there. A result that nobody waits for is dropped
+            // here, and a panic in that drop must not end the worker.
+            drop(pg);
+            let _ = panic::catch_unwind(AssertUnwindSafe(move || slot.fill(outcome)));
+            drop(turn);
+            failure
+        })
+    }
+}
+
+fn describe(payload: &(dyn Any + Send)) -> &str {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// [`ProcessGroup::enqueue`] for a closure that borrows from outside the scope.
+    pub fn enqueue<T, F>(&'scope self, work: F) -> Work<T>
+    where
+        T: Send + 'scope,
+        F: FnOnce(&ProcessGroup) -> Result<T> + Send + 'scope,
+    {
+        let (slot, tally, group) = (Slot::new(), self.tally.clone(), self.group.group());
+        match self.group.prepare(work, slot.clone()) {
+            Some(task) => {
+                tally.state.lock().0 += 1;
+                // The closure's borrows lie behind a box of their own, so that none is live in
+                // this frame when the count drops and the scope's caller moves on.
+                let task: Box<dyn FnOnce(Turn<'_>) -> Option<Error> + Send + 'scope> =
+                    Box::new(task);
+                // SAFETY: only the lifetime changes. `scope` does not return before the count
+                // drops, and by then the task has run and dropped all that it captured.
+                let task: Box<dyn FnOnce(Turn<'_>) -> Option<Error> + Send> =
+                    unsafe { mem::transmute(task) };
+                let counted: Task = Box::new(move |turn| {
+                    let failure = task(turn);
+                    let mut state = tally.state.lock();
+                    *state = (state.0 - 1, state.1.take().or(failure));
+                    tally.changed.notify_all();
+                });
+                group.order.submit(counted);
+            }
+            None => {
+                let mut state = tally.state.lock();
+                state.1 = state.1.take().or(group.check_usable(Op::Enqueue).err());
+            }
+        }
+        Work::new(slot, self.group.clone(), Source::Queued(convert::identity))
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").field("group", &self.group).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,183 @@
+//! Carrying on without the ranks that were lost.
+//!
+//! Each survivor adds itself to a list in the store. Whoever first finds every rank either listed
+//! or gone proposes the list, and compare-and-set picks one proposal. The members then form a new
+//! group, and agree the same way on whether that worked. If not, they shrink that group in turn.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::ProcessGroup;
+use crate::cause::Cause;
+use crate::signature::Op;
+use crate::{Error, Result, Store};
+
+/// How long the survivors wait for a rank that has already missed a deadline.
+const LAST_CHANCE: Duration = Duration::from_secs(1);
+/// The first and the longest pause between two looks at the list.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
+
+/// How a group relates to the one it was shrunk from.
+#[derive(Debug)]
+pub(super) struct Origin {
+    ranks: Vec<usize>,
+    last_common_call: u64,
+}
+
+/// Ranks, each with the last call that it completed in the group that `shrink` was called on.
+type Survivors = BTreeMap<usize, u64>;
+
+fn encode(survivors: &Survivors) -> Vec<u8> {
+    survivors
+        .iter()
+        .flat_map(|(&rank, &completed)| [rank as u64, completed])
+        .flat_map(u64::to_le_bytes)
+        .collect()
+}
+
+/// Skips whatever is not an entry for one of `size` ranks.
+fn decode(bytes: &[u8], size: usize) -> Survivors {
+    let entries = bytes
+        .as_chunks::<8>()
+        .0
+        .as_chunks::<2>()
+        .0
+        .iter()
+        .map(|entry| entry.map(u64::from_le_bytes));
+    entries
+        .filter(|&[rank, _]| rank < size as u64)
+        .map(|[rank, completed]| (rank as usize, completed))
+        .collect()
+}
+
+impl ProcessGroup {
+    /// Forms a new group of the ranks that are left. Every survivor calls it, usually after an
+    /// error; on a healthy group it aborts first.
+    ///
+    /// It waits for each rank to call it too, unless that rank is dead. A rank that caused a
+    /// timeout gets one more second, and any other until this handle's deadline. The survivors
+    /// agree on who is left even if more die meanwhile, and keep their order. See
+    /// [`parent_ranks`](Self::parent_ranks) and [`last_common_call`](Self::last_common_call).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Excluded`] if the others went on without this rank. [`Error::Unavailable`] if the
+    /// store died: have the launcher host it, as `c10d run` and `torchrun` do, rather than rank 0.
+    pub fn shrink(&self) -> Result<ProcessGroup> {
+        let (group, op) = (self.group(), Op::Shrink);
+        group.check_process(op)?;
+        if !group.capabilities.shrink {
+            let message = format!(
+                "{}: the {} backend cannot shrink a group",
+                group.site(op),
+                group.capabilities.name
+            );
+            return Err(Error::Unsupported { message });
+        }
+        let store = group.job(op)?.store.clone();
+        group.abort("it called shrink");
+        let _turn = group.order.turn();
+        if group.shrunk.load(Ordering::Relaxed) {
+            return Err(group
+                .invalid(op, "this group has been shrunk already; use the group that came of it"));
+        }
+        let no_store = |error: Error| {
+            Error::unavailable(format!(
+                "{}: shrink needs a living store, which a launcher should host: {error}",
+                group.site(op)
+            ))
+        };
+
+        let mut current = self.clone();
+        let mut ranks_here: Vec<usize> = (0..self.world_size()).collect();
+        loop {
+            let survivors = current
+                .agree_on_survivors(&*store, self.last_completed_call())
+                .map_err(no_store)?;
+            let ranks: Vec<usize> = survivors.keys().copied().collect();
+            ranks_here = ranks.iter().map(|&rank| ranks_here[rank]).collect();
+            if !survivors.contains_key(&current.rank()) {
+                let message = format!(
+                    "{}: rank {} came too late, and ranks {ranks_here:?} went on without it",
+                    group.site(op),
+                    self.rank()
+                );
+                return Err(Error::Excluded { message });
+            }
+            let origin = Origin {
+                ranks: ranks_here.clone(),
+                last_common_call: survivors.into_values().min().unwrap_or(0),
+            };
+            let child = current.child(op, 0, &ranks, Some(origin))?;
+            let formed = child.connect(op, None);
+            let verdict = store.compare_set(
+                &child.key("formed"),
+                b"",
+                if formed.is_ok() { b"yes" } else { b"no" },
+            );
+            // If one rank got through, all take the group. For a rank that did not, it is poisoned,
+            // just as if the failure had come a moment later.
+            if verdict.map_err(no_store)? == b"yes" {
+                group.shrunk.store(true, Ordering::Relaxed);
+                group.reported.store(true, Ordering::Relaxed);
+                return Ok(child);
+            }
+            // With nobody to leave out, another round would fail the same way.
+            if let Err(error) = formed
+                && !matches!(error, Error::PeerLost { .. } | Error::Timeout { .. })
+            {
+                return Err(error);
+            }
+            current = child;
+        }
+    }
+
+    /// For a group made by [`shrink`](Self::shrink), each rank's rank in the old group.
+    pub fn parent_ranks(&self) -> Option<&[usize]> {
+        self.group().origin.as_ref().map(|origin| &origin.ranks[..])
+    }
+
+    /// For a group made by [`shrink`](Self::shrink), the last call on the old group that every
+    /// survivor completed, as [`last_completed_call`](Self::last_completed_call) numbers them.
+    pub fn last_common_call(&self) -> Option<u64> {
+        self.group().origin.as_ref().map(|origin| origin.last_common_call)
+    }
+
+    fn key(&self, name: &str) -> String {
+        format!("shrink/{:016x}/{name}", self.group().state.identity.id)
+    }
+
+    fn agree_on_survivors(&self, store: &dyn Store, completed: u64) -> Result<Survivors> {
+        let state = &self.group().state;
+        let (joined_key, chosen_key) = (self.key("joined"), self.key("chosen"));
+        let is_overdue = |rank: usize| matches!(state.failure(), Some(Cause::Timeout { late, .. }) if late.iter().any(|&(late, _)| late == rank));
+        store.append(&joined_key, &encode(&[(self.rank(), completed)].into()))?;
+
+        let (started, mut pause) = (Instant::now(), PAUSES.0);
+        loop {
+            let mut joined =
+                decode(&store.get(&joined_key)?.unwrap_or_default(), self.world_size());
+            let (members, waited) = (&state.identity.members, started.elapsed());
+            joined.retain(|&rank, _| !state.control.is_gone(members[rank]));
+            let awaited = (0..self.world_size()).find(|rank| {
+                let out_of_time =
+                    waited >= self.timeout || (waited >= LAST_CHANCE && is_overdue(*rank));
+                !joined.contains_key(rank) && !state.control.is_gone(members[*rank]) && !out_of_time
+            });
+            let chosen = match awaited {
+                None => Some(store.compare_set(&chosen_key, b"", &encode(&joined))?),
+                Some(_) if store.wait(&[&chosen_key], pause)? => store.get(&chosen_key)?,
+                Some(rank) => {
+                    // Only its neighbours hear of a rank's clean exit.
+                    state.control.ping(members[rank]);
+                    None
+                }
+            };
+            if let Some(chosen) = chosen {
+                return Ok(decode(&chosen, self.world_size()));
+            }
+            pause = (pause * 2).min(PAUSES.1);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Groups within groups.
+//!
+//! Members derive a new group's id from what they already share, so forming one needs neither the
+//! store nor the ranks that stay out.
+
+use std::collections::HashSet;
+
+use super::{Origin, ProcessGroup};
+use crate::Result;
+use crate::call::{Collective, Counts};
+use crate::cause::Cause;
+use crate::signature::{Op, digest};
+use crate::state::{GroupState, Identity};
+use crate::view::Target;
+
+impl ProcessGroup {
+    /// Divides the group. All ranks call it, and those that pass the same `color` get a group,
+    /// ordered by `key` and then by their rank here. A rank that passes `None` gets none.
+    pub fn split(&self, color: Option<u32>, key: usize) -> Result<Option<ProcessGroup>> {
+        let (group, op) = (self.group(), Op::Split);
+        group.check_usable(op)?;
+        let _turn = group.order.turn();
+        let own = color.map_or(u64::MAX, u64::from);
+        let mut choices = vec![[own, key as u64]; self.world_size()];
+        self.run(
+            op,
+            Collective::AllGather { counts: Counts::Equal(2) },
+            None,
+            Target::of(choices.as_flattened_mut()),
+        )?;
+        if color.is_none() {
+            return Ok(None);
+        }
+        let mut ranks: Vec<usize> =
+            (0..self.world_size()).filter(|&rank| choices[rank][0] == own).collect();
+        ranks.sort_by_key(|&rank| choices[rank][1]);
+        self.form(op, digest([self.last_completed_call(), own]), &ranks).map(Some)
+    }
+
+    /// Forms a group of `ranks`, in which `ranks[i]` has rank `i`.
+    ///
+    /// Only the members call it, each with the same list. It takes no place in this group's order
+    /// of collectives. If it fails for want of a member, this group is poisoned too.
+    pub fn new_group(&self, ranks: &[usize]) -> Result<ProcessGroup> {
+        let (group, op) = (self.group(), Op::NewGroup);
+        group.check_usable(op)?;
+        let mut seen = HashSet::new();
+        for &rank in ranks {
+            group.check_rank(op, "member", rank)?;
+            if !seen.insert(rank) {
+                return Err(group.invalid(op, format_args!("rank {rank} is listed twice")));
+            }
+        }
+        if !seen.contains(&self.rank()) {
+            return Err(group.invalid(
+                op,
+                format_args!("only members call, and rank {} is not listed", self.rank()),
+            ));
+        }
+        let list = digest(ranks.iter().map(|&rank| rank as u64));
+        let repeat = *group.formed.lock().entry(list).and_modify(|count| *count += 1).or_default();
+        self.form(op, digest([list, repeat]), ranks)
+    }
+
+    /// Makes and connects a child. Its failure becomes this group's, in this group's ranks.
+    fn form(&self, op: Op, salt: u64, ranks: &[usize]) -> Result<ProcessGroup> {
+        let group = self.group();
+        let child = self.child(op, salt, ranks, None)?;
+        let Err(error) = child.connect(op, Some(group)) else { return Ok(child) };
+        let Some(mut cause) = child.group().state.failure().cloned() else { return Err(error) };
+        let translate = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
+        match &mut cause {
+            Cause::Mismatch { rank, other, .. } => [rank, other].into_iter().for_each(translate),
+            Cause::Lost { rank, .. } | Cause::Aborted { rank, .. } => translate(rank),
+            Cause::Timeout { late, .. } => late.iter_mut().for_each(|(rank, _)| translate(rank)),
+            Cause::Closed => return Err(error),
+        }
+        Err(group.fail(op.into(), cause.into()))
+    }
+
+    /// A group of `ranks`, which include this one, that has not met yet.
+    pub(super) fn child(
+        &self,
+        op: Op,
+        salt: u64,
+        ranks: &[usize],
+        origin: Option<Origin>,
+    ) -> Result<ProcessGroup> {
+        let group = self.group();
+        let job = group.job(op)?;
+        let parent = &group.state.identity;
+        let id = digest([parent.id, op as u64, salt]);
+        let identity = Identity {
+            id,
+            name: format!("{op}-{:012x}", id >> 16),
+            rank: ranks
+                .iter()
+                .position(|&rank| rank == parent.rank)
+                .expect("the caller is a member"),
+            members: ranks.iter().map(|&rank| parent.members[rank]).collect(),
+        };
+        let state = GroupState::new(identity, job.control.clone());
+        let backend = group.backend.subgroup(state.clone());
+        Ok(Self::assemble(job, state, backend, group.topology.subset(ranks), self.timeout, origin))
+    }
+}

@@ -1,0 +1,231 @@
+//! What the library does to the process: its threads, and its hooks into `fork` and `exit`.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::{cell::RefCell, panic};
+
+use crate::{Error, Result};
+
+/// The stack size of the library's threads, unless the builder sets another.
+pub const DEFAULT_STACK_SIZE: usize = 2 << 20;
+
+/// Starts a named thread.
+pub fn spawn(
+    name: &str,
+    stack_size: usize,
+    body: impl FnOnce() + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let builder = thread::Builder::new().name(name.to_owned()).stack_size(stack_size);
+    builder.spawn(body).map_err(|error| Error::io(format!("cannot start thread {name}"), error))
+}
+
+/// Starts a named thread that first runs `prepare`, and returns what that hands back.
+///
+/// An async runtime is built and dropped this way, because neither is allowed inside another one,
+/// where the caller may be.
+pub fn spawn_prepared<T: Send + 'static, F: FnOnce()>(
+    name: &str,
+    stack_size: usize,
+    prepare: impl FnOnce() -> io::Result<(T, F)> + Send + 'static,
+) -> Result<(T, JoinHandle<()>)> {
+    let (report, outcome) = std::sync::mpsc::channel();
+    let thread = spawn(name, stack_size, move || match prepare() {
+        Ok((value, body)) => {
+            drop(report.send(Ok(value)));
+            body();
+        }
+        Err(error) => drop(report.send(Err(error))),
+    })?;
+    let outcome = outcome.recv().unwrap_or_else(|_| Err(io::Error::other("it panicked")));
+    outcome
+        .map(|value| (value, thread))
+        .map_err(|error| Error::io(format!("cannot start thread {name}"), error))
+}
+
+/// Waits for a thread that was told to stop, unless it is the calling thread.
+pub fn join(handle: JoinHandle<()>) {
+    // SAFETY: `pthread_self` always succeeds. Unlike `thread::current`, it works during exit.
+    if std::os::unix::thread::JoinHandleExt::as_pthread_t(&handle)
+        != unsafe { libc::pthread_self() }
+    {
+        // A panic was reported when it happened.
+        let _ = handle.join();
+    }
+}
+
+/// Whether the error says that no descriptor is left.
+pub fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+/// Describes an error of the operating system, naming the limit if one was hit.
+pub fn explain(error: &io::Error) -> String {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is valid for the write.
+    if error.raw_os_error() == Some(libc::EMFILE)
+        && unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0
+    {
+        let limit = limit.rlim_cur;
+        return format!(
+            "the limit of {limit} open file descriptors (RLIMIT_NOFILE) is used up; raise it with `ulimit -n`"
+        );
+    }
+    error.to_string()
+}
+
+/// Something to finish before the process exits.
+pub(crate) trait Exit: Send + Sync {
+    fn exit(&self);
+}
+
+struct Registry {
+    descriptors: BTreeSet<RawFd>,
+    exits: Vec<Arc<dyn Exit>>,
+}
+
+// A `std` mutex, because one that is held across `fork` can be unlocked in the child.
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { descriptors: BTreeSet::new(), exits: Vec::new() });
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+thread_local! {
+    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
+}
+
+fn registry() -> MutexGuard<'static, Registry> {
+    static HOOKS: Once = Once::new();
+    // SAFETY: the handlers are functions that live as long as this code and do not unwind.
+    HOOKS.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        libc::atexit(at_exit);
+    });
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    let _ = HELD_ACROSS_FORK.try_with(|held| {
+        held.replace(Some(REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)))
+    });
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD_ACROSS_FORK.try_with(RefCell::take);
+}
+
+/// Lets go of the parent's sockets, so that its peers still see them close when it dies.
+///
+/// Each number is pointed at a dummy rather than closed, because its owner may yet close it.
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+    let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(RefCell::take) else { return };
+    // The parent's groups are not the child's to close.
+    std::mem::forget(std::mem::take(&mut registry.exits));
+    let descriptors = std::mem::ManuallyDrop::new(std::mem::take(&mut registry.descriptors));
+    let Some(&first) = descriptors.first() else { return };
+    // SAFETY: these calls are async-signal-safe, and the child has one thread. Closing `first`
+    // beforehand makes room for the dummy even at the descriptor limit.
+    unsafe {
+        libc::close(first);
+        let dummy = libc::eventfd(0, libc::EFD_CLOEXEC);
+        for &descriptor in descriptors.iter().filter(|&&descriptor| descriptor != dummy) {
+            libc::dup3(dummy, descriptor, libc::O_CLOEXEC);
+        }
+        if dummy != first {
+            libc::close(dummy);
+        }
+    }
+}
+
+extern "C" fn at_exit() {
+    let exits = std::mem::take(&mut registry().exits);
+    for exit in exits.iter().rev() {
+        // Unwinding out of an exit handler would abort; the panic has been printed.
+        let _ = panic::catch_unwind(panic::AssertUnwindSafe(|| exit.exit()));
+    }
+}
+
+/// Has `exit` called if the process exits before [`forget_at_exit`].
+pub(crate) fn run_at_exit(exit: Arc<dyn Exit>) {
+    registry().exits.push(exit);
+}
+
+pub(crate) fn forget_at_exit(exit: &dyn Exit) {
+    let mut registry = registry();
+    let index = registry.exits.iter().position(|known| std::ptr::addr_eq(Arc::as_ptr(known), exit));
+    let removed = index.map(|index| registry.exits.remove(index));
+    drop(registry);
+    drop(removed);
+}
+
+/// Remembers which process made something, to tell it from a forked copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Birth(u32);
+
+impl Birth {
+    pub fn now() -> Self {
+        drop(registry());
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// Whether this is a forked child, in which the library's threads and sockets do not exist.
+    #[inline]
+    pub fn is_inherited(self) -> bool {
+        FORKS.load(Ordering::Relaxed) != self.0
+    }
+}
+
+/// A socket that forked children do not keep open.
+#[derive(Debug)]
+pub struct Private<T> {
+    // Declared first, so that the number is deregistered before it is closed and reused.
+    registration: Registration,
+    inner: T,
+}
+
+#[derive(Debug)]
+struct Registration(RawFd, Birth);
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if !self.1.is_inherited() {
+            registry().descriptors.remove(&self.0);
+        }
+    }
+}
+
+impl<T: AsRawFd> Private<T> {
+    pub fn new(inner: T) -> Self {
+        registry().descriptors.insert(inner.as_raw_fd());
+        Self { registration: Registration(inner.as_raw_fd(), Birth::now()), inner }
+    }
+
+    /// Moves the same descriptor into another type.
+    pub fn try_map<U: AsRawFd>(
+        self,
+        convert: impl FnOnce(T) -> io::Result<U>,
+    ) -> io::Result<Private<U>> {
+        drop(self.registration);
+        convert(self.inner).map(Private::new)
+    }
+}
+
+impl<T> Deref for Private<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T> DerefMut for Private<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.inner
+    }
+}

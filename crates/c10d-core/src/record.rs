@@ -1,0 +1,106 @@
+//! The flight record's file format. Files of every released version must keep opening.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+pub const FORMAT: &str = "c10d-flight-record";
+pub const VERSION: u32 = 1;
+
+/// One rank's latest calls. Times are nanoseconds since the Unix epoch, by that rank's clock.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub format: String,
+    pub version: u32,
+    /// The same in all records of one `init`.
+    pub job: String,
+    pub rank: usize,
+    pub world_size: usize,
+    pub host: String,
+    pub pid: u32,
+    pub written_ns: u64,
+    pub groups: Vec<GroupRecord>,
+    /// Oldest first.
+    pub calls: Vec<CallRecord>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupRecord {
+    /// Unique in the job, and the same on all members.
+    pub name: String,
+    /// The job's rank for each of the group's.
+    pub members: Vec<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CallRecord {
+    pub group: String,
+    /// A collective's number in its group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seq: Option<u64>,
+    pub op: String,
+    pub dtype: String,
+    pub count: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counts_digest: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reduce_op: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub root: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tag: Option<u32>,
+    pub state: CallState,
+    pub start_ns: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub end_ns: Option<u64>,
+    pub thread: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallState {
+    #[default]
+    Started,
+    Completed,
+    Failed,
+}
+
+impl Record {
+    /// Reads a record, or says why these bytes are not one.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Heading {
+            format: String,
+            version: u32,
+        }
+
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        match serde_json::from_slice::<Heading>(bytes) {
+            Err(error) if error.is_eof() => return Err("it is truncated".into()),
+            Ok(Heading { format, version: VERSION }) if format == FORMAT => {}
+            Ok(Heading { format, version }) if format == FORMAT => {
+                return Err(format!(
+                    "it has format version {version}, and this program reads version {VERSION}"
+                ));
+            }
+            _ => return Err("it is not a c10d flight record in UTF-8 JSON".into()),
+        }
+        let record: Self =
+            serde_json::from_slice(bytes).map_err(|error| format!("it is damaged: {error}"))?;
+        let highest = record
+            .groups
+            .iter()
+            .flat_map(|group| &group.members)
+            .fold(record.rank, |a, &b| a.max(b));
+        if record.world_size > crate::MAX_WORLD_SIZE || highest >= record.world_size {
+            return Err("it is damaged: a rank or the world size is out of range".into());
+        }
+        Ok(record)
+    }
+}

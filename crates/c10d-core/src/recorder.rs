@@ -1,0 +1,233 @@
+//! The flight recorder: a rank's latest calls, kept in memory and written on failure or request.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+use std::{fs, process, thread};
+
+use parking_lot::Mutex;
+
+use crate::cause::Cause;
+use crate::context::Labels;
+use crate::record::{self, CallRecord, CallState, GroupRecord, Record};
+use crate::signature::Signature;
+use crate::state::{GroupState, Identity};
+
+const CAPACITY: usize = 2000;
+
+/// What tells a call from the others of its group.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Address {
+    Collective { seq: u64 },
+    Message { peer: Option<usize>, tag: u32 },
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    group: Arc<Identity>,
+    address: Address,
+    signature: Signature,
+    state: CallState,
+    started: Instant,
+    ended: Instant,
+    thread: Option<Arc<str>>,
+    labels: Labels,
+}
+
+#[derive(Debug)]
+struct Ring {
+    /// Entry number `n` is at `n % CAPACITY`.
+    entries: Vec<Entry>,
+    next: usize,
+}
+
+#[derive(Debug)]
+pub struct Recorder {
+    heading: Record,
+    directory: Option<PathBuf>,
+    ring: Mutex<Ring>,
+    /// The latest groups to fail, with their errors. Held while a file is written.
+    failures: Mutex<VecDeque<(Arc<Identity>, String)>>,
+}
+
+thread_local! {
+    static THREAD_NAME: Arc<str> = {
+        let thread = thread::current();
+        thread.name().map_or_else(|| format!("{:?}", thread.id()).into(), Into::into)
+    };
+}
+
+impl Recorder {
+    /// A recorder that writes to `directory`, if there is one, whenever a group fails.
+    pub fn new(
+        job: u128,
+        rank: usize,
+        world_size: usize,
+        host: String,
+        directory: Option<PathBuf>,
+    ) -> Self {
+        let (format, version, job) =
+            (record::FORMAT.to_owned(), record::VERSION, format!("{job:032x}"));
+        Self {
+            heading: Record {
+                format,
+                version,
+                job,
+                rank,
+                world_size,
+                host,
+                pid: process::id(),
+                ..Record::default()
+            },
+            directory,
+            ring: Mutex::new(Ring { entries: Vec::with_capacity(CAPACITY), next: 0 }),
+            failures: Mutex::default(),
+        }
+    }
+
+    /// Notes the start of a call, and returns its number for [`end`](Self::end).
+    #[inline]
+    pub(crate) fn begin(
+        &self,
+        group: &Arc<Identity>,
+        address: Address,
+        signature: Signature,
+        started: Instant,
+    ) -> usize {
+        let entry = Entry {
+            group: group.clone(),
+            address,
+            signature,
+            state: CallState::Started,
+            started,
+            ended: started,
+            thread: THREAD_NAME.try_with(Arc::clone).ok(),
+            labels: Labels::current(),
+        };
+        let mut ring = self.ring.lock();
+        let number = ring.next;
+        ring.next += 1;
+        match ring.entries.get_mut(number % CAPACITY) {
+            Some(oldest) => *oldest = entry,
+            None => ring.entries.push(entry),
+        }
+        number
+    }
+
+    #[inline]
+    pub(crate) fn end(&self, number: usize, succeeded: bool) {
+        let now = Instant::now();
+        let mut ring = self.ring.lock();
+        if ring.next - number <= CAPACITY {
+            let entry = &mut ring.entries[number % CAPACITY];
+            entry.state = if succeeded { CallState::Completed } else { CallState::Failed };
+            entry.ended = now;
+        }
+    }
+
+    pub(crate) fn directory(&self) -> Option<&Path> {
+        self.directory.as_deref()
+    }
+
+    /// Logs a group's failure and writes the record, once. Returns when the file is complete.
+    pub(crate) fn note_failure(&self, group: &GroupState) {
+        let Some(cause) = group.failure().filter(|cause| **cause != Cause::Closed) else { return };
+        let identity = &group.identity;
+        let mut failures = self.failures.lock();
+        if failures.iter().any(|(known, _)| known.id == identity.id) {
+            return;
+        }
+        if failures.len() == CAPACITY {
+            failures.pop_front();
+        }
+        let error = cause.to_error(&format!("group {}", identity.name), &identity.members);
+        failures.push_back((identity.clone(), error.to_string()));
+        if let Some(directory) = &self.directory
+            && let Err(error) = self.write_with(directory, &failures)
+        {
+            tracing::warn!("cannot write the flight record to {}: {error}", directory.display());
+        }
+    }
+
+    pub(crate) fn write(&self, directory: &Path) -> io::Result<PathBuf> {
+        self.write_with(directory, &self.failures.lock())
+    }
+
+    /// Replaces the rank's file in one step, so that a crash leaves the previous record whole.
+    fn write_with(
+        &self,
+        directory: &Path,
+        failures: &VecDeque<(Arc<Identity>, String)>,
+    ) -> io::Result<PathBuf> {
+        let record = self.snapshot(failures);
+        let path = directory.join(format!("c10d-{}-rank{}.json", &record.job[..12], record.rank));
+        let partial = path.with_extension("partial");
+        fs::create_dir_all(directory)?;
+        let mut file = io::BufWriter::new(fs::File::create(&partial)?);
+        serde_json::to_writer(&mut file, &record)?;
+        file.flush()?;
+        fs::rename(partial, &path)?;
+        Ok(path)
+    }
+
+    fn snapshot(&self, failures: &VecDeque<(Arc<Identity>, String)>) -> Record {
+        let entries: Vec<Entry> = {
+            let ring = self.ring.lock();
+            let (newer, older) = ring.entries.split_at(ring.next % CAPACITY);
+            older.iter().chain(newer).cloned().collect()
+        };
+        let (now, wall) =
+            (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO));
+        let nanos = |instant: Instant| wall.saturating_sub(now - instant).as_nanos() as u64;
+
+        let mut groups: BTreeMap<&str, (&Identity, Option<&String>)> = BTreeMap::new();
+        groups.extend(entries.iter().map(|entry| (&*entry.group.name, (&*entry.group, None))));
+        groups
+            .extend(failures.iter().map(|(group, error)| (&*group.name, (&**group, Some(error)))));
+        let group = |(group, failure): (&Identity, Option<&String>)| GroupRecord {
+            name: group.name.clone(),
+            members: group.members.clone(),
+            failure: failure.cloned(),
+        };
+        Record {
+            written_ns: nanos(now),
+            groups: groups.into_values().map(group).collect(),
+            calls: entries.iter().map(|entry| entry.to_record(nanos)).collect(),
+            ..self.heading.clone()
+        }
+    }
+}
+
+impl Entry {
+    fn to_record(&self, nanos: impl Fn(Instant) -> u64) -> CallRecord {
+        let Signature { op, dtype, reduce_op, root, count, counts } = self.signature;
+        let (seq, peer, tag) = match self.address {
+            Address::Collective { seq } => (Some(seq), None, None),
+            Address::Message { peer, tag } => (None, peer, Some(tag)),
+        };
+        CallRecord {
+            group: self.group.name.clone(),
+            seq,
+            op: op.to_string(),
+            dtype: dtype.to_string(),
+            count,
+            counts_digest: (counts != 0).then(|| format!("{counts:016x}")),
+            reduce_op: reduce_op.map(|op| op.to_string()),
+            root: root.map(usize::from),
+            peer,
+            tag,
+            state: self.state,
+            start_ns: nanos(self.started),
+            end_ns: (self.state != CallState::Started).then(|| nanos(self.ended)),
+            thread: self.thread.as_deref().unwrap_or("(exiting)").to_owned(),
+            labels: self
+                .labels
+                .pairs()
+                .into_iter()
+                .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! The meaning of each operator on each type, written without branches so that it vectorises.
+
+#![allow(unsafe_code)]
+
+use std::array;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use num_complex::Complex;
+
+/// An element as it is stored, and its conversion to and from the type it accumulates in.
+pub(super) trait Lane: Copy {
+    type Acc: Accumulator;
+
+    fn load<const N: usize>(block: [Self; N]) -> [Self::Acc; N];
+    fn store<const N: usize>(block: [Self::Acc; N]) -> [Self; N];
+}
+
+pub(super) trait Accumulator: Copy {
+    fn divide(self, divisor: f64) -> Self;
+
+    /// Replaces every NaN by one fixed NaN. Processors differ in which NaN an operation yields,
+    /// and ranks must agree on the bits.
+    #[inline(always)]
+    fn canonical(self) -> Self {
+        self
+    }
+}
+
+pub(super) trait Combine<A> {
+    fn apply(a: A, b: A) -> A;
+}
+
+pub(super) struct Add;
+pub(super) struct Mul;
+pub(super) struct Min;
+pub(super) struct Max;
+pub(super) struct And;
+pub(super) struct Or;
+pub(super) struct Xor;
+
+macro_rules! combine {
+    ($type:ty, $($op:ident($a:ident, $b:ident) $body:expr),* $(,)?) => {$(
+        impl Combine<$type> for $op {
+            #[inline(always)]
+            fn apply($a: $type, $b: $type) -> $type {
+                $body
+            }
+        }
+    )*};
+}
+
+macro_rules! accumulates_in_itself {
+    ($($type:ty),*) => {$(
+        impl Lane for $type {
+            type Acc = Self;
+
+            #[inline(always)]
+            fn load<const N: usize>(block: [Self; N]) -> [Self; N] {
+                block
+            }
+
+            #[inline(always)]
+            fn store<const N: usize>(block: [Self; N]) -> [Self; N] {
+                block
+            }
+        }
+    )*};
+}
+
+/// `$wide` holds both the type and any number of ranks.
+macro_rules! integers {
+    ($($type:ty: $wide:ty),*) => {$(
+        accumulates_in_itself!($type);
+
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn divide(self, divisor: f64) -> Self {
+                (<$wide>::from(self) / divisor as $wide) as Self
+            }
+        }
+
+        combine!($type,
+            Add(a, b) a.wrapping_add(b),
+            Mul(a, b) a.wrapping_mul(b),
+            Min(a, b) a.min(b),
+            Max(a, b) a.max(b),
+            And(a, b) a & b,
+            Or(a, b) a | b,
+            Xor(a, b) a ^ b,
+        );
+    )*};
+}
+
+integers!(u8: u32, i8: i32, u16: u32, i16: i32, u32: u32, i32: i32, u64: u64, i64: i64);
+
+macro_rules! floats {
+    ($($type:ident: $nan:literal),*) => {$(
+        accumulates_in_itself!($type, Complex<$type>);
+
+        impl Accumulator for $type {
+            #[inline(always)]
+            fn divide(self, divisor: f64) -> Self {
+                self / divisor as Self
+            }
+
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                if self.is_nan() { Self::from_bits($nan) } else { self }
+            }
+        }
+
+        impl Accumulator for Complex<$type> {
+            #[inline(always)]
+            fn divide(self, divisor: f64) -> Self {
+                Self::new(self.re.divide(divisor), self.im.divide(divisor))
+            }
+
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                Self::new(self.re.canonical(), self.im.canonical())
+            }
+        }
+
+        combine!($type,
+            Add(a, b) a + b,
+            Mul(a, b) a * b,
+            // The two selections differ only for NaN and for zeros of opposite sign. Joining their
+            // bits then gives a NaN, or -0.
+            Min(a, b) $type::from_bits((if a < b { a } else { b }).to_bits() | (if b < a { b } else { a }).to_bits()),
+            Max(a, b) -<Min as Combine<$type>>::apply(-a, -b),
+        );
+        combine!(Complex<$type>, Mul(a, b) a * b);
+    )*};
+}
+
+floats!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
+
+impl Lane for bf16 {
+    type Acc = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(block: [Self; N]) -> [f32; N] {
+        let mut wide = [0.0; N];
+        for lane in 0..N {
+            wide[lane] = f32::from_bits(u32::from(block[lane].to_bits()) << 16);
+        }
+        wide
+    }
+
+    /// Rounds to nearest, ties to even. The canonical NaN passes through unchanged.
+    #[inline(always)]
+    fn store<const N: usize>(block: [f32; N]) -> [Self; N] {
+        let mut narrow = [Self::ZERO; N];
+        for lane in 0..N {
+            let bits = block[lane].to_bits();
+            narrow[lane] =
+                Self::from_bits((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16);
+        }
+        narrow
+    }
+}
+
+impl Lane for f16 {
+    type Acc = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(block: [Self; N]) -> [f32; N] {
+        let mut wide = [0.0; N];
+        block.convert_to_f32_slice(&mut wide);
+        wide
+    }
+
+    #[inline(always)]
+    fn store<const N: usize>(block: [f32; N]) -> [Self; N] {
+        let mut narrow = array::from_fn(|_| Self::ZERO);
+        narrow.convert_from_f32_slice(&block);
+        narrow
+    }
+}
+
+/// An `f16` that converts with F16C instructions. Only the AVX2 kernels may use it.
+#[cfg(target_arch = "x86_64")]
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub(super) struct F16c(u16);
+
+#[cfg(target_arch = "x86_64")]
+impl Lane for F16c {
+    type Acc = f32;
+
+    #[inline(always)]
+    fn load<const N: usize>(block: [Self; N]) -> [f32; N] {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps};
+        if !N.is_multiple_of(8) {
+            return block.map(|lane| f16::from_bits(lane.0).to_f32());
+        }
+        let mut wide = [0.0; N];
+        for vector in 0..N / 8 {
+            // SAFETY: both arrays hold eight lanes from here, and the caller runs with F16C.
+            unsafe {
+                let halves = _mm_loadu_si128(block.as_ptr().add(vector * 8).cast());
+                _mm256_storeu_ps(wide.as_mut_ptr().add(vector * 8), _mm256_cvtph_ps(halves));
+            }
+        }
+        wide
+    }
+
+    #[inline(always)]
+    fn store<const N: usize>(block: [f32; N]) -> [Self; N] {
+        use std::arch::x86_64::{
+            _MM_FROUND_TO_NEAREST_INT, _mm_storeu_si128, _mm256_cvtps_ph, _mm256_loadu_ps,
+        };
+        if !N.is_multiple_of(8) {
+            return block.map(|lane| Self(f16::from_f32(lane).to_bits()));
+        }
+        let mut narrow = [Self(0); N];
+        for vector in 0..N / 8 {
+            // SAFETY: as in `load`.
+            unsafe {
+                let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(
+                    block.as_ptr().add(vector * 8),
+                ));
+                _mm_storeu_si128(narrow.as_mut_ptr().add(vector * 8).cast(), halves);
+            }
+        }
+        narrow
+    }
+}

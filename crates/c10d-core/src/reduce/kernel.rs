@@ -1,0 +1,192 @@
+//! One fused loop, compiled for every type, operator and instruction set.
+
+#![allow(unsafe_code)]
+
+use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
+
+use super::ReduceOp;
+use super::arithmetic::{Accumulator, Add, And, Combine, Lane, Max, Min, Mul, Or, Xor};
+use crate::DType;
+
+/// The arguments of a kernel. Every pointer is good for `len` bytes and may be unaligned.
+pub(super) struct Pass<'a> {
+    pub(super) output: *mut u8,
+    /// A second place for the result, or null.
+    pub(super) copy: *mut u8,
+    /// At least one. A source is either exactly `output` or apart from both destinations.
+    pub(super) sources: &'a [*const u8],
+    pub(super) len: usize,
+    pub(super) divisor: f64,
+}
+
+pub(super) type Kernel = unsafe fn(&Pass<'_>);
+
+/// The instruction sets that have kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Isa {
+    /// What the compiler makes of the loop for the build's target: SSE2, NEON.
+    Portable,
+    /// AVX2 with F16C.
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+}
+
+impl Isa {
+    #[inline]
+    pub(super) fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            return Self::Avx2;
+        }
+        Self::Portable
+    }
+}
+
+/// The kernel for a type and operator, if the pair has a meaning.
+pub(super) fn select(isa: Isa, dtype: DType, op: ReduceOp) -> Option<Kernel> {
+    use ReduceOp as Op;
+
+    // The lane counts keep 128 bytes of accumulators: four AVX2 or eight NEON registers.
+    macro_rules! kernels {
+        ($type:ty, $lanes:literal, $($op:pat => $combine:ty),*) => {
+            match op {
+                $($op => Some(compiled::<$type, $combine, $lanes>(isa)),)*
+                #[allow(unreachable_patterns)]
+                _ => None,
+            }
+        };
+    }
+    macro_rules! float {
+        ($type:ty, $lanes:literal $(, $op:pat => $combine:ty)*) => {
+            kernels!($type, $lanes,
+                Op::Sum | Op::Avg => Add, Op::Product => Mul, Op::Min => Min, Op::Max => Max $(, $op => $combine)*)
+        };
+    }
+    macro_rules! integer {
+        ($type:ty, $lanes:literal) => {
+            float!($type, $lanes, Op::BitAnd => And, Op::BitOr => Or, Op::BitXor => Xor)
+        };
+    }
+
+    match dtype {
+        DType::U8 => integer!(u8, 128),
+        DType::I8 => integer!(i8, 128),
+        DType::U16 => integer!(u16, 64),
+        DType::I16 => integer!(i16, 64),
+        DType::U32 => integer!(u32, 32),
+        DType::I32 => integer!(i32, 32),
+        DType::U64 => integer!(u64, 16),
+        DType::I64 => integer!(i64, 16),
+        #[cfg(target_arch = "x86_64")]
+        DType::F16 if isa == Isa::Avx2 => float!(super::arithmetic::F16c, 32),
+        DType::F16 => float!(f16, 32),
+        DType::Bf16 => float!(bf16, 32),
+        DType::F32 => float!(f32, 32),
+        DType::F64 => float!(f64, 16),
+        DType::Bool => kernels!(u8, 128,
+            Op::Sum | Op::Max | Op::BitOr => Or, Op::Product | Op::Min | Op::BitAnd => And, Op::BitXor => Xor),
+        DType::C32 if op == Op::Product => Some(compiled::<Complex32, Mul, 16>(isa)),
+        DType::C64 if op == Op::Product => Some(compiled::<Complex64, Mul, 8>(isa)),
+        DType::C32 => kernels!(f32, 32, Op::Sum | Op::Avg => Add),
+        DType::C64 => kernels!(f64, 16, Op::Sum | Op::Avg => Add),
+        DType::Object | DType::Opaque(_) => None,
+    }
+}
+
+fn compiled<T: Lane, C: Combine<T::Acc>, const N: usize>(isa: Isa) -> Kernel {
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn avx2<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
+        // SAFETY: the caller upholds `Pass`.
+        unsafe { run::<T, C, N>(pass) }
+    }
+
+    match isa {
+        Isa::Portable => run::<T, C, N>,
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 => avx2::<T, C, N>,
+    }
+}
+
+/// # Safety
+///
+/// `pass` must be as its type describes.
+#[inline(always)]
+unsafe fn run<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
+    let Pass { output, copy, sources, len, divisor } = *pass;
+    // A local copy, which the stores below cannot alias, so that its fields stay in registers.
+    let pass = Pass { output, copy, sources, len, divisor };
+    let mut at = 0;
+    while len - at >= size_of::<[T; N]>() {
+        // SAFETY: a whole block is left.
+        unsafe { block::<T, C, N>(&pass, at) };
+        at += size_of::<[T; N]>();
+    }
+    while len - at >= size_of::<T>() {
+        // SAFETY: an element is left.
+        unsafe { block::<T, C, 1>(&pass, at) };
+        at += size_of::<T>();
+    }
+}
+
+/// # Safety
+///
+/// As for `run`, and `N` elements must lie at byte offset `at`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "indexing arrays is what vectorises reliably")]
+unsafe fn block<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>, at: usize) {
+    // SAFETY: all accesses are in bounds and unaligned. Every source is read before anything is
+    // written, so one of them may be the output.
+    unsafe {
+        let mut acc = T::load(pass.sources[0].add(at).cast::<[T; N]>().read_unaligned());
+        for source in &pass.sources[1..] {
+            let next = T::load(source.add(at).cast::<[T; N]>().read_unaligned());
+            for lane in 0..N {
+                acc[lane] = C::apply(acc[lane], next[lane]);
+            }
+        }
+        if pass.divisor != 1.0 {
+            for lane in 0..N {
+                acc[lane] = acc[lane].divide(pass.divisor);
+            }
+        }
+        for lane in 0..N {
+            acc[lane] = acc[lane].canonical();
+        }
+        let result = T::store(acc);
+        pass.output.add(at).cast::<[T; N]>().write_unaligned(result);
+        if !pass.copy.is_null() {
+            pass.copy.add(at).cast::<[T; N]>().write_unaligned(result);
+        }
+    }
+}
+
+/// # Safety
+///
+/// The processor must have AVX2, and the slices must be equally long and at least 128 bytes.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn copy_avx2(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::__m256i;
+
+    type Block = [__m256i; 4];
+    let last = from.len() - size_of::<Block>();
+    let (to, from) = (to.as_mut_ptr(), from.as_ptr());
+    // SAFETY: every offset below is at most `last`.
+    let step = |at: usize| unsafe {
+        to.add(at).cast::<Block>().write_unaligned(from.add(at).cast::<Block>().read_unaligned())
+    };
+    step(0);
+    let mut at = 64 - to.addr() % 64;
+    while at < last {
+        step(at);
+        // Hiding the offset keeps the optimiser from turning the loop back into `memcpy`.
+        // SAFETY: the assembly is empty.
+        unsafe {
+            std::arch::asm!("/* {0} */", inout(reg) at, options(nomem, nostack, preserves_flags))
+        };
+        at += size_of::<Block>();
+    }
+    step(last);
+}

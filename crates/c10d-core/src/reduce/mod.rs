@@ -1,0 +1,213 @@
+//! Reduction operators, and the kernels that apply them to bytes.
+
+#![allow(unsafe_code)]
+
+mod arithmetic;
+mod kernel;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, ptr};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use self::kernel::{Isa, Kernel, Pass};
+use crate::DType;
+
+/// How a reduction combines the ranks' elements.
+///
+/// Integers wrap. On `bool`, `Sum` and `Max` mean *or*, and `Product` and `Min` mean *and*. A pair
+/// of operator and type with no meaning, such as a complex `Max`, is an invalid argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum.
+    Sum,
+    /// The sum divided by the number of ranks. For integers the division truncates.
+    Avg,
+    /// The product.
+    Product,
+    /// The least value. NaN wins over everything, and -0 over +0.
+    Min,
+    /// The greatest value. NaN wins over everything, and +0 over -0.
+    Max,
+    /// Bitwise *and*.
+    BitAnd,
+    /// Bitwise *or*.
+    BitOr,
+    /// Bitwise *exclusive or*.
+    BitXor,
+}
+
+impl ReduceOp {
+    /// Every operator, in the order of its discriminant.
+    #[doc(hidden)]
+    pub const ALL: [Self; 8] = [
+        Self::Sum,
+        Self::Avg,
+        Self::Product,
+        Self::Min,
+        Self::Max,
+        Self::BitAnd,
+        Self::BitOr,
+        Self::BitXor,
+    ];
+}
+
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// One input of a fold.
+#[derive(Clone, Copy, Debug)]
+pub enum Source<'a> {
+    /// What the output holds before the fold.
+    Output,
+    Bytes(&'a [u8]),
+}
+
+/// An operator bound to an element type and to the best kernel for this processor.
+#[derive(Clone, Copy, Debug)]
+pub struct Reducer {
+    dtype: DType,
+    op: ReduceOp,
+    /// What a fold divides its result by; 1 for no division.
+    divisor: f64,
+    kernel: Kernel,
+}
+
+impl Reducer {
+    /// The reduction over `ranks` ranks, or `None` if `op` has no meaning for `dtype`.
+    #[inline]
+    pub fn new(dtype: DType, op: ReduceOp, ranks: usize) -> Option<Self> {
+        Self::on(Isa::detect(), dtype, op, ranks)
+    }
+
+    fn on(isa: Isa, dtype: DType, op: ReduceOp, ranks: usize) -> Option<Self> {
+        let divisor = if op == ReduceOp::Avg { ranks as f64 } else { 1.0 };
+        Some(Self { dtype, op, divisor, kernel: kernel::select(isa, dtype, op)? })
+    }
+
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    #[inline]
+    pub fn op(&self) -> ReduceOp {
+        self.op
+    }
+
+    /// The reducer for a fold that is not the last one: an average does not divide yet.
+    #[inline]
+    pub fn partial(self) -> Self {
+        Self { divisor: 1.0, ..self }
+    }
+
+    /// Two reducers to apply in turn, the first to at most `fan_in` ranks.
+    ///
+    /// A 16-bit average divides in both stages, so that the value between them stays in range.
+    pub fn in_two_stages(self, fan_in: usize) -> (Self, Self) {
+        if self.op == ReduceOp::Avg && self.widened().is_some() {
+            let first = fan_in as f64;
+            (Self { divisor: first, ..self }, Self { divisor: self.divisor / first, ..self })
+        } else {
+            (self.partial(), self)
+        }
+    }
+
+    /// The same reduction on `f32`, if this one rounds to 16 bits at the end of every fold.
+    #[inline]
+    pub fn widened(self) -> Option<Self> {
+        let rounds = matches!(self.dtype, DType::F16 | DType::Bf16)
+            && !matches!(self.op, ReduceOp::Min | ReduceOp::Max);
+        let kernel = rounds.then(|| kernel::select(Isa::detect(), DType::F32, self.op))??;
+        Some(Self { dtype: DType::F32, kernel, ..self })
+    }
+
+    /// Converts this reducer's 16-bit elements to `f32`. Both slices are aligned for their type.
+    pub fn widen(&self, wide: &mut [u8], narrow: &[u8]) {
+        match self.dtype {
+            _ if narrow.is_empty() => {}
+            DType::F16 => bytemuck::cast_slice::<_, f16>(narrow)
+                .convert_to_f32_slice(bytemuck::cast_slice_mut(wide)),
+            _ => bytemuck::cast_slice::<_, bf16>(narrow)
+                .convert_to_f32_slice(bytemuck::cast_slice_mut(wide)),
+        }
+    }
+
+    /// The inverse of [`widen`](Self::widen), rounding to nearest.
+    pub fn narrow(&self, narrow: &mut [u8], wide: &[u8]) {
+        match self.dtype {
+            _ if narrow.is_empty() => {}
+            DType::F16 => bytemuck::cast_slice_mut::<_, f16>(narrow)
+                .convert_from_f32_slice(bytemuck::cast_slice(wide)),
+            _ => bytemuck::cast_slice_mut::<_, bf16>(narrow)
+                .convert_from_f32_slice(bytemuck::cast_slice(wide)),
+        }
+    }
+
+    /// Folds `sources` from left to right into `output`, in one pass over memory.
+    ///
+    /// No slice need be aligned.
+    ///
+    /// # Panics
+    ///
+    /// If there is no source, or the slices differ in length or hold a partial element.
+    #[inline]
+    pub fn fold<'a>(&self, output: &mut [u8], sources: impl IntoIterator<Item = Source<'a>>) {
+        self.fold_and_copy(output, None, sources);
+    }
+
+    /// Like [`fold`](Self::fold), and stores the result in `copy` during the same pass.
+    #[inline]
+    pub fn fold_and_copy<'a>(
+        &self,
+        output: &mut [u8],
+        copy: Option<&mut [u8]>,
+        sources: impl IntoIterator<Item = Source<'a>>,
+    ) {
+        let len = output.len();
+        let output = output.as_mut_ptr();
+        let mut starts = SmallVec::<[*const u8; 128]>::new();
+        for source in sources {
+            starts.push(match source {
+                Source::Output => output.cast_const(),
+                Source::Bytes(bytes) => {
+                    assert_eq!(bytes.len(), len);
+                    bytes.as_ptr()
+                }
+            });
+        }
+        // Every reducible type's size is a power of two.
+        assert!(!starts.is_empty() && len & (self.dtype.size() - 1) == 0);
+        let copy = copy.map_or(ptr::null_mut(), |copy| {
+            assert_eq!(copy.len(), len);
+            copy.as_mut_ptr()
+        });
+        // SAFETY: every pointer is good for `len` bytes. The borrows keep the slices apart, except
+        // that a source may be exactly the output. `select` chose the kernel for this processor.
+        unsafe {
+            (self.kernel)(&Pass { output, copy, sources: &starts, len, divisor: self.divisor })
+        }
+    }
+}
+
+/// Copies between a caller's buffer and shared memory.
+///
+/// For large blocks glibc uses `rep movsb`, which on some AMD processors is three times slower
+/// than a vector loop when the two addresses differ in alignment, as these usually do.
+#[inline]
+pub fn copy(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if from.len() > 1024 && to.len() == from.len() && Isa::detect() == Isa::Avx2 {
+        // SAFETY: the processor has AVX2, and the slices are equally long and long enough.
+        return unsafe { kernel::copy_avx2(to, from) };
+    }
+    to.copy_from_slice(from);
+}

@@ -1,0 +1,252 @@
+//! Buffers with their element type erased, as backends see them.
+
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+use std::{mem, slice};
+
+use crate::{Buffer, BufferMut, DType, Element, Location, Memory};
+
+/// A borrowed buffer that a backend may read.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    start: *mut u8,
+    count: usize,
+    dtype: DType,
+    location: Location,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: a view stands for a `&[T]` with `T: Sync`.
+unsafe impl Send for View<'_> {}
+
+impl<'a> View<'a> {
+    #[inline]
+    pub fn of<B: Buffer + ?Sized>(buffer: &'a B) -> Self {
+        Self::describe(buffer.memory())
+    }
+
+    #[inline]
+    fn describe<T: Element>(memory: Memory<T>) -> Self {
+        let Memory { start, len, location } = memory;
+        Self {
+            start: start.cast(),
+            count: len,
+            dtype: DType::of::<T>(),
+            location,
+            borrow: PhantomData,
+        }
+    }
+
+    /// Marks `u64`s as the notice of an object, so that a plain receive cannot take it for data.
+    pub(crate) fn into_object(self) -> Self {
+        assert_eq!(self.dtype, DType::U64);
+        Self { dtype: DType::Object, ..self }
+    }
+
+    /// The length in elements.
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    #[inline]
+    pub fn location(&self) -> Location {
+        self.location
+    }
+
+    /// The bytes, unless they are on a device.
+    #[inline]
+    pub fn host(self) -> Option<&'a [u8]> {
+        let len = self.count * self.dtype.size();
+        // SAFETY: `Buffer` promises readable elements for `'a`, and elements have no padding.
+        (self.location == Location::Host).then(|| unsafe { slice::from_raw_parts(self.start, len) })
+    }
+}
+
+/// A borrowed buffer that a backend may overwrite with any bytes.
+#[derive(Debug)]
+pub struct ViewMut<'a> {
+    view: View<'a>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> ViewMut<'a> {
+    /// Views bytes of the library's own, for which every bit pattern is valid.
+    pub(crate) fn plain<T: Element + bytemuck::Pod>(buffer: &'a mut [T]) -> Self {
+        Self { view: View::describe(buffer.memory_mut()), borrow: PhantomData }
+    }
+
+    pub(crate) fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut { view: self.view, borrow: PhantomData }
+    }
+
+    /// See [`View::into_object`].
+    pub(crate) fn into_object(self) -> Self {
+        Self { view: self.view.into_object(), ..self }
+    }
+
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        self.view
+    }
+
+    /// The bytes, unless they are on a device.
+    #[inline]
+    pub fn host(self) -> Option<&'a mut [u8]> {
+        let View { start, count, dtype, location, .. } = self.view;
+        // SAFETY: `BufferMut` promises exclusive access for `'a`. The `Target` that lent this view
+        // repairs invalid elements before their owner can see them.
+        (location == Location::Host)
+            .then(|| unsafe { slice::from_raw_parts_mut(start, count * dtype.size()) })
+    }
+}
+
+/// A caller's output buffer for the length of a call.
+///
+/// Not every bit pattern is a valid `bool` or enum, and a peer may send any. Dropping the target
+/// zeroes the elements that are not valid, so it must not be forgotten once it was lent.
+#[derive(Debug)]
+pub(crate) struct Target<'a> {
+    view: View<'a>,
+    repair: Option<unsafe fn(*mut u8, usize) -> bool>,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Target<'a> {
+    #[inline]
+    pub(crate) fn of<B: BufferMut + ?Sized>(buffer: &'a mut B) -> Self {
+        let view = View::describe(buffer.memory_mut());
+        let fragile =
+            view.location == Location::Host && matches!(view.dtype, DType::Bool | DType::Opaque(_));
+        Self { view, repair: fragile.then_some(repair::<B::Element>), borrow: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn view(&self) -> View<'_> {
+        self.view
+    }
+
+    #[inline]
+    pub(crate) fn lend(&mut self) -> ViewMut<'_> {
+        ViewMut { view: self.view, borrow: PhantomData }
+    }
+
+    /// Ends the loan, and tells whether every element was valid.
+    #[inline]
+    pub(crate) fn settle(&mut self) -> bool {
+        // SAFETY: the function was made for this buffer's element type, and `&mut self` shows that
+        // no view is out.
+        self.repair.take().is_none_or(|repair| unsafe { repair(self.view.start, self.view.count) })
+    }
+}
+
+impl Drop for Target<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.settle();
+    }
+}
+
+/// # Safety
+///
+/// `start` must point to `count` writable, initialised slots aligned for `T`.
+unsafe fn repair<T: Element>(start: *mut u8, count: usize) -> bool {
+    let mut valid = true;
+    for index in 0..count {
+        // SAFETY: the slot is in bounds, and `T::Bits` is `T`'s layout with every pattern valid.
+        unsafe {
+            let slot = start.cast::<T>().add(index);
+            if !T::is_valid_bit_pattern(&*slot.cast::<T::Bits>()) {
+                slot.write(T::zeroed());
+                valid = false;
+            }
+        }
+    }
+    valid
+}
+
+/// An owned buffer, held at a fixed address while a backend uses it with no caller waiting.
+pub(crate) struct Held<B> {
+    // Declared before `buffer`, so that a drop repairs the elements before it frees them.
+    target: Option<Target<'static>>,
+    buffer: Pinned<B>,
+}
+
+/// A `Box` that, unlike a real one, may move while pointers into it are in use.
+struct Pinned<B>(NonNull<B>);
+
+// SAFETY: it owns a `B`, as a `Box` would.
+unsafe impl<B: Send> Send for Pinned<B> {}
+
+impl<B> Drop for Pinned<B> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `Box::leak` and is freed only here or in `release`.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl<B: 'static> Held<B> {
+    /// # Safety
+    ///
+    /// The view must not be used once the result is released or dropped.
+    pub(crate) unsafe fn for_reading(buffer: B) -> (Self, View<'static>)
+    where
+        B: Buffer,
+    {
+        let buffer = NonNull::from(Box::leak(Box::new(buffer)));
+        // SAFETY: the box lives until `self` ends, and the caller stops using the view by then.
+        let view = View::of(unsafe { buffer.as_ref() });
+        (Self { target: None, buffer: Pinned(buffer) }, view)
+    }
+
+    /// # Safety
+    ///
+    /// The view must not be used once the result is released or dropped.
+    pub(crate) unsafe fn for_writing(buffer: B) -> (Self, ViewMut<'static>)
+    where
+        B: BufferMut,
+    {
+        let mut buffer = NonNull::from(Box::leak(Box::new(buffer)));
+        // SAFETY: as above, and nothing else reaches the box meanwhile.
+        let target = Target::of(unsafe { buffer.as_mut() });
+        let view = ViewMut { view: target.view, borrow: PhantomData };
+        (Self { target: Some(target), buffer: Pinned(buffer) }, view)
+    }
+
+    /// Gives the buffer back, and tells whether every element was valid.
+    pub(crate) fn release(self) -> (B, bool) {
+        let Self { target, buffer } = self;
+        let valid = target.is_none_or(|mut target| target.settle());
+        let buffer = mem::ManuallyDrop::new(buffer);
+        // SAFETY: the pointer came from `Box::leak`, and `Pinned::drop` will not run.
+        (*unsafe { Box::from_raw(buffer.0.as_ptr()) }, valid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn invalid_elements_are_zeroed_and_reported() {
+        let mut flags = [true; 3];
+        let mut target = Target::of(&mut flags);
+        target.lend().host().unwrap().copy_from_slice(&[1, 7, 0]);
+        assert!(!target.settle());
+        drop(target);
+        assert_eq!(flags, [true, false, false]);
+    }
+
+    #[test]
+    fn device_memory_is_never_read_as_host_memory() {
+        let view = View::describe(Memory::<f32>::device(std::ptr::without_provenance(64), 4, 0, 0));
+        assert_eq!(view.host(), None);
+    }
+}

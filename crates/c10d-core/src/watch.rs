@@ -1,0 +1,114 @@
+//! A call's deadline, and what the call does while it waits.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::backend::Fault;
+use crate::cause::Subject;
+use crate::control::Suspicion;
+use crate::state::GroupState;
+
+/// The longest that a waiting call sleeps before it looks around.
+pub const NAP: Duration = Duration::from_millis(100);
+/// The longest gap between two probes of a peer. A mismatch must be found within a second.
+const SLOWEST_PROBE: Duration = Duration::from_millis(400);
+
+/// Accompanies one call. A backend consults it before every sleep.
+#[derive(Debug)]
+pub struct Watch {
+    pub subject: Subject,
+    /// Whether a timeout should ask every rank, so as to name all that are missing.
+    pub roll_call: bool,
+    timeout: Duration,
+    started: Instant,
+    next_probe: Duration,
+    /// Whether a thread is stuck in the call. A posted transfer holds nobody up.
+    blocking: bool,
+    /// The group from which this one is being formed; its failure ends the wait too.
+    parent: Option<Arc<GroupState>>,
+}
+
+impl Watch {
+    #[inline]
+    pub fn new(subject: Subject, timeout: Duration) -> Self {
+        Self {
+            subject,
+            roll_call: false,
+            timeout,
+            started: Instant::now(),
+            next_probe: NAP,
+            blocking: true,
+            parent: None,
+        }
+    }
+
+    pub(crate) fn posted(self) -> Self {
+        Self { blocking: false, ..self }
+    }
+
+    pub(crate) fn forming_from(self, parent: Option<Arc<GroupState>>) -> Self {
+        Self { parent, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn started(&self) -> Instant {
+        self.started
+    }
+
+    /// The time until the deadline.
+    pub fn remaining(&self) -> Duration {
+        self.timeout.saturating_sub(self.started.elapsed())
+    }
+
+    /// Tells how long the call may sleep, or why it must stop.
+    ///
+    /// `waiting_on` lists the ranks that the call lacks something from. It is called only at the
+    /// deadline and when a probe is due, a few times a second.
+    pub fn check(
+        &mut self,
+        group: &Arc<GroupState>,
+        waiting_on: impl FnOnce() -> Vec<usize>,
+    ) -> Result<Duration, Fault> {
+        if group.failure().is_some()
+            || self.parent.as_ref().is_some_and(|parent| parent.failure().is_some())
+        {
+            return Err(Fault::Poisoned);
+        }
+        let elapsed = self.started.elapsed();
+        if elapsed >= self.timeout {
+            let waiting_on = waiting_on();
+            self.publish(group, &waiting_on);
+            return Err(Suspicion::Expired {
+                timeout: self.timeout,
+                waiting_on,
+                roll_call: self.roll_call,
+            }
+            .into());
+        }
+        if elapsed >= self.next_probe {
+            self.next_probe = elapsed + elapsed.min(SLOWEST_PROBE);
+            let waiting_on = waiting_on();
+            self.publish(group, &waiting_on);
+            // One probe is enough: ranks that agree never wait for each other in a circle, so
+            // some waiter's first suspect is one that disagrees.
+            if let Some(&rank) = waiting_on.iter().find(|&&rank| rank != group.rank()) {
+                group.control.investigate(group.clone(), self.subject, Suspicion::Slow(rank));
+            }
+        }
+        Ok((self.next_probe.min(self.timeout) - elapsed).min(NAP))
+    }
+
+    fn publish(&self, group: &GroupState, waiting_on: &[usize]) {
+        if self.blocking {
+            group.set_waiting_on(waiting_on.to_vec());
+        }
+    }
+
+    /// Withdraws what the call has published about its wait.
+    #[inline]
+    pub(crate) fn end(&self, group: &GroupState) {
+        if self.next_probe != NAP {
+            self.publish(group, &[]);
+        }
+    }
+}

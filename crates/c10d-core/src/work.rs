@@ -1,0 +1,165 @@
+//! The handle on a call that runs in the background.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+use std::{fmt, panic, thread};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::backend::Ticket;
+use crate::signature::Op;
+use crate::{Error, ProcessGroup};
+
+/// The result of [`enqueue`](ProcessGroup::enqueue), [`isend`](ProcessGroup::isend) or
+/// [`irecv`](ProcessGroup::irecv), once it is there.
+///
+/// Wait for it, poll it, or `.await` it on any executor. The work goes on by itself, and dropping
+/// or forgetting the handle only detaches it. The handle keeps its group open.
+#[must_use = "dropping a `Work` detaches it, and discards its result"]
+pub struct Work<T, E = Error> {
+    slot: Arc<Slot<T, E>>,
+    group: ProcessGroup,
+    source: Source<E>,
+}
+
+pub(crate) enum Source<E> {
+    /// A queued closure, with the way to turn a refusal to wait into its error type.
+    Queued(fn(Error) -> E),
+    Posted(Ticket),
+    /// Refused before it started.
+    Refused,
+}
+
+/// Where the result is left.
+pub(crate) struct Slot<T, E> {
+    state: Mutex<State<T, E>>,
+    filled: Condvar,
+}
+
+enum State<T, E> {
+    Pending(Option<Waker>),
+    Done(thread::Result<Result<T, E>>),
+    Taken,
+}
+
+impl<T, E> Slot<T, E> {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self { state: Mutex::new(State::Pending(None)), filled: Condvar::new() })
+    }
+
+    pub(crate) fn fill(&self, outcome: thread::Result<Result<T, E>>) {
+        let before = std::mem::replace(&mut *self.state.lock(), State::Done(outcome));
+        self.filled.notify_all();
+        if let State::Pending(Some(waker)) = before {
+            waker.wake();
+        }
+    }
+}
+
+impl<T, E> State<T, E> {
+    fn is_pending(&mut self) -> bool {
+        matches!(self, Self::Pending(_))
+    }
+}
+
+impl<T, E> Work<T, E> {
+    pub(crate) fn new(slot: Arc<Slot<T, E>>, group: ProcessGroup, source: Source<E>) -> Self {
+        Self { slot, group, source }
+    }
+
+    /// Waits for the result.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the work failed with; or [`Error::InvalidArgument`] if a queued closure waits for
+    /// one that is queued behind it.
+    ///
+    /// # Panics
+    ///
+    /// If the queued closure panicked, with its payload.
+    pub fn wait(self) -> Result<T, E> {
+        if let Some(refusal) = self.refusal() {
+            return Err(refusal);
+        }
+        self.drive(None);
+        let mut state = self.slot.state.lock();
+        self.slot.filled.wait_while(&mut state, State::is_pending);
+        self.take(&mut state)
+    }
+
+    /// Waits for at most `timeout`, and tells whether the work has ended. Running out of time
+    /// harms neither the work nor the group.
+    pub fn wait_timeout(&self, timeout: Duration) -> bool {
+        let until = Instant::now().checked_add(timeout);
+        self.drive(until);
+        let left =
+            until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
+        self.slot.filled.wait_while_for(&mut self.slot.state.lock(), State::is_pending, left);
+        self.is_completed()
+    }
+
+    /// Whether the work has ended, well or badly, so that [`wait`](Self::wait) will not block.
+    pub fn is_completed(&self) -> bool {
+        !self.slot.state.lock().is_pending()
+    }
+
+    /// Withdraws a receive that no message has matched yet, and tells whether it did.
+    ///
+    /// The work then ends with [`Error::Cancelled`] and gives its buffer back. Sends and queued
+    /// closures cannot be cancelled.
+    pub fn cancel(&self) -> bool {
+        matches!(self.source, Source::Posted(ticket) if self.group.live_backend().is_some_and(|backend| backend.cancel(ticket)))
+    }
+
+    fn take(&self, state: &mut State<T, E>) -> Result<T, E> {
+        let State::Done(outcome) = std::mem::replace(state, State::Taken) else {
+            panic!("a `Work` was used after it had given its result");
+        };
+        if !matches!(outcome, Ok(Ok(_))) {
+            self.group.note_reported();
+        }
+        outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
+    }
+
+    fn drive(&self, until: Option<Instant>) {
+        if let Source::Posted(ticket) = self.source
+            && let Some(backend) = self.group.live_backend()
+        {
+            backend.drive(ticket, until);
+        }
+    }
+
+    /// The error for a wait that could never end.
+    fn refusal(&self) -> Option<E> {
+        let Source::Queued(convert) = self.source else { return None };
+        if self.is_completed() {
+            return None;
+        }
+        self.group.check_can_wait(Op::Enqueue).err().filter(|_| !self.is_completed()).map(convert)
+    }
+}
+
+impl<T, E> Future for Work<T, E> {
+    type Output = Result<T, E>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if let Some(refusal) = self.refusal() {
+            return Poll::Ready(Err(refusal));
+        }
+        match &mut *self.slot.state.lock() {
+            State::Pending(waker) => {
+                *waker = Some(context.waker().clone());
+                Poll::Pending
+            }
+            state => Poll::Ready(self.take(state)),
+        }
+    }
+}
+
+impl<T, E> fmt::Debug for Work<T, E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Work").field("completed", &self.is_completed()).finish_non_exhaustive()
+    }
+}
