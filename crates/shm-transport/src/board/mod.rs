@@ -1,0 +1,237 @@
+//! One segment on which a fixed set of processes exchange data in steps.
+
+#![allow(unsafe_code)]
+
+mod lockstep;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+use std::{io, slice};
+
+pub use self::lockstep::{Arrival, Note};
+use self::lockstep::{Bell, Flag, Flags, Lockstep};
+use crate::lifeline::Lifeline;
+use crate::segment::Segment;
+
+const LINE: usize = 128;
+/// Where in a member's line its lifeline lies, after the word that says it has left.
+const LIFELINE: usize = 64;
+
+/// The bell's line, a line for each member, then two slots for each member.
+#[derive(Clone, Debug)]
+struct Layout {
+    segment: Arc<Segment>,
+    members: usize,
+    capacity: usize,
+}
+
+impl Layout {
+    /// The odd line in each slot's stride spreads the flags over the cache's sets.
+    #[inline]
+    fn slot_at(members: usize, capacity: usize, member: usize, slot: usize) -> usize {
+        (1 + members) * LINE + (2 * member + slot) * (capacity + LINE)
+    }
+
+    #[inline]
+    fn slot(&self, member: usize, slot: usize) -> usize {
+        assert!(member < self.members);
+        Self::slot_at(self.members, self.capacity, member, slot)
+    }
+
+    #[inline]
+    fn bytes(&self, member: usize, slot: usize, len: usize) -> *mut u8 {
+        assert!(len <= self.capacity);
+        self.segment.at(self.slot(member, slot) + size_of::<Flag>(), len)
+    }
+
+    fn line(&self, member: usize) -> usize {
+        assert!(member < self.members);
+        (1 + member) * LINE
+    }
+
+    fn left(&self, member: usize) -> &AtomicU32 {
+        // SAFETY: the start of a member's line is this atomic and nothing else.
+        unsafe { self.segment.shared(self.line(member)) }
+    }
+}
+
+impl Flags for Layout {
+    #[inline]
+    fn flag(&self, member: usize, slot: usize) -> &Flag {
+        // SAFETY: a flag is atomics, and the slot's bytes start after it.
+        unsafe { self.segment.shared(self.slot(member, slot)) }
+    }
+
+    #[inline]
+    fn bell(&self) -> &Bell {
+        // SAFETY: the bell is an atomic, alone on the first line.
+        unsafe { self.segment.shared(0) }
+    }
+}
+
+/// One member's handle. In each step every member fills its outbox and publishes, and once all
+/// have, each can read all their inboxes.
+///
+/// Members must follow the protocol for the bytes to hold still while they are borrowed. One that
+/// does not can garble them, but cannot cause an access out of bounds.
+#[derive(Debug)]
+pub struct Board {
+    layout: Layout,
+    member: usize,
+    lockstep: Lockstep,
+    /// How much of our slots has pages.
+    reserved: usize,
+}
+
+/// What the members published in the last step.
+#[derive(Clone, Copy, Debug)]
+pub struct Inboxes<'a> {
+    layout: &'a Layout,
+    slot: usize,
+}
+
+impl<'a> Inboxes<'a> {
+    /// All of a member's slot; the member may have filled only part.
+    #[inline]
+    pub fn of(self, member: usize) -> &'a [u8] {
+        let len = self.layout.capacity;
+        // SAFETY: the member rewrites this slot only after our next `publish`, which needs the
+        // `&mut Board` that `'a` borrows. Our outbox is the other slot.
+        unsafe { slice::from_raw_parts(self.layout.bytes(member, self.slot, len), len) }
+    }
+}
+
+impl Board {
+    /// The length of the segment for slots of `capacity` bytes, a multiple of 128.
+    pub fn segment_len(members: usize, capacity: usize) -> usize {
+        Layout::slot_at(members, capacity, members, 0)
+    }
+
+    /// Takes place `member` on a fresh segment.
+    pub fn new(
+        segment: Segment,
+        member: usize,
+        members: usize,
+        capacity: usize,
+    ) -> io::Result<Self> {
+        assert!(
+            capacity.is_multiple_of(LINE) && segment.len() >= Self::segment_len(members, capacity)
+        );
+        segment.reserve(0..(1 + members) * LINE)?;
+        let layout = Layout { segment: Arc::new(segment), members, capacity };
+        let mut board =
+            Self { layout, member, lockstep: Lockstep::new(member, members), reserved: 0 };
+        board.reserve(LINE)?;
+        Ok(board)
+    }
+
+    /// Our place.
+    #[inline]
+    pub fn member(&self) -> usize {
+        self.member
+    }
+
+    /// The number of places.
+    #[inline]
+    pub fn members(&self) -> usize {
+        self.layout.members
+    }
+
+    /// The bytes in an outbox.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.layout.capacity
+    }
+
+    /// Allocates the first `len` bytes of our slots. Their owner touches them first, so they lie
+    /// on its memory node, and a board that only sees small messages stays small.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> io::Result<()> {
+        if len > self.reserved && self.reserved < self.capacity() {
+            let len = len.next_power_of_two().min(self.capacity());
+            for slot in 0..2 {
+                let start = self.layout.slot(self.member, slot);
+                self.layout.segment.reserve(start..start + size_of::<Flag>() + len)?;
+            }
+            self.reserved = len;
+        }
+        Ok(())
+    }
+
+    /// Our outbox for the next step, and the inboxes of the last.
+    ///
+    /// # Panics
+    ///
+    /// If the last step is not complete.
+    #[inline]
+    pub fn boxes(&mut self) -> (&mut [u8], Inboxes<'_>) {
+        let (last, next) = self.lockstep.slots().expect("the last step is complete");
+        let len = self.capacity();
+        // SAFETY: everyone has published the last step, so nobody still reads this slot, and
+        // nobody will before our next `publish`.
+        let outbox =
+            unsafe { slice::from_raw_parts_mut(self.layout.bytes(self.member, next, len), len) };
+        (outbox, Inboxes { layout: &self.layout, slot: last })
+    }
+
+    /// Publishes the outbox. Then [`poll`](Self::poll) until the step is complete.
+    #[inline]
+    pub fn publish(&mut self, note: Note) {
+        self.lockstep.publish(&self.layout, note);
+    }
+
+    /// Looks at how far the current step has come.
+    #[inline]
+    pub fn poll(&mut self) -> Arrival {
+        self.lockstep.poll(&self.layout)
+    }
+
+    /// Whether the member has published the current step.
+    pub fn has_published(&self, member: usize) -> bool {
+        self.lockstep.has_published(&self.layout, member)
+    }
+
+    /// Whether the member has left without publishing the current step.
+    pub fn has_deserted(&self, member: usize) -> bool {
+        // Acquires the store in `drop`, and so sees the member's last flag.
+        self.layout.left(member).load(Ordering::Acquire) != 0 && !self.has_published(member)
+    }
+
+    /// Sleeps until the step completes, the bell rings or `timeout` passes; not at all if `member`
+    /// has published or left, or `interrupted` holds. Whoever makes that hold must then ring.
+    pub fn sleep(&self, member: usize, timeout: Duration, interrupted: impl FnOnce() -> bool) {
+        self.layout.bell().sleep(timeout, || {
+            self.has_published(member) || self.has_deserted(member) || interrupted()
+        });
+    }
+
+    /// A handle for interrupting [`sleep`](Self::sleep).
+    pub fn ringer(&self) -> Ringer {
+        Ringer(self.layout.clone())
+    }
+
+    /// The lifeline that the member may hold, and the others watch.
+    pub fn lifeline(&self, member: usize) -> Lifeline {
+        Lifeline::new(self.layout.segment.clone(), self.layout.line(member) + LIFELINE)
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        // Released to the load in `has_deserted`.
+        self.layout.left(self.member).store(1, Ordering::Release);
+        self.layout.bell().ring();
+    }
+}
+
+/// Wakes a board's sleepers from another thread.
+#[derive(Debug)]
+pub struct Ringer(Layout);
+
+impl Ringer {
+    /// Wakes every member that sleeps.
+    pub fn ring(&self) {
+        self.0.bell().ring();
+    }
+}

@@ -1,0 +1,81 @@
+//! Noticing a death before the dying process has freed its memory.
+//!
+//! A killed process closes its sockets last, after unmapping everything, which takes about a tenth
+//! of a second per gigabyte. The kernel marks its robust mutexes first.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use crate::segment::Segment;
+
+/// A robust mutex in shared memory, held by its owner for as long as it lives.
+///
+/// The C library keeps list pointers inside the mutex, so share one only with trusted peers.
+#[derive(Clone, Debug)]
+pub struct Lifeline {
+    segment: Arc<Segment>,
+    offset: usize,
+}
+
+/// Which word of the mutex is the futex, whose bits the kernel defines.
+const FUTEX_WORD: usize = if cfg!(target_env = "musl") { 4 } else { 0 };
+/// The last word of the 64 bytes that a lifeline takes.
+const CLAIM_WORD: usize = 60;
+const OWNER_DIED: u32 = 0x4000_0000;
+
+impl Lifeline {
+    pub(crate) fn new(segment: Arc<Segment>, offset: usize) -> Self {
+        const { assert!(size_of::<libc::pthread_mutex_t>() <= CLAIM_WORD) };
+        Self { segment, offset }
+    }
+
+    fn mutex(&self) -> *mut libc::pthread_mutex_t {
+        self.segment.at(self.offset, size_of::<libc::pthread_mutex_t>()).cast()
+    }
+
+    /// Runs `body` with the lifeline tied to the calling thread. If it has been held before, or the
+    /// system has no robust mutexes, `body` runs without.
+    pub fn hold_during(&self, body: impl FnOnce()) {
+        let _guard = self.hold();
+        body();
+    }
+
+    fn hold(&self) -> Option<Guard<'_>> {
+        // SAFETY: these bytes lie past the mutex and are used for nothing else.
+        let claimed: &AtomicU32 = unsafe { self.segment.shared(self.offset + CLAIM_WORD) };
+        if claimed.swap(1, Ordering::Relaxed) != 0 {
+            return None;
+        }
+        let mut attributes = MaybeUninit::uninit();
+        let attributes = attributes.as_mut_ptr();
+        // SAFETY: the attributes are initialised before use and hold no resources on Linux. The
+        // mutex is ours alone, and the guard keeps it mapped until it is unlocked.
+        let held = unsafe {
+            libc::pthread_mutexattr_init(attributes) == 0
+                && libc::pthread_mutexattr_setpshared(attributes, libc::PTHREAD_PROCESS_SHARED) == 0
+                && libc::pthread_mutexattr_setrobust(attributes, libc::PTHREAD_MUTEX_ROBUST) == 0
+                && libc::pthread_mutex_init(self.mutex(), attributes) == 0
+                && libc::pthread_mutex_lock(self.mutex()) == 0
+        };
+        held.then(|| Guard(self))
+    }
+
+    /// Whether the holder ended without letting go.
+    pub fn is_broken(&self) -> bool {
+        // SAFETY: the C library and the kernel access the futex word only atomically.
+        let word: &AtomicU32 = unsafe { self.segment.shared(self.offset + FUTEX_WORD) };
+        word.load(Ordering::Relaxed) & OWNER_DIED != 0
+    }
+}
+
+struct Guard<'a>(&'a Lifeline);
+
+impl Drop for Guard<'_> {
+    fn drop(&mut self) {
+        // SAFETY: this thread locked the mutex, and it is still mapped.
+        unsafe { libc::pthread_mutex_unlock(self.0.mutex()) };
+    }
+}

@@ -1,0 +1,186 @@
+//! A byte ring in a segment, with one writer and one reader.
+
+#![allow(unsafe_code)]
+
+mod cursor;
+
+use std::io::{self, IoSlice};
+use std::ptr;
+use std::sync::Arc;
+
+use self::cursor::{Corrupt, Cursor, Mark};
+use crate::segment::{Segment, invalid};
+
+/// Bytes are handed over at least this often, so that both sides copy at once.
+const STRIDE: usize = 32 << 10;
+/// The writer's mark, then the reader's, then the bytes.
+const HEADER: usize = 2 * size_of::<Mark>();
+
+/// One end of a ring.
+#[derive(Debug)]
+pub(crate) struct End {
+    segment: Arc<Segment>,
+    ours: usize,
+    theirs: usize,
+    bytes: usize,
+    capacity: usize,
+    cursor: Cursor,
+}
+
+/// How many bytes moved, and whether the other side must be woken.
+pub(crate) type Moved = (usize, bool);
+
+impl End {
+    /// The bytes of segment that a ring takes.
+    pub(crate) const fn footprint(capacity: usize) -> usize {
+        HEADER + capacity
+    }
+
+    pub(crate) fn writer(segment: Arc<Segment>, at: usize, capacity: usize) -> Self {
+        let (ours, theirs) = (at, at + size_of::<Mark>());
+        Self {
+            segment,
+            ours,
+            theirs,
+            bytes: at + HEADER,
+            capacity,
+            cursor: Cursor::writer(capacity),
+        }
+    }
+
+    pub(crate) fn reader(segment: Arc<Segment>, at: usize, capacity: usize) -> Self {
+        let writer = Self::writer(segment, at, capacity);
+        Self {
+            ours: writer.theirs,
+            theirs: writer.ours,
+            cursor: Cursor::reader(capacity),
+            ..writer
+        }
+    }
+
+    #[inline]
+    fn parts(&mut self) -> (&mut Cursor, &Mark, &Mark) {
+        // SAFETY: a mark is atomics, and the layout gives these bytes to nothing else.
+        unsafe {
+            (&mut self.cursor, self.segment.shared(self.ours), self.segment.shared(self.theirs))
+        }
+    }
+
+    /// Claims up to `wanted` contiguous bytes.
+    #[inline]
+    fn claim(&mut self, wanted: usize) -> io::Result<(*mut u8, usize)> {
+        let offset = self.cursor.offset();
+        let wanted = wanted.min(STRIDE).min(self.capacity - offset);
+        let (cursor, _, theirs) = self.parts();
+        let len = cursor
+            .available(theirs, wanted)
+            .map_err(|Corrupt| invalid("the peer corrupted the ring's counters"))?;
+        cursor.advance(len);
+        Ok((self.segment.at(self.bytes + offset, len), len))
+    }
+
+    #[inline]
+    fn publish(&mut self) -> bool {
+        let (cursor, ours, theirs) = self.parts();
+        cursor.publish(ours, theirs)
+    }
+
+    /// Writes as much as fits. Only for a writer.
+    pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<Moved> {
+        let (mut moved, mut published, mut wake) = (0, 0, false);
+        'slices: for slice in slices {
+            let mut rest = &slice[..];
+            while !rest.is_empty() {
+                let (start, len) = self.claim(rest.len())?;
+                if len == 0 {
+                    break 'slices;
+                }
+                // SAFETY: `claim` gave `len` bytes inside the segment, which a caller's slice is
+                // not. A peer that breaks the protocol can garble them, but they are only copied.
+                unsafe { ptr::copy_nonoverlapping(rest.as_ptr(), start, len) };
+                (rest, moved) = (&rest[len..], moved + len);
+                if moved - published >= STRIDE {
+                    (published, wake) = (moved, self.publish() | wake);
+                }
+            }
+        }
+        Ok((moved, (moved > published && self.publish()) | wake))
+    }
+
+    /// Reads as much as is there. Only for a reader.
+    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<Moved> {
+        let (mut moved, mut wake) = (0, false);
+        while moved < buffer.len() {
+            let (start, len) = self.claim(buffer.len() - moved)?;
+            if len == 0 {
+                break;
+            }
+            // SAFETY: as in `write`.
+            unsafe { ptr::copy_nonoverlapping(start, buffer[moved..].as_mut_ptr(), len) };
+            (moved, wake) = (moved + len, self.publish() | wake);
+        }
+        Ok((moved, wake))
+    }
+
+    pub(crate) fn doze(&mut self) -> bool {
+        let (cursor, ours, theirs) = self.parts();
+        cursor.doze(ours, theirs)
+    }
+
+    pub(crate) fn rise(&mut self) {
+        let (cursor, ours, _) = self.parts();
+        cursor.rise(ours);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const CAPACITY: usize = 256;
+
+    fn ring() -> (End, End, Arc<Segment>) {
+        let segment = Arc::new(Segment::create(End::footprint(CAPACITY)).unwrap().0);
+        (
+            End::writer(segment.clone(), 0, CAPACITY),
+            End::reader(segment.clone(), 0, CAPACITY),
+            segment,
+        )
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_ring_is_a_bounded_queue(steps in prop::collection::vec((prop::collection::vec(any::<u8>(), 0..300), 0..300usize), 0..40)) {
+            let (mut writer, mut reader, _) = ring();
+            let mut model = VecDeque::<u8>::new();
+            for (bytes, wanted) in steps {
+                let (head, tail) = bytes.split_at(bytes.len() / 3);
+                let (written, _) = writer.write(&[IoSlice::new(head), IoSlice::new(tail)]).unwrap();
+                prop_assert_eq!(written, bytes.len().min(CAPACITY - model.len()));
+                model.extend(&bytes[..written]);
+                let mut buffer = vec![0; wanted];
+                let (read, _) = reader.read(&mut buffer).unwrap();
+                let expected: Vec<u8> = model.drain(..wanted.min(model.len())).collect();
+                prop_assert_eq!(&buffer[..read], expected);
+            }
+        }
+
+        #[test]
+        fn impossible_counters_are_an_error(position in CAPACITY as u64 + 1..u64::MAX - CAPACITY as u64) {
+            let (mut writer, mut reader, segment) = ring();
+            for mark in [0, size_of::<Mark>()] {
+                // SAFETY: each mark starts with its position, and no other thread is running.
+                unsafe { segment.at(mark, 8).cast::<u64>().write(position) };
+            }
+            prop_assert_eq!(reader.read(&mut [0; 8]).unwrap_err().kind(), io::ErrorKind::InvalidData);
+            prop_assert_eq!(writer.write(&[IoSlice::new(&[0; 8])]).unwrap_err().kind(), io::ErrorKind::InvalidData);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! The ring and flag protocols under loom, which tries every interleaving and weak-memory outcome.
+//!
+//! The protocol files are compiled here as they are, over loom's primitives. The bytes they guard
+//! are loom cells, so an unordered access fails the model, and a lost wake-up deadlocks it.
+
+#![cfg(feature = "shm")]
+#![allow(unsafe_code, unreachable_pub)]
+
+#[path = "../src/ring/cursor.rs"]
+mod cursor;
+#[path = "../src/board/lockstep.rs"]
+mod lockstep;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cursor::{Cursor, Mark};
+use lockstep::{Arrival, Bell, Flag, Flags, Lockstep};
+use loom::cell::UnsafeCell;
+use loom::sync::{Condvar, Mutex};
+use loom::thread;
+
+mod sync {
+    use std::time::Duration;
+
+    pub(crate) use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+    use loom::sync::{Condvar, Mutex};
+
+    loom::lazy_static! {
+        static ref KERNEL: (Mutex<()>, Condvar) = Default::default();
+    }
+
+    /// Never times out, so that the model cannot paper over a missing wake-up.
+    pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, _: Duration) {
+        let guard = KERNEL.0.lock().unwrap();
+        if word.load(Ordering::Relaxed) == expected {
+            drop(KERNEL.1.wait(guard).unwrap());
+        }
+    }
+
+    pub(crate) fn futex_wake(_: &AtomicU32) {
+        let _guard = KERNEL.0.lock().unwrap();
+        KERNEL.1.notify_all();
+    }
+}
+
+#[derive(Default)]
+struct Cell(UnsafeCell<usize>);
+
+// SAFETY: loom checks every access for races, and runs one thread at a time.
+unsafe impl Sync for Cell {}
+
+impl Cell {
+    fn get(&self) -> usize {
+        // SAFETY: as above.
+        self.0.with(|value| unsafe { *value })
+    }
+
+    fn set(&self, to: usize) {
+        // SAFETY: as above.
+        self.0.with_mut(|value| unsafe { *value = to });
+    }
+}
+
+fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(preemptions);
+    builder.check(body);
+}
+
+/// Stands for the socket: a wake-up stays pending until it is consumed.
+#[derive(Default)]
+struct Doorbell(Mutex<bool>, Condvar);
+
+#[derive(Default)]
+struct Ring {
+    marks: [Mark; 2],
+    doorbells: [Doorbell; 2],
+    bytes: [Cell; 2],
+}
+
+impl Ring {
+    /// Moves five bytes one at a time, and sleeps whenever it cannot.
+    fn run(&self, side: usize, mut cursor: Cursor, access: impl Fn(&Cell, usize)) {
+        let (ours, theirs) = (&self.marks[side], &self.marks[1 - side]);
+        for value in 1..=5 {
+            while cursor.available(theirs, 1).unwrap() == 0 {
+                if cursor.doze(ours, theirs) {
+                    let Doorbell(pending, rung) = &self.doorbells[side];
+                    let mut pending = pending.lock().unwrap();
+                    while !std::mem::take(&mut *pending) {
+                        pending = rung.wait(pending).unwrap();
+                    }
+                }
+                cursor.rise(ours);
+            }
+            access(&self.bytes[cursor.offset()], value);
+            cursor.advance(1);
+            if cursor.publish(ours, theirs) {
+                let Doorbell(pending, rung) = &self.doorbells[1 - side];
+                *pending.lock().unwrap() = true;
+                rung.notify_one();
+            }
+        }
+    }
+}
+
+#[test]
+fn ring_delivers_in_order_and_loses_no_wake_up() {
+    model(2, || {
+        let ring = Arc::new(Ring::default());
+        let writer = thread::spawn({
+            let ring = ring.clone();
+            move || ring.run(0, Cursor::writer(2), Cell::set)
+        });
+        ring.run(1, Cursor::reader(2), |cell, value| assert_eq!(cell.get(), value));
+        writer.join().unwrap();
+    });
+}
+
+#[derive(Default)]
+struct Board {
+    slots: [[(Flag, Cell); 2]; 3],
+    bell: Bell,
+}
+
+impl Flags for Board {
+    fn flag(&self, member: usize, slot: usize) -> &Flag {
+        &self.slots[member][slot].0
+    }
+
+    fn bell(&self) -> &Bell {
+        &self.bell
+    }
+}
+
+impl Board {
+    fn run(&self, member: usize, members: usize, steps: usize) {
+        let mut lockstep = Lockstep::new(member, members);
+        for step in 1..=steps {
+            self.slots[member][lockstep.slots().unwrap().1].1.set(10 * step + member);
+            lockstep.publish(self, [step as u64; 3]);
+            loop {
+                match lockstep.poll(self) {
+                    Arrival::Complete => break,
+                    Arrival::Awaiting(late) => {
+                        self.bell.sleep(Duration::MAX, || lockstep.has_published(self, late))
+                    }
+                    Arrival::Differs(other, note) => {
+                        panic!("member {other} shows {note:?} in step {step}")
+                    }
+                }
+            }
+            for other in 0..members {
+                assert_eq!(
+                    self.slots[other][lockstep.slots().unwrap().0].1.get(),
+                    10 * step + other
+                );
+            }
+        }
+    }
+}
+
+fn lockstep_model(preemptions: usize, members: usize, steps: usize) {
+    model(preemptions, move || {
+        let board = Arc::new(Board::default());
+        let start = |member| {
+            let board = board.clone();
+            thread::spawn(move || board.run(member, members, steps))
+        };
+        let others: Vec<_> = (1..members).map(start).collect();
+        board.run(0, members, steps);
+        others.into_iter().for_each(|other| other.join().unwrap());
+    });
+}
+
+#[test]
+fn two_members_reuse_their_slots_safely() {
+    lockstep_model(3, 2, 3);
+}
+
+#[test]
+fn three_members_lose_no_wake_up() {
+    lockstep_model(2, 3, 1);
+}
