@@ -1,0 +1,219 @@
+//! From the ranks' answers to the cause of a failure. No I/O.
+
+use std::collections::BTreeMap;
+
+use c10d_core::Field;
+use c10d_core::cause::{Cause, Lateness, Subject};
+use c10d_core::signature::{Signature, Stamp};
+use c10d_core::state::{Past, Standing};
+
+/// What came of asking a rank.
+#[derive(Clone, Debug)]
+pub(crate) enum Reply {
+    Member(Standing),
+    /// It has not joined the group, or has closed it.
+    Outsider,
+    Silent,
+    Gone,
+}
+
+/// Replies by rank in the group.
+pub(crate) type Replies = BTreeMap<usize, Reply>;
+
+impl Reply {
+    pub(crate) fn standing(&self) -> Option<&Standing> {
+        match self {
+            Self::Member(standing) => Some(standing),
+            _ => None,
+        }
+    }
+}
+
+fn call(standing: &Standing, seq: u64) -> Option<&Past> {
+    standing.calls.iter().find(|past| past.seq == seq)
+}
+
+/// The first call on which this rank and another differ, as each of them made it.
+pub(crate) struct Divergence {
+    pub(crate) rank: usize,
+    ours: Past,
+    theirs: Past,
+}
+
+impl Divergence {
+    /// Compares our calls with those of every rank that replied, and gives the earliest difference.
+    pub(crate) fn find(own: &Standing, replies: &Replies) -> Option<Self> {
+        let with = |(&rank, reply): (&usize, &Reply)| {
+            let standing = reply.standing()?;
+            let mut pairs =
+                own.calls.iter().filter_map(|ours| Some((ours, call(standing, ours.seq)?)));
+            let (ours, theirs) = pairs.find(|(ours, theirs)| ours.stamp != theirs.stamp)?;
+            Some(Self { rank, ours: ours.clone(), theirs: theirs.clone() })
+        };
+        replies.iter().filter_map(with).min_by_key(|divergence| divergence.ours.seq)
+    }
+
+    /// What a stamp alone shows, when its sender can no longer be asked.
+    pub(crate) fn from_stamp(own: &Standing, rank: usize, stamp: Stamp) -> Option<Self> {
+        let seq = stamp.seq(own.entered);
+        let ours = call(own, seq).or(own.calls.last())?.clone();
+        let spelled = stamp.signature().filter(|_| ours.seq == seq).unwrap_or(ours.signature);
+        let signature = Signature { counts: ours.signature.counts, ..spelled };
+        Some(Self { rank, ours, theirs: Past { seq, signature, stamp, counts: None } })
+    }
+
+    /// How many more ranks side with us than with the other.
+    pub(crate) fn lead(&self, replies: &Replies) -> isize {
+        let witnesses = replies
+            .iter()
+            .filter(|(rank, _)| **rank != self.rank)
+            .filter_map(|(_, reply)| call(reply.standing()?, self.ours.seq));
+        witnesses
+            .map(|past| {
+                isize::from(past.stamp == self.ours.stamp)
+                    - isize::from(past.stamp == self.theirs.stamp)
+            })
+            .sum()
+    }
+
+    /// Whether a rank that replied has yet to enter the call, and so could still take a side.
+    pub(crate) fn has_undecided(&self, replies: &Replies) -> bool {
+        replies
+            .values()
+            .filter_map(Reply::standing)
+            .any(|standing| standing.entered < self.ours.seq)
+    }
+
+    /// Names the minority first; in a tie, the higher rank, so that both sides say the same.
+    pub(crate) fn into_cause(self, own_rank: usize, replies: &Replies) -> Cause {
+        let lead = self.lead(replies);
+        let mut sides = [(self.rank, self.theirs), (own_rank, self.ours)];
+        if lead < 0 || (lead == 0 && own_rank > self.rank) {
+            sides.reverse();
+        }
+        let [(rank, odd), (other, usual)] = sides;
+        let fingerprint = |past: &Past| {
+            format!("fingerprint {:012x} at call {}", past.stamp.0[2] >> 16, past.seq)
+        };
+        let difference =
+            match (odd.signature.difference(&usual.signature), &odd.counts, &usual.counts) {
+                (Some((Field::Counts, ..)), Some(odd), Some(usual)) => {
+                    (Field::Counts, excerpt(odd, usual), excerpt(usual, odd))
+                }
+                (Some(difference), ..) => difference,
+                (None, ..) => (Field::History, fingerprint(&odd), fingerprint(&usual)),
+            };
+        Cause::Mismatch {
+            subject: Subject { op: usual.signature.op, seq: Some(usual.seq) },
+            rank,
+            other,
+            difference,
+        }
+    }
+}
+
+/// Short lists in full, and of long ones the first entry that differs from `others`.
+fn excerpt(counts: &[usize], others: &[usize]) -> String {
+    match counts.iter().zip(others).position(|(a, b)| a != b) {
+        Some(index) if counts.len() > 16 => format!("counts[{index}] = {}", counts[index]),
+        _ => format!("{:?}", &counts[..counts.len().min(16)]),
+    }
+}
+
+/// Who is to blame for a timeout: not the ranks that are themselves waiting.
+pub(crate) fn late(
+    subject: Subject,
+    waiting_on: &[usize],
+    replies: &Replies,
+) -> Vec<(usize, Lateness)> {
+    let forming = subject.forms_group();
+    let lateness = |(&rank, reply): (&usize, &Reply)| match (reply, subject.seq) {
+        (Reply::Silent, _) => Some((rank, Lateness::Silent)),
+        // Otherwise it may have finished its part and left.
+        (Reply::Outsider | Reply::Gone, _) => {
+            (forming || waiting_on.contains(&rank)).then_some((rank, Lateness::Absent))
+        }
+        (Reply::Member(standing), Some(seq)) => {
+            (standing.entered < seq).then_some((rank, Lateness::Behind(standing.entered)))
+        }
+        (Reply::Member(standing), None) => (!forming && standing.waiting_on.is_empty())
+            .then_some((rank, Lateness::Behind(standing.entered))),
+    };
+    let late: Vec<_> = replies.iter().filter_map(lateness).collect();
+    if late.is_empty() {
+        waiting_on.iter().map(|&rank| (rank, Lateness::Stuck)).collect()
+    } else {
+        late
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use c10d_core::DType;
+    use c10d_core::signature::Op;
+
+    use super::*;
+
+    /// A rank that has made all-reduces of these lengths.
+    fn after(lengths: &[usize]) -> Standing {
+        let mut stamp = Stamp::default();
+        let past = |(seq, &count)| {
+            let signature = Signature::message(Op::AllReduce, DType::F32, count);
+            stamp = stamp.next(&signature, seq);
+            Past { seq, signature, stamp, counts: None }
+        };
+        Standing {
+            entered: lengths.len() as u64,
+            waiting_on: Vec::new(),
+            calls: (1..).zip(lengths).map(past).collect(),
+        }
+    }
+
+    fn mismatch(rank: usize, other: usize, value: &str, other_value: &str) -> Cause {
+        let subject = Subject { op: Op::AllReduce, seq: Some(2) };
+        Cause::Mismatch {
+            subject,
+            rank,
+            other,
+            difference: (Field::Length, value.into(), other_value.into()),
+        }
+    }
+
+    #[test]
+    fn the_odd_rank_names_itself_at_the_first_call_that_differs() {
+        let replies = Replies::from([
+            (1, Reply::Member(after(&[1, 2, 3]))),
+            (2, Reply::Member(after(&[1, 2]))),
+        ]);
+        let divergence = Divergence::find(&after(&[1, 9, 3]), &replies).unwrap();
+        assert_eq!(divergence.into_cause(0, &replies), mismatch(0, 1, "9", "2"));
+    }
+
+    #[test]
+    fn a_stamp_explains_a_mismatch_after_its_sender_has_gone() {
+        let divergence =
+            Divergence::from_stamp(&after(&[1, 2]), 3, after(&[1, 9]).calls[1].stamp).unwrap();
+        assert_eq!(divergence.into_cause(0, &Replies::new()), mismatch(3, 0, "9", "2"));
+    }
+
+    #[test]
+    fn a_rank_that_is_only_behind_does_not_diverge() {
+        assert!(
+            Divergence::find(&after(&[1, 2]), &Replies::from([(1, Reply::Member(after(&[1])))]))
+                .is_none()
+        );
+    }
+
+    #[test]
+    fn a_timeout_blames_the_end_of_the_chain() {
+        let waiting = Standing { waiting_on: vec![2], ..after(&[1, 1]) };
+        let replies = Replies::from([
+            (1, Reply::Member(waiting)),
+            (2, Reply::Member(after(&[1]))),
+            (3, Reply::Gone),
+        ]);
+        for subject in [Subject { op: Op::AllReduce, seq: Some(2) }, Op::Recv.into()] {
+            assert_eq!(late(subject, &[1], &replies), [(2, Lateness::Behind(1))]);
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! Asking other ranks where they stand, and answering them.
+//!
+//! Each question has a connection of its own, so asking leaves no descriptor behind.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use c10d_core::cause::{Cause, Departure, Subject};
+use c10d_core::control::Suspicion;
+use c10d_core::process::{self, Private};
+use c10d_core::state::{GroupState, Standing};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+
+use crate::diagnosis::{self, Divergence, Replies, Reply};
+use crate::handshake::{Failure, Purpose};
+use crate::net::persist;
+use crate::node::Node;
+use crate::wire::{self, Answer, Notice, Question};
+
+/// A rank that takes longer than this to answer counts as stopped or cut off.
+const ANSWER_LIMIT: Duration = Duration::from_millis(750);
+/// How long to wait for further ranks to show which of two is the odd one.
+const WITNESS_LIMIT: Duration = Duration::from_millis(200);
+const WITNESSES: usize = 6;
+/// How long news of a death, or of what made a rank leave, may take to cross the job.
+const NEWS_DELAY: Duration = Duration::from_millis(250);
+/// How many ranks are asked at once. In a group no larger, a timeout asks them all.
+const BATCH: usize = 64;
+/// When a timeout stops following the chain of waiting ranks, and names those it has found.
+const SURVEY_LIMIT: Duration = Duration::from_secs(5);
+
+/// The ranks after this one, round the group.
+fn others(group: &GroupState) -> impl Iterator<Item = usize> + use<> {
+    let (rank, size) = (group.rank(), group.size());
+    (1..size).map(move |distance| (rank + distance) % size)
+}
+
+impl Node {
+    pub(crate) async fn answer_question(&self, mut stream: Private<TcpStream>) -> io::Result<()> {
+        let Question { group: id, upto } =
+            tokio::time::timeout(SURVEY_LIMIT, wire::read(&mut *stream)).await??;
+        let answer = {
+            let knowledge = self.knowledge.lock();
+            let is_relevant =
+                |notice: &&Notice| !matches!(notice, Notice::Failed { group, .. } if *group != id);
+            let standing =
+                knowledge.groups.get(&id).and_then(Weak::upgrade).map(|group| group.standing(upto));
+            Answer {
+                notices: knowledge.notices.iter().filter(is_relevant).cloned().collect(),
+                standing,
+            }
+        };
+        stream.write_all(&wire::encode(&answer)).await
+    }
+
+    /// Asks a rank of the job, and learns what it knows. An error means that this rank cannot ask.
+    async fn ask(
+        &self,
+        job_rank: usize,
+        question: &Question,
+        limit: Duration,
+    ) -> io::Result<Reply> {
+        let attempt = || async {
+            let mut stream = self.dial(job_rank, Purpose::Query).await?;
+            // Ending with a reset keeps a long wait from filling the port range with `TIME_WAIT`.
+            socket2::SockRef::from(&*stream).set_linger(Some(Duration::ZERO))?;
+            stream.write_all(&wire::encode(question)).await?;
+            Ok(wire::read::<Answer>(&mut *stream).await?)
+        };
+        match tokio::time::timeout(limit, persist(attempt)).await {
+            Ok(Ok(answer)) => {
+                for notice in answer.notices {
+                    self.learn(notice).await;
+                }
+                Ok(answer.standing.map_or(Reply::Outsider, Reply::Member))
+            }
+            Ok(Err(Failure::Gone(_))) => {
+                self.knowledge.lock().gone.insert(job_rank);
+                Ok(Reply::Gone)
+            }
+            Ok(Err(Failure::Fatal(error) | Failure::Transient(error))) => Err(error),
+            Err(_) => Ok(Reply::Silent),
+        }
+    }
+
+    pub(crate) async fn check_presence(&self, job_rank: usize) {
+        let _ = self.ask(job_rank, &Question { group: 0, upto: 0 }, ANSWER_LIMIT).await;
+    }
+
+    /// Asks some ranks of a group at once, and adds their replies.
+    async fn survey(
+        self: &Arc<Self>,
+        group: &GroupState,
+        own: &Standing,
+        ranks: impl IntoIterator<Item = usize>,
+        limit: Duration,
+        replies: &mut Replies,
+    ) -> io::Result<()> {
+        let mut asked = JoinSet::new();
+        for rank in ranks.into_iter().filter(|&rank| rank != group.rank()) {
+            let (node, job_rank) = (self.clone(), group.identity.members[rank]);
+            let question = Question { group: group.identity.id, upto: own.entered };
+            asked.spawn(async move {
+                node.ask(job_rank, &question, limit).await.map(|reply| (rank, reply))
+            });
+        }
+        let mut outcome = Ok(());
+        for reply in asked.join_all().await {
+            outcome = outcome.and(reply.map(|reply| replies.extend([reply])));
+        }
+        outcome
+    }
+
+    /// The cause behind a suspicion. `None` means that there is none, or that it is known already.
+    pub(crate) async fn find_cause(
+        self: &Arc<Self>,
+        group: &GroupState,
+        subject: Subject,
+        suspicion: Suspicion,
+    ) -> Option<Cause> {
+        if group.failure().is_some() {
+            return None;
+        }
+        let (own, mut replies) = (group.standing(u64::MAX), Replies::new());
+        match suspicion {
+            Suspicion::Certain(cause) => Some(cause),
+            Suspicion::Slow(rank) => {
+                let probe = (group.identity.id, rank);
+                if !self.knowledge.lock().probing.insert(probe) {
+                    return None;
+                }
+                // A probe that fails is simply repeated later.
+                let _ = self.survey(group, &own, [rank], ANSWER_LIMIT, &mut replies).await;
+                self.knowledge.lock().probing.remove(&probe);
+                let divergence = Divergence::find(&own, &replies)?;
+                Some(self.settle(group, &own, divergence, replies).await)
+            }
+            Suspicion::Disagrees { rank, stamp } => {
+                // Without an answer the stamp still tells most of the story.
+                let _ = self.survey(group, &own, [rank], WITNESS_LIMIT, &mut replies).await;
+                match Divergence::find(&own, &replies)
+                    .or_else(|| Divergence::from_stamp(&own, rank, stamp))
+                {
+                    Some(divergence) => Some(self.settle(group, &own, divergence, replies).await),
+                    None => Some(Cause::Aborted {
+                        rank: group.rank(),
+                        reason: format!("rank {rank} sent it data out of turn"),
+                    }),
+                }
+            }
+            Suspicion::Gone(rank) => Some(self.explain_absence(group, &own, rank).await),
+            Suspicion::Expired { timeout, waiting_on, roll_call } => {
+                let everyone = (subject.seq.is_some() || subject.forms_group())
+                    && (roll_call || group.size() <= BATCH);
+                let first =
+                    waiting_on.iter().copied().chain(others(group).filter(|_| everyone)).collect();
+                if let Err(error) = self.follow_waits(group, &own, first, &mut replies).await {
+                    let reason = format!(
+                        "{subject} timed out, and it cannot find out why: {}",
+                        process::explain(&error)
+                    );
+                    return Some(Cause::Aborted { rank: group.rank(), reason });
+                }
+                Some(match Divergence::find(&own, &replies) {
+                    Some(divergence) => divergence.into_cause(group.rank(), &replies),
+                    None => Cause::Timeout {
+                        subject,
+                        timeout,
+                        late: diagnosis::late(subject, &waiting_on, &replies),
+                    },
+                })
+            }
+        }
+    }
+
+    /// Asks `pending`, then the ranks that those are waiting for, and so on.
+    async fn follow_waits(
+        self: &Arc<Self>,
+        group: &GroupState,
+        own: &Standing,
+        mut pending: BTreeSet<usize>,
+        replies: &mut Replies,
+    ) -> io::Result<()> {
+        let started = Instant::now();
+        while !pending.is_empty() && started.elapsed() < SURVEY_LIMIT && group.failure().is_none() {
+            let batch: Vec<usize> =
+                std::iter::from_fn(|| pending.pop_first()).take(BATCH).collect();
+            self.survey(group, own, batch.iter().copied(), ANSWER_LIMIT, replies).await?;
+            let awaited = batch
+                .iter()
+                .filter_map(|rank| replies.get(rank)?.standing())
+                .flat_map(|standing| &standing.waiting_on);
+            pending.extend(awaited.filter(|&&rank| {
+                rank < group.size() && rank != group.rank() && !replies.contains_key(&rank)
+            }));
+        }
+        Ok(())
+    }
+
+    /// Finds out which side of a divergence is the odd one.
+    async fn settle(
+        self: &Arc<Self>,
+        group: &GroupState,
+        own: &Standing,
+        mut divergence: Divergence,
+        mut replies: Replies,
+    ) -> Cause {
+        let started = Instant::now();
+        while let Some(left) =
+            WITNESS_LIMIT.checked_sub(started.elapsed()).filter(|_| group.failure().is_none())
+        {
+            let mut heard = Replies::new();
+            let witnesses = others(group).filter(|&rank| rank != divergence.rank).take(WITNESSES);
+            let _ = self.survey(group, own, witnesses, left, &mut heard).await;
+            replies.extend(heard.into_iter().filter(|(_, reply)| reply.standing().is_some()));
+            divergence = Divergence::find(own, &replies).unwrap_or(divergence);
+            if divergence.lead(&replies) != 0 || !divergence.has_undecided(&replies) {
+                break;
+            }
+            tokio::time::sleep(WITNESS_LIMIT / 20).await;
+        }
+        divergence.into_cause(group.rank(), &replies)
+    }
+
+    /// A rank that is gone may only have given up on another. If so, its answer or the news that
+    /// is on its way poisons the group before this cause is declared.
+    async fn explain_absence(
+        self: &Arc<Self>,
+        group: &GroupState,
+        own: &Standing,
+        rank: usize,
+    ) -> Cause {
+        let has_left = || self.knowledge.lock().left.contains(&group.identity.members[rank]);
+        let mut replies = Replies::new();
+        if !has_left() {
+            let _ = self.survey(group, own, [rank], NEWS_DELAY, &mut replies).await;
+        }
+        let how = match replies.get(&rank) {
+            Some(Reply::Member(_)) => Departure::Disconnected,
+            Some(Reply::Outsider) => Departure::Left,
+            _ => {
+                let started = Instant::now();
+                while !has_left() && started.elapsed() < NEWS_DELAY && group.failure().is_none() {
+                    tokio::time::sleep(NEWS_DELAY / 25).await;
+                }
+                if has_left() { Departure::Left } else { Departure::Vanished }
+            }
+        };
+        Cause::Lost { rank, how }
+    }
+
+    pub(crate) async fn compare_with_witnesses(
+        self: &Arc<Self>,
+        group: &GroupState,
+    ) -> Option<Cause> {
+        let (own, mut replies) = (group.standing(u64::MAX), Replies::new());
+        let _ = self
+            .survey(group, &own, others(group).take(WITNESSES), WITNESS_LIMIT, &mut replies)
+            .await;
+        Some(Divergence::find(&own, &replies)?.into_cause(group.rank(), &replies))
+    }
+}

@@ -1,0 +1,18 @@
+//! The control plane of c10d for Rust. It has no public API; use the `c10d` crate.
+//!
+//! Each rank runs one thread that accepts connections, watches its neighbours, spreads failures
+//! and answers "which call are you in?". It sleeps when idle and moves no payload, so it answers
+//! promptly whatever the rank is doing.
+
+mod diagnosis;
+mod gossip;
+mod inquiry;
+
+#[doc(hidden)]
+pub mod handshake;
+#[doc(hidden)]
+pub mod net;
+#[doc(hidden)]
+pub mod node;
+#[doc(hidden)]
+pub mod wire;

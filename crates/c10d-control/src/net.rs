@@ -1,0 +1,138 @@
+//! Making and taking connections between ranks.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use c10d_core::process::{self, Private};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::task::AbortHandle;
+
+use crate::handshake::{Failure, Purpose};
+use crate::node::Node;
+
+/// How long a caller may take over the handshake. A rank that is dropped calls again.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
+/// How many callers may be in the handshake; beyond that the oldest is dropped.
+const STRANGERS: usize = 128;
+/// How long callers may be kept waiting for want of a descriptor before the job fails.
+const SHORTAGE_LIMIT: Duration = Duration::from_millis(300);
+/// The first and the longest pause between attempts.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(250));
+
+/// Listens on a port of the kernel's choice. The socket is made before the ranks meet.
+pub fn listen(ip: std::net::IpAddr) -> io::Result<Private<std::net::TcpListener>> {
+    let address = SocketAddr::new(ip, 0);
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(i32::MAX)?;
+    Ok(Private::new(socket.into()))
+}
+
+/// A host that vanishes closes nothing, so probes must find it. They give up after 11 minutes: a
+/// call with the default deadline reports a cut link first, and a shorter outage does no harm.
+pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+    let keepalive = TcpKeepalive::new()
+        .with_time(Duration::from_secs(60))
+        .with_interval(Duration::from_secs(30))
+        .with_retries(20);
+    SockRef::from(stream).set_tcp_keepalive(&keepalive)?;
+    stream.set_nodelay(true)
+}
+
+/// Repeats an attempt until it succeeds or fails for good.
+pub async fn persist<T, F: Future<Output = Result<T, Failure>>>(
+    mut attempt: impl FnMut() -> F,
+) -> Result<T, Failure> {
+    let mut pause = PAUSES.0;
+    loop {
+        match attempt().await {
+            Err(Failure::Transient(_)) => tokio::time::sleep(pause).await,
+            outcome => return outcome,
+        }
+        pause = (pause * 2).min(PAUSES.1);
+    }
+}
+
+impl Node {
+    /// One attempt to reach a rank of the job over TCP.
+    pub async fn dial(&self, rank: usize, purpose: Purpose) -> Result<Private<TcpStream>, Failure> {
+        let address = self.addresses[rank];
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let mut stream = Private::new(socket.connect(address).await?);
+        tune(&stream)?;
+        self.credentials.call(&mut *stream, rank, purpose).await?;
+        Ok(stream)
+    }
+
+    /// Takes connections for ever, and hands those from ranks of this job to `serve`.
+    pub async fn accept<S, A, F>(
+        self: Arc<Self>,
+        mut next: impl FnMut() -> A,
+        serve: impl Fn(Private<S>, usize, Purpose) -> F + Clone + Send + 'static,
+    ) where
+        S: AsyncRead + AsyncWrite + AsRawFd + Unpin + Send + 'static,
+        A: Future<Output = io::Result<S>>,
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let mut strangers = VecDeque::<AbortHandle>::new();
+        let mut short_since = None;
+        loop {
+            let accepted = next().await;
+            strangers.retain(|stranger| !stranger.is_finished());
+            let crowded = accepted
+                .as_ref()
+                .map_or_else(process::is_out_of_descriptors, |_| strangers.len() >= STRANGERS);
+            let evicted = strangers.pop_front_if(|_| crowded).inspect(AbortHandle::abort).is_some();
+            match accepted {
+                Ok(stream) => {
+                    short_since = None;
+                    let (node, mut stream, serve) =
+                        (self.clone(), Private::new(stream), serve.clone());
+                    let greeting = tokio::spawn(async move {
+                        match tokio::time::timeout(
+                            HANDSHAKE_LIMIT,
+                            node.credentials.answer(&mut *stream),
+                        )
+                        .await
+                        {
+                            Ok(Ok((rank, purpose))) => {
+                                drop(tokio::spawn(serve(stream, rank, purpose)))
+                            }
+                            Ok(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+                                tracing::warn!("refused a connection: {error}")
+                            }
+                            _ => {}
+                        }
+                    });
+                    strangers.push_back(greeting.abort_handle());
+                }
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                    tracing::warn!("refused a connection: {error}")
+                }
+                Err(error) => {
+                    if crowded
+                        && !evicted
+                        && short_since.get_or_insert_with(Instant::now).elapsed() >= SHORTAGE_LIMIT
+                    {
+                        self.give_up(&format!(
+                            "it cannot accept a connection: {}",
+                            process::explain(&error)
+                        ))
+                        .await;
+                    }
+                    tokio::time::sleep(if evicted { PAUSES.0 } else { Duration::from_millis(50) })
+                        .await;
+                }
+            }
+        }
+    }
+}

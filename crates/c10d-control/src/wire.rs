@@ -1,0 +1,103 @@
+//! The control plane's messages: a little-endian `u32` length, then that much postcard.
+
+use std::io;
+
+use c10d_core::cause::Cause;
+use c10d_core::state::Standing;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+/// Room for a few lists of counts of the largest job.
+const LIMIT: u32 = 16 << 20;
+
+/// News that every rank passes on to its neighbours, once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    /// This rank of the job ended without a goodbye.
+    Died(usize),
+    Failed {
+        group: u64,
+        cause: Cause,
+    },
+}
+
+/// What travels on a lasting link.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Gossip {
+    /// Each side's first message.
+    Hello,
+    Notice(Notice),
+    /// The link is about to close, and that is no death.
+    Goodbye,
+}
+
+/// "Which call are you in, and what were your calls up to this one?"
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    pub group: u64,
+    pub upto: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    /// What may have made the rank give up on the group, in the order it learned it.
+    pub notices: Vec<Notice>,
+    /// `None` if it has not joined the group, or has closed it.
+    pub standing: Option<Standing>,
+}
+
+pub fn encode(message: &impl Serialize) -> Vec<u8> {
+    let body = postcard::to_stdvec(message).expect("these messages have no unsized sequences");
+    [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+}
+
+/// Memory grows with the bytes that arrive, not with the length that is claimed.
+pub async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let len = stream.read_u32_le().await?;
+    if len > LIMIT {
+        return Err(io::Error::other(format!(
+            "a control message of {len} bytes is over the limit of {LIMIT}"
+        )));
+    }
+    let mut body = Vec::new();
+    if stream.take(len.into()).read_to_end(&mut body).await? < len as usize {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    postcard::from_bytes(&body).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn parse<T: DeserializeOwned>(mut bytes: &[u8]) -> io::Result<T> {
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(read(&mut bytes))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_message_parses_only_when_whole(group: u64, rank: usize, reason in prop::collection::vec(any::<char>(), 0..9), cut in 1..8usize) {
+            let message = Gossip::Notice(Notice::Failed { group, cause: Cause::Aborted { rank, reason: String::from_iter(reason) } });
+            let bytes = encode(&message);
+            prop_assert_eq!(parse::<Gossip>(&bytes).unwrap(), message);
+            prop_assert!(parse::<Gossip>(&bytes[..bytes.len() - cut]).is_err());
+        }
+
+        #[test]
+        fn noise_parses_to_no_more_than_itself(body in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60)) {
+            let bytes = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
+            prop_assert!(parse::<Answer>(&bytes).ok().is_none_or(|answer| encode(&answer).len() <= bytes.len()));
+        }
+
+        #[test]
+        fn an_oversized_claim_is_refused_at_once(len in LIMIT + 1..) {
+            prop_assert!(parse::<Answer>(&len.to_le_bytes()).unwrap_err().to_string().contains("over the limit"));
+        }
+    }
+}

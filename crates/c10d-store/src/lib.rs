@@ -1,0 +1,21 @@
+//! The stores through which the ranks of a job find each other.
+//!
+//! [`TcpStore`] and [`TcpStoreServer`] speak the protocol of PyTorch's `TCPStore`. [`MemoryStore`]
+//! serves ranks that are threads of one process, and [`PrefixStore`] shares one store between jobs.
+
+mod memory;
+mod prefix;
+mod table;
+mod tcp;
+
+#[doc(hidden)]
+pub mod launch;
+#[doc(hidden)]
+pub mod rendezvous;
+
+pub use c10d_core::{Route, Store};
+pub use memory::MemoryStore;
+pub use prefix::PrefixStore;
+#[doc(hidden)]
+pub use tcp::parse_requests;
+pub use tcp::{TcpStore, TcpStoreOptions, TcpStoreServer};

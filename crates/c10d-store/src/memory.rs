@@ -1,0 +1,94 @@
+//! A store inside one process.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use c10d_core::{Result, Store};
+use parking_lot::{Condvar, Mutex};
+
+use crate::table::{DEFAULT_CAPACITY, Refusal, Table, check_request};
+
+/// A store for ranks that are threads of one process. Its clones share their contents.
+#[derive(Clone)]
+pub struct MemoryStore(Arc<(Mutex<Table>, Condvar)>);
+
+impl MemoryStore {
+    /// An empty store that holds up to 4 GiB.
+    pub fn new() -> Self {
+        Self::with_capacity(DEFAULT_CAPACITY)
+    }
+
+    /// An empty store that holds up to `bytes`.
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(Arc::new((Mutex::new(Table::new(bytes)), Condvar::new())))
+    }
+
+    /// The number of keys.
+    pub fn key_count(&self) -> usize {
+        self.0.0.lock().keys().len()
+    }
+
+    fn apply<T>(
+        &self,
+        key: &str,
+        values: &[&[u8]],
+        action: impl FnOnce(&mut Table, &[u8]) -> Result<T, Refusal>,
+    ) -> Result<T> {
+        check_request(&[key], values)?;
+        let (table, changed) = &*self.0;
+        let result = action(&mut table.lock(), key.as_bytes())?;
+        changed.notify_all();
+        Ok(result)
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore").finish_non_exhaustive()
+    }
+}
+
+impl Store for MemoryStore {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.apply(key, &[value], |table, key| table.set(key, value.to_vec()))
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        check_request(&[key], &[])?;
+        Ok(self.0.0.lock().get(key.as_bytes()).map(Arc::unwrap_or_clone))
+    }
+
+    fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        self.apply(key, &[], |table, key| table.add(key, amount))
+    }
+
+    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
+        self.apply(key, &[expected, desired], |table, key| {
+            table.compare_set(key, expected, desired).map(Arc::unwrap_or_clone)
+        })
+    }
+
+    fn append(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.apply(key, &[value], |table, key| table.append(key, value))
+    }
+
+    fn delete(&self, key: &str) -> Result<bool> {
+        self.apply(key, &[], |table, key| Ok(table.delete(key)))
+    }
+
+    fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
+        check_request(keys, &[])?;
+        let (table, changed) = &*self.0;
+        let lacks_one = |table: &mut Table| !keys.iter().all(|key| table.has(key.as_bytes()));
+        let mut table = table.lock();
+        changed.wait_while_for(&mut table, lacks_one, timeout);
+        Ok(!lacks_one(&mut table))
+    }
+}

@@ -1,0 +1,266 @@
+//! How the ranks of one `init` find each other in a store that may hold leftovers of earlier ones.
+//!
+//! Rank 0 announces a fresh generation. The others append an entry with a fresh nonce to that
+//! generation's list, and rank 0 closes the list with a verdict. A rank that read a stale
+//! announcement finds its nonce in no closed list, and so waits for the next announcement.
+//! Each rank makes a constant number of requests, plus a few each second while it waits.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use c10d_core::{Error, Result, Store, secret};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// The version of the entries, and of the records in them.
+const VERSION: u32 = 1;
+const ANNOUNCEMENT: &str = "c10d/generation";
+/// How often a waiting rank looks for a newer announcement, or rank 0 at the list.
+const POLL: Duration = Duration::from_millis(250);
+/// How long rank 0 stays after a failure, so that a store it hosts can pass on the verdict.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Every rank's record, and the number that sets this meeting apart from all others.
+#[derive(Debug)]
+pub struct Roster<R> {
+    pub generation: u128,
+    pub records: Vec<R>,
+}
+
+/// The layout of this struct never changes, so that any two versions can tell that they differ.
+#[derive(Debug, Serialize, Deserialize)]
+struct Entry {
+    version: u32,
+    nonce: u128,
+    rank: usize,
+    world_size: usize,
+    record: Vec<u8>,
+}
+
+/// How many entries count. Every rank draws the same conclusion from them.
+#[derive(Debug, Serialize, Deserialize)]
+struct Verdict {
+    entries: usize,
+}
+
+/// The prefix of a generation's keys.
+pub fn prefix(generation: u128) -> String {
+    format!("c10d/{generation:032x}")
+}
+
+fn key(generation: u128, name: &str) -> String {
+    format!("{}/{name}", prefix(generation))
+}
+
+fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value)
+        .map_err(|error| Error::invalid_argument(format!("init: cannot encode a record: {error}")))
+}
+
+/// The entries of a list, up to the first that is damaged.
+fn entries(mut list: &[u8]) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    while let Ok((entry, rest)) = postcard::take_from_bytes(list) {
+        entries.push(entry);
+        list = rest;
+    }
+    entries
+}
+
+/// Publishes `record`, and waits for those of all other ranks.
+pub fn meet<R>(
+    store: &dyn Store,
+    rank: usize,
+    world_size: usize,
+    record: &R,
+    timeout: Duration,
+) -> Result<Roster<R>>
+where
+    R: Serialize + DeserializeOwned,
+{
+    let nonce =
+        secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))?;
+    let own = Entry { version: VERSION, nonce, rank, world_size, record: encode(record)? };
+    let meeting = Meeting { store, own, started: Instant::now(), timeout };
+    let (generation, entries) = if rank == 0 { meeting.lead()? } else { meeting.follow()? };
+    let decode = |entry: Entry| {
+        postcard::from_bytes(&entry.record).map_err(|_| {
+            Error::config(format!("init: the record of rank {} is damaged", entry.rank))
+        })
+    };
+    Ok(Roster { generation, records: entries.into_iter().map(decode).collect::<Result<_>>()? })
+}
+
+/// Removes a meeting's keys. For rank 0, once it knows that all ranks have the roster.
+pub fn tidy(store: &dyn Store, generation: u128) -> Result<()> {
+    ["entries", "count", "full", "verdict"]
+        .iter()
+        .try_for_each(|name| store.delete(&key(generation, name)).map(drop))
+}
+
+struct Meeting<'a> {
+    store: &'a dyn Store,
+    own: Entry,
+    started: Instant,
+    timeout: Duration,
+}
+
+impl Meeting<'_> {
+    fn left(&self) -> Duration {
+        self.timeout.saturating_sub(self.started.elapsed())
+    }
+
+    fn announced(&self) -> Result<Option<u128>> {
+        Ok(self
+            .store
+            .get(ANNOUNCEMENT)?
+            .and_then(|bytes| bytes.try_into().ok())
+            .map(u128::from_le_bytes))
+    }
+
+    fn list(&self, generation: u128) -> Result<Vec<Entry>> {
+        Ok(entries(&self.store.get(&key(generation, "entries"))?.unwrap_or_default()))
+    }
+
+    fn join(&self, generation: u128) -> Result<()> {
+        self.store.append(&key(generation, "entries"), &encode(&self.own)?)?;
+        if self.store.add(&key(generation, "count"), 1)? >= self.own.world_size as i64 {
+            self.store.set(&key(generation, "full"), b"")?;
+        }
+        Ok(())
+    }
+
+    fn lead(&self) -> Result<(u128, Vec<Entry>)> {
+        let generation = self.own.nonce;
+        self.join(generation)?;
+        self.store.set(ANNOUNCEMENT, &generation.to_le_bytes())?;
+        let (verdict, outcome) = loop {
+            self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
+            if self.announced()? != Some(generation) {
+                return Err(Error::config(
+                    "init: another process claims rank 0 on this store; give each rank its own RANK, and each job its own store",
+                ));
+            }
+            let list = self.list(generation)?;
+            let verdict = Verdict { entries: list.len() };
+            if let Some(outcome) = self.judge(list, self.left().is_zero()).transpose() {
+                break (verdict, outcome);
+            }
+        };
+        // First, so that a rank that goes straight on to another `init` waits for a new one.
+        self.store.delete(ANNOUNCEMENT)?;
+        self.store.set(&key(generation, "verdict"), &encode(&verdict)?)?;
+        let told_by = Instant::now() + FAREWELL;
+        while outcome.is_err()
+            && self.store.add(&key(generation, "told"), 0)? + 1 < verdict.entries as i64
+            && Instant::now() < told_by
+        {
+            thread::sleep(Duration::from_millis(10));
+        }
+        outcome.map(|entries| (generation, entries))
+    }
+
+    fn follow(&self) -> Result<(u128, Vec<Entry>)> {
+        let mut joined = None;
+        loop {
+            let expired = self.left().is_zero();
+            if let Some(generation) =
+                self.announced()?.filter(|&generation| Some(generation) != joined)
+            {
+                self.join(generation)?;
+                joined = Some(generation);
+            }
+            let Some(generation) = joined else {
+                if expired {
+                    return Err(self.missing(vec![0]));
+                }
+                if self.store.wait(&[ANNOUNCEMENT], self.left())? && self.announced()?.is_none() {
+                    thread::sleep(self.left().min(POLL / 10));
+                }
+                continue;
+            };
+            let verdict_key = key(generation, "verdict");
+            if self.store.wait(&[&verdict_key], self.left().min(POLL))? {
+                let verdict = self
+                    .store
+                    .get(&verdict_key)?
+                    .and_then(|bytes| postcard::from_bytes::<Verdict>(&bytes).ok());
+                let mut list = self.list(generation)?;
+                list.truncate(verdict.as_ref().map_or(0, |verdict| verdict.entries));
+                if list.iter().any(|entry| entry.nonce == self.own.nonce) {
+                    let outcome = self
+                        .judge(list, true)
+                        .map(|entries| (generation, entries.unwrap_or_default()));
+                    return outcome
+                        .inspect_err(|_| drop(self.store.add(&key(generation, "told"), 1)));
+                }
+                if expired {
+                    return Err(self.missing(vec![0]));
+                }
+                thread::sleep(self.left().min(POLL / 10));
+            } else if expired {
+                // If everyone is listed, rank 0 has not closed the list.
+                return Err(self
+                    .judge(self.list(generation)?, true)
+                    .err()
+                    .unwrap_or_else(|| self.missing(vec![0])));
+            }
+        }
+    }
+
+    /// The entries in rank order if they make a job, and `None` if they yet may.
+    fn judge(&self, list: Vec<Entry>, is_final: bool) -> Result<Option<Vec<Entry>>> {
+        let (version, world_size) = list
+            .first()
+            .map_or((VERSION, self.own.world_size), |leader| (leader.version, leader.world_size));
+        let mut by_rank = BTreeMap::new();
+        for entry in list {
+            let rank = entry.rank;
+            let problem = if entry.version != version {
+                format!(
+                    "rank {rank} speaks version {} of the protocol and rank 0 version {version}; use one release of c10d",
+                    entry.version
+                )
+            } else if entry.world_size != world_size || rank >= world_size {
+                format!(
+                    "rank {rank} has world size {} and rank 0 has {world_size}; check WORLD_SIZE",
+                    entry.world_size
+                )
+            } else if by_rank.insert(rank, entry).is_some() {
+                format!(
+                    "two processes claim rank {rank}; give each its own RANK, and each job its own store"
+                )
+            } else {
+                continue;
+            };
+            return Err(Error::config(format!("init: {problem}")));
+        }
+        match (0..self.own.world_size)
+            .filter(|rank| !by_rank.contains_key(rank))
+            .collect::<Vec<_>>()
+        {
+            missing if missing.is_empty() => Ok(Some(by_rank.into_values().collect())),
+            missing if is_final => Err(self.missing(missing)),
+            _ => Ok(None),
+        }
+    }
+
+    fn missing(&self, ranks: Vec<usize>) -> Error {
+        let mut names: Vec<String> =
+            ranks.iter().take(16).map(|rank| format!("rank {rank}")).collect();
+        if ranks.len() > names.len() {
+            names.push(format!("{} more", ranks.len() - names.len()));
+        }
+        let message = format!(
+            "init timed out waiting for {}; check that every rank was started, with the same store",
+            names.join(", ")
+        );
+        Error::timeout(ranks, message)
+    }
+}
+
+/// The parser of a generation's list, for fuzzing. Returns the number of entries.
+pub fn parse_entries(list: &[u8]) -> usize {
+    entries(list).len()
+}

@@ -1,0 +1,163 @@
+//! A store's contents and limits, without locking or I/O.
+
+use std::collections::{HashMap, VecDeque};
+use std::fmt;
+use std::sync::Arc;
+
+use c10d_core::Error;
+
+/// PyTorch's limits on one request.
+pub(crate) const KEY_LIMIT: usize = 8 << 10;
+pub(crate) const VALUE_LIMIT: usize = 8 << 20;
+pub(crate) const KEY_COUNT_LIMIT: usize = 128 << 10;
+pub(crate) const DEFAULT_CAPACITY: usize = 4 << 30;
+
+/// What each entry is charged on top of its bytes, so that empty ones are not free.
+pub(crate) const OVERHEAD: usize = 64;
+
+/// Shared, so that many readers of a large value do not each hold a copy.
+pub(crate) type Value = Arc<Vec<u8>>;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    TooLarge { what: &'static str, size: u64, limit: usize },
+    Full { capacity: usize },
+    NotANumber,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TooLarge { what, size, limit } => {
+                write!(f, "{what} is {size}, over the store's limit of {limit}")
+            }
+            Self::Full { capacity } => {
+                write!(f, "the store would exceed its capacity of {capacity} bytes")
+            }
+            Self::NotANumber => f.write_str("the key does not hold a number that can be added to"),
+        }
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Error::invalid_argument(refusal.to_string())
+    }
+}
+
+pub(crate) fn within(what: &'static str, size: u64, limit: usize) -> Result<usize, Refusal> {
+    usize::try_from(size).ok().filter(|&size| size <= limit).ok_or(Refusal::TooLarge {
+        what,
+        size,
+        limit,
+    })
+}
+
+/// Checks a client's request. On the wire each key is one byte longer.
+pub(crate) fn check_request(keys: &[&str], values: &[&[u8]]) -> Result<(), Refusal> {
+    within("the number of keys", keys.len() as u64, KEY_COUNT_LIMIT)?;
+    keys.iter()
+        .try_for_each(|key| within("a key's length", key.len() as u64, KEY_LIMIT - 1).map(drop))?;
+    values
+        .iter()
+        .try_for_each(|value| within("a value's length", value.len() as u64, VALUE_LIMIT).map(drop))
+}
+
+#[derive(Debug)]
+pub(crate) struct Table {
+    values: HashMap<Vec<u8>, Value>,
+    /// Never empty.
+    queues: HashMap<Vec<u8>, VecDeque<Vec<u8>>>,
+    used: usize,
+    capacity: usize,
+}
+
+fn cost(key: &[u8], value: &[u8]) -> usize {
+    OVERHEAD + key.len() + value.len()
+}
+
+impl Table {
+    pub(crate) fn new(capacity: usize) -> Self {
+        Self { values: HashMap::new(), queues: HashMap::new(), used: 0, capacity }
+    }
+
+    fn charge(&mut self, added: usize, freed: usize) -> Result<(), Refusal> {
+        let used = self.used - freed + added;
+        if used > self.capacity {
+            return Err(Refusal::Full { capacity: self.capacity });
+        }
+        self.used = used;
+        Ok(())
+    }
+
+    pub(crate) fn get(&self, key: &[u8]) -> Option<Value> {
+        self.values.get(key).cloned()
+    }
+
+    /// A queue that is not empty counts as present.
+    pub(crate) fn has(&self, key: &[u8]) -> bool {
+        self.values.contains_key(key) || self.queues.contains_key(key)
+    }
+
+    pub(crate) fn keys(&self) -> impl ExactSizeIterator<Item = &Vec<u8>> {
+        self.values.keys()
+    }
+
+    pub(crate) fn set(&mut self, key: &[u8], value: Vec<u8>) -> Result<(), Refusal> {
+        self.charge(cost(key, &value), self.values.get(key).map_or(0, |old| cost(key, old)))?;
+        self.values.insert(key.to_vec(), Arc::new(value));
+        Ok(())
+    }
+
+    pub(crate) fn append(&mut self, key: &[u8], tail: &[u8]) -> Result<(), Refusal> {
+        self.charge(if self.values.contains_key(key) { tail.len() } else { cost(key, tail) }, 0)?;
+        Arc::make_mut(self.values.entry(key.to_vec()).or_default()).extend_from_slice(tail);
+        Ok(())
+    }
+
+    pub(crate) fn add(&mut self, key: &[u8], amount: i64) -> Result<i64, Refusal> {
+        let old = self
+            .values
+            .get(key)
+            .map_or(Some(0), |text| str::from_utf8(text).ok()?.parse::<i64>().ok());
+        let sum = old.and_then(|old| old.checked_add(amount)).ok_or(Refusal::NotANumber)?;
+        self.set(key, sum.to_string().into_bytes())?;
+        Ok(sum)
+    }
+
+    pub(crate) fn compare_set(
+        &mut self,
+        key: &[u8],
+        expected: &[u8],
+        desired: &[u8],
+    ) -> Result<Value, Refusal> {
+        if self.values.get(key).map_or(&[][..], |current| current) == expected {
+            self.set(key, desired.to_vec())?;
+        }
+        Ok(self.get(key).unwrap_or_else(|| Arc::new(expected.to_vec())))
+    }
+
+    pub(crate) fn delete(&mut self, key: &[u8]) -> bool {
+        self.values.remove(key).inspect(|old| self.used -= cost(key, old)).is_some()
+    }
+
+    pub(crate) fn push(&mut self, key: &[u8], item: Vec<u8>) -> Result<(), Refusal> {
+        self.charge(cost(key, &item), 0)?;
+        self.queues.entry(key.to_vec()).or_default().push_back(item);
+        Ok(())
+    }
+
+    pub(crate) fn pop(&mut self, key: &[u8]) -> Option<Vec<u8>> {
+        let queue = self.queues.get_mut(key)?;
+        let item = queue.pop_front()?;
+        if queue.is_empty() {
+            self.queues.remove(key);
+        }
+        self.used -= cost(key, &item);
+        Some(item)
+    }
+
+    pub(crate) fn queue_len(&self, key: &[u8]) -> usize {
+        self.queues.get(key).map_or(0, VecDeque::len)
+    }
+}

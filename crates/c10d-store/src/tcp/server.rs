@@ -1,0 +1,177 @@
+//! The server: its socket, its thread, and who may connect.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use c10d_core::process::{self, Birth, Private};
+use c10d_core::secret::{self, Proof, Secret};
+use c10d_core::{Error, Result};
+use socket2::{Domain, Socket, Type};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
+
+use super::TcpStoreOptions;
+use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
+use super::session::{self, Contents};
+
+/// How long a connection may take to show that it is a client.
+const GREETING_LIMIT: Duration = Duration::from_secs(30);
+/// How many connections may be at that stage; beyond it the oldest is dropped, and may try again.
+const STRANGERS: usize = 512;
+
+/// A running store server. It stops when dropped.
+#[derive(Debug)]
+pub struct TcpStoreServer {
+    address: SocketAddr,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+    birth: Birth,
+}
+
+impl TcpStoreServer {
+    /// Serves an empty store on a thread of its own. With port 0 the kernel picks the port, and
+    /// `[::]` stands for every IPv4 and IPv6 address.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`] if the address is taken or not this host's.
+    pub fn bind(address: SocketAddr, options: &TcpStoreOptions) -> Result<Self> {
+        let context = |error| Error::io(format!("cannot serve the store on {address}"), error);
+        let listener = match listen(address) {
+            Err(error)
+                if address.is_ipv6()
+                    && address.ip().is_unspecified()
+                    && error.kind() != io::ErrorKind::AddrInUse =>
+            {
+                listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            }
+            outcome => outcome,
+        };
+        let listener = Private::new(listener.map_err(context)?);
+        let address = listener.local_addr().map_err(context)?;
+
+        let (stop, stopped) = oneshot::channel();
+        let (secret, contents) = (options.secret.clone(), Contents::new(options.capacity));
+        let ((), thread) = process::spawn_prepared("c10d-store", options.stack_size, move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let listener = runtime.block_on(async { listener.try_map(TcpListener::from_std) })?;
+            let run = async {
+                tokio::select! {
+                    () = accept(listener, secret, contents) => {}
+                    _ = stopped => {}
+                }
+            };
+            Ok(((), move || runtime.block_on(run)))
+        })?;
+        Ok(Self { address, running: Some((stop, thread)), birth: Birth::now() })
+    }
+
+    /// The address that the server listens on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Whether this is a forked child's copy, which serves nothing.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.birth.is_inherited()
+    }
+}
+
+impl Drop for TcpStoreServer {
+    fn drop(&mut self) {
+        match self.running.take() {
+            Some((stop, thread)) if !self.is_inherited() => {
+                drop(stop);
+                process::join(thread);
+            }
+            inherited => std::mem::forget(inherited),
+        }
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
+}
+
+async fn accept(listener: Private<TcpListener>, secret: Secret, contents: Arc<Contents>) {
+    let mut strangers = VecDeque::<AbortHandle>::new();
+    // Given up when descriptors run out, to accept a client just long enough to tell it so.
+    let mut spare = File::open("/dev/null").ok();
+    let mut shortage = None;
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                spare = spare.or_else(|| File::open("/dev/null").ok());
+                if let Some(reason) = shortage.as_deref().filter(|_| spare.is_none()) {
+                    let _ =
+                        stream.into_std().and_then(|mut stream| stream.write_all(&refusal(reason)));
+                    continue;
+                }
+                let (stream, secret, contents) =
+                    (Private::new(stream), secret.clone(), contents.clone());
+                let greeting = tokio::spawn(async move {
+                    if let Ok(Ok(stream)) =
+                        tokio::time::timeout(GREETING_LIMIT, greet(stream, &secret)).await
+                    {
+                        tokio::spawn(session::serve(stream, contents));
+                    }
+                });
+                strangers.push_back(greeting.abort_handle());
+                if strangers.len() > STRANGERS {
+                    strangers.retain(|stranger| !stranger.is_finished());
+                    strangers
+                        .drain(..strangers.len().saturating_sub(STRANGERS))
+                        .for_each(|oldest| oldest.abort());
+                }
+            }
+            Err(error) if process::is_out_of_descriptors(&error) && spare.take().is_some() => {
+                let reason = format!("in the store's process, {}", process::explain(&error));
+                tracing::error!("{reason}");
+                shortage = Some(reason);
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
+    }
+}
+
+fn refusal(reason: &str) -> Vec<u8> {
+    let mut message = REFUSAL.to_vec();
+    put_bytes(&mut message, reason.as_bytes());
+    message
+}
+
+/// Lets through a connection that speaks the protocol and knows the secret.
+async fn greet(mut stream: Private<TcpStream>, secret: &Secret) -> io::Result<Private<TcpStream>> {
+    stream.set_nodelay(true)?;
+    let mut opening = [0; 5];
+    stream.read_exact(&mut opening).await?;
+    if opening[0] != op::VALIDATE || opening[1..] != MAGIC.to_ne_bytes() {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    if secret.is_set() {
+        let (nonce, mut ping, mut proof) =
+            (secret::nonce()?.to_le_bytes(), [0; 5], Proof::default());
+        stream.read_exact(&mut ping).await?;
+        stream.write_all(&[&CHALLENGE[..], &nonce].concat()).await?;
+        stream.read_exact(&mut proof).await?;
+        if !secret.verify(&[PROOF_LABEL, &nonce], &proof) {
+            stream.write_all(&refusal("its C10D_SECRET is not this process's")).await?;
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        stream.write_all(&ping[1..]).await?;
+    }
+    Ok(stream)
+}
