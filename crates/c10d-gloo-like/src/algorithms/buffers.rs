@@ -1,0 +1,184 @@
+//! The memory that an algorithm works on: the caller's, and the group's scratch.
+
+use std::ops::Range;
+
+use c10d_core::reduce::{Source, copy};
+
+use super::blocks::Blocks;
+
+/// An input and an output, which may be one buffer.
+#[derive(Debug)]
+pub(crate) enum InOut<'a> {
+    InPlace(&'a mut [u8]),
+    Apart(&'a [u8], &'a mut [u8]),
+    /// This rank gets no result.
+    Input(&'a [u8]),
+}
+
+impl<'a> InOut<'a> {
+    pub(super) fn input(&self) -> &[u8] {
+        match self {
+            Self::InPlace(buffer) => buffer,
+            Self::Apart(input, _) | Self::Input(input) => input,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.input().len()
+    }
+
+    pub(super) fn has_output(&self) -> bool {
+        !matches!(self, Self::Input(_))
+    }
+
+    pub(super) fn output(&mut self) -> &mut [u8] {
+        self.parts().0
+    }
+
+    /// The output, and the input in the form that a fold into that output needs.
+    pub(super) fn parts(&mut self) -> (&mut [u8], Source<'_>) {
+        match self {
+            Self::InPlace(buffer) => (buffer, Source::Output),
+            Self::Apart(input, output) => (output, Source::Bytes(input)),
+            Self::Input(input) => (&mut [], Source::Bytes(input)),
+        }
+    }
+
+    /// The same range of an input and an output that are equally long.
+    pub(super) fn slice(&mut self, range: Range<usize>) -> InOut<'_> {
+        match self {
+            Self::InPlace(buffer) => InOut::InPlace(&mut buffer[range]),
+            Self::Apart(input, output) => InOut::Apart(&input[range.clone()], &mut output[range]),
+            Self::Input(input) => InOut::Input(&input[range]),
+        }
+    }
+
+    pub(super) fn keep_output_if(self, keep: bool) -> Self {
+        match self {
+            _ if keep => self,
+            Self::InPlace(input) => Self::Input(input),
+            Self::Apart(input, _) | Self::Input(input) => Self::Input(input),
+        }
+    }
+
+    /// The output, with the input copied to `at` in it.
+    pub(super) fn into_output(self, at: Range<usize>) -> &'a mut [u8] {
+        match self {
+            Self::InPlace(buffer) => buffer,
+            Self::Apart(input, output) => {
+                copy(&mut output[at], input);
+                output
+            }
+            Self::Input(_) => &mut [],
+        }
+    }
+
+    /// The two buffers of a call that has no in-place form.
+    pub(super) fn into_apart(self) -> (&'a [u8], &'a mut [u8]) {
+        match self {
+            Self::Apart(input, output) => (input, output),
+            _ => unreachable!("the group passes this collective an input and an output"),
+        }
+    }
+
+    /// Sets this rank's block apart from the rest of the input. A separate output is either that
+    /// block alone, or as long as the input.
+    pub(super) fn split(self, blocks: Blocks<'a>, rank: usize) -> (Others<'a>, Self) {
+        let own = blocks.of(rank);
+        let (before, block, after): (&[u8], _, &[u8]) = match self {
+            Self::InPlace(buffer) => {
+                let (head, after) = buffer.split_at_mut(own.end);
+                let (before, block) = head.split_at_mut(own.start);
+                (before, Self::InPlace(block), after)
+            }
+            Self::Apart(input, output) => {
+                let output =
+                    if output.len() == input.len() { &mut output[own.clone()] } else { output };
+                (&input[..own.start], Self::Apart(&input[own.clone()], output), &input[own.end..])
+            }
+            Self::Input(input) => {
+                (&input[..own.start], Self::Input(&input[own.clone()]), &input[own.end..])
+            }
+        };
+        (Others { before, after, blocks, rank }, block)
+    }
+}
+
+/// The input blocks that belong to other ranks.
+#[derive(Clone, Copy)]
+pub(super) struct Others<'a> {
+    before: &'a [u8],
+    after: &'a [u8],
+    pub(super) blocks: Blocks<'a>,
+    rank: usize,
+}
+
+impl<'a> Others<'a> {
+    pub(super) fn piece(&self, rank: usize, window: &Range<usize>) -> &'a [u8] {
+        let piece = self.blocks.piece(rank, window);
+        if rank < self.rank {
+            return &self.before[piece];
+        }
+        let skipped = self.blocks.of(self.rank).end;
+        &self.after[piece.start - skipped..piece.end - skipped]
+    }
+
+    /// Like [`piece`](Self::piece), but takes this rank's from `own`, which is cut to the window.
+    pub(super) fn piece_or<'b>(
+        &'b self,
+        own: &'b InOut<'_>,
+        rank: usize,
+        window: &Range<usize>,
+    ) -> &'b [u8] {
+        if rank == self.rank { own.input() } else { self.piece(rank, window) }
+    }
+}
+
+/// How large messages are cut up. It is the same on all ranks, and sets the scratch memory's size.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sizes {
+    /// The longest message of a pipeline: long enough to hide the cost of a step, and short enough
+    /// to be reduced while it is still in the cache.
+    pub(crate) segment: usize,
+    /// The most bytes that one layer of an algorithm stages at a time.
+    pub(crate) window: usize,
+}
+
+impl Sizes {
+    pub(crate) fn for_group(ranks: usize) -> Self {
+        // A window holds at least one element, widened, for each rank.
+        Self { segment: 512 << 10, window: (2 << 20).max(ranks * 32) }
+    }
+
+    /// A window each for host-aware staging and for widening, two for the algorithm, and padding.
+    pub(crate) fn scratch_len(&self) -> usize {
+        4 * self.window + 1024
+    }
+
+    /// The length of a piece such that `count` of them fit a window: a multiple of 16, and so of
+    /// every reducible type's size.
+    pub(crate) fn piece(&self, count: usize) -> usize {
+        (self.window / count).min(self.segment) / 16 * 16
+    }
+}
+
+/// What is left of the group's scratch memory.
+pub(super) struct Scratch<'a> {
+    pub(super) bytes: &'a mut [u8],
+    pub(super) sizes: Sizes,
+}
+
+impl<'a> Scratch<'a> {
+    /// Takes `len` bytes that are aligned for any element.
+    pub(super) fn take(&mut self, len: usize) -> &'a mut [u8] {
+        &mut self
+            .bytes
+            .split_off_mut(..len.next_multiple_of(64))
+            .expect("`scratch_len` covers every algorithm")[..len]
+    }
+
+    /// Lends the rest, to be free again afterwards.
+    pub(super) fn rest(&mut self) -> Scratch<'_> {
+        Scratch { bytes: self.bytes, sizes: self.sizes }
+    }
+}

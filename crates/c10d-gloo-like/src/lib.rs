@@ -1,0 +1,19 @@
+//! The CPU backend of c10d for Rust. It has no public API; use the `c10d` crate.
+//!
+//! `algorithms` holds the collectives, written against two small traits. `net` carries tagged
+//! messages between pairs of ranks, and `shm` gives the ranks of a host a shared segment.
+//!
+//! Without the `gloo` feature this crate is empty.
+
+#![cfg(feature = "gloo")]
+
+mod algorithms;
+mod backend;
+mod formation;
+mod mesh;
+mod net;
+#[cfg_attr(not(feature = "shm"), path = "shm/absent.rs")]
+mod shm;
+
+#[doc(hidden)]
+pub mod setup;

@@ -1,0 +1,127 @@
+//! The frames on a link: a header of seven little-endian words, then up to [`CHUNK`] bytes.
+//!
+//! | Word | Holds |
+//! |---|---|
+//! | 0 | kind (8 bits), lane (2), chunk length (22), tag (32) |
+//! | 1 | group id |
+//! | 2 | message length, or credit |
+//! | 3 | offer id |
+//! | 4 to 6 | stamp |
+
+use std::io;
+
+use c10d_core::signature::Stamp;
+
+pub(crate) const HEADER: usize = 56;
+/// The longest payload of one frame. A sender that gives up on a message must finish the frame it
+/// has begun, and so copies at most this much.
+pub(crate) const CHUNK: usize = 1 << 20;
+
+/// Messages match only within a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Collective,
+    /// The meeting of a new group, whose messages may arrive before the group exists here.
+    Setup,
+    User,
+    Object,
+}
+
+/// What a receive matches, besides the sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Address {
+    pub(crate) group: u64,
+    pub(crate) lane: Lane,
+    pub(crate) tag: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    pub(crate) address: Address,
+    pub(crate) stamp: Stamp,
+    pub(crate) len: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Frame {
+    /// A message and its first chunk.
+    Eager(Envelope),
+    /// A message whose payload stays with the sender until the offer is accepted.
+    Offer(Envelope, u64),
+    Accept(u64),
+    /// The first chunk of an accepted offer.
+    Body(u64),
+    /// The next chunk. If another message starts instead, the sender has given up on this one.
+    More,
+    /// The receiver has room for this many more bytes.
+    Credit(usize),
+    /// "Is this group still open there?"
+    Probe(u64),
+    /// It is not. This follows all that was sent for the group, so nothing more will come.
+    Closed(u64),
+}
+
+pub(crate) fn violation(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what)
+}
+
+impl Frame {
+    #[inline]
+    pub(crate) fn encode(self, chunk: usize) -> [u8; HEADER] {
+        let envelope = |kind: u64, Envelope { address, stamp: Stamp([a, b, c]), len }, id| {
+            [
+                kind | (address.lane as u64) << 8 | u64::from(address.tag) << 32,
+                address.group,
+                len as u64,
+                id,
+                a,
+                b,
+                c,
+            ]
+        };
+        let mut words = match self {
+            Self::Eager(message) => envelope(1, message, 0),
+            Self::Offer(message, id) => envelope(2, message, id),
+            Self::Accept(id) => [3, 0, 0, id, 0, 0, 0],
+            Self::Body(id) => [4, 0, 0, id, 0, 0, 0],
+            Self::More => [5, 0, 0, 0, 0, 0, 0],
+            Self::Credit(bytes) => [6, 0, bytes as u64, 0, 0, 0, 0],
+            Self::Probe(group) => [7, group, 0, 0, 0, 0, 0],
+            Self::Closed(group) => [8, group, 0, 0, 0, 0, 0],
+        };
+        words[0] |= (chunk as u64) << 10;
+        bytemuck::cast(words.map(u64::to_le))
+    }
+
+    /// The frame, and the length of the chunk that follows.
+    #[inline]
+    pub(crate) fn decode(header: [u8; HEADER]) -> io::Result<(Self, usize)> {
+        let [first, group, len, id, a, b, c] =
+            bytemuck::cast::<_, [u64; 7]>(header).map(u64::from_le);
+        let lane =
+            [Lane::Collective, Lane::Setup, Lane::User, Lane::Object][first as usize >> 8 & 3];
+        let len = isize::try_from(len).map_err(|_| violation("an impossible length"))? as usize;
+        let envelope = Envelope {
+            address: Address { group, lane, tag: (first >> 32) as u32 },
+            stamp: Stamp([a, b, c]),
+            len,
+        };
+        let (frame, longest) = match first as u8 {
+            1 => (Self::Eager(envelope), CHUNK),
+            2 => (Self::Offer(envelope, id), 0),
+            3 => (Self::Accept(id), 0),
+            4 => (Self::Body(id), CHUNK),
+            5 => (Self::More, CHUNK),
+            6 => (Self::Credit(len), 0),
+            7 => (Self::Probe(group), 0),
+            8 => (Self::Closed(group), 0),
+            _ => return Err(violation("an unknown kind of frame")),
+        };
+        let chunk = first as u32 as usize >> 10;
+        if chunk <= longest {
+            Ok((frame, chunk))
+        } else {
+            Err(violation("a chunk that is too long"))
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! An engine that is fed bytes which no well-behaved peer would send.
+
+use c10d_core::signature::Stamp;
+use nix::sys::epoll::{Epoll, EpollCreateFlags};
+
+use super::engine::Engine;
+use super::frame::{Address, Lane};
+use super::link::Loopback;
+use super::request::{Buffer, Order};
+
+/// Delivers `bytes` from a peer to an engine that has receives posted and a send under way.
+/// Returns how many requests have ended.
+pub(crate) fn feed(bytes: &[u8]) -> usize {
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).expect("a descriptor is free");
+    // A large job, so that the peer has little credit.
+    let mut engine = Engine::new(0, 4096);
+    engine.open_group(0);
+    for (tag, buffer) in
+        [Buffer::Recv(&mut []), Buffer::RecvUpTo(&mut []), Buffer::Send(&[0; 1 << 19])]
+            .into_iter()
+            .enumerate()
+    {
+        let address = Address { group: 0, lane: Lane::User, tag: tag as u32 };
+        engine.start(
+            Order { peer: Some(1), address, stamp: Stamp::default(), unit: 1, buffer },
+            false,
+        );
+    }
+    engine.install(1, Box::new(Loopback(bytes.iter().copied().take(128 << 10).collect())), &epoll);
+    for _ in 0..16 {
+        engine.sweep(|_| true, &epoll);
+    }
+    engine.close_group(0);
+    engine.ledger.requests.iter().filter(|(_, request)| request.outcome.is_some()).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::super::frame::{CHUNK, Envelope, Frame};
+    use super::*;
+
+    fn frame() -> impl Strategy<Value = Frame> {
+        let len = prop_oneof![4 => 0..40usize, 1 => 0..isize::MAX as usize];
+        let lane =
+            prop::sample::select(&[Lane::Collective, Lane::Setup, Lane::User, Lane::Object][..]);
+        (0..8usize, 0..2u64, lane, 0..3u32, len, 0..5u64).prop_map(
+            |(kind, group, lane, tag, len, id)| {
+                let envelope = Envelope {
+                    address: Address { group, lane, tag },
+                    stamp: Stamp::default(),
+                    len,
+                };
+                use Frame::*;
+                [
+                    Eager(envelope),
+                    Offer(envelope, id),
+                    Accept(id),
+                    Body(id),
+                    More,
+                    Credit(len),
+                    Probe(group),
+                    Closed(group),
+                ][kind]
+            },
+        )
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_header_decodes_to_what_was_encoded(frame in frame(), chunk in 0..=CHUNK) {
+            let carries_bytes = matches!(frame, Frame::Eager(_) | Frame::Body(_) | Frame::More);
+            prop_assert_eq!(Frame::decode(frame.encode(chunk)).ok(), (carries_bytes || chunk == 0).then_some((frame, chunk)));
+        }
+
+        /// Whatever came before, an unknown frame ends the link, and with it all three requests.
+        #[test]
+        fn frames_in_any_order_end_in_an_error_and_never_a_panic(frames in prop::collection::vec((frame(), prop_oneof![Just(0), 0..40usize]), 0..12)) {
+            let stream: Vec<u8> = frames.iter().flat_map(|&(frame, chunk)| [&frame.encode(chunk)[..], &vec![0; chunk]].concat()).collect();
+            prop_assert_eq!(feed(&[stream, vec![0xff; 56]].concat()), 3);
+        }
+    }
+
+    #[test]
+    fn a_claim_beyond_the_credit_is_refused_before_memory_is_reserved() {
+        let envelope = Envelope {
+            address: Address { group: 0, lane: Lane::Object, tag: 0 },
+            stamp: Stamp::default(),
+            len: 1 << 50,
+        };
+        assert_eq!(feed(&Frame::Eager(envelope).encode(0)), 3);
+        assert_eq!(feed(&Frame::Offer(envelope, 1).encode(0)), 0);
+    }
+}

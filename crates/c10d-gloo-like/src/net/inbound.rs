@@ -1,0 +1,448 @@
+//! The receiving half of a link: parsing frames, and matching messages with receives.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+
+use super::frame::{Address, Envelope, Frame, HEADER, Lane, violation};
+use super::link::{Link, ready};
+use super::outbound::{BUDGET, Outbound, charge};
+use super::request::{Ledger, Outcome};
+
+/// How much is read along with a header, so that a small message takes one system call.
+const READ_AHEAD: usize = 4096;
+
+/// A message that came before its receive.
+#[derive(Debug)]
+struct Early {
+    envelope: Envelope,
+    time: u64,
+    body: Body,
+}
+
+#[derive(Debug)]
+enum Body {
+    Held(Vec<u8>),
+    Offered(u64),
+}
+
+/// The message whose chunks are arriving.
+#[derive(Debug)]
+struct Arriving {
+    len: usize,
+    filled: usize,
+    sink: Sink,
+}
+
+#[derive(Debug)]
+enum Sink {
+    Request(usize),
+    Held(Envelope, Vec<u8>),
+    Discard,
+}
+
+/// The other things that receiving touches.
+pub(super) struct Context<'a> {
+    pub(super) peer: usize,
+    pub(super) ledger: &'a mut Ledger,
+    pub(super) outbound: &'a mut Outbound,
+}
+
+#[derive(Debug)]
+pub(super) struct Inbound {
+    ahead: Vec<u8>,
+    unparsed: Range<usize>,
+    chunk_left: usize,
+    arriving: Option<Arriving>,
+    /// Unmatched receives, oldest first.
+    posted: VecDeque<usize>,
+    early: VecDeque<Early>,
+    /// Accepted offers, each with its request and length.
+    accepted: Vec<(u64, usize, usize)>,
+    /// The peer's credit in all, how much of it is used, and how much of that is free again.
+    allowance: usize,
+    used: usize,
+    freed: usize,
+    /// A sweep began to read the arriving message, so its sender is probably blocked on it.
+    draining: bool,
+}
+
+impl Inbound {
+    pub(super) fn new(allowance: usize) -> Self {
+        Self {
+            ahead: vec![0; READ_AHEAD],
+            unparsed: 0..0,
+            chunk_left: 0,
+            arriving: None,
+            posted: VecDeque::new(),
+            early: VecDeque::new(),
+            accepted: Vec::new(),
+            allowance,
+            used: 0,
+            freed: 0,
+            draining: false,
+        }
+    }
+
+    /// Whether a receive is waiting for this link. Otherwise its input is best left where it is,
+    /// to be copied once and straight to the buffer that will ask for it.
+    pub(super) fn is_awaited(&self) -> bool {
+        !self.posted.is_empty()
+            || !self.accepted.is_empty()
+            || self
+                .arriving
+                .as_ref()
+                .is_some_and(|arriving| self.draining || matches!(arriving.sink, Sink::Request(_)))
+    }
+
+    /// When the oldest early message for `address` came, if there is one.
+    pub(super) fn earliest(&self, address: Address) -> Option<u64> {
+        let is_arriving = matches!(&self.arriving, Some(Arriving { sink: Sink::Held(envelope, _), .. }) if envelope.address == address);
+        self.early
+            .iter()
+            .find(|early| early.envelope.address == address)
+            .map(|early| early.time)
+            .or(is_arriving.then_some(u64::MAX))
+    }
+
+    /// Matches a receive with an early message, and tells whether there was one.
+    pub(super) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
+        let address = context.ledger.order(id).address;
+        let index = self.early.iter().position(|early| early.envelope.address == address);
+        if let Some(Early { envelope, body, .. }) = index.and_then(|index| self.early.remove(index))
+        {
+            match body {
+                Body::Offered(offer) => self.take_offer(id, envelope, offer, context),
+                Body::Held(bytes) => {
+                    if self.take_held(id, envelope, bytes, envelope.len, context) {
+                        context
+                            .ledger
+                            .end(id, Outcome::Done { peer: context.peer, len: envelope.len });
+                    }
+                }
+            }
+            return true;
+        }
+        let is_wanted = |arriving: &mut Arriving| matches!(&arriving.sink, Sink::Held(envelope, _) if envelope.address == address);
+        let Some(Arriving { len, filled, sink: Sink::Held(envelope, bytes) }) =
+            self.arriving.take_if(is_wanted)
+        else {
+            return false;
+        };
+        let sink = if self.take_held(id, envelope, bytes, filled, context) {
+            Sink::Request(id)
+        } else {
+            Sink::Discard
+        };
+        self.arriving = Some(Arriving { len, filled, sink });
+        true
+    }
+
+    pub(super) fn post(&mut self, id: usize) {
+        self.posted.push_back(id);
+    }
+
+    /// Ends the request if the message does not fit it.
+    fn check(id: usize, envelope: Envelope, context: &mut Context<'_>) -> bool {
+        let order = &mut context.ledger.requests[id].order;
+        order.peer = Some(context.peer);
+        let fits = order.fits(&envelope);
+        if !fits {
+            context.ledger.end(id, Outcome::Differs(context.peer, envelope));
+        }
+        fits
+    }
+
+    fn take_held(
+        &mut self,
+        id: usize,
+        envelope: Envelope,
+        bytes: Vec<u8>,
+        filled: usize,
+        context: &mut Context<'_>,
+    ) -> bool {
+        let fits = Self::check(id, envelope, context);
+        if fits {
+            context.ledger.requests[id].order.buffer.landing()[..filled]
+                .copy_from_slice(&bytes[..filled]);
+        }
+        context.ledger.recycle(bytes);
+        self.free(envelope.len, context.outbound);
+        fits
+    }
+
+    fn take_offer(&mut self, id: usize, envelope: Envelope, offer: u64, context: &mut Context<'_>) {
+        if Self::check(id, envelope, context) {
+            self.accepted.push((offer, id, envelope.len));
+            context.outbound.note(Frame::Accept(offer));
+        }
+    }
+
+    /// Returns a message's credit, in batches.
+    fn free(&mut self, len: usize, outbound: &mut Outbound) {
+        self.freed += charge(len);
+        if self.freed >= self.allowance / 8 {
+            outbound.note(Frame::Credit(self.freed));
+            (self.used, self.freed) = (self.used - self.freed, 0);
+        }
+    }
+
+    /// Every request that is not complete.
+    pub(super) fn requests(&self) -> impl Iterator<Item = usize> {
+        let filling = self.arriving.as_ref().and_then(|arriving| {
+            if let Sink::Request(id) = arriving.sink { Some(id) } else { None }
+        });
+        self.posted.iter().copied().chain(self.accepted.iter().map(|&(_, id, _)| id)).chain(filling)
+    }
+
+    pub(super) fn is_unmatched(&self, id: usize) -> bool {
+        self.posted.contains(&id)
+    }
+
+    /// Lets go of a request and its buffer. What is left of its message will be discarded.
+    pub(super) fn withdraw(&mut self, id: usize) {
+        self.posted.retain(|&posted| posted != id);
+        self.accepted.retain(|&(_, accepted, _)| accepted != id);
+        if let Some(arriving) = self
+            .arriving
+            .as_mut()
+            .filter(|arriving| matches!(arriving.sink, Sink::Request(filling) if filling == id))
+        {
+            arriving.sink = Sink::Discard;
+        }
+    }
+
+    /// Drops the early messages of a group that is closed here.
+    pub(super) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
+        let (dropped, kept) =
+            self.early.drain(..).partition(|early| early.envelope.address.group == group);
+        self.early = kept;
+        for early in
+            VecDeque::into_iter(dropped).filter(|early| matches!(early.body, Body::Held(_)))
+        {
+            self.free(early.envelope.len, outbound);
+        }
+        if let Some(Arriving { len, sink, .. }) = &mut self.arriving
+            && matches!(sink, Sink::Held(envelope, _) if envelope.address.group == group)
+        {
+            *sink = Sink::Discard;
+            let len = *len;
+            self.free(len, outbound);
+        }
+    }
+
+    /// Drops what can no longer be completed now that the peer has left the group, or all groups.
+    pub(super) fn forget_unfinished(&mut self, group: Option<u64>, outbound: &mut Outbound) {
+        let concerns =
+            |envelope: &Envelope| group.is_none_or(|group| group == envelope.address.group);
+        self.early
+            .retain(|early| matches!(early.body, Body::Held(_)) || !concerns(&early.envelope));
+        if let Some(arriving) = self.arriving.take_if(
+            |arriving| matches!(&arriving.sink, Sink::Held(envelope, _) if concerns(envelope)),
+        ) {
+            self.free(arriving.len, outbound);
+        }
+    }
+
+    /// Reads while input is awaited, or all there is if `drain`. Tells whether it read anything,
+    /// and adds the groups that the peer has closed to `closed`.
+    pub(super) fn pump(
+        &mut self,
+        link: &mut dyn Link,
+        context: &mut Context<'_>,
+        drain: bool,
+        closed: &mut Vec<u64>,
+    ) -> io::Result<bool> {
+        let mut moved = 0;
+        loop {
+            self.parse(context, closed)?;
+            if moved >= BUDGET || !(drain || self.is_awaited() || !context.ledger.any.is_empty()) {
+                break;
+            }
+            let chunk_left = self.chunk_left;
+            let landing = self
+                .arriving
+                .as_mut()
+                .filter(|_| chunk_left > 0)
+                .and_then(|arriving| arriving.landing(context.ledger, chunk_left));
+            let is_direct = landing.is_some();
+            let outcome = match landing {
+                Some(landing) => link.read(landing),
+                None => {
+                    self.ahead.copy_within(self.unparsed.clone(), 0);
+                    self.unparsed = 0..self.unparsed.len();
+                    link.read(&mut self.ahead[self.unparsed.end..])
+                }
+            };
+            let Some(len) = ready(outcome)? else { break };
+            moved += len;
+            if is_direct { self.advance(len, context) } else { self.unparsed.end += len }
+        }
+        self.draining = self.arriving.is_some() && (self.draining || drain);
+        Ok(moved > 0)
+    }
+
+    /// Uses up what was read ahead, down to less than a header. Polling does not know of it.
+    fn parse(&mut self, context: &mut Context<'_>, closed: &mut Vec<u64>) -> io::Result<()> {
+        loop {
+            let bytes = &self.ahead[self.unparsed.clone()];
+            if self.chunk_left > 0 && !bytes.is_empty() {
+                let len = self.chunk_left.min(bytes.len());
+                if let Some(landing) = self
+                    .arriving
+                    .as_mut()
+                    .and_then(|arriving| arriving.landing(context.ledger, len))
+                {
+                    landing.copy_from_slice(&bytes[..len]);
+                }
+                self.unparsed.start += len;
+                self.advance(len, context);
+            } else if let Some(&header) = bytes.first_chunk::<HEADER>() {
+                self.unparsed.start += HEADER;
+                let (frame, chunk) = Frame::decode(header)?;
+                self.on_frame(frame, context, closed)?;
+                if self
+                    .arriving
+                    .as_ref()
+                    .is_some_and(|arriving| chunk > arriving.len - arriving.filled)
+                {
+                    return Err(violation("more bytes than the message has"));
+                }
+                self.chunk_left = chunk;
+                self.advance(0, context);
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    fn on_frame(
+        &mut self,
+        frame: Frame,
+        context: &mut Context<'_>,
+        closed: &mut Vec<u64>,
+    ) -> io::Result<()> {
+        // A receive whose sender gave up waits on, for the group's failure that must follow.
+        if matches!(frame, Frame::Eager(_) | Frame::Offer(..) | Frame::Body(_)) {
+            match self.arriving.take() {
+                Some(Arriving { len, sink: Sink::Held(..), .. }) => {
+                    self.free(len, context.outbound)
+                }
+                Some(Arriving { len, sink: Sink::Request(id), .. }) => {
+                    self.accepted.push((0, id, len))
+                }
+                _ => {}
+            }
+        }
+        match frame {
+            Frame::Eager(envelope) => {
+                self.used = self.used.saturating_add(charge(envelope.len));
+                if self.used > self.allowance {
+                    return Err(violation("more bytes than it has credit for"));
+                }
+                let sink = match self.match_receive(envelope.address, context) {
+                    Some(id) if Self::check(id, envelope, context) => Sink::Request(id),
+                    None if Self::is_open(envelope.address, context) => {
+                        Sink::Held(envelope, context.ledger.spare(envelope.len))
+                    }
+                    _ => Sink::Discard,
+                };
+                if !matches!(sink, Sink::Held(..)) {
+                    self.free(envelope.len, context.outbound);
+                }
+                self.arriving = Some(Arriving { len: envelope.len, filled: 0, sink });
+            }
+            Frame::Offer(envelope, offer) => match self.match_receive(envelope.address, context) {
+                Some(id) => self.take_offer(id, envelope, offer, context),
+                None if Self::is_open(envelope.address, context) => {
+                    self.early.push_back(Early {
+                        envelope,
+                        time: context.ledger.tick(),
+                        body: Body::Offered(offer),
+                    });
+                }
+                None => {}
+            },
+            // With no arriving message, as after a withdrawal, chunks are discarded.
+            Frame::Body(offer) => {
+                let accepted = self
+                    .accepted
+                    .extract_if(.., |&mut (known, ..)| known == offer && offer != 0)
+                    .next();
+                self.arriving = accepted.map(|(_, id, len)| Arriving {
+                    len,
+                    filled: 0,
+                    sink: Sink::Request(id),
+                });
+            }
+            Frame::More => {}
+            Frame::Accept(offer) => context.outbound.accept(offer),
+            Frame::Credit(credit) => context.outbound.grant(credit),
+            Frame::Probe(group) => {
+                drop(Self::is_open(Address { group, lane: Lane::User, tag: 0 }, context))
+            }
+            Frame::Closed(group) => closed.push(group),
+        }
+        Ok(())
+    }
+
+    /// Whether anyone here may yet want a message. If not, the peer is told.
+    fn is_open(address: Address, context: &mut Context<'_>) -> bool {
+        let is_open =
+            address.lane == Lane::Setup || context.ledger.groups.contains_key(&address.group);
+        if !is_open {
+            context.outbound.note(Frame::Closed(address.group));
+        }
+        is_open
+    }
+
+    /// Takes the oldest receive that wants a message for `address` from this peer.
+    fn match_receive(&mut self, address: Address, context: &mut Context<'_>) -> Option<usize> {
+        let Ledger { requests, any, .. } = &mut *context.ledger;
+        let first = |queue: &VecDeque<usize>| {
+            queue
+                .iter()
+                .position(|&id| requests[id].order.address == address)
+                .map(|index| (requests[queue[index]].time, index))
+        };
+        match (first(&self.posted), first(any)) {
+            (Some(own), Some(anyone)) if anyone < own => any.remove(anyone.1),
+            (Some((_, index)), _) => self.posted.remove(index),
+            (None, anyone) => any.remove(anyone?.1),
+        }
+    }
+
+    /// Counts `len` bytes of the chunk as delivered, and finishes the message if they were its last.
+    fn advance(&mut self, len: usize, context: &mut Context<'_>) {
+        self.chunk_left -= len;
+        let is_complete = |arriving: &mut Arriving| {
+            arriving.filled += len;
+            arriving.filled == arriving.len
+        };
+        match self.arriving.take_if(is_complete) {
+            Some(Arriving { len, sink: Sink::Request(id), .. }) => {
+                context.ledger.end(id, Outcome::Done { peer: context.peer, len })
+            }
+            Some(Arriving { sink: Sink::Held(envelope, bytes), .. }) => {
+                self.early.push_back(Early {
+                    envelope,
+                    time: context.ledger.tick(),
+                    body: Body::Held(bytes),
+                });
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Arriving {
+    /// Where the next `len` bytes go, unless nowhere.
+    fn landing<'a>(&'a mut self, ledger: &'a mut Ledger, len: usize) -> Option<&'a mut [u8]> {
+        let range = self.filled..self.filled + len;
+        match &mut self.sink {
+            Sink::Request(id) => Some(&mut ledger.requests[*id].order.buffer.landing()[range]),
+            Sink::Held(_, bytes) => Some(&mut bytes[range]),
+            Sink::Discard => None,
+        }
+    }
+}

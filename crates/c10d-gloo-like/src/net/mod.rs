@@ -1,0 +1,28 @@
+//! Tagged messages between pairs of ranks, shared by all groups of a job.
+//!
+//! A link is a byte stream, opened when first needed. The `engine` multiplexes messages over the
+//! links and never blocks. Whichever thread waits in the `endpoint` drives it, and the `progress`
+//! thread does so when nobody else is there.
+//!
+//! A message is sent at once while the receiver has room to hold it. Past that credit, only its
+//! envelope goes, and the payload follows the matching receive. So a link can always be drained,
+//! and no tag or group blocks another.
+
+mod dial;
+mod endpoint;
+mod engine;
+pub(crate) mod frame;
+mod garbage;
+mod inbound;
+mod link;
+mod outbound;
+mod posted;
+mod progress;
+mod request;
+
+pub(crate) use self::dial::{Verdict, answer_tcp};
+pub(crate) use self::endpoint::Endpoint;
+pub(crate) use self::frame::{Address, Lane};
+pub(crate) use self::garbage::feed;
+pub(crate) use self::link::Link;
+pub(crate) use self::request::{Buffer, Order};

@@ -1,0 +1,194 @@
+//! Sends and receives in flight, and the tables that both directions of every link share.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use c10d_core::backend::Fault;
+use c10d_core::cause::{Cause, Subject};
+use c10d_core::control::Suspicion;
+use c10d_core::signature::Stamp;
+use c10d_core::state::GroupState;
+use c10d_core::{Error, Field};
+use slab::Slab;
+
+use super::frame::{Address, Envelope, Lane};
+
+#[derive(Debug)]
+pub(crate) enum Buffer<'a> {
+    Send(&'a [u8]),
+    Recv(&'a mut [u8]),
+    RecvUpTo(&'a mut [u8]),
+}
+
+impl Buffer<'_> {
+    pub(super) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Send(bytes) => bytes,
+            Self::Recv(bytes) | Self::RecvUpTo(bytes) => bytes,
+        }
+    }
+
+    /// Empty for a send.
+    pub(super) fn landing(&mut self) -> &mut [u8] {
+        match self {
+            Self::Send(_) => &mut [],
+            Self::Recv(bytes) | Self::RecvUpTo(bytes) => bytes,
+        }
+    }
+}
+
+/// What a caller asks for. In this module and below, peers are ranks of the job.
+#[derive(Debug)]
+pub(crate) struct Order<'a> {
+    /// `None` receives from anyone.
+    pub(crate) peer: Option<usize>,
+    pub(crate) address: Address,
+    pub(crate) stamp: Stamp,
+    /// The size of an element, for error messages.
+    pub(crate) unit: usize,
+    pub(crate) buffer: Buffer<'a>,
+}
+
+impl Order<'_> {
+    pub(super) fn is_send(&self) -> bool {
+        matches!(self.buffer, Buffer::Send(_))
+    }
+
+    pub(super) fn envelope(&self) -> Envelope {
+        Envelope { address: self.address, stamp: self.stamp, len: self.buffer.bytes().len() }
+    }
+
+    /// Whether a message that matched this receive is the one it expects.
+    pub(super) fn fits(&self, message: &Envelope) -> bool {
+        let room = self.buffer.bytes().len();
+        message.stamp == self.stamp
+            && (message.len == room
+                || (message.len < room && matches!(self.buffer, Buffer::RecvUpTo(_))))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Outcome {
+    Done {
+        peer: usize,
+        len: usize,
+    },
+    /// The peer has closed the group, or its link has ended.
+    Gone(usize),
+    /// The peer's message does not fit.
+    Differs(usize, Envelope),
+    Broken(Error),
+}
+
+#[derive(Debug)]
+pub(super) struct Request {
+    /// Its owner withdraws and removes the request before the real borrow ends.
+    pub(super) order: Order<'static>,
+    /// Orders receives for one peer among those for anyone, and names a posted request.
+    pub(super) time: u64,
+    pub(super) is_posted: bool,
+    pub(super) outcome: Option<Outcome>,
+}
+
+impl Request {
+    /// Once it has ended: the peer's rank in `group` and the length in elements, or the fault.
+    pub(super) fn result(
+        &self,
+        group: &GroupState,
+        subject: Subject,
+    ) -> Option<Result<(usize, usize), Fault>> {
+        let order = &self.order;
+        let rank = |peer: usize| group.rank_of(peer).unwrap_or(group.rank());
+        let elements = |bytes: usize| bytes.checked_div(order.unit).unwrap_or(0);
+        Some(Err(match *self.outcome.as_ref()? {
+            // Only a user's receive needs the rank, and finding it takes a search in a sub-group.
+            Outcome::Done { peer, len } => {
+                return Some(Ok((
+                    if order.address.lane == Lane::User { rank(peer) } else { 0 },
+                    elements(len),
+                )));
+            }
+            Outcome::Gone(peer) => Suspicion::Gone(rank(peer)).into(),
+            Outcome::Broken(ref error) => error.clone().into(),
+            Outcome::Differs(peer, message) if message.stamp == order.stamp => Cause::length(
+                subject,
+                (rank(peer), elements(message.len)),
+                (group.rank(), elements(order.buffer.bytes().len())),
+            )
+            .into(),
+            Outcome::Differs(peer, message) if order.address.lane == Lane::Collective => {
+                Suspicion::Disagrees { rank: rank(peer), stamp: message.stamp }.into()
+            }
+            Outcome::Differs(peer, message) => {
+                let dtype = |stamp: Stamp| {
+                    stamp
+                        .signature()
+                        .map_or("an unknown type".into(), |signature| signature.dtype.to_string())
+                };
+                let difference = (Field::DType, dtype(message.stamp), dtype(order.stamp));
+                Cause::Mismatch { subject, rank: rank(peer), other: group.rank(), difference }
+                    .into()
+            }
+        }))
+    }
+}
+
+/// How many buffers for early messages are kept for reuse, and how large they may be.
+const SPARES: (usize, usize) = (8, 1 << 20);
+
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    pub(super) requests: Slab<Request>,
+    /// Unmatched receives from anyone, oldest first.
+    pub(super) any: VecDeque<usize>,
+    /// The groups that are open here, each with the peers that have closed it.
+    pub(super) groups: HashMap<u64, HashSet<usize>>,
+    /// The times of posted requests that have ended since this was last emptied.
+    pub(super) ended: Vec<u64>,
+    /// Whether anything has happened that a sleeping thread should look at.
+    pub(super) changed: bool,
+    clock: u64,
+    spares: Vec<Vec<u8>>,
+}
+
+impl Ledger {
+    pub(super) fn tick(&mut self) -> u64 {
+        self.clock += 1;
+        self.clock
+    }
+
+    pub(super) fn order(&self, id: usize) -> &Order<'static> {
+        &self.requests[id].order
+    }
+
+    /// Ends a request that no queue refers to any more.
+    pub(super) fn end(&mut self, id: usize, outcome: Outcome) {
+        let request = &mut self.requests[id];
+        request.outcome = Some(outcome);
+        self.ended.extend(request.is_posted.then_some(request.time));
+        self.changed = true;
+    }
+
+    /// A buffer of at least `len` bytes.
+    pub(super) fn spare(&mut self, len: usize) -> Vec<u8> {
+        let fitting = self
+            .spares
+            .iter()
+            .enumerate()
+            .filter(|(_, spare)| spare.len() >= len)
+            .min_by_key(|(_, spare)| spare.len());
+        // A much larger one would hold more memory than the message was given credit for.
+        match fitting.filter(|(_, spare)| spare.len() <= 2 * len + 64) {
+            Some((index, _)) => self.spares.remove(index),
+            None => vec![0; len],
+        }
+    }
+
+    pub(super) fn recycle(&mut self, buffer: Vec<u8>) {
+        if (1..=SPARES.1).contains(&buffer.len()) {
+            if self.spares.len() == SPARES.0 {
+                self.spares.remove(0);
+            }
+            self.spares.push(buffer);
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Starting the backend: what each rank publishes, and what all make of it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use c10d_control::node::Node;
+use c10d_core::backend::Backend;
+use c10d_core::process::Private;
+use c10d_core::state::GroupState;
+use c10d_core::topology::Place;
+use c10d_core::{Error, Result, Topology};
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+
+pub use crate::algorithms::Choices;
+use crate::algorithms::Sizes;
+use crate::backend::CpuBackend;
+use crate::net::{self, Endpoint};
+use crate::shm;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    /// Shared memory where it works, and TCP elsewhere.
+    Auto,
+    Shm,
+    Tcp,
+}
+
+/// What a rank tells the others about its backend.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Card {
+    transport: Transport,
+    choices: Choices,
+    /// Where it listens for neighbours, if it does.
+    shm_address: Option<String>,
+    /// The CPUs that it may run on, as runs from a first to a last.
+    cpus: Vec<(u16, u16)>,
+}
+
+/// A rank's backend before the ranks have met.
+#[derive(Debug)]
+pub struct Setup {
+    card: Card,
+    listener: Option<shm::Listener>,
+}
+
+impl Setup {
+    pub fn new(transport: Transport, choices: Choices, world_size: usize) -> Result<Self> {
+        if transport == Transport::Shm && !shm::AVAILABLE {
+            return Err(Error::unavailable(
+                "C10D_TRANSPORT is shm, but this build has no shared memory; enable the cargo feature `shm` of c10d",
+            ));
+        }
+        let listener = match (transport != Transport::Tcp && world_size > 1)
+            .then(shm::Listener::bind)
+            .transpose()
+        {
+            Err(error) if transport == Transport::Shm => {
+                return Err(Error::io("C10D_TRANSPORT is shm, but this rank cannot listen", error));
+            }
+            outcome => outcome.unwrap_or(None),
+        };
+        let card = Card {
+            transport,
+            choices,
+            shm_address: listener.as_ref().map(shm::Listener::address),
+            cpus: allowed_cpus(),
+        };
+        Ok(Self { card, listener })
+    }
+
+    pub fn card(&self) -> Card {
+        self.card.clone()
+    }
+
+    /// Starts taking calls, waits for at most `limit` for the control plane's links, and gives the
+    /// backend of the job's first group. A job of one has no `listener`.
+    pub fn finish(
+        self,
+        node: &Arc<Node>,
+        listener: Option<Private<TcpListener>>,
+        directory: Directory,
+        world: Arc<GroupState>,
+        limit: Duration,
+    ) -> Result<Box<dyn Backend>> {
+        let endpoint = Endpoint::new(node.clone(), directory)?;
+        if let Some(listener) = self.listener {
+            shm::serve(&endpoint, listener);
+        }
+        if let Some(listener) = listener {
+            let callee = endpoint.clone();
+            node.open(listener, move |stream, rank| net::answer_tcp(&callee, stream, rank), limit)?;
+        }
+        Ok(CpuBackend::boxed(endpoint, world))
+    }
+}
+
+fn allowed_cpus() -> Vec<(u16, u16)> {
+    let Ok(set) = sched_getaffinity(Pid::from_raw(0)) else { return Vec::new() };
+    let cpus: Vec<u16> = (0..CpuSet::count())
+        .filter(|&cpu| set.is_set(cpu) == Ok(true))
+        .map(|cpu| cpu as u16)
+        .collect();
+    cpus.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect()
+}
+
+/// What a rank concludes from all ranks' cards.
+#[derive(Debug)]
+pub struct Directory {
+    pub(crate) transport: Transport,
+    pub(crate) choices: Choices,
+    /// Whether the ranks on this machine outnumber the CPUs that they have between them.
+    pub(crate) crowded: bool,
+    pub(crate) stack_size: usize,
+    /// Ranks with the same domain should be able to share memory. Each has its listener's address.
+    domains: Vec<Option<(usize, String)>>,
+}
+
+impl Directory {
+    pub fn new(
+        rank: usize,
+        places: &[Place],
+        topology: &Topology,
+        cards: Vec<Card>,
+        stack_size: usize,
+    ) -> Result<Self> {
+        if let Some(odd) = cards.iter().position(|card| card.choices != cards[0].choices) {
+            let (theirs, usual) = (&cards[odd].choices, &cards[0].choices);
+            return Err(Error::config(format!(
+                "init: rank {odd} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
+            )));
+        }
+        let on_machine = |other: &usize| {
+            (&places[*other].boot_id, &places[*other].host_name)
+                == (&places[rank].boot_id, &places[rank].host_name)
+        };
+        let cpus = |rank: usize| cards[rank].cpus.iter().flat_map(|&(first, last)| first..=last);
+        let shared: BTreeSet<u16> = (0..cards.len()).filter(on_machine).flat_map(cpus).collect();
+        // A container's quota shows as less parallelism than this rank's own CPUs allow.
+        let quota = thread::available_parallelism()
+            .map(usize::from)
+            .ok()
+            .filter(|&quota| quota < cpus(rank).count());
+        let crowded = (0..cards.len()).filter(on_machine).count() > quota.unwrap_or(shared.len());
+
+        // Abstract sockets belong to a network namespace. Without a boot id nothing is assumed.
+        let mut numbers = HashMap::new();
+        let mut domain = |rank: usize| {
+            let (address, place) = (cards[rank].shm_address.clone()?, &places[rank]);
+            let key = (topology.ranks()[rank].host, place.boot_id.as_ref()?, place.network?);
+            Some((*numbers.entry(key).or_insert(rank), address))
+        };
+        let domains = (0..cards.len()).map(&mut domain).collect();
+        let directory = Self {
+            transport: cards[rank].transport,
+            choices: cards[rank].choices.clone(),
+            crowded,
+            stack_size,
+            domains,
+        };
+
+        if let Some(strict) = cards.iter().position(|card| card.transport == Transport::Shm)
+            && let Some(far) = (0..cards.len())
+                .find(|&other| other != strict && !directory.are_neighbours(strict, other))
+        {
+            return Err(Error::config(format!(
+                "init: C10D_TRANSPORT is shm on rank {strict}, but it cannot share memory with rank {far}; use auto"
+            )));
+        }
+        Ok(directory)
+    }
+
+    pub(crate) fn domain(&self, rank: usize) -> Option<usize> {
+        self.domains[rank].as_ref().map(|&(domain, _)| domain)
+    }
+
+    pub(crate) fn are_neighbours(&self, a: usize, b: usize) -> bool {
+        self.domain(a).is_some() && self.domain(a) == self.domain(b)
+    }
+
+    #[cfg(feature = "shm")]
+    pub(crate) fn shm_address(&self, rank: usize) -> &str {
+        self.domains[rank].as_ref().map_or("", |(_, address)| address)
+    }
+}
+
+/// The buffer sizes at which a group of `ranks` changes algorithm or starts another chunk.
+pub fn edges(ranks: usize) -> Vec<usize> {
+    let (sizes, capacity) = (Sizes::for_group(ranks), shm::capacity(ranks));
+    let per_rank = [
+        capacity / ranks / 64 * 64,
+        capacity,
+        sizes.piece(ranks),
+        sizes.segment,
+        net::frame::CHUNK,
+    ]
+    .map(|len| len * ranks);
+    let whole = [16 << 10, 64 << 10, capacity, sizes.segment, net::frame::CHUNK, sizes.window];
+    Choices::thresholds(ranks)
+        .chain(per_rank)
+        .chain(whole)
+        .filter(|&edge| edge > 0)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect()
+}
+
+/// Feeds arbitrary bytes to a link's receiving side, for fuzzing.
+pub fn parse_frames(bytes: &[u8]) {
+    net::feed(bytes);
+}

@@ -1,0 +1,137 @@
+//! Calls between the ranks of a host, for a link or for a group's segment.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use c10d_control::handshake::{Failure, Purpose};
+use c10d_core::process::Private;
+use shm_transport::raw::{Connection, Segment, check_user, connect};
+use socket2::SockRef;
+use tokio::io::Interest;
+use tokio::net::{UnixListener, UnixStream};
+
+use super::Listener;
+use crate::net::{Endpoint, Link, Verdict};
+
+impl Link for Private<Connection> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Connection::read(self, buffer)
+    }
+
+    fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        Connection::write(self, slices)
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.as_fd())
+    }
+
+    fn doze(&mut self, for_room: bool) -> bool {
+        Connection::doze(self, for_room)
+    }
+
+    fn rise(&mut self) {
+        Connection::rise(self);
+    }
+
+    fn acknowledge(&mut self) {
+        Connection::acknowledge(self);
+    }
+}
+
+async fn call(
+    endpoint: &Endpoint,
+    rank: usize,
+    purpose: Purpose,
+) -> Result<Private<UnixStream>, Failure> {
+    let address = endpoint.directory.shm_address(rank).parse()?;
+    let mut stream = Private::new(UnixStream::from_std(connect(&address)?)?);
+    endpoint.node.credentials.call(&mut *stream, rank, purpose).await?;
+    Ok(stream)
+}
+
+fn join(
+    stream: Private<UnixStream>,
+    rings: Segment,
+    offered: bool,
+) -> io::Result<Private<Connection>> {
+    stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings, offered)))
+}
+
+/// Opens a link, unless the peer's own call stands.
+pub(crate) async fn dial(
+    endpoint: &Endpoint,
+    rank: usize,
+) -> Result<Option<Box<dyn Link>>, Failure> {
+    let mut stream = call(endpoint, rank, Purpose::Data).await?;
+    let rings = Connection::offer(&*stream).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Failure::Transient(error),
+        _ => Failure::Fatal(error),
+    })?;
+    Ok(match Verdict::read(&mut *stream).await? {
+        Verdict::Taken => Some(Box::new(join(stream, rings, true)?)),
+        Verdict::Crossed => None,
+    })
+}
+
+/// Fetches a group's segment from its leader.
+pub(super) async fn fetch(
+    endpoint: &Endpoint,
+    leader: usize,
+    group: u64,
+    len: usize,
+) -> Result<Segment, Failure> {
+    let stream = call(endpoint, leader, Purpose::Segment(group)).await?;
+    Ok(stream.async_io(Interest::READABLE, || Segment::receive(&*stream, len)).await?)
+}
+
+async fn answer(
+    endpoint: Arc<Endpoint>,
+    stream: Private<UnixStream>,
+    rank: usize,
+    purpose: Purpose,
+) -> io::Result<()> {
+    match purpose {
+        Purpose::Data => {
+            let rings =
+                stream.async_io(Interest::READABLE, || Connection::accept(&*stream)).await?;
+            let tell = |link: &Private<Connection>, verdict| {
+                SockRef::from(&**link)
+                    .send_with_flags(&[verdict as u8], nix::libc::MSG_NOSIGNAL)
+                    .map(drop)
+            };
+            endpoint.admit(rank, join(stream, rings, false)?, tell);
+        }
+        Purpose::Segment(group) => {
+            let offer = endpoint.neighbourhood.offers.lock().get(&group).cloned();
+            offer.map_or(Ok(()), |segment| Segment::send(&*stream, &*segment))?;
+        }
+        Purpose::Gossip | Purpose::Query => {}
+    }
+    Ok(())
+}
+
+/// Takes calls on the control thread for as long as it runs.
+pub(crate) fn serve(endpoint: &Arc<Endpoint>, listener: Listener) {
+    let (node, owner) = (endpoint.node.clone(), endpoint.clone());
+    endpoint.node.spawn(async move {
+        // If this fails the listener closes, and callers fall back to TCP.
+        let Ok(listener) = listener.0.try_map(|listener| UnixListener::from_std(listener.into()))
+        else {
+            return;
+        };
+        let next = || async {
+            listener.accept().await.and_then(|(stream, _)| check_user(&stream).map(|()| stream))
+        };
+        let serve = move |stream, rank, purpose| {
+            let endpoint = owner.clone();
+            async move {
+                if let Err(error) = answer(endpoint, stream, rank, purpose).await {
+                    tracing::debug!("cannot share memory with rank {rank}: {error}");
+                }
+            }
+        };
+        node.accept(next, serve).await;
+    });
+}
