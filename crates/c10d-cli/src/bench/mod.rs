@@ -1,0 +1,258 @@
+//! `c10d bench`: the flags, and the loop over sizes.
+
+mod measure;
+mod report;
+mod workload;
+
+use std::env;
+use std::process::ExitCode;
+
+use anyhow::ensure;
+use c10d::{ProcessGroup, ReduceOp, bf16, f16};
+use clap::ValueEnum;
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+use self::report::{Report, Row};
+use self::workload::{Number, Workload};
+use crate::run::{self, OnFailure};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[arg(value_enum)]
+    collective: Collective,
+
+    /// Start this many ranks. Without it, join the job of the launcher that started this process
+    #[arg(short = 'n', long = "nproc-per-node", value_name = "N", value_parser = run::parse_ranks)]
+    ranks: Option<usize>,
+
+    /// The smallest size of the full buffer, such as 8, 64K or 16M
+    #[arg(short = 'b', long, value_name = "SIZE", default_value = "8", value_parser = parse_size)]
+    minbytes: usize,
+
+    /// The largest size
+    #[arg(short = 'e', long, value_name = "SIZE", default_value = "128M", value_parser = parse_size)]
+    maxbytes: usize,
+
+    /// Multiply the size by this from row to row
+    #[arg(short = 'f', long, value_name = "FACTOR", default_value = "2", value_parser = clap::value_parser!(u32).range(2..))]
+    stepfactor: u32,
+
+    /// Add this to the size instead
+    #[arg(short = 'i', long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "stepfactor")]
+    stepbytes: Option<usize>,
+
+    /// Timed calls per batch [default: as many as take about 10 ms]
+    #[arg(long, value_name = "CALLS", value_parser = clap::value_parser!(u32).range(1..))]
+    iters: Option<u32>,
+
+    /// Untimed calls before the first batch of each row
+    #[arg(short = 'w', long, alias = "warmup_iters", value_name = "CALLS", default_value = "2")]
+    warmup_iters: u32,
+
+    #[arg(short = 'd', long, value_enum, default_value = "float")]
+    datatype: Datatype,
+
+    #[arg(short = 'o', long, value_enum, default_value = "sum")]
+    op: Operator,
+
+    /// The root rank [default: each in turn]
+    #[arg(short = 'r', long)]
+    root: Option<usize>,
+
+    /// Print one JSON document instead of the table
+    #[arg(long)]
+    json: bool,
+
+    /// Set for the ranks that `-n` starts.
+    #[arg(long, hide = true)]
+    launched: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Collective {
+    AllReduce,
+    Broadcast,
+    Reduce,
+    AllGather,
+    ReduceScatter,
+    #[value(alias = "alltoall")]
+    AllToAll,
+    Gather,
+    Scatter,
+    /// Every rank sends to the next
+    #[value(alias = "sendrecv")]
+    SendRecv,
+    Barrier,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Datatype {
+    #[value(alias = "i8")]
+    Int8,
+    #[value(alias = "u8")]
+    Uint8,
+    #[value(alias = "i32")]
+    Int32,
+    #[value(alias = "u32")]
+    Uint32,
+    #[value(alias = "i64")]
+    Int64,
+    #[value(alias = "u64")]
+    Uint64,
+    #[value(alias = "f16")]
+    Half,
+    #[value(alias = "bf16")]
+    Bfloat16,
+    #[value(alias = "f32")]
+    Float,
+    #[value(alias = "f64")]
+    Double,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Operator {
+    Sum,
+    Prod,
+    Min,
+    Max,
+    Avg,
+}
+
+impl From<Operator> for ReduceOp {
+    fn from(operator: Operator) -> Self {
+        match operator {
+            Operator::Sum => Self::Sum,
+            Operator::Prod => Self::Product,
+            Operator::Min => Self::Min,
+            Operator::Max => Self::Max,
+            Operator::Avg => Self::Avg,
+        }
+    }
+}
+
+fn name(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+}
+
+/// Bytes, with an optional K, M or G for powers of 1,024.
+fn parse_size(text: &str) -> Result<usize, String> {
+    let text = text.trim().to_ascii_uppercase();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let shift = match unit.trim() {
+        "" | "B" => Some(0),
+        "K" | "KB" | "KIB" => Some(10),
+        "M" | "MB" | "MIB" => Some(20),
+        "G" | "GB" | "GIB" => Some(30),
+        _ => None,
+    };
+    let size =
+        shift.zip(number.parse::<f64>().ok()).map(|(shift, number)| number * f64::from(1 << shift));
+    size.filter(|&size| size <= (1u64 << 40) as f64)
+        .map(|size| size as usize)
+        .ok_or_else(|| "expected a size such as 8, 64K, 1.5M or 1G, up to 1024G".into())
+}
+
+pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
+    ensure!(args.minbytes <= args.maxbytes, "the smallest size (-b) is above the largest (-e)");
+    ensure!(args.stepbytes != Some(0), "the step (-i) must not be 0");
+    if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
+        let command = [env::current_exe()?.into_os_string()]
+            .into_iter()
+            .chain(env::args_os().skip(1))
+            .chain(["--launched".into()]);
+        return run::main(&run::Args {
+            nproc_per_node: ranks,
+            on_failure: OnFailure::Stop,
+            command: command.collect(),
+        });
+    }
+    let pg = c10d::init()?;
+    ensure!(
+        args.root.is_none_or(|root| root < pg.world_size()),
+        "the root (-r) must be less than {}",
+        pg.world_size()
+    );
+    if args.launched {
+        pin(&pg)?;
+    }
+    let wrong = match args.datatype {
+        Datatype::Int8 => sweep::<i8>(&pg, args),
+        Datatype::Uint8 => sweep::<u8>(&pg, args),
+        Datatype::Int32 => sweep::<i32>(&pg, args),
+        Datatype::Uint32 => sweep::<u32>(&pg, args),
+        Datatype::Int64 => sweep::<i64>(&pg, args),
+        Datatype::Uint64 => sweep::<u64>(&pg, args),
+        Datatype::Half => sweep::<f16>(&pg, args),
+        Datatype::Bfloat16 => sweep::<bf16>(&pg, args),
+        Datatype::Float => sweep::<f32>(&pg, args),
+        Datatype::Double => sweep::<f64>(&pg, args),
+    }?;
+    pg.close()?;
+    ensure!(wrong == 0, "{wrong} elements were wrong");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Gives each rank a CPU of its own if there are enough, as `mpirun` does.
+fn pin(pg: &ProcessGroup) -> nix::Result<()> {
+    let (this_thread, mut own) = (Pid::from_raw(0), CpuSet::new());
+    let allowed = sched_getaffinity(this_thread)?;
+    let cpus: Vec<usize> =
+        (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
+    if cpus.len() < pg.world_size() {
+        return Ok(());
+    }
+    own.set(cpus[pg.rank()])?;
+    sched_setaffinity(this_thread, &own)
+}
+
+/// Measures every size, and returns the number of wrong elements.
+fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
+    let next = |&size: &usize| {
+        args.stepbytes
+            .map_or_else(
+                || size.checked_mul(args.stepfactor as usize),
+                |step| size.checked_add(step),
+            )
+            .map(|next| next.max(size + 1))
+    };
+    let sizes =
+        std::iter::successors(Some(args.minbytes), next).take_while(|&size| size <= args.maxbytes);
+    let mut report = Report::begin(pg, args)?;
+    for size in sizes.take(if args.collective == Collective::Barrier { 1 } else { usize::MAX }) {
+        let mut workload = Workload::<T>::new(pg, args, size)?;
+        let mut time = |in_place| {
+            workload
+                .has_form(in_place)
+                .then(|| measure::timing(pg, &mut workload, in_place, args))
+                .transpose()
+        };
+        let (out_of_place, in_place) = (time(false)?, time(true)?);
+        report.add(Row {
+            size: workload.bytes(),
+            count: workload.block(),
+            out_of_place,
+            in_place,
+        })?;
+    }
+    Ok(report.end()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes() {
+        for (text, size) in
+            [("8", 8), ("64K", 65_536), (" 64 kib", 65_536), ("1.5M", 3 << 19), ("2GB", 2 << 30)]
+        {
+            assert_eq!(parse_size(text), Ok(size));
+        }
+        for wrong in ["", "K", "-1", "8X", "1,024", "99999G"] {
+            assert!(parse_size(wrong).is_err(), "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Lining up the ranks of a job. All ranks here are ranks of the job, not of a sub-group.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use c10d_core::record::{CallRecord, CallState, GroupRecord, Record};
+
+use super::Job;
+
+/// Writes `rank 2`, or `ranks 0-2, 5`.
+fn ranks(ranks: &[usize]) -> String {
+    let run = |run: &[usize]| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+    };
+    let runs: Vec<String> = ranks.chunk_by(|a, b| a + 1 == *b).map(run).collect();
+    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, runs.join(", "))
+}
+
+/// Everything about a call that the ranks must agree on.
+fn describe(call: &CallRecord) -> String {
+    let mut arguments = vec![format!("{} x {}", call.count, call.dtype)];
+    arguments.extend(call.reduce_op.clone());
+    arguments.extend(call.root.map(|root| format!("root {root}")));
+    arguments.extend(call.counts_digest.as_ref().map(|digest| format!("counts {digest}")));
+    arguments.extend(call.peer.map(|peer| format!("peer {peer}")));
+    arguments.extend(call.tag.map(|tag| format!("tag {tag}")));
+    if call.op == "barrier" {
+        call.op.clone()
+    } else {
+        format!("{}({})", call.op, arguments.join(", "))
+    }
+}
+
+fn context(call: &CallRecord) -> String {
+    call.labels.iter().map(|(key, value)| format!(" {key}={value}")).collect()
+}
+
+/// Lines that each cover the ranks with the same text, the fewest ranks first.
+fn tally(texts: impl Iterator<Item = (usize, String)>) -> Vec<String> {
+    let mut by_text = BTreeMap::<String, Vec<usize>>::new();
+    texts.for_each(|(rank, text)| by_text.entry(text).or_default().push(rank));
+    let mut lines: Vec<_> = by_text.into_iter().collect();
+    lines.sort_by(|(_, a), (_, b)| (a.len(), a).cmp(&(b.len(), b)));
+    lines.iter().map(|(text, who)| format!("    {}: {text}", ranks(who))).collect()
+}
+
+pub(super) fn report(job: &Job) -> Vec<String> {
+    let Some(first) = job.values().next() else { return Vec::new() };
+    let mut lines = vec![format!(
+        "job {}: records from {} of {} ranks",
+        first.job,
+        job.len(),
+        first.world_size
+    )];
+    let absent: Vec<usize> = (0..first.world_size).filter(|rank| !job.contains_key(rank)).collect();
+    if !absent.is_empty() {
+        lines.push(format!(
+            "  no record from {}: dead, stopped, or its file is on another host",
+            ranks(&absent)
+        ));
+    }
+    let groups: BTreeMap<_, _> = job
+        .values()
+        .flat_map(|record| &record.groups)
+        .map(|group| ((group.name != "world", &group.name), group))
+        .collect();
+    for group in groups.into_values() {
+        lines.extend(report_group(job, group));
+    }
+    lines
+}
+
+fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
+    let records: BTreeMap<usize, &Record> =
+        group.members.iter().filter_map(|rank| Some((*rank, job.get(rank)?))).collect();
+    let calls = |rank: usize| records[&rank].calls.iter().filter(|call| call.group == group.name);
+    let mut by_seq = BTreeMap::<u64, BTreeMap<usize, &CallRecord>>::new();
+    for &rank in records.keys() {
+        for (seq, call) in calls(rank).filter_map(|call| Some((call.seq?, call))) {
+            by_seq.entry(seq).or_default().insert(rank, call);
+        }
+    }
+
+    let mut lines = vec![format!("group {} ({})", group.name, ranks(&group.members))];
+    let failures =
+        records.values().flat_map(|record| &record.groups).filter(|known| known.name == group.name);
+    lines.extend(
+        failures
+            .filter_map(|known| known.failure.as_ref())
+            .collect::<BTreeSet<_>>()
+            .iter()
+            .map(|failure| format!("  failed: {failure}")),
+    );
+
+    let differs = |made: &BTreeMap<usize, &CallRecord>| {
+        made.values().map(|call| describe(call)).collect::<BTreeSet<_>>().len() > 1
+    };
+    match (by_seq.iter().find(|(_, made)| differs(made)), by_seq.keys().next_back()) {
+        (Some((seq, made)), _) => {
+            lines.push(format!("  diverged at call {seq}:"));
+            lines.extend(tally(
+                made.iter().map(|(&rank, call)| (rank, describe(call) + &context(call))),
+            ));
+        }
+        (None, Some(last)) => lines.push(format!("  the recorded calls agree, up to call {last}")),
+        (None, None) => {}
+    }
+
+    let last_call = |rank: usize| calls(rank).rfind(|call| call.seq.is_some());
+    let unfinished = by_seq
+        .iter()
+        .find(|(_, made)| made.values().any(|call| call.state != CallState::Completed));
+    if let Some((&seq, _)) = unfinished {
+        let missing: Vec<usize> = records
+            .keys()
+            .copied()
+            .filter(|&rank| last_call(rank).and_then(|call| call.seq) < Some(seq))
+            .collect();
+        lines.extend(
+            (!missing.is_empty())
+                .then(|| format!("  missing from call {seq}: {}", ranks(&missing))),
+        );
+    }
+    let state = |call: &CallRecord| match call.state {
+        CallState::Completed => "completed",
+        _ => "did not complete",
+    };
+    let standing = |call: &CallRecord| {
+        format!(
+            "{} call {}, {}{}",
+            state(call),
+            call.seq.unwrap_or(0),
+            describe(call),
+            context(call)
+        )
+    };
+    lines.push("  last collective:".into());
+    lines.extend(tally(
+        records
+            .keys()
+            .map(|&rank| (rank, last_call(rank).map_or("none on record".into(), standing))),
+    ));
+
+    let pending = |rank: usize| {
+        calls(rank)
+            .filter(|call| call.seq.is_none() && call.state != CallState::Completed)
+            .map(move |call| (rank, describe(call) + &context(call)))
+    };
+    let pending = tally(records.keys().flat_map(|&rank| pending(rank).collect::<BTreeSet<_>>()));
+    lines.extend((!pending.is_empty()).then(|| "  unfinished messages:".into()));
+    lines.extend(pending);
+    lines
+}

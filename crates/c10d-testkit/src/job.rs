@@ -1,0 +1,272 @@
+//! Running a test body on several processes.
+//!
+//! The test binary starts itself once per rank, asking for the current test. In those processes
+//! the test runs again up to the same job, which there calls the body and exits. So the code before
+//! a job must be repeatable, and what looks at its outcome belongs in the `check` closure.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::process::{self, Child, Command, ExitStatus, Stdio};
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+use std::{env, fmt, io, thread};
+
+use tempfile::TempDir;
+
+use crate::network::Network;
+use crate::rank::{self, Rank};
+
+/// Environment variables with their values.
+pub type Variables = Vec<(String, String)>;
+
+type Launcher = fn() -> (Box<dyn Any>, Variables);
+
+/// Tells a process its job's number in the test, its rank, and the job's directory.
+const ASSIGNMENT: &str = "TESTKIT_ASSIGNMENT";
+
+/// Some processes that run one test body. Each gets `RANK` and `WORLD_SIZE`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Job {
+    size: usize,
+    deadline: Duration,
+    kill_after: Option<Duration>,
+    variables: Vec<(Option<usize>, String, String)>,
+    wrappers: Vec<(usize, Vec<String>)>,
+    expendable: Vec<usize>,
+    hosts: Option<Vec<usize>>,
+    launcher: Option<Launcher>,
+}
+
+impl Job {
+    /// A job of `size` ranks, which are killed after three minutes.
+    pub fn new(size: usize) -> Self {
+        let (variables, wrappers, expendable) = Default::default();
+        Self {
+            size,
+            deadline: Duration::from_secs(180),
+            kill_after: None,
+            variables,
+            wrappers,
+            expendable,
+            hosts: None,
+            launcher: None,
+        }
+    }
+
+    /// Sets a variable for all ranks.
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.variables.push((None, name.into(), value.to_string()));
+        self
+    }
+
+    /// Sets a variable for one rank.
+    pub fn rank_env(mut self, rank: usize, name: &str, value: impl ToString) -> Self {
+        self.variables.push((Some(rank), name.into(), value.to_string()));
+        self
+    }
+
+    /// Starts a rank through a command such as `taskset -c 0`.
+    pub fn wrap(mut self, rank: usize, command: &[&str]) -> Self {
+        self.wrappers.push((rank, command.iter().map(|&word| word.into()).collect()));
+        self
+    }
+
+    /// When to kill all ranks and fail.
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// Kills all ranks after this time, as part of the test.
+    pub fn kill_after(self, time: Duration) -> Self {
+        Self { kill_after: Some(time), expendable: (0..self.size).collect(), ..self }
+    }
+
+    /// Lets a rank end in any way. If it outlasts the others, it is killed.
+    pub fn expendable(mut self, rank: usize) -> Self {
+        self.expendable.push(rank);
+        self
+    }
+
+    /// Puts rank `r` into the network namespace of host `hosts[r]`. The namespaces are joined by a
+    /// bridge, and host `h` has the interface `eth0` with the address [`Job::address`]`(h)`.
+    pub fn on_hosts(self, hosts: &[usize]) -> Self {
+        assert_eq!(hosts.len(), self.size);
+        Self { hosts: Some(hosts.into()), ..self }
+    }
+
+    /// The address of a host of [`on_hosts`](Self::on_hosts). It means nothing outside the job.
+    pub fn address(host: usize) -> String {
+        format!("10.77.0.{}", host + 1)
+    }
+
+    /// Has the test's own process play the launcher: what `start` returns first is kept while the
+    /// job runs, and the variables go to all ranks.
+    pub fn launcher(self, start: Launcher) -> Self {
+        Self { launcher: Some(start), ..self }
+    }
+
+    /// Runs `body` on every rank, and panics with all output unless each succeeds in time.
+    pub fn run(&self, body: impl FnOnce(Rank)) {
+        self.run_and_check(body, |_| {});
+    }
+
+    /// Like [`run`](Self::run), and then hands the outcome to `check` in the test's own process.
+    pub fn run_and_check(&self, body: impl FnOnce(Rank), check: impl FnOnce(&Outcome)) {
+        thread_local!(static JOBS: Cell<usize> = const { Cell::new(0) });
+        let number = JOBS.replace(JOBS.get() + 1);
+        let Ok(assignment) = env::var(ASSIGNMENT) else {
+            return match self.hosts.as_deref().map(Network::new).transpose() {
+                Ok(network) => check(&self.supervise(number, network.as_ref()).unwrap()),
+                Err(error) => crate::skip(&format!(
+                    "it needs network namespaces, with ip, unshare and nsenter: {error}"
+                )),
+            };
+        };
+        let [job, rank, directory] = assignment.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+            panic!("{ASSIGNMENT} is damaged")
+        };
+        if job == number.to_string() {
+            // Our input ends when the test's process does, however that happens.
+            thread::spawn(|| {
+                process::exit(io::copy(&mut io::stdin(), &mut io::sink()).map_or(2, |_| 3))
+            });
+            let rank =
+                Rank { rank: rank.parse().unwrap(), size: self.size, directory: directory.into() };
+            rank.post(&format!("started-{}", rank.rank), process::id());
+            body(rank);
+            process::exit(0);
+        }
+    }
+
+    fn start(
+        &self,
+        number: usize,
+        rank: usize,
+        network: Option<&Network>,
+        outcome: &Outcome,
+        common: &Variables,
+    ) -> io::Result<Child> {
+        let test = thread::current().name().expect("the test runner names its threads").to_owned();
+        let mut words = network
+            .zip(self.hosts.as_ref())
+            .map(|(network, hosts)| network.enter(hosts[rank]))
+            .unwrap_or_default();
+        words.extend(
+            self.wrappers
+                .iter()
+                .filter(|(wrapped, _)| *wrapped == rank)
+                .flat_map(|(_, words)| words.clone()),
+        );
+        words.push(env::current_exe()?.display().to_string());
+
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).args([
+            &test,
+            "--exact",
+            "--include-ignored",
+            "--nocapture",
+            "--quiet",
+        ]);
+        let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        for name in inherited.filter(|name| {
+            ["C10D_", "TORCH", "GLOO_", "MASTER_", "LOCAL_"]
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+        }) {
+            command.env_remove(name);
+        }
+        command
+            .env(ASSIGNMENT, format!("{number} {rank} {}", outcome.directory().display()))
+            .env("RUST_BACKTRACE", "0");
+        command
+            .env("RANK", rank.to_string())
+            .env("WORLD_SIZE", self.size.to_string())
+            .envs(common.iter().cloned());
+        command.envs(
+            self.variables
+                .iter()
+                .filter(|(only, ..)| only.is_none_or(|only| only == rank))
+                .map(|(_, name, value)| (name, value)),
+        );
+        let output = File::create(outcome.directory().join(format!("output-{rank}")))?;
+        command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output).spawn()
+    }
+
+    fn supervise(&self, number: usize, network: Option<&Network>) -> io::Result<Outcome> {
+        let mut outcome = Outcome { directory: TempDir::new()?, statuses: vec![None; self.size] };
+        let (_launcher, common) =
+            self.launcher.map_or_else(|| (Box::new(()) as _, Vec::new()), |start| start());
+        let mut children = (0..self.size)
+            .map(|rank| self.start(number, rank, network, &outcome, &common))
+            .collect::<io::Result<Vec<_>>>()?;
+
+        let required = || (0..self.size).filter(|rank| !self.expendable.contains(rank));
+        let (started, mut limit) = (Instant::now(), self.kill_after.unwrap_or(self.deadline));
+        while started.elapsed() < limit
+            && (self.kill_after.is_some()
+                || required().any(|rank| outcome.statuses[rank].is_none()))
+        {
+            thread::sleep(Duration::from_millis(2));
+            for (status, child) in outcome.statuses.iter_mut().zip(&mut children) {
+                *status = child.try_wait()?;
+            }
+            // After a failure the others get a moment to say what they saw.
+            if required().any(|rank| outcome.statuses[rank].is_some_and(|status| !status.success()))
+            {
+                limit = limit.min(started.elapsed() + Duration::from_secs(3));
+            }
+        }
+        children.iter_mut().try_for_each(Child::kill)?;
+        children.iter_mut().try_for_each(|child| child.wait().map(drop))?;
+
+        let ran = |rank: usize| outcome.posted::<u32>(&format!("started-{rank}")).is_some();
+        let succeeded = |rank: usize| {
+            ran(rank) && outcome.statuses[rank].is_some_and(|status| status.success())
+        };
+        assert!(required().all(succeeded), "a rank failed in {self:?}\n{outcome}");
+        Ok(outcome)
+    }
+}
+
+/// How a job ended. It prints as every rank's status and output.
+#[derive(Debug)]
+pub struct Outcome {
+    directory: TempDir,
+    /// `None` for a rank that had to be killed.
+    statuses: Vec<Option<ExitStatus>>,
+}
+
+impl Outcome {
+    /// The job's [directory](Rank::directory).
+    pub fn directory(&self) -> &std::path::Path {
+        self.directory.path()
+    }
+
+    /// What a rank wrote to its standard output and error.
+    pub fn output(&self, rank: usize) -> String {
+        String::from_utf8_lossy(
+            &fs::read(self.directory().join(format!("output-{rank}"))).unwrap_or_default(),
+        )
+        .into_owned()
+    }
+
+    /// A value that a rank [posted](Rank::post).
+    pub fn posted<T: FromStr>(&self, name: &str) -> Option<T> {
+        rank::read(self.directory(), name)
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.statuses.iter().enumerate().try_for_each(|(rank, status)| {
+            let status = status.map_or("still running, killed".into(), |status| status.to_string());
+            writeln!(
+                f,
+                "--- rank {rank}: {status}\n{}",
+                self.output(rank).replace("running 1 test", "").trim()
+            )
+        })
+    }
+}

@@ -1,0 +1,23 @@
+//! Test support: [`Job`] runs a test body on real processes, and [`conformance`] checks any group
+//! against a scalar model.
+//!
+//! This crate depends on `c10d-core` alone, so it switches no backend on. A test makes its own
+//! group, and hands it in.
+
+pub mod conformance;
+mod job;
+mod network;
+mod rank;
+
+use std::io::Write;
+
+pub use job::{Job, Outcome, Variables};
+pub use rank::Rank;
+
+/// Says that the current test cannot run here, and why. With `CI=true` that is a failure.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "{test} cannot run: {reason}");
+    // Written directly, since the test runner hides what a passing test prints.
+    let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {reason}");
+}

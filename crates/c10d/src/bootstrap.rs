@@ -1,0 +1,222 @@
+//! From settings to a group: reach the store, publish a record, start the control plane and the
+//! backend. After that the job needs the store only to shrink.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use c10d_control::handshake::Credentials;
+use c10d_control::net;
+use c10d_control::node::Node;
+use c10d_core::checked::Checked;
+use c10d_core::process::Private;
+use c10d_core::recorder::Recorder;
+use c10d_core::secret::Secret;
+use c10d_core::state::{GroupState, Identity};
+use c10d_core::topology::Place;
+use c10d_core::{Error, Job, ProcessGroup, Result, Route, Store, Topology};
+use c10d_store::launch::{self, Master};
+use c10d_store::rendezvous::{self, Roster};
+use c10d_store::{PrefixStore, TcpStore, TcpStoreOptions};
+use serde::{Deserialize, Serialize};
+
+use crate::backends::{self, Met};
+use crate::host;
+use crate::settings::{Meeting, Settings};
+
+/// What each rank publishes.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    backend: String,
+    checked: bool,
+    place: Place,
+    /// `None` in a job of one. An unspecified address means "wherever you reach the store".
+    address: Option<SocketAddr>,
+    card: Vec<u8>,
+}
+
+struct Arrival {
+    store: Arc<dyn Store>,
+    listener: Option<Private<TcpListener>>,
+    roster: Roster<Record>,
+}
+
+pub(crate) fn init(settings: &Settings) -> Result<ProcessGroup> {
+    let started = Instant::now();
+    let time_left = || settings.timeout.saturating_sub(started.elapsed());
+    let &Settings { rank, world_size, stack_size, .. } = settings;
+    let driver = backends::driver(settings)?;
+    let interface = settings.socket_ifname.as_deref().map(host::interface_address).transpose()?;
+
+    let Arrival { store, listener, roster: Roster { generation, records } } = loop {
+        let store = match &settings.meeting {
+            Meeting::Given(store) => store.clone(),
+            Meeting::Tcp(master) => reach(master, settings, time_left())?,
+        };
+        match arrive(settings, store, interface, driver.card(), time_left()) {
+            // That was rank 0's store from an earlier `init`, on its way out.
+            Err(Error::Unavailable { .. })
+                if rank != 0
+                    && matches!(settings.meeting, Meeting::Tcp(_))
+                    && !time_left().is_zero() => {}
+            outcome => break outcome?,
+        }
+    };
+    check_agreement(&records)?;
+
+    let store_host = store.route().map_or(Ipv4Addr::LOCALHOST.into(), |route| route.remote);
+    let complete = |address: SocketAddr| {
+        if address.ip().is_unspecified() {
+            SocketAddr::new(store_host, address.port())
+        } else {
+            address
+        }
+    };
+    let addresses: Vec<SocketAddr> =
+        records.iter().filter_map(|record| record.address).map(complete).collect();
+    let (places, cards): (Vec<Place>, _) =
+        records.into_iter().map(|record| (record.place, record.card)).unzip();
+    let topology = Topology::new(&places);
+
+    let credentials =
+        Credentials { job: generation, rank, world_size, secret: Secret::new(&settings.secret.0) };
+    let node = Node::start(credentials, addresses, stack_size)?;
+    let job = Job {
+        control: node.clone(),
+        store: Arc::new(PrefixStore::new(rendezvous::prefix(generation), store.clone())),
+        recorder: Arc::new(Recorder::new(
+            generation,
+            rank,
+            world_size,
+            places[rank].host_name.clone(),
+            settings.trace_dir.clone(),
+        )),
+        object_limit: settings.object_limit,
+        stack_size,
+    };
+    let world = GroupState::new(
+        Identity { id: 0, name: "world".into(), rank, members: (0..world_size).collect() },
+        node.clone(),
+    );
+    let met = Met {
+        settings,
+        node: &node,
+        listener,
+        world: world.clone(),
+        places: &places,
+        topology: &topology,
+        cards,
+        time_left: time_left(),
+    };
+    let backend = driver.start(met)?;
+    let backend = if settings.checked { Checked::wrap(backend, world.clone()) } else { backend };
+
+    // A rank that arrived at the last moment still gets time to connect.
+    let group = ProcessGroup::start(
+        job,
+        world,
+        backend,
+        topology,
+        time_left().max(settings.timeout.min(Duration::from_secs(1))),
+    )?;
+    if rank == 0
+        && let Err(error) = rendezvous::tidy(&*store, generation)
+    {
+        tracing::debug!("cannot remove the keys of this init from the store: {error}");
+    }
+    Ok(group.with_timeout(settings.timeout))
+}
+
+/// Connects to the TCP store, after starting it if that falls to this rank.
+fn reach(master: &Master, settings: &Settings, time_left: Duration) -> Result<Arc<dyn Store>> {
+    let options = TcpStoreOptions::default()
+        .timeout(time_left)
+        .secret(&settings.secret.0)
+        .stack_size(settings.stack_size);
+    let rank_zero_serves = !launch::launcher_has_store()?;
+    let server = (rank_zero_serves && settings.rank == 0)
+        .then(|| master.serve(settings.one_host, &options))
+        .transpose()?;
+    match TcpStore::connect(master.address(settings.one_host && rank_zero_serves), &options) {
+        Ok(store) => Ok(Arc::new(store.hosting(server))),
+        Err(error @ Error::Unavailable { .. }) if rank_zero_serves && settings.rank != 0 => {
+            Err(Error::timeout(
+                vec![0],
+                format!(
+                    "init timed out waiting for rank 0, which serves the store: {error}; check MASTER_ADDR and MASTER_PORT"
+                ),
+            ))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn arrive(
+    settings: &Settings,
+    store: Arc<dyn Store>,
+    interface: Option<IpAddr>,
+    card: Vec<u8>,
+    time_left: Duration,
+) -> Result<Arrival> {
+    let bind = || {
+        let ip = listening_address(settings, store.route(), interface);
+        let listener = net::listen(ip).or_else(|error| {
+            if ip.is_unspecified() { net::listen(Ipv4Addr::UNSPECIFIED.into()) } else { Err(error) }
+        });
+        listener
+            .and_then(|listener| Ok((listener.local_addr()?, listener)))
+            .map_err(|error| Error::io(format!("init: cannot listen on {ip}"), error))
+    };
+    let (address, listener) = (settings.world_size > 1).then(bind).transpose()?.unzip();
+    let place = host::place(settings.host_id.clone());
+    let record = Record {
+        backend: settings.backend.clone(),
+        checked: settings.checked,
+        place,
+        address,
+        card,
+    };
+    let roster = rendezvous::meet(&*store, settings.rank, settings.world_size, &record, time_left)?;
+    Ok(Arrival { store, listener, roster })
+}
+
+fn listening_address(
+    settings: &Settings,
+    route: Option<Route>,
+    interface: Option<IpAddr>,
+) -> IpAddr {
+    let store_has_a_name =
+        matches!(&settings.meeting, Meeting::Tcp(master) if !master.is_loopback());
+    match (interface, route.map(|route| route.local)) {
+        (_, Some(local)) if settings.one_host && local.is_loopback() => local,
+        _ if settings.one_host => Ipv4Addr::LOCALHOST.into(),
+        (Some(interface), _) => interface,
+        // The store's host resolves its own name to loopback, as Debian's do. Others know better.
+        (None, Some(local)) if local.is_loopback() && store_has_a_name => {
+            Ipv6Addr::UNSPECIFIED.into()
+        }
+        (None, local) => local.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+    }
+}
+
+fn check_agreement(records: &[Record]) -> Result<()> {
+    let describe = |record: &Record| {
+        format!(
+            "C10D_BACKEND={} C10D_DEBUG={}",
+            record.backend,
+            if record.checked { "detail" } else { "off" }
+        )
+    };
+    for (rank, record) in records.iter().enumerate() {
+        if (&record.backend, record.checked) != (&records[0].backend, records[0].checked) {
+            let (theirs, usual) = (describe(record), describe(&records[0]));
+            return Err(Error::config(format!(
+                "init: rank {rank} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
+            )));
+        }
+        if record.address.is_none() && records.len() > 1 {
+            return Err(Error::config(format!("init: the record of rank {rank} is damaged")));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! Describing a group in code.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use c10d_core::{ProcessGroup, Result, Store};
+
+use crate::bootstrap;
+use crate::settings::{Hidden, Settings};
+
+/// How the CPU backend moves bytes between ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory where it works, and TCP elsewhere.
+    Auto,
+    /// Shared memory, and an error where it does not work.
+    Shm,
+    /// TCP, also within a host.
+    Tcp,
+}
+
+/// The settings of a group. Each wins over the environment variable named beside it.
+///
+/// There is no global group: a process may hold many, and its threads may be the ranks of one.
+///
+/// ```
+/// # #[cfg(feature = "gloo")] {
+/// use c10d::{ReduceOp, store::MemoryStore};
+///
+/// let store = MemoryStore::new();
+/// std::thread::scope(|scope| {
+///     for rank in 0..3 {
+///         let builder = c10d::builder().store(store.clone()).rank(rank).world_size(3);
+///         scope.spawn(move || {
+///             let mut sum = [rank as u64];
+///             builder.init().unwrap().all_reduce(&mut sum, ReduceOp::Sum).unwrap();
+///             assert_eq!(sum, [3]);
+///         });
+///     }
+/// });
+/// # }
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) backend: Option<String>,
+    pub(crate) init_method: Option<String>,
+    pub(crate) store: Option<Arc<dyn Store>>,
+    pub(crate) rank: Option<usize>,
+    pub(crate) world_size: Option<usize>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) transport: Option<Transport>,
+    pub(crate) socket_ifname: Option<String>,
+    pub(crate) host_id: Option<String>,
+    pub(crate) algorithm: Option<String>,
+    pub(crate) reproducible: Option<bool>,
+    pub(crate) checked: Option<bool>,
+    pub(crate) trace_dir: Option<PathBuf>,
+    pub(crate) secret: Option<Hidden>,
+    pub(crate) object_limit: Option<usize>,
+    pub(crate) stack_size: Option<usize>,
+}
+
+impl Builder {
+    /// The backend's name (`C10D_BACKEND`). The default is `gloo`, the CPU backend.
+    pub fn backend(self, name: impl Into<String>) -> Self {
+        Self { backend: Some(name.into()), ..self }
+    }
+
+    /// Where the TCP store is: `tcp://host:port`, or the default `env://` for `MASTER_ADDR` and
+    /// `MASTER_PORT`. Rank 0 serves it unless the launcher does.
+    pub fn init_method(self, url: impl Into<String>) -> Self {
+        Self { init_method: Some(url.into()), ..self }
+    }
+
+    /// A store to meet through, instead of an init method. Jobs that start at the same time need
+    /// separate stores, or separate [prefixes](crate::store::PrefixStore).
+    pub fn store(self, store: impl Store + 'static) -> Self {
+        Self { store: Some(Arc::new(store)), ..self }
+    }
+
+    /// This process's rank (`RANK`).
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+
+    /// The number of ranks (`WORLD_SIZE`), at most 65,536.
+    pub fn world_size(self, world_size: usize) -> Self {
+        Self { world_size: Some(world_size), ..self }
+    }
+
+    /// The deadline of `init` and of each call (`C10D_TIMEOUT`). The default is 10 minutes, and
+    /// [`Duration::MAX`] is none.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// How the CPU backend moves bytes (`C10D_TRANSPORT`).
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport: Some(transport), ..self }
+    }
+
+    /// The network interface on which other hosts reach this rank (`C10D_SOCKET_IFNAME`, or
+    /// `GLOO_SOCKET_IFNAME`). The default is the one that leads to the store.
+    pub fn socket_ifname(self, name: impl Into<String>) -> Self {
+        Self { socket_ifname: Some(name.into()), ..self }
+    }
+
+    /// Makes the ranks with this id, and no others, count as one host (`C10D_HOST_ID`).
+    pub fn host_id(self, id: impl Into<String>) -> Self {
+        Self { host_id: Some(id.into()), ..self }
+    }
+
+    /// Forces algorithms by name, as in `all_reduce=ring,broadcast=tree` (`C10D_ALGORITHM`).
+    pub fn algorithm(self, list: impl Into<String>) -> Self {
+        Self { algorithm: Some(list.into()), ..self }
+    }
+
+    /// Makes every reduction equal the fold in rank order, whatever the length, transport or
+    /// layout (`C10D_REPRODUCIBLE`).
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self { reproducible: Some(reproducible), ..self }
+    }
+
+    /// Makes all ranks meet and compare their arguments before each collective
+    /// (`C10D_DEBUG=detail`, or `TORCH_DISTRIBUTED_DEBUG=DETAIL`).
+    pub fn checked(self, checked: bool) -> Self {
+        Self { checked: Some(checked), ..self }
+    }
+
+    /// Where the rank writes its flight record when a group fails (`C10D_TRACE_DIR`).
+    pub fn trace_dir(self, directory: impl Into<PathBuf>) -> Self {
+        Self { trace_dir: Some(directory.into()), ..self }
+    }
+
+    /// A key that every connection must prove it knows (`C10D_SECRET`). Nothing is encrypted.
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        Self { secret: Some(Hidden(secret.as_ref().to_vec())), ..self }
+    }
+
+    /// The largest serialised object that this rank sends or accepts. The default is 1 GiB.
+    pub fn object_limit(self, bytes: usize) -> Self {
+        Self { object_limit: Some(bytes), ..self }
+    }
+
+    /// The stack size of the library's threads, on one of which queued closures run. The default
+    /// is 2 MiB, and the least 256 KiB.
+    pub fn stack_size(self, bytes: usize) -> Self {
+        Self { stack_size: Some(bytes), ..self }
+    }
+
+    /// Meets the other ranks, and returns the group of all of them.
+    ///
+    /// # Errors
+    ///
+    /// [`Config`](crate::Error::Config) for a bad setting, or one on which ranks disagree.
+    /// [`Unavailable`](crate::Error::Unavailable) if the backend is not compiled in or the store
+    /// cannot be reached. [`Timeout`](crate::Error::Timeout), naming the ranks that did not come.
+    pub fn init(self) -> Result<ProcessGroup> {
+        bootstrap::init(&Settings::resolve(self)?)
+    }
+}

@@ -1,0 +1,159 @@
+//! Jobs on each kind of layout, and looking at a process from the inside.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use c10d::store::{TcpStore, TcpStoreOptions, TcpStoreServer};
+use c10d::{Builder, Error, ProcessGroup, Result};
+use c10d_testkit::{Job, Rank, Variables};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+
+/// The guarantees say one second. Tests share their cores, and `cargo xtask soak` has the real times.
+pub(crate) const PROMPTLY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Layout {
+    Shm,
+    Tcp,
+    /// Two hosts with the ranks dealt round-robin, told apart by `C10D_HOST_ID`.
+    Mixed,
+}
+
+/// Without the `shm` feature all three would be the same.
+pub(crate) const LAYOUTS: &[Layout] =
+    if cfg!(feature = "shm") { &[Layout::Shm, Layout::Tcp, Layout::Mixed] } else { &[Layout::Tcp] };
+
+pub(crate) fn serve_store() -> TcpStoreServer {
+    TcpStoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &TcpStoreOptions::default()).unwrap()
+}
+
+fn launcher() -> (Box<dyn Any>, Variables) {
+    let server = serve_store();
+    let variables = [
+        ("MASTER_ADDR", "127.0.0.1".into()),
+        ("MASTER_PORT", server.local_addr().port().to_string()),
+        ("TORCHELASTIC_USE_AGENT_STORE", "True".into()),
+    ];
+    (Box::new(server), variables.map(|(name, value)| (name.to_owned(), value)).into())
+}
+
+/// A job whose launcher serves the store, with every setting at its default.
+pub(crate) fn plain_job(size: usize) -> Job {
+    Job::new(size).launcher(launcher)
+}
+
+pub(crate) fn job(size: usize, layout: Layout) -> Job {
+    match layout {
+        Layout::Shm => plain_job(size).env("C10D_TRANSPORT", "shm"),
+        Layout::Tcp => plain_job(size).env("C10D_TRANSPORT", "tcp"),
+        Layout::Mixed => (0..size)
+            .fold(plain_job(size), |job, rank| job.rank_env(rank, "C10D_HOST_ID", rank % 2)),
+    }
+}
+
+/// A job in network namespaces. Rank 0 serves the store, on a port that is free in its own.
+pub(crate) fn job_on_hosts(hosts: &[usize]) -> Job {
+    Job::new(hosts.len())
+        .on_hosts(hosts)
+        .env("MASTER_ADDR", Job::address(hosts[0]))
+        .env("MASTER_PORT", 29500)
+}
+
+/// Runs `body` with a fresh group on each layout.
+pub(crate) fn on_every_layout(size: usize, body: impl Fn(ProcessGroup, Rank)) {
+    LAYOUTS
+        .iter()
+        .for_each(|&layout| job(size, layout).run(|rank| body(c10d::init().unwrap(), rank)));
+}
+
+/// A builder whose store rank 0 serves, on a port of the kernel's choice.
+pub(crate) fn store_on_rank_zero(rank: &Rank) -> (Builder, Option<TcpStoreServer>) {
+    let server = (rank.rank == 0)
+        .then(serve_store)
+        .inspect(|server| rank.post("store", server.local_addr()));
+    let store =
+        TcpStore::connect(rank.fetch::<std::net::SocketAddr>("store"), &TcpStoreOptions::default())
+            .unwrap();
+    (c10d::builder().store(store), server)
+}
+
+/// The error of a call that must fail, and promptly.
+pub(crate) fn failure<T: Debug>(call: impl FnOnce() -> Result<T>) -> Error {
+    let started = Instant::now();
+    let error = call().unwrap_err();
+    assert!(started.elapsed() < PROMPTLY, "it took {:?} to get: {error}", started.elapsed());
+    error
+}
+
+/// Repeats a call until it fails.
+pub(crate) fn until_failure(mut call: impl FnMut() -> Result<()>) -> Error {
+    std::iter::repeat_with(&mut call).find_map(Result::err).unwrap()
+}
+
+#[track_caller]
+pub(crate) fn assert_lost(error: &Error, culprit: usize) {
+    assert!(matches!(error, Error::PeerLost { rank, .. } if *rank == culprit), "{error}");
+    assert_says(error, &format!("rank {culprit} "));
+}
+
+#[track_caller]
+pub(crate) fn assert_late(error: &Error, culprits: &[usize], how: &str) {
+    assert!(matches!(error, Error::Timeout { ranks, .. } if ranks == culprits), "{error}");
+    assert_says(error, how);
+}
+
+#[track_caller]
+pub(crate) fn assert_says(error: &Error, text: &str) {
+    assert!(error.to_string().contains(text), "expected {text:?} in: {error}");
+}
+
+pub(crate) fn raise(signal: nix::sys::signal::Signal) {
+    nix::sys::signal::kill(nix::unistd::getpid(), signal).unwrap();
+}
+
+pub(crate) fn die() -> ! {
+    raise(nix::sys::signal::Signal::SIGKILL);
+    loop {
+        thread::park();
+    }
+}
+
+pub(crate) fn sleep_ms(millis: u64) {
+    thread::sleep(Duration::from_millis(millis));
+}
+
+/// Waits for something that other threads bring about.
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PROMPTLY, "it never came true that {what}");
+        sleep_ms(5);
+    }
+}
+
+pub(crate) fn entries(directory: &str) -> usize {
+    fs::read_dir(directory).unwrap().count()
+}
+
+/// A line of `/proc/self/status`, such as `VmRSS`, in bytes.
+pub(crate) fn memory(name: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// The CPU time of all threads so far.
+pub(crate) fn cpu_time() -> Duration {
+    let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
+    Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64)
+}
+
+/// How many shared segments are mapped.
+pub(crate) fn segments() -> usize {
+    fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:shm-transport").count()
+}

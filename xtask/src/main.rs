@@ -1,0 +1,48 @@
+//! The project's own commands, run as `cargo xtask <command>`.
+
+mod bench;
+mod ci;
+mod shell;
+mod software;
+
+use std::time::SystemTime;
+
+use clap::Parser;
+
+use crate::shell::{cargo, run};
+
+#[derive(Parser)]
+enum Task {
+    /// Formatting, lints, docs, the feature matrix and all tests
+    Ci {
+        /// First install the system packages that some tests need
+        #[arg(long)]
+        install: bool,
+    },
+    /// The slow tests, then faults at random moments, with a report of how they were detected
+    Soak {
+        /// How many faults to inject
+        #[arg(long, default_value = "1000")]
+        faults: usize,
+        /// Repeat the faults of an earlier run
+        #[arg(long)]
+        seed: Option<u64>,
+    },
+    /// Time all-reduce beside Open MPI
+    Bench(bench::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
+    match Task::parse() {
+        Task::Ci { install } => ci::main(install),
+        Task::Bench(args) => bench::main(&args),
+        Task::Soak { faults, seed } => {
+            let seed = seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
+            let mut tests = cargo(
+                "test --release --package c10d --test cpu -- --ignored --nocapture --test-threads=1",
+            );
+            run(tests.env("SOAK_SEED", seed.to_string()).env("SOAK_FAULTS", faults.to_string()))
+        }
+    }
+}
