@@ -27,6 +27,15 @@ impl Labels {
         LABELS.try_with(|labels| labels.borrow().clone()).unwrap_or_default()
     }
 
+    /// Becomes [`current`](Self::current), which is free if it is already.
+    #[inline]
+    pub(crate) fn update(&mut self) {
+        let address = |labels: &Self| labels.0.as_ref().map(Arc::as_ptr);
+        if LABELS.try_with(|current| address(&current.borrow())) != Ok(address(self)) {
+            *self = Self::current();
+        }
+    }
+
     /// Makes these the thread's labels until the guard drops.
     fn install(self) -> LabelGuard {
         let outer = LABELS.try_with(|labels| labels.replace(self)).unwrap_or_default();

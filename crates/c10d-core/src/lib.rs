@@ -7,6 +7,7 @@
 //! release.
 
 mod buffer;
+mod clock;
 mod context;
 mod element;
 mod error;

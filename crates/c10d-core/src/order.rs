@@ -1,12 +1,15 @@
 //! The one order in which a group's collectives run, and the worker that runs the queued ones.
 //!
 //! Blocking calls and queued closures draw tickets from one counter. A blocking call runs on its
-//! caller's thread when its ticket comes up, a closure on the worker.
+//! caller's thread when its ticket comes up, a closure on the worker. With nobody else in line, a
+//! call takes no lock.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 use std::{fmt, ptr};
 
 use parking_lot::{Condvar, Mutex};
@@ -18,27 +21,29 @@ pub(crate) type Task = Box<dyn for<'a> FnOnce(Turn<'a>) + Send>;
 
 #[derive(Default)]
 pub(crate) struct Order {
-    line: Mutex<Line>,
+    // A newcomer adds to `next` and then reads `serving`, and a leaver does the reverse. In the
+    // one order of `SeqCst` operations, one of them sees the other.
+    next: AtomicU64,
+    serving: AtomicU64,
+    /// The thread whose turn it is, or 0. Only that thread can find itself here.
+    owner: AtomicUsize,
+    queue: Mutex<Queue>,
     callers: Condvar,
     worker: Condvar,
 }
 
 #[derive(Default)]
-struct Line {
-    next: u64,
-    serving: u64,
-    /// The thread whose turn it is.
-    owner: Option<usize>,
+struct Queue {
     tasks: VecDeque<(u64, Task)>,
     worker: Option<JoinHandle<()>>,
     closed: bool,
 }
 
-/// Identifies the calling thread, even while it exits.
+/// Identifies the calling thread. The variable has no destructor, so it outlasts all others.
 #[inline]
-fn this_thread() -> Option<usize> {
+fn this_thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
-    MARK.try_with(|mark| ptr::from_ref(mark).addr()).ok()
+    MARK.try_with(|mark| ptr::from_ref(mark).addr()).unwrap_or(usize::MAX)
 }
 
 /// The right to run collectives. `None` inside a turn that this thread already has.
@@ -48,30 +53,39 @@ impl Order {
     /// Waits for everything submitted earlier.
     #[inline]
     pub(crate) fn turn(&self) -> Turn<'_> {
-        let me = this_thread();
-        let mut line = self.line.lock();
-        if line.owner.is_some() && line.owner == me {
+        if self.is_inside() {
             return Turn(None);
         }
-        let ticket = line.next;
-        line.next += 1;
-        self.callers.wait_while(&mut line, |line| line.serving != ticket);
-        line.owner = me;
+        let ticket = self.next.fetch_add(1, SeqCst);
+        if self.serving.load(SeqCst) != ticket {
+            self.callers
+                .wait_while(&mut self.queue.lock(), |_| self.serving.load(SeqCst) != ticket);
+        }
+        self.take_turn()
+    }
+
+    #[inline]
+    fn take_turn(&self) -> Turn<'_> {
+        self.owner.store(this_thread(), Relaxed);
         Turn(Some(self))
     }
 
     /// Whether the calling thread has the turn, and so would wait forever for later work.
+    #[inline]
     pub(crate) fn is_inside(&self) -> bool {
-        let owner = self.line.lock().owner;
-        owner.is_some() && owner == this_thread()
+        self.owner.load(Relaxed) == this_thread()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.serving.load(SeqCst) == self.next.load(SeqCst)
     }
 
     /// Starts the worker if this is the first time. After an error, do not `submit`.
     pub(crate) fn start(self: &Arc<Self>, stack_size: usize) -> Result<()> {
-        let mut line = self.line.lock();
-        if line.worker.is_none() && !line.closed {
+        let mut queue = self.queue.lock();
+        if queue.worker.is_none() && !queue.closed {
             let order = self.clone();
-            line.worker = Some(process::spawn("c10d-worker", stack_size, move || order.work())?);
+            queue.worker = Some(process::spawn("c10d-worker", stack_size, move || order.work())?);
         }
         Ok(())
     }
@@ -81,49 +95,51 @@ impl Order {
     /// Inside a turn it runs at once: queued last, its place among the calls of other threads
     /// would depend on timing, and so differ between ranks.
     pub(crate) fn submit(&self, task: Task) {
-        let mut line = self.line.lock();
-        if line.closed || (line.owner.is_some() && line.owner == this_thread()) {
-            drop(line);
+        let mut queue = self.queue.lock();
+        if queue.closed || self.is_inside() {
+            drop(queue);
             return task(Turn(None));
         }
-        let ticket = line.next;
-        line.next += 1;
-        line.tasks.push_back((ticket, task));
+        queue.tasks.push_back((self.next.fetch_add(1, SeqCst), task));
         self.worker.notify_one();
     }
 
     fn work(&self) {
         loop {
-            let mut line = self.line.lock();
-            self.worker.wait_while(&mut line, |line| match line.tasks.front() {
-                Some(&(ticket, _)) => ticket != line.serving,
-                None => !line.closed,
+            let mut queue = self.queue.lock();
+            self.worker.wait_while(&mut queue, |queue| match queue.tasks.front() {
+                Some(&(ticket, _)) => ticket != self.serving.load(SeqCst),
+                None => !queue.closed,
             });
-            let Some((_, task)) = line.tasks.pop_front() else { return };
-            line.owner = this_thread();
-            drop(line);
-            task(Turn(Some(self)));
+            let Some((_, task)) = queue.tasks.pop_front() else { return };
+            drop(queue);
+            task(self.take_turn());
+        }
+    }
+
+    #[cold]
+    fn call_next(&self, ticket: u64) {
+        if self.queue.lock().tasks.front().is_some_and(|&(first, _)| first == ticket) {
+            self.worker.notify_one();
+        } else {
+            self.callers.notify_all();
         }
     }
 
     /// Waits until nothing is running or queued, for at most `limit`.
     pub(crate) fn drain(&self, limit: Duration) {
-        if !self.is_inside() {
-            self.callers.wait_while_for(
-                &mut self.line.lock(),
-                |line| line.serving != line.next,
-                limit,
-            );
+        let started = Instant::now();
+        while !self.is_inside() && !self.is_idle() && started.elapsed() < limit {
+            thread::sleep(Duration::from_millis(1));
         }
     }
 
     /// Ends the worker once its tasks are done, and waits for that unless some are left.
     pub(crate) fn close(&self) {
-        let mut line = self.line.lock();
-        line.closed = true;
-        let idle = line.serving == line.next;
-        let worker = line.worker.take().filter(|_| idle);
-        drop(line);
+        let mut queue = self.queue.lock();
+        queue.closed = true;
+        let worker = queue.worker.take().filter(|_| self.is_idle());
+        drop(queue);
         self.worker.notify_one();
         worker.into_iter().for_each(process::join);
     }
@@ -133,12 +149,10 @@ impl Drop for Turn<'_> {
     #[inline]
     fn drop(&mut self) {
         let Some(order) = self.0 else { return };
-        let mut line = order.line.lock();
-        line.owner = None;
-        line.serving += 1;
-        order.callers.notify_all();
-        if line.tasks.front().is_some_and(|&(ticket, _)| ticket == line.serving) {
-            order.worker.notify_one();
+        order.owner.store(0, Relaxed);
+        let ticket = order.serving.fetch_add(1, SeqCst) + 1;
+        if order.next.load(SeqCst) != ticket {
+            order.call_next(ticket);
         }
     }
 }

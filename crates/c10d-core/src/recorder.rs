@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::{Duration, SystemTime};
 use std::{fs, process, thread};
 
 use parking_lot::Mutex;
 
 use crate::cause::Cause;
+use crate::clock::Stopwatch;
 use crate::context::Labels;
 use crate::record::{self, CallRecord, CallState, GroupRecord, Record};
 use crate::signature::Signature;
@@ -29,9 +31,7 @@ struct Entry {
     group: Arc<Identity>,
     address: Address,
     signature: Signature,
-    state: CallState,
-    started: Instant,
-    ended: Instant,
+    started: u64,
     thread: Option<Arc<str>>,
     labels: Labels,
 }
@@ -47,7 +47,12 @@ struct Ring {
 pub struct Recorder {
     heading: Record,
     directory: Option<PathBuf>,
+    stopwatch: Stopwatch,
     ring: Mutex<Ring>,
+    /// For each entry, 0 or when it ended and, in the low bit, whether well. Set without the lock.
+    endings: Box<[AtomicU64]>,
+    /// The number of the oldest entry that is still in the ring.
+    oldest: AtomicUsize,
     /// The latest groups to fail, with their errors. Held while a file is written.
     failures: Mutex<VecDeque<(Arc<Identity>, String)>>,
 }
@@ -82,7 +87,10 @@ impl Recorder {
                 ..Record::default()
             },
             directory,
+            stopwatch: Stopwatch::new(),
             ring: Mutex::new(Ring { entries: Vec::with_capacity(CAPACITY), next: 0 }),
+            endings: (0..CAPACITY).map(|_| AtomicU64::new(0)).collect(),
+            oldest: AtomicUsize::new(0),
             failures: Mutex::default(),
         }
     }
@@ -94,36 +102,45 @@ impl Recorder {
         group: &Arc<Identity>,
         address: Address,
         signature: Signature,
-        started: Instant,
     ) -> usize {
-        let entry = Entry {
-            group: group.clone(),
-            address,
-            signature,
-            state: CallState::Started,
-            started,
-            ended: started,
-            thread: THREAD_NAME.try_with(Arc::clone).ok(),
-            labels: Labels::current(),
-        };
+        let started = self.stopwatch.read();
         let mut ring = self.ring.lock();
         let number = ring.next;
         ring.next += 1;
-        match ring.entries.get_mut(number % CAPACITY) {
-            Some(oldest) => *oldest = entry,
-            None => ring.entries.push(entry),
+        self.endings[number % CAPACITY].store(0, Ordering::Relaxed);
+        if ring.entries.len() < CAPACITY {
+            ring.entries.push(Entry {
+                group: group.clone(),
+                address,
+                signature,
+                started,
+                thread: None,
+                labels: Labels::default(),
+            });
         }
+        // Most calls share group, thread and labels with the one they replace, and then leave the
+        // reference counts alone.
+        let entry = &mut ring.entries[number % CAPACITY];
+        (entry.address, entry.signature, entry.started) = (address, signature, started);
+        if !Arc::ptr_eq(&entry.group, group) {
+            entry.group = group.clone();
+        }
+        let keep_name =
+            |name: &Arc<str>| entry.thread.as_ref().is_some_and(|known| Arc::ptr_eq(known, name));
+        if THREAD_NAME.try_with(keep_name) != Ok(true) {
+            entry.thread = THREAD_NAME.try_with(Arc::clone).ok();
+        }
+        entry.labels.update();
+        self.oldest.store(ring.next.saturating_sub(CAPACITY), Ordering::Relaxed);
         number
     }
 
     #[inline]
     pub(crate) fn end(&self, number: usize, succeeded: bool) {
-        let now = Instant::now();
-        let mut ring = self.ring.lock();
-        if ring.next - number <= CAPACITY {
-            let entry = &mut ring.entries[number % CAPACITY];
-            entry.state = if succeeded { CallState::Completed } else { CallState::Failed };
-            entry.ended = now;
+        // Should the entry be replaced at this very moment, its successor merely looks finished.
+        if number >= self.oldest.load(Ordering::Relaxed) {
+            self.endings[number % CAPACITY]
+                .store(self.stopwatch.read() << 1 | u64::from(succeeded), Ordering::Relaxed);
         }
     }
 
@@ -173,17 +190,22 @@ impl Recorder {
     }
 
     fn snapshot(&self, failures: &VecDeque<(Arc<Identity>, String)>) -> Record {
-        let entries: Vec<Entry> = {
+        let entries: Vec<(Entry, u64)> = {
             let ring = self.ring.lock();
-            let (newer, older) = ring.entries.split_at(ring.next % CAPACITY);
-            older.iter().chain(newer).cloned().collect()
+            let places =
+                (ring.next.saturating_sub(CAPACITY)..ring.next).map(|number| number % CAPACITY);
+            places
+                .map(|place| {
+                    (ring.entries[place].clone(), self.endings[place].load(Ordering::Relaxed))
+                })
+                .collect()
         };
-        let (now, wall) =
-            (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO));
-        let nanos = |instant: Instant| wall.saturating_sub(now - instant).as_nanos() as u64;
+        let (age, wall) =
+            (self.stopwatch.ages(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO));
+        let nanos = |reading: u64| wall.saturating_sub(age(reading)).as_nanos() as u64;
 
         let mut groups: BTreeMap<&str, (&Identity, Option<&String>)> = BTreeMap::new();
-        groups.extend(entries.iter().map(|entry| (&*entry.group.name, (&*entry.group, None))));
+        groups.extend(entries.iter().map(|(entry, _)| (&*entry.group.name, (&*entry.group, None))));
         groups
             .extend(failures.iter().map(|(group, error)| (&*group.name, (&**group, Some(error)))));
         let group = |(group, failure): (&Identity, Option<&String>)| GroupRecord {
@@ -192,16 +214,16 @@ impl Recorder {
             failure: failure.cloned(),
         };
         Record {
-            written_ns: nanos(now),
+            written_ns: wall.as_nanos() as u64,
             groups: groups.into_values().map(group).collect(),
-            calls: entries.iter().map(|entry| entry.to_record(nanos)).collect(),
+            calls: entries.iter().map(|(entry, ending)| entry.to_record(*ending, nanos)).collect(),
             ..self.heading.clone()
         }
     }
 }
 
 impl Entry {
-    fn to_record(&self, nanos: impl Fn(Instant) -> u64) -> CallRecord {
+    fn to_record(&self, ending: u64, nanos: impl Fn(u64) -> u64) -> CallRecord {
         let Signature { op, dtype, reduce_op, root, count, counts } = self.signature;
         let (seq, peer, tag) = match self.address {
             Address::Collective { seq } => (Some(seq), None, None),
@@ -218,9 +240,13 @@ impl Entry {
             root: root.map(usize::from),
             peer,
             tag,
-            state: self.state,
+            state: match ending {
+                0 => CallState::Started,
+                _ if ending & 1 == 1 => CallState::Completed,
+                _ => CallState::Failed,
+            },
             start_ns: nanos(self.started),
-            end_ns: (self.state != CallState::Started).then(|| nanos(self.ended)),
+            end_ns: (ending != 0).then(|| nanos(ending >> 1)),
             thread: self.thread.as_deref().unwrap_or("(exiting)").to_owned(),
             labels: self
                 .labels

@@ -1,10 +1,11 @@
 //! A call's deadline, and what the call does while it waits.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::backend::Fault;
 use crate::cause::Subject;
+use crate::clock::Roughly;
 use crate::control::Suspicion;
 use crate::state::GroupState;
 
@@ -20,7 +21,7 @@ pub struct Watch {
     /// Whether a timeout should ask every rank, so as to name all that are missing.
     pub roll_call: bool,
     timeout: Duration,
-    started: Instant,
+    started: Roughly,
     next_probe: Duration,
     /// Whether a thread is stuck in the call. A posted transfer holds nobody up.
     blocking: bool,
@@ -35,7 +36,7 @@ impl Watch {
             subject,
             roll_call: false,
             timeout,
-            started: Instant::now(),
+            started: Roughly::now(),
             next_probe: NAP,
             blocking: true,
             parent: None,
@@ -48,11 +49,6 @@ impl Watch {
 
     pub(crate) fn forming_from(self, parent: Option<Arc<GroupState>>) -> Self {
         Self { parent, ..self }
-    }
-
-    #[inline]
-    pub(crate) fn started(&self) -> Instant {
-        self.started
     }
 
     /// The time until the deadline.

@@ -282,12 +282,8 @@ impl ProcessGroup {
         let (seq, stamp) = group.state.enter(signature, counts);
         let subject = Subject { op, seq: Some(seq) };
         let mut watch = Watch::new(subject, self.timeout);
-        let entry = group.recorder.begin(
-            &group.state.identity,
-            Address::Collective { seq },
-            signature,
-            watch.started(),
-        );
+        let entry =
+            group.recorder.begin(&group.state.identity, Address::Collective { seq }, signature);
         let buffers = match input {
             Some(input) => Buffers::Apart(input, output.lend()),
             None => Buffers::InPlace(output.lend()),

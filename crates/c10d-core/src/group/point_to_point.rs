@@ -240,7 +240,7 @@ impl ProcessGroup {
         messages.iter().try_for_each(|message| group.check_message(op, message))?;
         let mut watch = Watch::new(op.into(), self.timeout);
         let entries: SmallVec<[usize; 8]> =
-            messages.iter().map(|message| group.record(message, &watch)).collect();
+            messages.iter().map(|message| group.record(op, message)).collect();
         let outcome = group.backend.transfer(messages, &mut watch);
         entries.into_iter().for_each(|entry| group.recorder.end(entry, outcome.is_ok()));
         outcome.map_err(|fault| group.fail(op.into(), fault))?;
@@ -266,8 +266,7 @@ impl ProcessGroup {
             return Work::new(slot, self.clone(), Source::Refused);
         }
         let watch = Watch::new(op.into(), self.timeout).posted();
-        let (entry, labels, result) =
-            (group.record(&message, &watch), Labels::current(), slot.clone());
+        let (entry, labels, result) = (group.record(op, &message), Labels::current(), slot.clone());
         let done = move |outcome: Result<Status, Fault>| {
             group.recorder.end(entry, outcome.is_ok());
             let (buffer, valid) = held.release();
@@ -293,14 +292,14 @@ impl Group {
         self.check_location(op, message.view())
     }
 
-    fn record(&self, message: &Message<'_>, watch: &Watch) -> usize {
-        let op = match (watch.subject.op, &message.payload) {
+    fn record(&self, op: Op, message: &Message<'_>) -> usize {
+        let op = match (op, &message.payload) {
             (Op::SendRecv | Op::Batch, Payload::Send(_)) => Op::Send,
             (Op::SendRecv | Op::Batch, _) => Op::Recv,
             (op, _) => op,
         };
         let signature = Signature::message(op, message.view().dtype(), message.view().count());
         let address = Address::Message { peer: message.peer, tag: message.tag };
-        self.recorder.begin(&self.state.identity, address, signature, watch.started())
+        self.recorder.begin(&self.state.identity, address, signature)
     }
 }

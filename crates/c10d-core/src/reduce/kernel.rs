@@ -44,6 +44,7 @@ impl Isa {
 }
 
 /// The kernel for a type and operator, if the pair has a meaning.
+#[inline]
 pub(super) fn select(isa: Isa, dtype: DType, op: ReduceOp) -> Option<Kernel> {
     use ReduceOp as Op;
 

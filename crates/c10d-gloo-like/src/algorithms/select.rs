@@ -86,55 +86,76 @@ fn few(case: &Case) -> Option<usize> {
     ALWAYS.filter(|_| case.ranks <= if case.narrow { 32 } else { 8 })
 }
 
-/// The first row that a group can run, and whose limit covers the buffer, wins.
+/// The first row that a group can run, and whose limit covers the buffer, wins; failing that, the
+/// last that it can run.
 ///
 /// The limits weigh a step against the bytes that can move in the same time: about 4 KiB through
 /// shared memory and 64 KiB through TCP.
 #[rustfmt::skip]
-const TABLE: &[(Kind, Algorithm, Limit)] = &[
-    (Kind::Barrier,       Shared,        |_| ALWAYS),
-    (Kind::Barrier,       Hierarchical,  |_| ALWAYS),
-    (Kind::Barrier,       Dissemination, |_| ALWAYS),
-    (Kind::Broadcast,     Shared,        |_| ALWAYS),
-    (Kind::Broadcast,     Hierarchical,  |_| ALWAYS),
-    (Kind::Broadcast,     Tree,          |case| Some(case.ranks * 256 * KIB)),
-    (Kind::Broadcast,     Chain,         |_| ALWAYS),
-    (Kind::AllReduce,     OneShot,       |case| Some(16 * KIB / case.ranks)),
-    (Kind::AllReduce,     TwoShot,       |_| ALWAYS),
-    (Kind::AllReduce,     Hierarchical,  |_| ALWAYS),
-    (Kind::AllReduce,     Doubling,      |_| Some(64 * KIB)),
-    (Kind::AllReduce,     Direct,        few),
-    (Kind::AllReduce,     Bruck,         |case| Some(case.ranks * 64 * KIB)),
-    (Kind::AllReduce,     Ring,          |_| ALWAYS),
-    (Kind::Reduce,        OneShot,       |case| if case.ranks <= 3 { ALWAYS } else { Some(16 * KIB / case.ranks) }),
-    (Kind::Reduce,        TwoShot,       |_| ALWAYS),
-    (Kind::Reduce,        Hierarchical,  |_| ALWAYS),
-    (Kind::Reduce,        Tree,          |case| Some(case.ranks * 256 * KIB)),
-    (Kind::Reduce,        Chain,         |_| ALWAYS),
-    (Kind::AllGather,     Shared,        |_| ALWAYS),
-    (Kind::AllGather,     Hierarchical,  |_| ALWAYS),
-    (Kind::AllGather,     Bruck,         |case| Some(case.ranks * 64 * KIB)),
-    (Kind::AllGather,     Ring,          |_| ALWAYS),
-    (Kind::AllGather,     Direct,        |_| None),
-    (Kind::ReduceScatter, Shared,        |_| ALWAYS),
-    (Kind::ReduceScatter, Hierarchical,  |_| ALWAYS),
-    (Kind::ReduceScatter, Direct,        few),
-    (Kind::ReduceScatter, Bruck,         |case| Some(case.ranks * 64 * KIB)),
-    (Kind::ReduceScatter, Ring,          |_| ALWAYS),
-    (Kind::Gather,        Shared,        |_| ALWAYS),
-    (Kind::Gather,        Tree,          |case| Some(case.ranks * 4 * KIB)),
-    (Kind::Gather,        Direct,        |_| ALWAYS),
-    (Kind::Scatter,       Shared,        |_| ALWAYS),
-    (Kind::Scatter,       Tree,          |case| Some(case.ranks * 4 * KIB)),
-    (Kind::Scatter,       Direct,        |_| ALWAYS),
-    (Kind::AllToAll,      Shared,        |_| ALWAYS),
-    (Kind::AllToAll,      Bruck,         |case| (case.ranks >= 8).then_some(case.ranks * KIB)),
-    (Kind::AllToAll,      Pairwise,      |_| ALWAYS),
-];
+fn table(kind: Kind) -> &'static [(Algorithm, Limit)] {
+    match kind {
+        Kind::Barrier => &[
+            (Shared,        |_| ALWAYS),
+            (Hierarchical,  |_| ALWAYS),
+            (Dissemination, |_| ALWAYS),
+        ],
+        Kind::Broadcast => &[
+            (Shared,        |_| ALWAYS),
+            (Hierarchical,  |_| ALWAYS),
+            (Tree,          |case| Some(case.ranks * 256 * KIB)),
+            (Chain,         |_| ALWAYS),
+        ],
+        Kind::AllReduce => &[
+            (OneShot,       |case| Some(16 * KIB / case.ranks)),
+            (TwoShot,       |_| ALWAYS),
+            (Hierarchical,  |_| ALWAYS),
+            (Doubling,      |_| Some(64 * KIB)),
+            (Direct,        few),
+            (Bruck,         |case| Some(case.ranks * 64 * KIB)),
+            (Ring,          |_| ALWAYS),
+        ],
+        Kind::Reduce => &[
+            (OneShot,       |case| if case.ranks <= 3 { ALWAYS } else { Some(16 * KIB / case.ranks) }),
+            (TwoShot,       |_| ALWAYS),
+            (Hierarchical,  |_| ALWAYS),
+            (Tree,          |case| Some(case.ranks * 256 * KIB)),
+            (Chain,         |_| ALWAYS),
+        ],
+        Kind::AllGather => &[
+            (Shared,        |_| ALWAYS),
+            (Hierarchical,  |_| ALWAYS),
+            (Bruck,         |case| Some(case.ranks * 64 * KIB)),
+            (Ring,          |_| ALWAYS),
+            (Direct,        |_| None),
+        ],
+        Kind::ReduceScatter => &[
+            (Shared,        |_| ALWAYS),
+            (Hierarchical,  |_| ALWAYS),
+            (Direct,        few),
+            (Bruck,         |case| Some(case.ranks * 64 * KIB)),
+            (Ring,          |_| ALWAYS),
+        ],
+        Kind::Gather => &[
+            (Shared,        |_| ALWAYS),
+            (Tree,          |case| Some(case.ranks * 4 * KIB)),
+            (Direct,        |_| ALWAYS),
+        ],
+        Kind::Scatter => &[
+            (Shared,        |_| ALWAYS),
+            (Tree,          |case| Some(case.ranks * 4 * KIB)),
+            (Direct,        |_| ALWAYS),
+        ],
+        Kind::AllToAll => &[
+            (Shared,        |_| ALWAYS),
+            (Bruck,         |case| (case.ranks >= 8).then_some(case.ranks * KIB)),
+            (Pairwise,      |_| ALWAYS),
+        ],
+    }
+}
 
 impl Kind {
     pub(super) fn algorithms(self) -> impl Iterator<Item = Algorithm> {
-        TABLE.iter().filter(move |row| row.0 == self).map(|row| row.1)
+        table(self).iter().map(|&(algorithm, _)| algorithm)
     }
 
     fn reduces(self) -> bool {
@@ -200,10 +221,12 @@ impl Choices {
 
     /// The buffer sizes at which the choice may change for a group of `ranks`.
     pub fn thresholds(ranks: usize) -> impl Iterator<Item = usize> {
-        TABLE.iter().filter_map(move |&(kind, _, limit)| {
-            limit(&Case { kind, ranks, bytes: None, narrow: false })
-                .filter(|&limit| limit < usize::MAX)
-        })
+        let limits = move |&kind: &Kind| {
+            table(kind).iter().filter_map(move |(_, limit)| {
+                limit(&Case { kind, ranks, bytes: None, narrow: false })
+            })
+        };
+        Kind::ALL.iter().flat_map(limits).filter(|&limit| limit < usize::MAX)
     }
 
     /// A forced algorithm that the group cannot run gives way to the table.
@@ -215,18 +238,19 @@ impl Choices {
                 && (!ordered || algorithm.is_reproducible())
                 && (case.bytes.is_some() || *algorithm != Bruck)
         };
-        let candidates = || TABLE.iter().filter(|row| row.0 == case.kind && possible(&row.1));
-        let preferred = || {
-            candidates()
-                .find(|row| row.2(case).is_some_and(|limit| case.bytes.unwrap_or(0) <= limit))
-        };
-        let from_table = || {
-            preferred()
-                .or_else(|| candidates().next_back())
-                .expect("every collective has a flat, ordered algorithm")
-                .1
-        };
-        self.forced[case.kind as usize].filter(possible).unwrap_or_else(from_table)
+        if let Some(forced) = self.forced[case.kind as usize].filter(possible) {
+            return forced;
+        }
+        let mut choice = None;
+        for &(algorithm, limit) in
+            table(case.kind).iter().filter(|(algorithm, _)| possible(algorithm))
+        {
+            choice = Some(algorithm);
+            if limit(case).is_some_and(|limit| case.bytes.unwrap_or(0) <= limit) {
+                break;
+            }
+        }
+        choice.expect("every collective has a flat, ordered algorithm")
     }
 }
 

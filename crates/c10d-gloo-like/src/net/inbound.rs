@@ -379,7 +379,7 @@ impl Inbound {
             Frame::Accept(offer) => context.outbound.accept(offer),
             Frame::Credit(credit) => context.outbound.grant(credit),
             Frame::Probe(group) => {
-                drop(Self::is_open(Address { group, lane: Lane::User, tag: 0 }, context))
+                Self::is_open(Address { group, lane: Lane::User, tag: 0 }, context);
             }
             Frame::Closed(group) => closed.push(group),
         }

@@ -151,9 +151,11 @@ impl Table {
             match self.board.poll() {
                 Arrival::Complete => return Ok(()),
                 Arrival::Differs(seat, note) => {
-                    return Err(
-                        Suspicion::Disagrees { rank: self.ranks[seat], stamp: Stamp(note) }.into()
-                    );
+                    return Err(Suspicion::Disagrees {
+                        rank: self.ranks[seat],
+                        stamp: Stamp(note),
+                    }
+                    .into());
                 }
                 Arrival::Awaiting(_) if backoff.snooze() => {}
                 Arrival::Awaiting(seat) => self.sleep(seat, endpoint, group, watch)?,

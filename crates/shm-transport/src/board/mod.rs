@@ -184,7 +184,11 @@ impl Board {
     /// Looks at how far the current step has come.
     #[inline]
     pub fn poll(&mut self) -> Arrival {
-        self.lockstep.poll(&self.layout)
+        let arrival = self.lockstep.poll(&self.layout);
+        if let Some((_, next)) = self.lockstep.slots() {
+            prefetch_for_writing(self.layout.flag(self.member, next));
+        }
+        arrival
     }
 
     /// Whether the member has published the current step.
@@ -214,6 +218,19 @@ impl Board {
     /// The lifeline that the member may hold, and the others watch.
     pub fn lifeline(&self, member: usize) -> Lifeline {
         Lifeline::new(self.layout.segment.clone(), self.layout.line(member) + LIFELINE)
+    }
+}
+
+/// The others still have our next flag's line in their caches. Taking it back now, while the caller
+/// does other things, leaves one transfer between cores on the next step's path instead of two.
+#[inline]
+fn prefetch_for_writing(flag: &Flag) {
+    // SAFETY: a prefetch has no effect on the program's state.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) flag, options(readonly, nostack, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) flag, options(readonly, nostack, preserves_flags));
     }
 }
 
