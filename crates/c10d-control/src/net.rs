@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::process::{self, Private};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
@@ -76,6 +77,7 @@ impl Node {
     /// Takes connections for ever, and hands those from ranks of this job to `serve`.
     pub async fn accept<S, A, F>(
         self: Arc<Self>,
+        listener: BorrowedFd<'_>,
         mut next: impl FnMut() -> A,
         serve: impl Fn(Private<S>, usize, Purpose) -> F + Clone + Send + 'static,
     ) where
@@ -83,18 +85,29 @@ impl Node {
         A: Future<Output = io::Result<S>>,
         F: Future<Output = ()> + Send + 'static,
     {
-        let mut strangers = VecDeque::<AbortHandle>::new();
+        let mut strangers = VecDeque::<(Instant, AbortHandle)>::new();
         let mut short_since = None;
         loop {
             let accepted = next().await;
-            strangers.retain(|stranger| !stranger.is_finished());
-            let crowded = accepted
+            strangers.retain(|(_, stranger)| !stranger.is_finished());
+            // At the limit `accept` fails whether or not anyone is calling.
+            let has_caller = || {
+                poll(&mut [PollFd::new(listener, PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+            };
+            let is_short = accepted
                 .as_ref()
-                .map_or_else(process::is_out_of_descriptors, |_| strangers.len() >= STRANGERS);
-            let evicted = strangers.pop_front_if(|_| crowded).inspect(AbortHandle::abort).is_some();
+                .is_err_and(|error| process::is_out_of_descriptors(error) && has_caller());
+            let is_full = strangers.len() >= STRANGERS;
+            let must_go = |(since, _): &mut (Instant, _)| {
+                is_full || (is_short && since.elapsed() >= SHORTAGE_LIMIT / 3)
+            };
+            let evicted =
+                strangers.pop_front_if(must_go).inspect(|(_, stranger)| stranger.abort()).is_some();
+            if evicted || !is_short {
+                short_since = None;
+            }
             match accepted {
                 Ok(stream) => {
-                    short_since = None;
                     let (node, mut stream, serve) =
                         (self.clone(), Private::new(stream), serve.clone());
                     let greeting = tokio::spawn(async move {
@@ -113,21 +126,16 @@ impl Node {
                             _ => {}
                         }
                     });
-                    strangers.push_back(greeting.abort_handle());
+                    strangers.push_back((Instant::now(), greeting.abort_handle()));
                 }
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     tracing::warn!("refused a connection: {error}")
                 }
                 Err(error) => {
-                    if crowded
-                        && !evicted
+                    if is_short
                         && short_since.get_or_insert_with(Instant::now).elapsed() >= SHORTAGE_LIMIT
                     {
-                        self.give_up(&format!(
-                            "it cannot accept a connection: {}",
-                            process::explain(&error)
-                        ))
-                        .await;
+                        self.give_up(&error).await;
                     }
                     tokio::time::sleep(if evicted { PAUSES.0 } else { Duration::from_millis(50) })
                         .await;

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -126,7 +127,7 @@ impl Node {
                         .map(|(stream, _)| stream)
                         .inspect(|stream| drop(net::tune(stream)))
                 };
-                acceptor.accept(next, serve).await;
+                acceptor.accept(listener.as_fd(), next, serve).await;
             });
             node.link_neighbours().await
         };
@@ -212,9 +213,10 @@ impl Node {
     }
 
     /// Fails all of this rank's groups because it cannot serve its peers.
-    pub(crate) async fn give_up(&self, reason: &str) {
+    pub async fn give_up(&self, error: &io::Error) {
+        let reason = format!("it cannot accept a connection: {}", process::explain(error));
         for group in self.groups() {
-            self.declare(&group, Cause::Aborted { rank: group.rank(), reason: reason.to_owned() })
+            self.declare(&group, Cause::Aborted { rank: group.rank(), reason: reason.clone() })
                 .await;
         }
     }

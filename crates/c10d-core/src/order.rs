@@ -4,7 +4,7 @@
 //! caller's thread when its ticket comes up, a closure on the worker. With nobody else in line, a
 //! call takes no lock.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -36,6 +36,8 @@ pub(crate) struct Order {
 struct Queue {
     tasks: VecDeque<(u64, Task)>,
     worker: Option<JoinHandle<()>>,
+    /// The tickets of callers that have left the line.
+    abandoned: BTreeSet<u64>,
     closed: bool,
 }
 
@@ -51,17 +53,32 @@ pub(crate) struct Turn<'a>(Option<&'a Order>);
 
 impl Order {
     /// Waits for everything submitted earlier.
-    #[inline]
     pub(crate) fn turn(&self) -> Turn<'_> {
+        self.turn_unless(|| false).expect("nothing makes it give up")
+    }
+
+    /// The same, but leaves the line once `gives_up`. Whoever makes that true must `interrupt`.
+    #[inline]
+    pub(crate) fn turn_unless(&self, gives_up: impl Fn() -> bool) -> Option<Turn<'_>> {
         if self.is_inside() {
-            return Turn(None);
+            return Some(Turn(None));
         }
         let ticket = self.next.fetch_add(1, SeqCst);
-        if self.serving.load(SeqCst) != ticket {
-            self.callers
-                .wait_while(&mut self.queue.lock(), |_| self.serving.load(SeqCst) != ticket);
+        let must_wait = || self.serving.load(SeqCst) != ticket;
+        if must_wait() {
+            let mut queue = self.queue.lock();
+            self.callers.wait_while(&mut queue, |_| must_wait() && !gives_up());
+            if must_wait() {
+                queue.abandoned.insert(ticket);
+                return None;
+            }
         }
-        self.take_turn()
+        Some(self.take_turn())
+    }
+
+    pub(crate) fn interrupt(&self) {
+        drop(self.queue.lock());
+        self.callers.notify_all();
     }
 
     #[inline]
@@ -118,8 +135,12 @@ impl Order {
     }
 
     #[cold]
-    fn call_next(&self, ticket: u64) {
-        if self.queue.lock().tasks.front().is_some_and(|&(first, _)| first == ticket) {
+    fn call_next(&self, mut ticket: u64) {
+        let mut queue = self.queue.lock();
+        while queue.abandoned.remove(&ticket) {
+            ticket = self.serving.fetch_add(1, SeqCst) + 1;
+        }
+        if queue.tasks.front().is_some_and(|&(first, _)| first == ticket) {
             self.worker.notify_one();
         } else {
             self.callers.notify_all();

@@ -6,9 +6,11 @@ use std::collections::BTreeSet;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::os::unix::thread::JoinHandleExt;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 use std::{cell::RefCell, panic};
 
 use crate::{Error, Result};
@@ -52,9 +54,8 @@ pub fn spawn_prepared<T: Send + 'static, F: FnOnce()>(
 /// Waits for a thread that was told to stop, unless it is the calling thread.
 pub fn join(handle: JoinHandle<()>) {
     // SAFETY: `pthread_self` always succeeds. Unlike `thread::current`, it works during exit.
-    if std::os::unix::thread::JoinHandleExt::as_pthread_t(&handle)
-        != unsafe { libc::pthread_self() }
-    {
+    let this_thread = unsafe { libc::pthread_self() };
+    if handle.as_pthread_t() != this_thread {
         // A panic was reported when it happened.
         let _ = handle.join();
     }
@@ -69,9 +70,8 @@ pub fn is_out_of_descriptors(error: &io::Error) -> bool {
 pub fn explain(error: &io::Error) -> String {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: the pointer is valid for the write.
-    if error.raw_os_error() == Some(libc::EMFILE)
-        && unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0
-    {
+    let is_known = unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0;
+    if is_known && error.raw_os_error() == Some(libc::EMFILE) {
         let limit = limit.rlim_cur;
         return format!(
             "the limit of {limit} open file descriptors (RLIMIT_NOFILE) is used up; raise it with `ulimit -n`"
@@ -82,6 +82,8 @@ pub fn explain(error: &io::Error) -> String {
 
 /// Something to finish before the process exits.
 pub(crate) trait Exit: Send + Sync {
+    /// Comes first, and for all, because work queued on one group may use another.
+    fn drain(&self, since: Instant);
     fn exit(&self);
 }
 
@@ -94,6 +96,7 @@ struct Registry {
 static REGISTRY: Mutex<Registry> =
     Mutex::new(Registry { descriptors: BTreeSet::new(), exits: Vec::new() });
 static FORKS: AtomicU32 = AtomicU32::new(0);
+static FORKED_WITH_GROUPS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Registry>>> = const { RefCell::new(None) };
@@ -125,6 +128,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(RefCell::take) else { return };
+    FORKED_WITH_GROUPS.fetch_or(!registry.exits.is_empty(), Ordering::Relaxed);
     // The parent's groups are not the child's to close.
     std::mem::forget(std::mem::take(&mut registry.exits));
     let descriptors = std::mem::ManuallyDrop::new(std::mem::take(&mut registry.descriptors));
@@ -145,6 +149,8 @@ extern "C" fn in_child() {
 
 extern "C" fn at_exit() {
     let exits = std::mem::take(&mut registry().exits);
+    let since = Instant::now();
+    exits.iter().for_each(|exit| exit.drain(since));
     for exit in exits.iter().rev() {
         // Unwinding out of an exit handler would abort; the panic has been printed.
         let _ = panic::catch_unwind(panic::AssertUnwindSafe(|| exit.exit()));
@@ -162,6 +168,17 @@ pub(crate) fn forget_at_exit(exit: &dyn Exit) {
     let removed = index.map(|index| registry.exits.remove(index));
     drop(registry);
     drop(removed);
+}
+
+/// Fails in a child that was forked while a group was open. The parent's threads may have been
+/// asleep in the lock library's process-wide table, where they would now swallow wake-ups.
+pub fn check_can_init() -> Result<()> {
+    if FORKED_WITH_GROUPS.load(Ordering::Relaxed) {
+        return Err(Error::unavailable(
+            "init: this process was forked while its parent had a group open; fork before `init`, or start it with `exec`",
+        ));
+    }
+    Ok(())
 }
 
 /// Remembers which process made something, to tell it from a forked copy.

@@ -36,6 +36,7 @@ operations! {
     SendObject "send_object", RecvObject "recv_object",
     Init "init", Split "split", NewGroup "new_group", Shrink "shrink",
     Enqueue "enqueue", Synchronize "synchronize", Abort "abort", Close "close",
+    Wait "wait", WriteTrace "write_trace",
 }
 
 impl fmt::Display for Op {

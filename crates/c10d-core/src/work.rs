@@ -9,7 +9,6 @@ use std::{fmt, panic, thread};
 use parking_lot::{Condvar, Mutex};
 
 use crate::backend::Ticket;
-use crate::signature::Op;
 use crate::{Error, ProcessGroup};
 
 /// The result of [`enqueue`](ProcessGroup::enqueue), [`isend`](ProcessGroup::isend) or
@@ -27,7 +26,8 @@ pub struct Work<T, E = Error> {
 pub(crate) enum Source<E> {
     /// A queued closure, with the way to turn a refusal to wait into its error type.
     Queued(fn(Error) -> E),
-    Posted(Ticket),
+    /// A transfer, with the way to take its buffer back in a forked child, where it never ends.
+    Posted(Ticket, Box<dyn Fn(Error) -> Option<E> + Send + Sync>),
     /// Refused before it started.
     Refused,
 }
@@ -110,7 +110,7 @@ impl<T, E> Work<T, E> {
     /// The work then ends with [`Error::Cancelled`] and gives its buffer back. Sends and queued
     /// closures cannot be cancelled.
     pub fn cancel(&self) -> bool {
-        matches!(self.source, Source::Posted(ticket) if self.group.live_backend().is_some_and(|backend| backend.cancel(ticket)))
+        matches!(self.source, Source::Posted(ticket, _) if self.group.live_backend().is_some_and(|backend| backend.cancel(ticket)))
     }
 
     fn take(&self, state: &mut State<T, E>) -> Result<T, E> {
@@ -124,7 +124,7 @@ impl<T, E> Work<T, E> {
     }
 
     fn drive(&self, until: Option<Instant>) {
-        if let Source::Posted(ticket) = self.source
+        if let Source::Posted(ticket, _) = self.source
             && let Some(backend) = self.group.live_backend()
         {
             backend.drive(ticket, until);
@@ -133,11 +133,14 @@ impl<T, E> Work<T, E> {
 
     /// The error for a wait that could never end.
     fn refusal(&self) -> Option<E> {
-        let Source::Queued(convert) = self.source else { return None };
-        if self.is_completed() {
-            return None;
+        match &self.source {
+            _ if self.is_completed() => None,
+            Source::Queued(convert) => {
+                self.group.check_can_wait().err().filter(|_| !self.is_completed()).map(convert)
+            }
+            Source::Posted(_, reclaim) => self.group.check_process().err().and_then(reclaim),
+            Source::Refused => None,
         }
-        self.group.check_can_wait(Op::Enqueue).err().filter(|_| !self.is_completed()).map(convert)
     }
 }
 

@@ -36,7 +36,12 @@ pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Faul
     if leader != rank {
         attachment = Some(Attachment::fetch(endpoint, group, leader, seats, mesh.watch)?);
     }
-    let attachment = match attachment.transpose() {
+    let attachment = attachment.transpose();
+
+    let mut attached = vec![u8::from(matches!(attachment, Ok(Some(_)))); mesh.size()];
+    algorithms::all_gather_bruck(mesh, &mut attached, Blocks::equal(1, leaders.len()))?;
+    // Only now is it certain that a failure to attach was not the leader's death.
+    let attachment = match attachment {
         Err(error) if endpoint.directory.transport == Transport::Shm => {
             return Err(Error::io(
                 "C10D_TRANSPORT is shm, but the ranks cannot share memory",
@@ -48,9 +53,6 @@ pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Faul
             .inspect_err(|error| tracing::debug!("rank {rank} cannot share memory: {error}"))
             .unwrap_or(None),
     };
-
-    let mut attached = vec![u8::from(attachment.is_some()); mesh.size()];
-    algorithms::all_gather_bruck(mesh, &mut attached, Blocks::equal(1, leaders.len()))?;
     for (rank, leader) in leaders.iter_mut().enumerate().filter(|(rank, _)| attached[*rank] == 0) {
         *leader = rank;
     }

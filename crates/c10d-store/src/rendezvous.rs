@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use c10d_core::{Error, Result, Store, secret};
+use c10d_core::{Error, Result, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -69,18 +69,19 @@ fn entries(mut list: &[u8]) -> Vec<Entry> {
 }
 
 /// Publishes `record`, and waits for those of all other ranks.
+///
+/// The `nonce` is fresh for each `init`. A rank that lost the store may try again with the same one.
 pub fn meet<R>(
     store: &dyn Store,
     rank: usize,
     world_size: usize,
+    nonce: u128,
     record: &R,
     timeout: Duration,
 ) -> Result<Roster<R>>
 where
     R: Serialize + DeserializeOwned,
 {
-    let nonce =
-        secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))?;
     let own = Entry { version: VERSION, nonce, rank, world_size, record: encode(record)? };
     let meeting = Meeting { store, own, started: Instant::now(), timeout };
     let (generation, entries) = if rank == 0 { meeting.lead()? } else { meeting.follow()? };
@@ -92,9 +93,20 @@ where
     Ok(Roster { generation, records: entries.into_iter().map(decode).collect::<Result<_>>()? })
 }
 
+/// For rank 0 when `init` fails: waits briefly until the others of the `ranks` that came have read
+/// the list, so that they find the same fault, and not a store that has gone.
+pub fn linger(store: &dyn Store, generation: u128, ranks: usize) {
+    let started = Instant::now();
+    while store.add(&key(generation, "told"), 0).is_ok_and(|told| told + 1 < ranks as i64)
+        && started.elapsed() < FAREWELL
+    {
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
 /// Removes a meeting's keys. For rank 0, once it knows that all ranks have the roster.
 pub fn tidy(store: &dyn Store, generation: u128) -> Result<()> {
-    ["entries", "count", "full", "verdict"]
+    ["entries", "count", "full", "verdict", "told"]
         .iter()
         .try_for_each(|name| store.delete(&key(generation, name)).map(drop))
 }
@@ -136,7 +148,7 @@ impl Meeting<'_> {
         self.join(generation)?;
         self.store.set(ANNOUNCEMENT, &generation.to_le_bytes())?;
         let (verdict, outcome) = loop {
-            self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
+            let seems_full = self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
             if self.announced()? != Some(generation) {
                 return Err(Error::config(
                     "init: another process claims rank 0 on this store; give each rank its own RANK, and each job its own store",
@@ -147,16 +159,15 @@ impl Meeting<'_> {
             if let Some(outcome) = self.judge(list, self.left().is_zero()).transpose() {
                 break (verdict, outcome);
             }
+            if seems_full {
+                thread::sleep(self.left().min(POLL / 10));
+            }
         };
         // First, so that a rank that goes straight on to another `init` waits for a new one.
         self.store.delete(ANNOUNCEMENT)?;
         self.store.set(&key(generation, "verdict"), &encode(&verdict)?)?;
-        let told_by = Instant::now() + FAREWELL;
-        while outcome.is_err()
-            && self.store.add(&key(generation, "told"), 0)? + 1 < verdict.entries as i64
-            && Instant::now() < told_by
-        {
-            thread::sleep(Duration::from_millis(10));
+        if outcome.is_err() {
+            linger(self.store, generation, verdict.entries);
         }
         outcome.map(|entries| (generation, entries))
     }
@@ -189,11 +200,11 @@ impl Meeting<'_> {
                 let mut list = self.list(generation)?;
                 list.truncate(verdict.as_ref().map_or(0, |verdict| verdict.entries));
                 if list.iter().any(|entry| entry.nonce == self.own.nonce) {
-                    let outcome = self
+                    // Rank 0 may take its store away as soon as it sees this.
+                    let _ = self.store.add(&key(generation, "told"), 1);
+                    return self
                         .judge(list, true)
                         .map(|entries| (generation, entries.unwrap_or_default()));
-                    return outcome
-                        .inspect_err(|_| drop(self.store.add(&key(generation, "told"), 1)));
                 }
                 if expired {
                     return Err(self.missing(vec![0]));
@@ -217,6 +228,9 @@ impl Meeting<'_> {
         let mut by_rank = BTreeMap::new();
         for entry in list {
             let rank = entry.rank;
+            if by_rank.get(&rank).is_some_and(|known: &Entry| known.nonce == entry.nonce) {
+                continue;
+            }
             let problem = if entry.version != version {
                 format!(
                     "rank {rank} speaks version {} of the protocol and rank 0 version {version}; use one release of c10d",

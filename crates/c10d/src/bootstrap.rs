@@ -9,9 +9,9 @@ use c10d_control::handshake::Credentials;
 use c10d_control::net;
 use c10d_control::node::Node;
 use c10d_core::checked::Checked;
-use c10d_core::process::Private;
+use c10d_core::process::{self, Private};
 use c10d_core::recorder::Recorder;
-use c10d_core::secret::Secret;
+use c10d_core::secret::{self, Secret};
 use c10d_core::state::{GroupState, Identity};
 use c10d_core::topology::Place;
 use c10d_core::{Error, Job, ProcessGroup, Result, Route, Store, Topology};
@@ -20,7 +20,7 @@ use c10d_store::rendezvous::{self, Roster};
 use c10d_store::{PrefixStore, TcpStore, TcpStoreOptions};
 use serde::{Deserialize, Serialize};
 
-use crate::backends::{self, Met};
+use crate::backends::{self, Driver, Met};
 use crate::host;
 use crate::settings::{Meeting, Settings};
 
@@ -35,6 +35,7 @@ struct Record {
     card: Vec<u8>,
 }
 
+/// What meeting the other ranks yields.
 struct Arrival {
     store: Arc<dyn Store>,
     listener: Option<Private<TcpListener>>,
@@ -42,26 +43,32 @@ struct Arrival {
 }
 
 pub(crate) fn init(settings: &Settings) -> Result<ProcessGroup> {
+    process::check_can_init()?;
     let started = Instant::now();
     let time_left = || settings.timeout.saturating_sub(started.elapsed());
-    let &Settings { rank, world_size, stack_size, .. } = settings;
     let driver = backends::driver(settings)?;
-    let interface = settings.socket_ifname.as_deref().map(host::interface_address).transpose()?;
+    let arrival = arrive(settings, &*driver, time_left)?;
+    let (store, generation) = (arrival.store.clone(), arrival.roster.generation);
 
-    let Arrival { store, listener, roster: Roster { generation, records } } = loop {
-        let store = match &settings.meeting {
-            Meeting::Given(store) => store.clone(),
-            Meeting::Tcp(master) => reach(master, settings, time_left())?,
-        };
-        match arrive(settings, store, interface, driver.card(), time_left()) {
-            // That was rank 0's store from an earlier `init`, on its way out.
-            Err(Error::Unavailable { .. })
-                if rank != 0
-                    && matches!(settings.meeting, Meeting::Tcp(_))
-                    && !time_left().is_zero() => {}
-            outcome => break outcome?,
+    let outcome = start(settings, driver, arrival, time_left);
+    if settings.rank == 0 {
+        if outcome.is_err() {
+            rendezvous::linger(&*store, generation, settings.world_size);
+        } else if let Err(error) = rendezvous::tidy(&*store, generation) {
+            tracing::debug!("cannot remove the keys of this init from the store: {error}");
         }
-    };
+    }
+    outcome
+}
+
+fn start(
+    settings: &Settings,
+    driver: Box<dyn Driver>,
+    arrival: Arrival,
+    time_left: impl Fn() -> Duration,
+) -> Result<ProcessGroup> {
+    let &Settings { rank, world_size, stack_size, .. } = settings;
+    let Arrival { store, listener, roster: Roster { generation, records } } = arrival;
     check_agreement(&records)?;
 
     let store_host = store.route().map_or(Ipv4Addr::LOCALHOST.into(), |route| route.remote);
@@ -119,11 +126,6 @@ pub(crate) fn init(settings: &Settings) -> Result<ProcessGroup> {
         topology,
         time_left().max(settings.timeout.min(Duration::from_secs(1))),
     )?;
-    if rank == 0
-        && let Err(error) = rendezvous::tidy(&*store, generation)
-    {
-        tracing::debug!("cannot remove the keys of this init from the store: {error}");
-    }
     Ok(group.with_timeout(settings.timeout))
 }
 
@@ -153,31 +155,49 @@ fn reach(master: &Master, settings: &Settings, time_left: Duration) -> Result<Ar
 
 fn arrive(
     settings: &Settings,
-    store: Arc<dyn Store>,
-    interface: Option<IpAddr>,
-    card: Vec<u8>,
-    time_left: Duration,
+    driver: &dyn Driver,
+    time_left: impl Fn() -> Duration,
 ) -> Result<Arrival> {
-    let bind = || {
-        let ip = listening_address(settings, store.route(), interface);
-        let listener = net::listen(ip).or_else(|error| {
-            if ip.is_unspecified() { net::listen(Ipv4Addr::UNSPECIFIED.into()) } else { Err(error) }
-        });
-        listener
-            .and_then(|listener| Ok((listener.local_addr()?, listener)))
-            .map_err(|error| Error::io(format!("init: cannot listen on {ip}"), error))
+    let &Settings { rank, world_size, .. } = settings;
+    let interface = settings.socket_ifname.as_deref().map(host::interface_address).transpose()?;
+    let connect = || match &settings.meeting {
+        Meeting::Given(store) => Ok(store.clone()),
+        Meeting::Tcp(master) => reach(master, settings, time_left()),
     };
-    let (address, listener) = (settings.world_size > 1).then(bind).transpose()?.unzip();
+    let mut store = connect()?;
+    let (address, listener) = (world_size > 1)
+        .then(|| listen(listening_address(settings, store.route(), interface)))
+        .transpose()?
+        .unzip();
     let place = host::place(settings.host_id.clone());
     let record = Record {
         backend: settings.backend.clone(),
         checked: settings.checked,
         place,
         address,
-        card,
+        card: driver.card(),
     };
-    let roster = rendezvous::meet(&*store, settings.rank, settings.world_size, &record, time_left)?;
-    Ok(Arrival { store, listener, roster })
+    let nonce =
+        secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))?;
+    let may_retry =
+        || rank != 0 && matches!(settings.meeting, Meeting::Tcp(_)) && !time_left().is_zero();
+    loop {
+        match rendezvous::meet(&*store, rank, world_size, nonce, &record, time_left()) {
+            // That may have been rank 0's store from an earlier `init`, on its way out.
+            Err(Error::Unavailable { .. }) if may_retry() => store = connect()?,
+            outcome => return outcome.map(|roster| Arrival { store, listener, roster }),
+        }
+    }
+}
+
+fn listen(ip: IpAddr) -> Result<(SocketAddr, Private<TcpListener>)> {
+    let without_ipv6 = |error| {
+        if ip.is_unspecified() { net::listen(Ipv4Addr::UNSPECIFIED.into()) } else { Err(error) }
+    };
+    let listener = net::listen(ip)
+        .or_else(without_ipv6)
+        .and_then(|listener| Ok((listener.local_addr()?, listener)));
+    listener.map_err(|error| Error::io(format!("init: cannot listen on {ip}"), error))
 }
 
 fn listening_address(

@@ -277,8 +277,7 @@ impl ProcessGroup {
         group.check_usable(op)?;
         let (signature, counts) = group.validate(op, collective, input, output.view())?;
 
-        let _turn = group.order.turn();
-        group.check_usable(op)?;
+        let _turn = group.turn(op)?;
         let (seq, stamp) = group.state.enter(signature, counts);
         let subject = Subject { op, seq: Some(seq) };
         let mut watch = Watch::new(subject, self.timeout);

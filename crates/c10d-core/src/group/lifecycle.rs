@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use super::{Group, Origin, ProcessGroup, VERDICT_LIMIT};
 use crate::backend::Backend;
 use crate::cause::{Cause, Departure};
 use crate::control::{Control, Suspicion};
+use crate::order::Order;
 use crate::process::{self, Birth, Exit};
 use crate::recorder::Recorder;
 use crate::signature::Op;
@@ -60,8 +61,11 @@ impl Drop for Handle {
 }
 
 impl Exit for Group {
+    fn drain(&self, since: Instant) {
+        self.order.drain(LINGER.saturating_sub(since.elapsed()));
+    }
+
     fn exit(&self) {
-        self.order.drain(LINGER);
         self.shut_down(LINGER);
     }
 }
@@ -128,6 +132,9 @@ impl ProcessGroup {
         timeout: Duration,
         origin: Option<Origin>,
     ) -> Self {
+        let order = Arc::<Order>::default();
+        let line = order.clone();
+        state.on_failure(move || line.interrupt());
         // A rank that is busy elsewhere writes its record too.
         let (recorder, weak) = (job.recorder.clone(), Arc::downgrade(&state));
         state.on_failure(move || {
@@ -138,7 +145,7 @@ impl ProcessGroup {
             capabilities: backend.capabilities(),
             backend,
             topology,
-            order: Arc::default(),
+            order,
             recorder: job.recorder.clone(),
             object_limit: job.object_limit,
             stack_size: job.stack_size,
@@ -226,7 +233,7 @@ impl ProcessGroup {
     /// [`Error::Config`] if there is no directory, and [`Error::Io`] if it cannot be written to.
     pub fn write_trace(&self, directory: Option<&Path>) -> Result<PathBuf> {
         let group = self.group();
-        group.check_process(Op::Close)?;
+        group.check_process(Op::WriteTrace)?;
         let directory = directory.or(group.recorder.directory());
         let directory = directory.ok_or_else(|| {
             Error::config("write_trace needs a directory: pass one, or set C10D_TRACE_DIR")

@@ -23,7 +23,7 @@ use self::shrink::Origin;
 use crate::backend::{Backend, Capabilities, Fault};
 use crate::cause::{Cause, Subject};
 use crate::context::Labels;
-use crate::order::Order;
+use crate::order::{Order, Turn};
 use crate::process::Birth;
 use crate::recorder::Recorder;
 use crate::signature::Op;
@@ -145,9 +145,14 @@ impl ProcessGroup {
         self.group().reported.fetch_or(self.group().state.failure().is_some(), Ordering::Relaxed);
     }
 
+    /// Fails if a wait would be in a forked child.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.group().check_process(Op::Wait)
+    }
+
     /// Fails if the calling thread could wait forever for queued work.
-    pub(crate) fn check_can_wait(&self, op: Op) -> Result<()> {
-        let group = self.group();
+    pub(crate) fn check_can_wait(&self) -> Result<()> {
+        let (group, op) = (self.group(), Op::Wait);
         group.check_process(op)?;
         if group.order.is_inside() {
             return Err(
@@ -199,6 +204,22 @@ impl Group {
         } else {
             Ok(())
         }
+    }
+
+    /// The same for work whose error goes into a `Work`, where nobody may ever see it.
+    fn check_usable_later(&self, op: Op) -> Result<()> {
+        self.check_process(op)?;
+        self.state.failure().map_or(Ok(()), |_| Err(self.failure(&self.site(op))))
+    }
+
+    /// Waits for the earlier collectives, unless the group fails first.
+    #[inline]
+    fn turn(&self, op: Op) -> Result<Turn<'_>> {
+        let has_failed = || self.state.failure().is_some();
+        self.order
+            .turn_unless(has_failed)
+            .filter(|_| !has_failed())
+            .ok_or_else(|| self.fail(op.into(), Fault::Poisoned))
     }
 
     #[inline]

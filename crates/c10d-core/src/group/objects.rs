@@ -35,7 +35,7 @@ impl ProcessGroup {
             }
             None => Vec::new(),
         };
-        let _turn = group.order.turn();
+        let _turn = group.turn(op)?;
         let mut len = [bytes.len() as u64];
         self.run(op, Collective::Broadcast { root }, None, Target::of(&mut len))?;
         bytes.resize(self.admit(op, root, len[0])?, 0);
@@ -102,7 +102,7 @@ impl ProcessGroup {
     ) -> Result<Option<Vec<T>>> {
         self.group().check_usable(op)?;
         let own = self.encode(op, value)?;
-        let _turn = self.group().order.turn();
+        let _turn = self.group().turn(op)?;
         let mut lens = vec![own.len() as u64; self.world_size()];
         self.run(
             op,

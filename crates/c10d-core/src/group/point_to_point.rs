@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Group, ProcessGroup};
@@ -260,16 +261,22 @@ impl ProcessGroup {
         T: Send + 'static,
     {
         let (group, slot) = (Arc::clone(&self.handle.0), Slot::new());
-        if let Err(error) = group.check_usable(op).and_then(|()| group.check_message(op, &message))
+        if let Err(error) =
+            group.check_usable_later(op).and_then(|()| group.check_message(op, &message))
         {
             slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
             return Work::new(slot, self.clone(), Source::Refused);
         }
         let watch = Watch::new(op.into(), self.timeout).posted();
         let (entry, labels, result) = (group.record(op, &message), Labels::current(), slot.clone());
+        let held = Arc::new(Mutex::new(Some(held)));
+        let copy = held.clone();
+        let reclaim = move |error| {
+            Some(TransferError { error, buffer: copy.try_lock()?.take()?.release().0 })
+        };
         let done = move |outcome: Result<Status, Fault>| {
             group.recorder.end(entry, outcome.is_ok());
-            let (buffer, valid) = held.release();
+            let Some((buffer, valid)) = held.lock().take().map(Held::release) else { return };
             let site = || group.site_with(op.into(), &labels);
             let error = match outcome {
                 Ok(status) if valid => return result.fill(Ok(Ok(output(buffer, status)))),
@@ -282,7 +289,7 @@ impl ProcessGroup {
             result.fill(Ok(Err(TransferError { error, buffer })));
         };
         let ticket = self.group().backend.post(message, watch, Box::new(done));
-        Work::new(slot, self.clone(), Source::Posted(ticket))
+        Work::new(slot, self.clone(), Source::Posted(ticket, Box::new(reclaim)))
     }
 }
 

@@ -91,7 +91,7 @@ impl ProcessGroup {
         F: FnOnce(&ProcessGroup) -> Result<T> + Send,
     {
         let group = self.group();
-        let ready = group.check_usable(Op::Enqueue).and_then(|()| {
+        let ready = group.check_usable_later(Op::Enqueue).and_then(|()| {
             // The other ranks are about to wait for this closure's calls.
             group.order.start(group.stack_size).inspect_err(|error| group.abort(error))
         });
@@ -165,7 +165,7 @@ impl<'scope> Scope<'scope, '_> {
             }
             None => {
                 let mut state = tally.state.lock();
-                state.1 = state.1.take().or(group.check_usable(Op::Enqueue).err());
+                state.1 = state.1.take().or(group.check_usable_later(Op::Enqueue).err());
             }
         }
         Work::new(slot, self.group.clone(), Source::Queued(convert::identity))

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::ProcessGroup;
+use crate::backend::Fault;
 use crate::cause::Cause;
 use crate::signature::Op;
 use crate::{Error, Result, Store};
@@ -89,7 +90,7 @@ impl ProcessGroup {
             ))
         };
 
-        let mut current = self.clone();
+        let (mut current, mut is_first) = (self.clone(), true);
         let mut ranks_here: Vec<usize> = (0..self.world_size()).collect();
         loop {
             let survivors = current
@@ -111,25 +112,32 @@ impl ProcessGroup {
             };
             let child = current.child(op, 0, &ranks, Some(origin))?;
             let formed = child.connect(op, None);
-            let verdict = store.compare_set(
-                &child.key("formed"),
-                b"",
-                if formed.is_ok() { b"yes" } else { b"no" },
-            );
-            // If one rank got through, all take the group. For a rank that did not, it is poisoned,
-            // just as if the failure had come a moment later.
-            if verdict.map_err(no_store)? == b"yes" {
-                group.shrunk.store(true, Ordering::Relaxed);
-                group.reported.store(true, Ordering::Relaxed);
-                return Ok(child);
+            let proposal: &[u8] = match &formed {
+                Ok(()) => b"formed",
+                // Another round helps only if it can leave somebody out. A round that left nobody
+                // out, and failed too, shows that it cannot.
+                Err(Error::PeerLost { .. } | Error::Timeout { .. })
+                    if is_first || ranks.len() < current.world_size() =>
+                {
+                    b"again"
+                }
+                Err(_) => b"failed",
+            };
+            // All follow the first to report. If that one got through, a rank that did not gets a
+            // poisoned group, just as if the failure had come a moment later.
+            match &store.compare_set(&child.key("outcome"), b"", proposal).map_err(no_store)?[..] {
+                b"formed" => {
+                    group.shrunk.store(true, Ordering::Relaxed);
+                    group.reported.store(true, Ordering::Relaxed);
+                    return Ok(child);
+                }
+                b"again" => (current, is_first) = (child, false),
+                _ => {
+                    return Err(formed
+                        .err()
+                        .unwrap_or_else(|| child.group().fail(op.into(), Fault::Poisoned)));
+                }
             }
-            // With nobody to leave out, another round would fail the same way.
-            if let Err(error) = formed
-                && !matches!(error, Error::PeerLost { .. } | Error::Timeout { .. })
-            {
-                return Err(error);
-            }
-            current = child;
         }
     }
 

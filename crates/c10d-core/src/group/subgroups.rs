@@ -19,7 +19,7 @@ impl ProcessGroup {
     pub fn split(&self, color: Option<u32>, key: usize) -> Result<Option<ProcessGroup>> {
         let (group, op) = (self.group(), Op::Split);
         group.check_usable(op)?;
-        let _turn = group.order.turn();
+        let _turn = group.turn(op)?;
         let own = color.map_or(u64::MAX, u64::from);
         let mut choices = vec![[own, key as u64]; self.world_size()];
         self.run(

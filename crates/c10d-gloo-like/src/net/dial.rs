@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::net::persist;
 use c10d_core::Error;
+use c10d_core::control::Control;
 use c10d_core::process::Private;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;
@@ -87,6 +88,10 @@ impl Endpoint {
     ) -> Result<Option<Box<dyn Link>>, Failure> {
         if !self.state.lock().engine.is_dialing(rank) {
             return Ok(None);
+        }
+        // Its host may be gone too, and then would not even refuse.
+        if self.node.is_gone(rank) {
+            return Err(Failure::Gone("it has left".into()));
         }
         let crossed = || Failure::Transient(io::ErrorKind::AlreadyExists.into());
         if self.directory.are_neighbours(self.node.credentials.rank, rank)

@@ -31,8 +31,6 @@ use crate::shm::{Neighbourhood, Patience};
 
 /// How long the last group's close waits for peers to confirm that they have all that was sent.
 const LINGER: Duration = Duration::from_secs(5);
-/// The same after a failure, when a peer may well be stopped.
-const SHORT_LINGER: Duration = Duration::from_millis(100);
 /// A thread that never gets to sleep still looks at its deadline after this many rounds.
 const ROUNDS_PER_CHECK: u32 = 256;
 const KICK: u64 = u64::MAX;
@@ -325,7 +323,10 @@ impl Endpoint {
     /// Forgets a group. With the last one, the endpoint shuts down.
     pub(crate) fn close_group(self: &Arc<Self>, group: &GroupState, is_clean: bool) {
         let progress = self.update(|state| {
-            state.engine.close_group(group.identity.id);
+            state.engine.close_group(
+                group.identity.id,
+                if is_clean { &group.identity.members } else { &[] },
+            );
             let is_last =
                 state.engine.ledger.groups.is_empty() && !mem::replace(&mut state.stopped, true);
             is_last.then(|| state.progress.take())
@@ -334,12 +335,11 @@ impl Endpoint {
         self.standby.notify_one();
         progress.into_iter().for_each(process::join);
 
-        let (mut visit, until) =
-            (self.visit(), Instant::now() + if is_clean { LINGER } else { SHORT_LINGER });
+        let (mut visit, until) = (self.visit(), Instant::now() + LINGER);
         visit.state.engine.finish();
         while let Some(left) = until
             .checked_duration_since(Instant::now())
-            .filter(|_| visit.state.engine.has_sockets())
+            .filter(|_| visit.state.engine.is_delivering())
         {
             self.sleep(&mut visit.state, Some(left));
         }

@@ -28,6 +28,8 @@ struct Peer {
     inbound: Inbound,
     outbound: Outbound,
     is_active: bool,
+    /// It was in a group that closed without a failure, so all that was sent must reach it.
+    is_owed: bool,
 }
 
 pub(super) struct Engine {
@@ -70,6 +72,7 @@ impl Engine {
                 inbound: Inbound::new(self.allowance),
                 outbound: Outbound::new(self.allowance),
                 is_active: false,
+                is_owed: false,
             })
         });
         if !std::mem::replace(&mut peer.is_active, true) {
@@ -124,12 +127,15 @@ impl Engine {
         id
     }
 
-    /// Takes a request out, complete or not. Its buffer is not touched again.
-    pub(super) fn remove(&mut self, id: usize) -> Request {
+    /// Takes a request out. Its buffer is not touched again. If it is not complete, its group is
+    /// about to fail.
+    pub(super) fn remove(&mut self, id: usize) {
         if self.ledger.requests[id].outcome.is_none() {
             self.withdraw(id);
+            let group = self.ledger.order(id).address.group;
+            self.ledger.faulted.extend(self.ledger.groups.contains_key(&group).then_some(group));
         }
-        self.ledger.requests.remove(id)
+        self.ledger.requests.remove(id);
     }
 
     fn withdraw(&mut self, id: usize) {
@@ -140,12 +146,15 @@ impl Engine {
         }
     }
 
-    pub(super) fn is_unmatched(&self, id: usize) -> bool {
-        self.ledger
-            .order(id)
-            .peer
-            .and_then(|rank| self.peers[rank].as_ref())
-            .is_some_and(|peer| peer.inbound.is_unmatched(id))
+    /// Takes a receive out if no message has matched it, which harms nothing else.
+    pub(super) fn cancel(&mut self, id: usize) -> bool {
+        let peer = self.ledger.order(id).peer.and_then(|rank| self.peers[rank].as_ref());
+        let is_unmatched = peer.is_some_and(|peer| peer.inbound.is_unmatched(id));
+        if is_unmatched {
+            self.withdraw(id);
+            self.ledger.requests.remove(id);
+        }
+        is_unmatched
     }
 
     /// Ends the requests that involve a rank, in one group or in all.
@@ -176,10 +185,15 @@ impl Engine {
         self.ledger.groups.insert(group, HashSet::new());
     }
 
-    pub(super) fn close_group(&mut self, group: u64) {
+    /// The `creditors` may still need what was sent to them in this group.
+    pub(super) fn close_group(&mut self, group: u64, creditors: &[usize]) {
         self.ledger.groups.remove(&group);
+        self.ledger.faulted.remove(&group);
         for peer in self.peers.iter_mut().flatten() {
             peer.inbound.forget_group(group, &mut peer.outbound);
+        }
+        for &rank in creditors {
+            self.peers[rank].iter_mut().for_each(|peer| peer.is_owed = true);
         }
     }
 
@@ -357,8 +371,11 @@ impl Engine {
         self.links().for_each(|(_, link, ..)| link.finish());
     }
 
-    pub(super) fn has_sockets(&mut self) -> bool {
-        self.links().any(|(_, link, ..)| link.is_socket())
+    /// Whether a peer that is owed its data has yet to close its end of a socket.
+    pub(super) fn is_delivering(&self) -> bool {
+        self.peers.iter().flatten().any(|peer| {
+            peer.is_owed && matches!(&peer.wire, Wire::Up { link, .. } if link.is_socket())
+        })
     }
 
     pub(super) fn end_all(&mut self, epoll: &Epoll) {

@@ -30,7 +30,7 @@ pub(crate) fn feed(bytes: &[u8]) -> usize {
     for _ in 0..16 {
         engine.sweep(|_| true, &epoll);
     }
-    engine.close_group(0);
+    engine.close_group(0, &[]);
     engine.ledger.requests.iter().filter(|(_, request)| request.outcome.is_some()).count()
 }
 

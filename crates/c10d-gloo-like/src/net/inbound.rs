@@ -24,6 +24,8 @@ struct Early {
 enum Body {
     Held(Vec<u8>),
     Offered(u64),
+    /// Offered by a peer that has since left. It keeps its place, or a receive would take the next.
+    Lost,
 }
 
 /// The message whose chunks are arriving.
@@ -113,6 +115,7 @@ impl Inbound {
         {
             match body {
                 Body::Offered(offer) => self.take_offer(id, envelope, offer, context),
+                Body::Lost => context.ledger.end(id, Outcome::Gone(context.peer)),
                 Body::Held(bytes) => {
                     if self.take_held(id, envelope, bytes, envelope.len, context) {
                         context
@@ -235,8 +238,13 @@ impl Inbound {
     pub(super) fn forget_unfinished(&mut self, group: Option<u64>, outbound: &mut Outbound) {
         let concerns =
             |envelope: &Envelope| group.is_none_or(|group| group == envelope.address.group);
-        self.early
-            .retain(|early| matches!(early.body, Body::Held(_)) || !concerns(&early.envelope));
+        for early in self
+            .early
+            .iter_mut()
+            .filter(|early| matches!(early.body, Body::Offered(_)) && concerns(&early.envelope))
+        {
+            early.body = Body::Lost;
+        }
         if let Some(arriving) = self.arriving.take_if(
             |arriving| matches!(&arriving.sink, Sink::Held(envelope, _) if concerns(envelope)),
         ) {

@@ -166,7 +166,8 @@ impl Outbound {
         if let Some(note) = self.notes.pop_front() {
             return bare(note);
         }
-        let (id, stage) = self.queue.pop_front()?;
+        let (id, stage) = std::iter::from_fn(|| self.queue.pop_front())
+            .find(|&(id, _)| !ledger.is_faulted(id))?;
         let envelope = ledger.order(id).envelope();
         let (frame, start) = match stage {
             Stage::Fresh if charge(envelope.len) > self.credit => {

@@ -33,7 +33,7 @@ impl Finished {
 impl State {
     fn finish(&mut self, ticket: Ticket, result: Result<Status, Fault>) {
         if let Some(posted) = self.posted.remove(&ticket) {
-            posted.request.into_iter().for_each(|id| drop(self.engine.remove(id)));
+            posted.request.into_iter().for_each(|id| self.engine.remove(id));
             self.finished.push(Finished(posted.done, result));
             self.engine.ledger.changed = true;
         }
@@ -43,7 +43,7 @@ impl State {
         let Some(Posted { request, group, watch, .. }) = self.posted.get_mut(&ticket) else {
             return;
         };
-        request.take().into_iter().for_each(|id| drop(self.engine.remove(id)));
+        request.take().into_iter().for_each(|id| self.engine.remove(id));
         if let Some(suspicion) = fault.suspicion(group.rank()) {
             group.control.investigate(group.clone(), watch.subject, suspicion);
         }
@@ -124,12 +124,14 @@ impl Endpoint {
 
     pub(crate) fn cancel(self: &Arc<Self>, ticket: Ticket) -> bool {
         self.update(|state| {
-            let request = state.posted.get(&ticket).and_then(|posted| posted.request);
-            let is_unmatched = request.is_some_and(|id| state.engine.is_unmatched(id));
-            if is_unmatched {
+            let request = state.posted.get_mut(&ticket).map(|posted| &mut posted.request);
+            let is_cancelled = request
+                .and_then(|request| request.take_if(|id| state.engine.cancel(*id)))
+                .is_some();
+            if is_cancelled {
                 state.finish(ticket, Err(Fault::Cancelled));
             }
-            is_unmatched
+            is_cancelled
         })
     }
 

@@ -4,7 +4,7 @@
 //! callers keep coming it stays out of the way: were it polling, every message would wake it.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use c10d_core::watch::NAP;
 use c10d_core::{Result, process};
@@ -31,8 +31,13 @@ impl Endpoint {
 
     fn keep_moving(self: &Arc<Self>) {
         let mut state = self.state.lock();
-        let mut visits = state.visits;
+        let (mut visits, mut swept) = (state.visits, Instant::now());
         loop {
+            // Callers that never have to sleep read only the links that they are waiting for.
+            if swept.elapsed() >= NAP {
+                self.sleep(&mut state, Some(Duration::ZERO));
+                swept = Instant::now();
+            }
             let review = self.review(&mut state);
             let was_visited = std::mem::replace(&mut visits, state.visits) != state.visits;
             let stands_by = state.callers > 0 || (was_visited && state.posted.is_empty());
@@ -49,6 +54,7 @@ impl Endpoint {
                 self.standby.wait_for(&mut state, review.map_or(pause, |review| review.min(pause)));
             } else {
                 self.sleep(&mut state, review);
+                swept = Instant::now();
             }
         }
     }

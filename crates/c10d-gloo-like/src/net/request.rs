@@ -142,6 +142,9 @@ pub(super) struct Ledger {
     pub(super) any: VecDeque<usize>,
     /// The groups that are open here, each with the peers that have closed it.
     pub(super) groups: HashMap<u64, HashSet<usize>>,
+    /// The groups from which a request was withdrawn for a fault. Until their failure is declared
+    /// nothing of theirs may complete, or a message would land in the receive after its own.
+    pub(super) faulted: HashSet<u64>,
     /// The times of posted requests that have ended since this was last emptied.
     pub(super) ended: Vec<u64>,
     /// Whether anything has happened that a sleeping thread should look at.
@@ -160,8 +163,15 @@ impl Ledger {
         &self.requests[id].order
     }
 
+    pub(super) fn is_faulted(&self, id: usize) -> bool {
+        !self.faulted.is_empty() && self.faulted.contains(&self.order(id).address.group)
+    }
+
     /// Ends a request that no queue refers to any more.
     pub(super) fn end(&mut self, id: usize, outcome: Outcome) {
+        if self.is_faulted(id) {
+            return;
+        }
         let request = &mut self.requests[id];
         request.outcome = Some(outcome);
         self.ended.extend(request.is_posted.then_some(request.time));

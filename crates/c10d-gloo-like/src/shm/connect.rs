@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use c10d_control::handshake::{Failure, Purpose};
-use c10d_core::process::Private;
+use c10d_control::net::persist;
+use c10d_core::process::{self, Private};
 use shm_transport::raw::{Connection, Segment, check_user, connect};
 use socket2::SockRef;
 use tokio::io::Interest;
@@ -82,12 +83,12 @@ pub(super) async fn fetch(
     group: u64,
     len: usize,
 ) -> Result<Segment, Failure> {
-    let stream = call(endpoint, leader, Purpose::Segment(group)).await?;
+    let stream = persist(|| call(endpoint, leader, Purpose::Segment(group))).await?;
     Ok(stream.async_io(Interest::READABLE, || Segment::receive(&*stream, len)).await?)
 }
 
 async fn answer(
-    endpoint: Arc<Endpoint>,
+    endpoint: &Arc<Endpoint>,
     stream: Private<UnixStream>,
     rank: usize,
     purpose: Purpose,
@@ -127,11 +128,15 @@ pub(crate) fn serve(endpoint: &Arc<Endpoint>, listener: Listener) {
         let serve = move |stream, rank, purpose| {
             let endpoint = owner.clone();
             async move {
-                if let Err(error) = answer(endpoint, stream, rank, purpose).await {
-                    tracing::debug!("cannot share memory with rank {rank}: {error}");
+                match answer(&endpoint, stream, rank, purpose).await {
+                    Err(error) if process::is_out_of_descriptors(&error) => {
+                        endpoint.node.give_up(&error).await
+                    }
+                    Err(error) => tracing::debug!("cannot share memory with rank {rank}: {error}"),
+                    Ok(()) => {}
                 }
             }
         };
-        node.accept(next, serve).await;
+        node.accept(listener.as_fd(), next, serve).await;
     });
 }

@@ -1,0 +1,101 @@
+//! Clocks that are cheap enough for every call.
+//!
+//! Two readings of `Instant` would be a fifth of a small all-reduce. Deadlines start from the
+//! kernel's coarse clock instead, and the recorder notes the processor's counter.
+
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+
+#[inline]
+fn read(
+    with: unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> libc::c_int,
+    clock: libc::clockid_t,
+) -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is valid for the write. Both clocks exist in every supported kernel.
+    unsafe { with(clock, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+fn monotonic() -> u64 {
+    read(libc::clock_gettime, libc::CLOCK_MONOTONIC)
+}
+
+/// A moment, known to within a timer tick: 10 ms at most.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Roughly(u64);
+
+impl Roughly {
+    #[inline]
+    pub(crate) fn now() -> Self {
+        Self(read(libc::clock_gettime, libc::CLOCK_MONOTONIC_COARSE))
+    }
+
+    /// Errs on the short side, so that a deadline does not come early.
+    pub(crate) fn elapsed(self) -> Duration {
+        let lag = 2 * read(libc::clock_getres, libc::CLOCK_MONOTONIC_COARSE);
+        Duration::from_nanos(monotonic().saturating_sub(self.0 + lag))
+    }
+}
+
+/// Gives fine readings in units that are worked out only when they are needed.
+#[derive(Debug)]
+pub(crate) struct Stopwatch {
+    uses_counter: bool,
+    /// A reading, and the monotonic time at which it was taken.
+    origin: (u64, u64),
+}
+
+impl Stopwatch {
+    pub(crate) fn new() -> Self {
+        // The kernel keeps time by the counter only if it is steady, and the same on all CPUs.
+        let source =
+            std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+        let stopwatch =
+            Self { uses_counter: source.is_ok_and(|source| source == b"tsc\n"), origin: (0, 0) };
+        Self { origin: (stopwatch.read(), monotonic()), ..stopwatch }
+    }
+
+    #[inline]
+    pub(crate) fn read(&self) -> u64 {
+        if self.uses_counter {
+            // SAFETY: every x86-64 processor has the instruction.
+            #[cfg(target_arch = "x86_64")]
+            return unsafe { std::arch::x86_64::_rdtsc() };
+        }
+        monotonic()
+    }
+
+    /// A function that tells how long ago a reading was taken.
+    pub(crate) fn ages(&self) -> impl Fn(u64) -> Duration + use<> {
+        let (reading, nanos) = (self.read(), monotonic());
+        let nanos_per_unit =
+            (nanos - self.origin.1) as f64 / reading.saturating_sub(self.origin.0).max(1) as f64;
+        move |then| {
+            Duration::from_nanos((reading.saturating_sub(then) as f64 * nanos_per_unit) as u64)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+
+    #[test]
+    fn both_clocks_agree_with_instant() {
+        let pause = Duration::from_millis(100);
+        for stopwatch in [
+            Stopwatch::new(),
+            Stopwatch { uses_counter: false, origin: (monotonic(), monotonic()) },
+        ] {
+            let (before, rough, fine) = (Instant::now(), Roughly::now(), stopwatch.read());
+            std::thread::sleep(pause);
+            for elapsed in [rough.elapsed(), stopwatch.ages()(fine)] {
+                assert!((pause / 2..before.elapsed() * 3 / 2).contains(&elapsed), "{elapsed:?}");
+            }
+        }
+    }
+}
