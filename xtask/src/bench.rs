@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{cargo, command, metadata, output, run};
+use crate::shell::{cargo, command, output, run, target_directory};
 use crate::software::{self, Need};
 
 const SIZES: [(&str, usize); 6] = [
@@ -41,10 +41,7 @@ pub(crate) struct Args {
 pub(crate) fn main(args: &Args) -> Result<()> {
     let unmet = software::provide(NEEDS, args.install)?;
     ensure!(unmet.is_empty(), "cannot run {}", unmet.join("\n"));
-    let release = format!(
-        "{}/release",
-        metadata()?["target_directory"].as_str().context("no target directory")?
-    );
+    let release = format!("{}/release", target_directory()?);
     let (ours, peer) = (format!("{release}/c10d"), format!("{release}/mpi-all-reduce"));
     run(&mut cargo("build --release --package c10d-cli"))?;
     run(command("mpicc", "-O2 xtask/peers/all_reduce.c -o").arg(&peer))?;

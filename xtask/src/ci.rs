@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{cargo, metadata, output, run};
+use crate::shell::{cargo, command, metadata, output, run, target_directory};
 use crate::software::{self, Need};
 
 const MATRIX: &str = "ci/matrix.txt";
@@ -80,6 +80,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
         }
     }
     check_facade_switches_off()?;
+    check_example()?;
     println!("all checks passed in {} s", started.elapsed().as_secs());
     Ok(())
 }
@@ -142,5 +143,28 @@ fn check_facade_switches_off() -> Result<()> {
             "c10d without features switches {backend} on:\n{tree}"
         );
     }
+    Ok(())
+}
+
+/// Training must reach the same weights whether or not a rank is killed on the way.
+fn check_example() -> Result<()> {
+    run(&mut cargo("build --locked --workspace --bins --examples"))?;
+    let debug = format!("{}/debug", target_directory()?);
+    let train = |launch: &str, victim: &[&str]| {
+        output(
+            command(&format!("{debug}/c10d"), launch)
+                .arg(format!("{debug}/examples/survive"))
+                .args(victim),
+        )
+    };
+    let (alone, survivors) =
+        (train("run -n 1", &[])?, train("run -n 4 --on-failure continue", &["2"])?);
+    print!("{survivors}");
+    ensure!(
+        alone.starts_with("after")
+            && survivors.contains("on 3 ranks")
+            && survivors.ends_with(&alone),
+        "one process reached: {alone}"
+    );
     Ok(())
 }

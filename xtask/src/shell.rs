@@ -59,3 +59,10 @@ pub(crate) fn output(command: &mut Command) -> Result<String> {
 pub(crate) fn metadata() -> Result<serde_json::Value> {
     Ok(serde_json::from_str(&output(&mut cargo("metadata --no-deps --format-version 1"))?)?)
 }
+
+pub(crate) fn target_directory() -> Result<String> {
+    Ok(metadata()?["target_directory"]
+        .as_str()
+        .context("cargo names no target directory")?
+        .to_owned())
+}

@@ -104,3 +104,49 @@ impl Record {
         Ok(record)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn sample() -> (Record, Vec<u8>) {
+        let groups = vec![GroupRecord { name: "world".into(), members: vec![0, 1], failure: None }];
+        let calls = vec![CallRecord { seq: Some(1), ..CallRecord::default() }];
+        let record = Record {
+            format: FORMAT.into(),
+            version: VERSION,
+            world_size: 2,
+            groups,
+            calls,
+            ..Record::default()
+        };
+        let bytes = serde_json::to_vec(&record).unwrap();
+        (record, bytes)
+    }
+
+    #[test]
+    fn a_record_opens_only_when_whole() {
+        let (record, bytes) = sample();
+        assert_eq!(Record::parse(&bytes), Ok(record));
+        assert!(
+            (0..bytes.len())
+                .all(|len| Record::parse(&bytes[..len]) == Err("it is truncated".into()))
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_damaged_record_is_refused_or_keeps_its_ranks_in_range(place: prop::sample::Index, byte in prop_oneof![b'0'..=b'9', any::<u8>()]) {
+            let (_, mut bytes) = sample();
+            *place.get_mut(&mut bytes) = byte;
+            if let Ok(record) = Record::parse(&bytes) {
+                prop_assert!(record.version == VERSION && record.groups[0].members.iter().chain([&record.rank]).all(|&rank| rank < record.world_size));
+            }
+        }
+    }
+}

@@ -278,3 +278,54 @@ impl Meeting<'_> {
 pub fn parse_entries(list: &[u8]) -> usize {
     entries(list).len()
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::MemoryStore;
+
+    fn entry(rank: usize, nonce: u128, version: u32) -> Entry {
+        Entry { version, nonce, rank, world_size: 2, record: vec![rank as u8] }
+    }
+
+    fn judge(list: Vec<Entry>) -> Result<Option<Vec<Entry>>> {
+        Meeting {
+            store: &MemoryStore::new(),
+            own: entry(0, 0, VERSION),
+            started: Instant::now(),
+            timeout: Duration::ZERO,
+        }
+        .judge(list, true)
+    }
+
+    #[test]
+    fn a_rank_that_tried_twice_counts_once() {
+        assert_eq!(
+            judge(vec![entry(0, 5, VERSION), entry(1, 6, VERSION), entry(1, 6, VERSION)])
+                .unwrap()
+                .unwrap()
+                .len(),
+            2
+        );
+    }
+
+    #[test]
+    fn another_version_is_named() {
+        let error = judge(vec![entry(0, 5, VERSION), entry(1, 6, 9)]).unwrap_err();
+        assert!(error.to_string().contains("rank 1 speaks version 9"), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn noise_after_a_list_spoils_no_entry_and_never_makes_a_larger_job(noise in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60)) {
+            let list = entries(&[encode(&entry(0, 5, VERSION)).unwrap(), noise].concat());
+            prop_assert_eq!(list[0].nonce, 5);
+            prop_assert!(judge(list).ok().flatten().is_none_or(|job| job.len() == 2));
+        }
+    }
+}

@@ -23,9 +23,10 @@ pub type Variables = Vec<(String, String)>;
 type Launcher = fn() -> (Box<dyn Any>, Variables);
 
 /// Tells a process its job's number in the test, its rank, and the job's directory.
-const ASSIGNMENT: &str = "TESTKIT_ASSIGNMENT";
+pub(crate) const ASSIGNMENT: &str = "TESTKIT_ASSIGNMENT";
 
-/// Some processes that run one test body. Each gets `RANK` and `WORLD_SIZE`.
+/// Some processes that run one test body. Each gets `RANK` and `WORLD_SIZE`, and posts its process
+/// id as `pid-<rank>`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Job {
@@ -40,12 +41,12 @@ pub struct Job {
 }
 
 impl Job {
-    /// A job of `size` ranks, which are killed after three minutes.
+    /// A job of `size` ranks, which are killed after two minutes.
     pub fn new(size: usize) -> Self {
         let (variables, wrappers, expendable) = Default::default();
         Self {
             size,
-            deadline: Duration::from_secs(180),
+            deadline: Duration::from_secs(120),
             kill_after: None,
             variables,
             wrappers,
@@ -134,7 +135,7 @@ impl Job {
             });
             let rank =
                 Rank { rank: rank.parse().unwrap(), size: self.size, directory: directory.into() };
-            rank.post(&format!("started-{}", rank.rank), process::id());
+            rank.post(&format!("pid-{}", rank.rank), process::id());
             body(rank);
             process::exit(0);
         }
@@ -213,7 +214,8 @@ impl Job {
                 *status = child.try_wait()?;
             }
             // After a failure the others get a moment to say what they saw.
-            if required().any(|rank| outcome.statuses[rank].is_some_and(|status| !status.success()))
+            if required()
+                .any(|rank| outcome.statuses[rank].is_some() && !outcome.has_succeeded(rank))
             {
                 limit = limit.min(started.elapsed() + Duration::from_secs(3));
             }
@@ -221,11 +223,10 @@ impl Job {
         children.iter_mut().try_for_each(Child::kill)?;
         children.iter_mut().try_for_each(|child| child.wait().map(drop))?;
 
-        let ran = |rank: usize| outcome.posted::<u32>(&format!("started-{rank}")).is_some();
-        let succeeded = |rank: usize| {
-            ran(rank) && outcome.statuses[rank].is_some_and(|status| status.success())
-        };
-        assert!(required().all(succeeded), "a rank failed in {self:?}\n{outcome}");
+        assert!(
+            required().all(|rank| outcome.has_succeeded(rank)),
+            "a rank failed in {self:?}\n{outcome}"
+        );
         Ok(outcome)
     }
 }
@@ -239,6 +240,12 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// A process that exits before it gets to the body has not.
+    fn has_succeeded(&self, rank: usize) -> bool {
+        self.statuses[rank].is_some_and(|status| status.success())
+            && self.posted::<u32>(&format!("pid-{rank}")).is_some()
+    }
+
     /// The job's [directory](Rank::directory).
     pub fn directory(&self) -> &std::path::Path {
         self.directory.path()

@@ -21,3 +21,15 @@ pub fn skip(reason: &str) {
     // Written directly, since the test runner hides what a passing test prints.
     let _ = writeln!(std::io::stderr(), "SKIPPED {test}: {reason}");
 }
+
+/// Whether a command works here; if not, the test is [skipped](skip). A job's ranks do not ask
+/// again, since they may be confined in ways that the test's own process is not.
+pub fn can_run(command: &[&str]) -> bool {
+    let run = || std::process::Command::new(command[0]).args(&command[1..]).output();
+    let works = std::env::var_os(job::ASSIGNMENT).is_some()
+        || run().is_ok_and(|output| output.status.success());
+    if !works {
+        skip(&format!("`{}` does not work here", command.join(" ")));
+    }
+    works
+}

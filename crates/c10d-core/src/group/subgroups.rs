@@ -4,14 +4,15 @@
 //! store nor the ranks that stay out.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering;
 
 use super::{Origin, ProcessGroup};
-use crate::Result;
 use crate::call::{Collective, Counts};
 use crate::cause::Cause;
 use crate::signature::{Op, digest};
 use crate::state::{GroupState, Identity};
 use crate::view::Target;
+use crate::{Error, Result};
 
 impl ProcessGroup {
     /// Divides the group. All ranks call it, and those that pass the same `color` get a group,
@@ -62,7 +63,7 @@ impl ProcessGroup {
         self.form(op, digest([list, repeat]), ranks)
     }
 
-    /// Makes and connects a child. Its failure becomes this group's, in this group's ranks.
+    /// Makes and connects a child. A lost or missing member fails this group too.
     fn form(&self, op: Op, salt: u64, ranks: &[usize]) -> Result<ProcessGroup> {
         let group = self.group();
         let child = self.child(op, salt, ranks, None)?;
@@ -70,10 +71,21 @@ impl ProcessGroup {
         let Some(mut cause) = child.group().state.failure().cloned() else { return Err(error) };
         let translate = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
         match &mut cause {
-            Cause::Mismatch { rank, other, .. } => [rank, other].into_iter().for_each(translate),
-            Cause::Lost { rank, .. } | Cause::Aborted { rank, .. } => translate(rank),
-            Cause::Timeout { late, .. } => late.iter_mut().for_each(|(rank, _)| translate(rank)),
-            Cause::Closed => return Err(error),
+            Cause::Lost { rank, .. } => translate(rank),
+            Cause::Timeout { subject, late, .. } if subject.forms_group() => {
+                late.iter_mut().for_each(|(rank, _)| translate(rank))
+            }
+            // The child's own business, such as what a faster member did with it. Its first call
+            // will tell.
+            _ if matches!(
+                error,
+                Error::Mismatch { .. } | Error::Timeout { .. } | Error::Aborted { .. }
+            ) =>
+            {
+                child.group().reported.store(false, Ordering::Relaxed);
+                return Ok(child);
+            }
+            _ => return Err(error),
         }
         Err(group.fail(op.into(), cause.into()))
     }

@@ -1,7 +1,9 @@
 //! From a call to the algorithm that the table picks for it.
 
+use c10d_core::Error;
 use c10d_core::call::{Collective, Counts};
 use c10d_core::reduce::{Reducer, copy};
+use memmap2::MmapMut;
 
 use super::blocks::{Blocks, Offsets, offsets};
 use super::buffers::{InOut, Others, Scratch, Sizes};
@@ -17,8 +19,9 @@ use super::{
 pub(crate) struct Runner {
     choices: Choices,
     sizes: Sizes,
-    /// Allocated by the first call that sends messages, and touched only as far as calls need.
-    scratch: Vec<u128>,
+    /// Made by the first call that sends messages. As a mapping of its own it takes memory only as
+    /// far as calls touch it, and gives all of it back.
+    scratch: Option<MmapMut>,
 }
 
 fn case(kind: Kind, ranks: usize, bytes: usize, reducer: Option<Reducer>) -> Case {
@@ -46,16 +49,20 @@ fn blocks<'a>(
     }
 }
 
-fn scratch(memory: &mut Vec<u128>, sizes: Sizes) -> Scratch<'_> {
-    if memory.is_empty() {
-        *memory = vec![0; sizes.scratch_len().div_ceil(size_of::<u128>())];
-    }
-    Scratch { bytes: bytemuck::cast_slice_mut(memory), sizes }
+fn scratch(memory: &mut Option<MmapMut>, sizes: Sizes) -> Result<Scratch<'_>, Error> {
+    let bytes = match memory {
+        Some(bytes) => bytes,
+        None => memory.insert(
+            MmapMut::map_anon(sizes.scratch_len())
+                .map_err(|error| Error::io("cannot allocate scratch memory", error))?,
+        ),
+    };
+    Ok(Scratch { bytes, sizes })
 }
 
 impl Runner {
     pub(crate) fn new(choices: Choices, sizes: Sizes) -> Self {
-        Self { choices, sizes, scratch: Vec::new() }
+        Self { choices, sizes, scratch: None }
     }
 
     /// Runs a collective on elements of `unit` bytes.
@@ -98,7 +105,7 @@ impl Runner {
                     Reach::Mixed => Hierarchy::new(mesh, islands, choices, Some(root)).broadcast(
                         buffer,
                         root,
-                        scratch(memory, sizes),
+                        scratch(memory, sizes)?,
                     ),
                     Reach::Flat => broadcast(mesh, choices, buffer, root, sizes),
                 }
@@ -108,9 +115,9 @@ impl Runner {
                 Reach::Mixed => Hierarchy::new(mesh, islands, choices, None).all_reduce(
                     data,
                     reducer,
-                    scratch(memory, sizes),
+                    scratch(memory, sizes)?,
                 ),
-                Reach::Flat => all_reduce(mesh, choices, data, reducer, scratch(memory, sizes)),
+                Reach::Flat => all_reduce(mesh, choices, data, reducer, scratch(memory, sizes)?),
             },
             Collective::Reduce { reducer, root } => {
                 let data = data.keep_output_if(rank == root);
@@ -120,10 +127,10 @@ impl Runner {
                         data,
                         reducer,
                         root,
-                        scratch(memory, sizes),
+                        scratch(memory, sizes)?,
                     ),
                     Reach::Flat => {
-                        reduce(mesh, choices, data, reducer, root, scratch(memory, sizes))
+                        reduce(mesh, choices, data, reducer, root, scratch(memory, sizes)?)
                     }
                 }
             }
@@ -134,7 +141,7 @@ impl Runner {
                     Reach::Mixed => Hierarchy::new(mesh, islands, choices, None).all_gather(
                         data.into_output(blocks.of(rank)),
                         blocks,
-                        scratch(memory, sizes),
+                        scratch(memory, sizes)?,
                     ),
                     Reach::Flat => {
                         all_gather(mesh, choices, data.into_output(blocks.of(rank)), blocks, sizes)
@@ -149,10 +156,10 @@ impl Runner {
                         others,
                         own,
                         reducer,
-                        scratch(memory, sizes),
+                        scratch(memory, sizes)?,
                     ),
                     Reach::Flat => {
-                        reduce_scatter(mesh, choices, others, own, reducer, scratch(memory, sizes))
+                        reduce_scatter(mesh, choices, others, own, reducer, scratch(memory, sizes)?)
                     }
                 }
             }
@@ -168,7 +175,7 @@ impl Runner {
                         Some(root),
                     ),
                     Algorithm::Tree => {
-                        gather::tree(mesh, input, output, blocks, root, scratch(memory, sizes))
+                        gather::tree(mesh, input, output, blocks, root, scratch(memory, sizes)?)
                     }
                     _ => gather::direct(mesh, input, output, blocks, root),
                 }
@@ -179,7 +186,7 @@ impl Runner {
                 match choices.pick(&case(Kind::Scatter, size, blocks.total(), None), available) {
                     Algorithm::Shared => shared::scatter(mesh, input, output, blocks, root),
                     Algorithm::Tree => {
-                        scatter::tree(mesh, input, output, blocks, root, scratch(memory, sizes))
+                        scatter::tree(mesh, input, output, blocks, root, scratch(memory, sizes)?)
                     }
                     _ => scatter::direct(mesh, input, output, blocks, root),
                 }
@@ -202,7 +209,7 @@ impl Runner {
                         shared::all_to_all(mesh, input, output, send, recv, uneven)
                     }
                     Algorithm::Bruck => {
-                        all_to_all::bruck(mesh, input, output, send, scratch(memory, sizes))
+                        all_to_all::bruck(mesh, input, output, send, scratch(memory, sizes)?)
                     }
                     _ => all_to_all::pairwise(mesh, input, output, send, recv),
                 }

@@ -158,7 +158,7 @@ impl Kind {
         table(self).iter().map(|&(algorithm, _)| algorithm)
     }
 
-    fn reduces(self) -> bool {
+    pub(super) fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce | Self::ReduceScatter)
     }
 }

@@ -9,7 +9,7 @@ use std::{fs, thread};
 use c10d::store::{TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d::{Builder, Error, ProcessGroup, Result};
 use c10d_testkit::{Job, Rank, Variables};
-use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
 use nix::sys::time::TimeValLike;
 
 /// The guarantees say one second. Tests share their cores, and `cargo xtask soak` has the real times.
@@ -65,9 +65,14 @@ pub(crate) fn job_on_hosts(hosts: &[usize]) -> Job {
 
 /// Runs `body` with a fresh group on each layout.
 pub(crate) fn on_every_layout(size: usize, body: impl Fn(ProcessGroup, Rank)) {
-    LAYOUTS
-        .iter()
-        .for_each(|&layout| job(size, layout).run(|rank| body(c10d::init().unwrap(), rank)));
+    LAYOUTS.iter().for_each(|&layout| {
+        job(size, layout).run(|rank| {
+            let pg = c10d::init().unwrap();
+            // Otherwise a fault in `body` could fail a slower rank's `init`.
+            rank.meet("init", 0..size);
+            body(pg, rank);
+        })
+    });
 }
 
 /// A builder whose store rank 0 serves, on a port of the kernel's choice.
@@ -156,4 +161,29 @@ pub(crate) fn cpu_time() -> Duration {
 /// How many shared segments are mapped.
 pub(crate) fn segments() -> usize {
     fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:shm-transport").count()
+}
+
+pub(crate) fn thread_names() -> Vec<String> {
+    let name = |task: fs::DirEntry| {
+        Some(fs::read_to_string(task.path().join("comm")).ok()?.trim().to_owned())
+    };
+    fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name).collect()
+}
+
+pub(crate) fn limit_descriptors(limit: u64) {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, limit.min(hard), hard).unwrap();
+}
+
+/// A time that means the same in all processes.
+pub(crate) fn now_us() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64
+}
+
+/// Lets the caller get into its next calls first.
+pub(crate) fn die_soon() {
+    thread::spawn(|| {
+        sleep_ms(150);
+        die();
+    });
 }

@@ -1,0 +1,9 @@
+//! A flight record.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Ok(record) = c10d_core::record::Record::parse(bytes) {
+        assert!(record.rank < record.world_size);
+    }
+});

@@ -1,0 +1,8 @@
+//! A store client's requests, and the rendezvous list in the store.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    assert!(c10d_store::parse_requests(bytes) <= bytes.len());
+    assert!(c10d_store::rendezvous::parse_entries(bytes) <= bytes.len());
+});

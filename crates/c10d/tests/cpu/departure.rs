@@ -1,0 +1,239 @@
+//! Ranks that die, leave or fork.
+
+#![allow(unsafe_code)]
+
+use std::io::Read;
+use std::time::Duration;
+
+use c10d::{Error, ProcessGroup, ReduceOp, Result};
+use c10d_testkit::Rank;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork};
+
+use crate::support::*;
+
+/// Survivors exit as soon as they have their error, which must not get them blamed.
+fn with_a_victim(body: impl Fn(&ProcessGroup, usize) -> Result<()>) {
+    for (&layout, victim) in LAYOUTS.iter().flat_map(|layout| [(layout, 2), (layout, 0)]) {
+        job(4, layout).expendable(victim).run(|rank| {
+            // So the store dies with rank 0.
+            let (builder, _server) = store_on_rank_zero(&rank);
+            let pg = builder.init().unwrap();
+            rank.meet("formed", 0..4);
+            assert_lost(&failure(|| body(&pg, victim)), victim);
+            assert_lost(&failure(|| pg.barrier()), victim);
+        });
+    }
+}
+
+#[test]
+fn f4_killed_inside_a_large_all_reduce() {
+    with_a_victim(|pg, victim| {
+        let (input, mut output) = (vec![1f32; 4 << 20], vec![0f32; 4 << 20]);
+        (pg.rank() == victim).then(die_soon);
+        let error = until_failure(|| {
+            pg.all_reduce_into(&input, &mut output, ReduceOp::Sum)
+                .inspect(|()| assert!(output.iter().all(|&sum| sum == 4.0)))
+        });
+        assert!(input.iter().all(|&one| one == 1.0));
+        Err(error)
+    });
+}
+
+#[test]
+fn f4_killed_before_a_new_group_is_first_used_or_formed() {
+    with_a_victim(|pg, victim| {
+        let sub = pg.split(Some(0), 0)?.unwrap();
+        (pg.rank() == victim).then(die);
+        sub.barrier()
+    });
+    with_a_victim(|pg, victim| {
+        (pg.rank() == victim).then(die);
+        pg.new_group(&[3, 2, 1, 0]).map(drop)
+    });
+}
+
+#[test]
+fn f4_killed_while_peers_wait_for_each_other() {
+    with_a_victim(|pg, victim| {
+        (pg.rank() == victim).then(die_soon);
+        match pg.rank() % 2 {
+            0 => pg.recv(&mut [0u8], (pg.rank() + 1) % 4, 0).map(drop),
+            _ => futures_executor::block_on(pg.irecv([0u8], (pg.rank() + 1) % 4, 0))
+                .map(drop)
+                .map_err(Error::from),
+        }
+    });
+}
+
+#[test]
+fn a_death_is_noticed_after_all_its_neighbours_have_left() {
+    // Ranks 0 and 3 of 8 have no control link at first.
+    job(8, Layout::Tcp).expendable(3).run(|rank| {
+        let pg = c10d::init().unwrap();
+        if [0, 3].contains(&pg.rank()) {
+            (0..8)
+                .filter(|other| ![0, 3].contains(other))
+                .for_each(|other| assert!(rank.fetch::<bool>(&format!("left-{other}"))));
+            pg.send_recv(&[0u8], 3 - pg.rank(), &mut [0u8], 3 - pg.rank(), 0).unwrap();
+            (pg.rank() == 3).then(die_soon);
+            return assert_lost(&failure(|| pg.recv(&mut [0u8], 3 - pg.rank(), 0)), 3);
+        }
+        drop(pg);
+        rank.post(&format!("left-{}", rank.rank), true);
+    });
+}
+
+#[test]
+fn a_panic_is_named_as_such() {
+    for &layout in LAYOUTS {
+        job(3, layout).expendable(1).run(|rank| {
+            let pg = c10d::init().unwrap();
+            rank.meet("formed", 0..3);
+            assert_ne!(pg.rank(), 1);
+            assert_says(&failure(|| pg.recv(&mut [0u8], 2 - pg.rank(), 0)), "rank 1 panicked");
+        });
+    }
+}
+
+/// Its sockets close only after its memory is freed, which takes about a second here.
+#[test]
+#[ignore = "slow: fills 8 GiB"]
+fn the_death_of_a_large_process_is_noticed() {
+    plain_job(2).expendable(1).run_and_check(
+        |rank| {
+            let pg = c10d::init().unwrap();
+            if pg.rank() == 1 {
+                std::hint::black_box(vec![1u8; 8 << 30]).leak();
+                rank.post("killed", now_us());
+                die();
+            }
+            assert_lost(&pg.barrier().unwrap_err(), 1);
+            rank.post("delay", now_us() - rank.fetch::<u64>("killed"));
+        },
+        |outcome| {
+            println!(
+                "the death of an 8 GiB process took {} ms to notice",
+                outcome.posted::<u64>("delay").unwrap() / 1000
+            )
+        },
+    );
+}
+
+#[test]
+fn f7_leaving_straight_after_a_collective_harms_nobody() {
+    for skips_drop in [false, true] {
+        for _ in 0..3 {
+            on_every_layout(5, |pg, _| {
+                let mut buffer = vec![pg.rank() as u32; 1 << 20];
+                sleep_ms(if pg.rank() == 4 { 100 } else { 0 });
+                pg.broadcast(&mut buffer, 1).unwrap();
+                assert!(buffer.iter().all(|&value| value == 1));
+                skips_drop.then(|| std::process::exit(0));
+            });
+        }
+    }
+}
+
+#[test]
+fn f7_a_group_dropped_while_a_peer_is_in_a_call() {
+    let calls: [fn(&ProcessGroup) -> Result<()>; 3] = [
+        |pg| pg.barrier(),
+        |pg| pg.recv(&mut [0u8], 1, 0).map(drop),
+        |pg| pg.send(&vec![0u8; 65 << 20], 1, 0),
+    ];
+    on_every_layout(3, |world, rank| {
+        for (index, call) in calls.into_iter().enumerate() {
+            let pg = world.split(Some(0), 0).unwrap().unwrap();
+            if pg.rank() == 1 {
+                drop(pg);
+                // It stays busy with calls that never have to wait.
+                while !rank.directory().join(format!("told-{index}")).exists() {
+                    world.send_recv(&[0u8], 1, &mut [0u8], 1, 0).unwrap();
+                    sleep_ms(1);
+                }
+            } else {
+                assert_lost(&failure(|| call(&pg)), 1);
+                rank.post(&format!("told-{index}"), true);
+            }
+        }
+        if world.rank() != 1 {
+            let error = failure(|| world.barrier());
+            assert_lost(&error, 1);
+            assert_says(&error, "exited");
+        }
+    });
+}
+
+#[test]
+fn f7_what_a_rank_sent_arrives_after_it_has_exited() {
+    on_every_layout(2, |pg, rank| {
+        let message: Vec<u32> = (0..1 << 18).collect();
+        if pg.rank() == 0 {
+            pg.send(&message, 1, 0).unwrap();
+            drop(pg.isend([7u8], 1, 1));
+            return;
+        }
+        // Unread input on the sender's socket must not make its close a reset.
+        let _ = pg.send(&[0u8; 100], 0, 9);
+        let sender = format!("/proc/{}", rank.fetch::<u32>("pid-0"));
+        eventually("the sender has exited", || !std::path::Path::new(&sender).exists());
+        let (mut received, mut small) = (vec![0u32; message.len()], [0u8]);
+        pg.recv(&mut received, 0, 0).and_then(|_| pg.recv(&mut small, 0, 1)).unwrap();
+        assert!(received == message && small == [7]);
+        assert_lost(&failure(|| pg.recv(&mut small, 0, 1)), 0);
+    });
+}
+
+fn in_child(body: impl FnOnce()) -> Pid {
+    // SAFETY: the child allocates, which glibc allows after a fork, and touches no lock of ours.
+    match unsafe { fork() }.unwrap() {
+        ForkResult::Parent { child } => child,
+        ForkResult::Child => {
+            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body));
+            std::process::exit(i32::from(outcome.is_err()));
+        }
+    }
+}
+
+#[test]
+fn f12_a_forked_child_cannot_use_or_harm_the_group() {
+    on_every_layout(2, |pg, _| {
+        pg.enqueue(|pg| pg.barrier()).wait().unwrap();
+        let mut posted = Some(pg.irecv([0u8], 1 - pg.rank(), 0));
+        let mut handle = Some(pg);
+        let child = in_child(|| {
+            let pg = handle.take().unwrap();
+            let errors = [
+                pg.barrier(),
+                pg.enqueue(|_| Ok(())).wait(),
+                posted.take().unwrap().wait().map(drop).map_err(Error::from),
+            ];
+            assert!(errors.iter().all(|error| matches!(error, Err(Error::Closed { .. }))));
+            assert_says(&failure(c10d::init), "forked");
+        });
+        assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
+        let pg = handle.unwrap();
+        pg.barrier().unwrap();
+        pg.send(&[5u8], 1 - pg.rank(), 0).and_then(|()| pg.barrier()).unwrap();
+        assert_eq!(posted.unwrap().wait().unwrap().0, [5]);
+    });
+}
+
+#[test]
+fn f12_a_child_that_outlives_its_rank_does_not_hide_the_death() {
+    let body = |rank: Rank| {
+        let pg = c10d::init().unwrap();
+        pg.send_recv(&[0u8], 1 - pg.rank(), &mut [0u8], 1 - pg.rank(), 0).unwrap();
+        rank.meet("linked", 0..2);
+        if pg.rank() == 1 {
+            // It lives until the job is over. Another thread holds the lock of `stdin`.
+            in_child(|| {
+                drop(std::fs::File::open("/dev/stdin").and_then(|mut input| input.read(&mut [0])))
+            });
+            die();
+        }
+        assert_lost(&failure(|| pg.with_timeout(Duration::MAX).recv(&mut [0u8], 1, 0)), 1);
+    };
+    LAYOUTS.iter().for_each(|&layout| job(2, layout).expendable(1).run(body));
+}

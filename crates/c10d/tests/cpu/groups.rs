@@ -1,0 +1,204 @@
+//! Sub-groups, and what they cost.
+
+use std::time::Duration;
+
+use c10d::store::{MemoryStore, Store};
+use c10d::{Error, ProcessGroup, ReduceOp, Transport};
+use c10d_testkit::conformance::{Check, Form};
+
+use crate::support::*;
+
+fn rank_sum(pg: &ProcessGroup, own: usize) -> usize {
+    let mut sum = [own as u64];
+    pg.all_reduce(&mut sum, ReduceOp::Sum).unwrap();
+    sum[0] as usize
+}
+
+#[test]
+fn d8_overlapping_groups_on_two_threads() {
+    on_every_layout(4, |pg, _| {
+        let groups = [[0, 1, 2], [3, 2, 1]]
+            .map(|ranks| ranks.contains(&pg.rank()).then(|| pg.new_group(&ranks).unwrap()));
+        std::thread::scope(|threads| {
+            for (salt, group) in (0..)
+                .step_by(100)
+                .zip(&groups)
+                .filter_map(|(salt, group)| Some((salt, group.as_ref()?)))
+            {
+                let queue = move |index: u64| {
+                    group.enqueue(move |group| {
+                        Check::new(group, 1 << (index * 18 / 15))
+                            .salt(salt + index)
+                            .try_run::<f32>(Form::AllReduce, ReduceOp::Sum)
+                    })
+                };
+                threads.spawn(move || {
+                    (0..16)
+                        .map(queue)
+                        .collect::<Vec<_>>()
+                        .into_iter()
+                        .for_each(|work| work.wait().unwrap())
+                });
+            }
+        });
+    });
+}
+
+#[test]
+fn d9_only_members_call() {
+    on_every_layout(4, |pg, rank| {
+        let lists: [&[usize]; 5] = [&[0, 3], &[0], &[0, 1, 2, 3], &[1, 2], &[1, 2]];
+        let groups: Vec<_> = lists
+            .iter()
+            .filter(|list| list.contains(&pg.rank()))
+            .map(|list| (list, pg.new_group(list).unwrap()))
+            .collect();
+        // In reverse on one rank: two groups that were really one would mix these up.
+        let mut sends: Vec<_> =
+            groups.iter().map(|(_, group)| (group, group.name().as_bytes())).collect();
+        for (group, name) in &sends {
+            group.send(name, (group.rank() + 1) % group.world_size(), 0).unwrap();
+        }
+        sends.reverse();
+        for (index, (group, name)) in sends.iter().enumerate() {
+            let mut received = vec![0; name.len()];
+            group.recv_any(&mut received, 0).unwrap();
+            assert!(received == *name && sends[..index].iter().all(|(_, other)| other != name));
+        }
+        groups.iter().for_each(|(list, group)| {
+            assert_eq!(rank_sum(group, pg.rank()), list.iter().sum::<usize>())
+        });
+        pg.barrier().unwrap();
+
+        let error = match pg.rank() {
+            1 => failure(|| pg.with_timeout(Duration::from_millis(500)).new_group(&[1, 2])),
+            2 => failure(|| pg.new_group(&[1, 2, 3])),
+            _ => failure(|| pg.barrier()),
+        };
+        assert_late(&error, &[2], "rank 2 has not joined");
+        rank.meet("done", 0..4);
+    });
+}
+
+fn many_groups(cycles: usize) {
+    on_every_layout(8, |pg, _| {
+        limit_descriptors(1024);
+        let form = |index: usize| {
+            pg.split(
+                Some(((pg.rank() + index) % 8 / [8, 4, 3][index % 3]) as u32),
+                index ^ pg.rank(),
+            )
+            .unwrap()
+            .unwrap()
+        };
+        let exercise = |group: &ProcessGroup| {
+            assert_eq!(
+                group.enqueue(|group| Ok(rank_sum(group, 1))).wait().unwrap(),
+                group.world_size()
+            )
+        };
+        let usage = || (entries("/proc/self/fd"), entries("/proc/self/task"), segments());
+
+        // Links stay once they are open, so open them all first.
+        for distance in 1..8 {
+            pg.send_recv(
+                &[0u8],
+                (pg.rank() + distance) % 8,
+                &mut [0u8],
+                (pg.rank() + 8 - distance) % 8,
+                0,
+            )
+            .unwrap();
+        }
+        pg.barrier().unwrap();
+        sleep_ms(200);
+        let before = usage();
+        let live: Vec<_> = (0..100).map(form).collect();
+        live.iter().for_each(exercise);
+        drop(live);
+        let resident = memory("RssAnon");
+        (0..cycles).for_each(|index| exercise(&form(index)));
+        pg.barrier().unwrap();
+        eventually(
+            "descriptors, threads and segments return",
+            || matches!(usage(), (a, b, c) if a <= before.0 && b <= before.1 && c <= before.2),
+        );
+        assert!(memory("RssAnon") < resident + (4 << 20), "{} after {resident}", memory("RssAnon"));
+    });
+}
+
+#[test]
+fn d10_many_groups_leave_nothing_behind() {
+    many_groups(50);
+}
+
+#[test]
+#[ignore = "slow: forms thousands of groups"]
+fn d10_a_thousand_cycles() {
+    many_groups(1000);
+}
+
+#[test]
+fn d10_the_store_ends_as_it_began() {
+    let store = MemoryStore::new();
+    store.set("someone else's", b"key").unwrap();
+    std::thread::scope(|threads| {
+        for rank in 0..3 {
+            let builder = c10d::builder()
+                .store(store.clone())
+                .rank(rank)
+                .world_size(3)
+                .transport(Transport::Auto);
+            let cycle = move |_| {
+                assert_eq!(
+                    rank_sum(
+                        &builder.clone().init().unwrap().split(Some(0), 0).unwrap().unwrap(),
+                        rank
+                    ),
+                    3
+                )
+            };
+            threads.spawn(move || (0..20).for_each(cycle));
+        }
+    });
+    assert_eq!(store.key_count(), 1);
+}
+
+#[test]
+fn descriptors_follow_the_peers_and_not_the_world_size() {
+    job(40, Layout::Tcp).run(|rank| {
+        let before = entries("/proc/self/fd");
+        let pg = c10d::init().unwrap();
+        pg.send_recv(&[0u8], (pg.rank() + 1) % 40, &mut [0u8], (pg.rank() + 39) % 40, 0).unwrap();
+        // Up to 11 control links and as many for the barrier of `init`, and a few more of our own.
+        eventually("few descriptors are open", || entries("/proc/self/fd") < before + 34);
+        rank.meet("counted", 0..40);
+    });
+}
+
+#[test]
+fn a_failure_stays_in_its_group() {
+    on_every_layout(4, |pg, _| {
+        let pair = pg.split(Some(pg.rank() as u32 / 2), 0).unwrap().unwrap();
+        let outcome = pair.all_reduce(&mut vec![0u8; pg.rank().max(1)], ReduceOp::Sum);
+        if pg.rank() < 2 {
+            outcome.unwrap();
+        } else {
+            let error = outcome.unwrap_err();
+            assert!(matches!(error, Error::Mismatch { rank: 1, other: 0, .. }), "{error}");
+            assert_says(&error, "rank 1 (number 3 in the job) has 3");
+        }
+        assert_eq!(rank_sum(&pg, 1), 4);
+    });
+}
+
+#[test]
+fn a_child_that_fails_while_others_still_form_it_spares_the_parent() {
+    on_every_layout(5, |pg, _| {
+        for round in 0..50 {
+            let child = pg.split(Some(0), 0).unwrap().unwrap();
+            (pg.rank() == round % 5).then(|| child.abort("at once"));
+            assert_says(&failure(|| child.barrier()), "at once");
+        }
+    });
+}

@@ -1,0 +1,282 @@
+//! Ranks that are late, stopped, cut off or short of CPUs.
+
+#![allow(unsafe_code)]
+
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use c10d::{Error, ProcessGroup, ReduceOp, Result};
+use c10d_testkit::conformance::{Check, Form};
+use c10d_testkit::{Job, Rank};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::unistd::Pid;
+
+use crate::support::*;
+
+const DEADLINE: Duration = Duration::from_millis(700);
+
+/// Rank 2 drops out before call 5; the others must say `how`, and not before the deadline.
+fn drops_out(job: Job, how: &str, drop_out: impl Fn()) {
+    job.expendable(2).run(|rank| {
+        let pg = c10d::init().unwrap();
+        (0..4).for_each(|_| pg.barrier().unwrap());
+        rank.meet("call-4", 0..4);
+        if pg.rank() == 2 {
+            drop_out();
+            return sleep_ms(60_000);
+        }
+        let started = Instant::now();
+        let patient = pg.with_timeout(if pg.rank() == 0 { DEADLINE } else { Duration::MAX });
+        let error = failure(|| patient.all_reduce(&mut [0u8], ReduceOp::Sum));
+        assert!(pg.rank() != 0 || started.elapsed() >= DEADLINE);
+        assert_late(&error, &[2], how);
+        assert_says(&error, "(call 5) timed out");
+    });
+}
+
+#[test]
+fn f5_asleep() {
+    LAYOUTS
+        .iter()
+        .for_each(|&layout| drops_out(job(4, layout), "rank 2 last entered call 4", || {}));
+}
+
+#[test]
+fn f5_stopped() {
+    LAYOUTS.iter().for_each(|&layout| {
+        drops_out(job(4, layout), "rank 2 does not answer", || raise(Signal::SIGSTOP))
+    });
+}
+
+#[test]
+fn f5_cut_off() {
+    drops_out(job_on_hosts(&[0, 0, 1, 2]), "rank 2 does not answer", || {
+        assert!(
+            Command::new("sh")
+                .args(["-c", "PATH=$PATH:/usr/sbin:/sbin ip link set eth0 down"])
+                .status()
+                .unwrap()
+                .success()
+        );
+    });
+}
+
+#[test]
+fn a_chain_of_receives_is_followed_to_its_end() {
+    for &layout in LAYOUTS {
+        job(4, layout).expendable(3).run(|_| {
+            let pg = c10d::init().unwrap();
+            let error = match pg.rank() {
+                0 => failure(|| {
+                    Ok(pg.with_timeout(Duration::from_secs(2)).irecv([0u8], 1, 0).wait()?)
+                }),
+                3 => return sleep_ms(60_000),
+                rank => failure(|| pg.recv(&mut [0u8], rank + 1, 0)),
+            };
+            assert_late(&error, &[3], "rank 3 has entered no call yet");
+        });
+    }
+}
+
+#[test]
+fn the_checked_wrapper_names_all_missing_ranks() {
+    // More than a timeout asks by itself.
+    job(70, Layout::Tcp).env("C10D_DEBUG", "detail").run(|rank| {
+        let pg = c10d::init().unwrap();
+        rank.meet("formed", 0..70);
+        if [5, 33, 69].contains(&pg.rank()) {
+            rank.fetch::<bool>("named");
+        }
+        let pg =
+            pg.with_timeout(if pg.rank() == 0 { Duration::from_secs(3) } else { Duration::MAX });
+        assert_late(
+            &pg.broadcast(&mut [0u8], 0).unwrap_err(),
+            &[5, 33, 69],
+            "rank 33 has entered no call yet",
+        );
+        rank.post("named", true);
+    });
+}
+
+#[test]
+fn f6_late_by_more_and_by_less_than_the_deadline() {
+    type Call = Box<dyn Fn(&ProcessGroup) -> Result<()> + Sync>;
+    // In each of these rank 0 needs something from rank 1.
+    let collective = |form: Form| -> Call {
+        let root = usize::from(matches!(form, Form::Broadcast | Form::Scatter | Form::ScatterV));
+        Box::new(move |pg| {
+            Check::new(pg, 10).counts(&[3, 4]).root(root).try_run::<i32>(form, ReduceOp::Sum)
+        })
+    };
+    let others: [Call; 5] = [
+        Box::new(|pg| {
+            if pg.rank() == 0 {
+                pg.recv_any(&mut [0u8], 0).map(drop)
+            } else {
+                pg.send(&[0u8], 0, 0)
+            }
+        }),
+        Box::new(|pg| {
+            if pg.rank() == 0 {
+                pg.isend(vec![0u8; 65 << 20], 1, 0).wait().map(drop).map_err(Error::from)
+            } else {
+                pg.recv(&mut vec![0u8; 65 << 20], 0, 0).map(drop)
+            }
+        }),
+        Box::new(|pg| pg.all_gather_object(&pg.rank()).map(drop)),
+        Box::new(|pg| pg.split(Some(0), 0).map(drop)),
+        Box::new(|pg| pg.new_group(&[0, 1]).map(drop)),
+    ];
+    let calls: Vec<Call> = Form::ALL.into_iter().map(collective).chain(others).collect();
+
+    on_every_layout(2, |world, rank| {
+        let groups: Vec<_> = calls
+            .iter()
+            .map(|call| (call, [0; 2].map(|_| world.split(Some(0), 0).unwrap().unwrap())))
+            .collect();
+        std::thread::scope(|threads| {
+            for (index, (call, [hasty, patient])) in groups.iter().enumerate() {
+                let (rank, expired) = (&rank, format!("expired-{index}"));
+                threads.spawn(move || {
+                    (rank.rank == 1).then(|| sleep_ms(2000));
+                    call(&patient.with_timeout(Duration::from_secs(30))).unwrap();
+                });
+                threads.spawn(move || {
+                    (rank.rank == 1).then(|| rank.fetch::<bool>(&expired));
+                    let error = failure(|| {
+                        call(&hasty.with_timeout(Duration::from_millis(500)))
+                            .and_then(|()| hasty.barrier())
+                    });
+                    assert!(
+                        matches!(&error, Error::Timeout { ranks, .. } if ranks == &[1]),
+                        "{error}"
+                    );
+                    rank.post(&expired, true);
+                });
+            }
+        });
+    });
+}
+
+fn confine_to(cpus: usize) {
+    let (allowed, mut set) = (sched_getaffinity(Pid::from_raw(0)).unwrap(), CpuSet::new());
+    (0..CpuSet::count())
+        .filter(|&cpu| allowed.is_set(cpu).unwrap())
+        .take(cpus)
+        .for_each(|cpu| set.set(cpu).unwrap());
+    sched_setaffinity(Pid::from_raw(0), &set).unwrap();
+}
+
+/// A rank that spun through its time slices would use a millisecond or more per call. CPU time
+/// shows that whatever else the machine is doing; `--nocapture` shows the time by the clock.
+#[test]
+fn f9_more_ranks_than_cpus() {
+    const CALLS: u32 = 1000;
+    for (&layout, (size, cpus, has_hog)) in LAYOUTS
+        .iter()
+        .flat_map(|layout| [(8, 2, false), (2, 1, false), (2, 1, true)].map(|case| (layout, case)))
+    {
+        let body = |rank: Rank| {
+            confine_to(cpus);
+            let pg = c10d::init().unwrap();
+            // The busy process ends with this one at the latest.
+            let hog = (has_hog && pg.rank() == 0).then(|| {
+                Command::new("sh")
+                    .args(["-c", "while [ -d /proc/$PPID ]; do :; done"])
+                    .spawn()
+                    .unwrap()
+            });
+            pg.barrier().unwrap();
+            let (started, before) = (Instant::now(), cpu_time());
+            (0..CALLS).for_each(|_| pg.barrier().unwrap());
+            let (used, took) = ((cpu_time() - before) / CALLS, started.elapsed() / CALLS);
+            hog.into_iter().for_each(|mut hog| drop(hog.kill().and_then(|()| hog.wait())));
+            rank.post("took", format_args!("{took:?}"));
+            assert!(used < Duration::from_micros(600), "{used:?} of CPU for each barrier");
+        };
+        job(size, layout).run_and_check(body, |outcome| {
+            println!(
+                "{layout:?}, {size} ranks on {cpus} CPUs, busy process {has_hog}: {} a barrier",
+                outcome.posted::<String>("took").unwrap()
+            );
+        });
+    }
+}
+
+#[test]
+fn f9_a_waiting_rank_sleeps() {
+    let body = |rank: Rank| {
+        let pg = c10d::init().unwrap();
+        pg.barrier().unwrap();
+        let before = cpu_time();
+        (pg.rank() == 1).then(|| sleep_ms(3000));
+        pg.barrier().unwrap();
+        let share = (cpu_time() - before).as_secs_f64() / 3.0;
+        rank.post(&format!("share-{}", rank.rank), share);
+        assert!(share < 0.02, "{share}");
+    };
+    for &layout in LAYOUTS.iter().take(2) {
+        job(2, layout).run_and_check(body, |outcome| {
+            println!(
+                "{layout:?}: a waiter uses {:.2}% of a CPU",
+                100.0 * outcome.posted::<f64>("share-0").unwrap()
+            )
+        });
+    }
+}
+
+#[test]
+fn signals_neither_fail_a_call_nor_move_its_deadline() {
+    static SIGNALS: AtomicUsize = AtomicUsize::new(0);
+    static DONE: AtomicBool = AtomicBool::new(false);
+    extern "C" fn count(_: i32) {
+        SIGNALS.fetch_add(1, Ordering::Relaxed);
+    }
+
+    let body = |rank: Rank| {
+        // SAFETY: the handler only adds to an atomic. Without `SA_RESTART`, calls see `EINTR`.
+        unsafe {
+            sigaction(
+                Signal::SIGUSR1,
+                &SigAction::new(SigHandler::Handler(count), SaFlags::empty(), SigSet::empty()),
+            )
+        }
+        .unwrap();
+        std::thread::spawn(|| {
+            while !DONE.load(Ordering::Relaxed) {
+                for task in std::fs::read_dir("/proc/self/task")
+                    .unwrap()
+                    .flatten()
+                    .filter_map(|task| task.file_name().to_str()?.parse::<i32>().ok())
+                {
+                    // SAFETY: it names a thread of this process, and takes no pointer.
+                    unsafe {
+                        libc::syscall(libc::SYS_tgkill, std::process::id(), task, libc::SIGUSR1)
+                    };
+                }
+                sleep_ms(1);
+            }
+        });
+        sleep_ms(200 * rank.rank as u64);
+        let pg = c10d::init().unwrap();
+        for form in Form::ALL {
+            sleep_ms(5 * rank.rank as u64);
+            pg.enqueue(move |pg| Check::new(pg, 100_000).try_run::<f32>(form, ReduceOp::Sum))
+                .wait()
+                .unwrap();
+        }
+        if pg.rank() == 0 {
+            let started = Instant::now();
+            assert!(
+                matches!(failure(|| pg.with_timeout(DEADLINE).barrier()), Error::Timeout { .. })
+                    && started.elapsed() >= DEADLINE
+            );
+        }
+        rank.meet("done", 0..3);
+        DONE.store(true, Ordering::Relaxed);
+        assert!(SIGNALS.load(Ordering::Relaxed) > 100);
+    };
+    LAYOUTS.iter().for_each(|&layout| job(3, layout).run(body));
+}

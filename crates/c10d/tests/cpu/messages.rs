@@ -1,0 +1,188 @@
+//! Point-to-point calls: progress, flow control and limits.
+
+use std::time::Duration;
+
+use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
+use c10d::{Buffer, Error, Memory};
+
+use crate::support::*;
+
+const MIB: usize = 1 << 20;
+
+fn pattern(salt: usize, len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251 + salt) as u8).collect()
+}
+
+#[test]
+fn d7_posted_transfers_progress_by_themselves() {
+    on_every_layout(2, |pg, _| {
+        let peer = 1 - pg.rank();
+        let (send, receive) =
+            (pg.isend(pattern(pg.rank(), MIB), peer, 0), pg.irecv(vec![0u8; MIB], peer, 0));
+        eventually("polling turns true", || receive.is_completed() && send.is_completed());
+        assert!(receive.wait().unwrap().0 == pattern(peer, MIB));
+
+        let (send, mut buffer) =
+            (pg.isend(pattern(pg.rank(), 64 * MIB), peer, 1), vec![0u8; 64 * MIB]);
+        pg.barrier().unwrap();
+        pg.recv(&mut buffer, peer, 1).unwrap();
+        assert!(buffer == pattern(peer, 64 * MIB));
+        send.wait().unwrap();
+    });
+}
+
+#[test]
+fn d7b_one_tag_does_not_block_another_and_an_endless_wait_sleeps() {
+    for &layout in LAYOUTS {
+        job(2, layout).expendable(0).run(|_| {
+            let pg = c10d::init().unwrap();
+            if pg.rank() == 0 {
+                let large = pg.isend(pattern(0, 65 * MIB), 1, 1);
+                pg.send(&[42u8], 1, 2).unwrap();
+                large.wait().unwrap();
+                sleep_ms(1500);
+                die();
+            }
+            let (mut small, mut large) = ([0u8], vec![0u8; 65 * MIB]);
+            pg.recv(&mut small, 0, 2).unwrap();
+            pg.recv(&mut large, 0, 1).unwrap();
+            assert!(small == [42] && large == pattern(0, 65 * MIB));
+
+            let before = cpu_time();
+            assert_lost(&failure(|| pg.with_timeout(Duration::MAX).recv(&mut small, 0, 3)), 0);
+            assert!(cpu_time() - before < Duration::from_millis(150));
+        });
+    }
+}
+
+#[test]
+fn early_messages_take_bounded_memory_and_keep_their_order() {
+    on_every_layout(2, |pg, _| {
+        if pg.rank() == 0 {
+            let sends: Vec<_> =
+                (0..200).map(|index| pg.isend(vec![index as u8; MIB], 1, 0)).collect();
+            pg.send(&[0u8], 1, 1).unwrap();
+            return sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+        }
+        let before = memory("VmRSS");
+        pg.recv(&mut [0u8], 0, 1).unwrap();
+        assert!(memory("VmRSS") < before + 72 * MIB);
+        let mut buffer = vec![0u8; MIB];
+        for index in 0..200 {
+            pg.recv(&mut buffer, 0, 0).unwrap();
+            assert!(buffer == vec![index as u8; MIB]);
+        }
+    });
+}
+
+#[test]
+fn a_message_that_left_with_its_sender_is_not_replaced_by_the_next() {
+    on_every_layout(2, |pg, rank| {
+        if pg.rank() == 0 {
+            drop(pg.isend(vec![1u8; 65 * MIB], 1, 0));
+            pg.send(&[2u8], 1, 0).unwrap();
+            drop(pg);
+            return rank.post("left", true);
+        }
+        rank.fetch::<bool>("left");
+        sleep_ms(200);
+        assert_lost(&failure(|| pg.recv_up_to(&mut vec![0u8; 65 * MIB], 0, 0)), 0);
+    });
+}
+
+#[test]
+fn a_receive_from_anyone_ends_when_everyone_has_left() {
+    on_every_layout(3, |pg, _| {
+        if pg.rank() == 0 {
+            assert!(matches!(failure(|| pg.recv_any(&mut [0u8], 0)), Error::PeerLost { .. }));
+        }
+    });
+}
+
+#[test]
+fn threads_share_the_links() {
+    on_every_layout(3, |pg, _| {
+        let (next, previous) = ((pg.rank() + 1) % 3, (pg.rank() + 2) % 3);
+        std::thread::scope(|threads| {
+            for tag in 0..4 {
+                let pg = &pg;
+                threads.spawn(move || {
+                    for round in 0..200 {
+                        let len = [0, 1, 5000, 300_000][(round + tag) % 4];
+                        let mut received = vec![0u8; len];
+                        pg.send_recv(
+                            &pattern(tag + round, len),
+                            next,
+                            &mut received,
+                            previous,
+                            tag as u32,
+                        )
+                        .unwrap();
+                        assert!(received == pattern(tag + round, len));
+                    }
+                });
+            }
+        });
+    });
+}
+
+#[test]
+fn objects_over_the_limit_are_refused_on_either_side() {
+    plain_job(2).run(|rank| {
+        let pg = c10d::builder().object_limit([1000, 100][rank.rank]).init().unwrap();
+        let refusal = failure(|| pg.send_object(&"x".repeat(2000), 0, 0));
+        assert!(matches!(refusal, Error::InvalidArgument { .. }));
+        assert_says(&refusal, "object_limit");
+        let error =
+            failure(|| pg.broadcast_object(Some("x".repeat(500)), 0).and_then(|_| pg.barrier()));
+        assert!(matches!(error, Error::Aborted { rank: 1, .. }), "{error}");
+        assert_says(&error, "over the limit of 100;");
+    });
+}
+
+#[test]
+fn bytes_that_are_no_value_of_the_type_never_reach_the_caller() {
+    #[derive(Clone, Copy, Debug, PartialEq, NoUninit, CheckedBitPattern, Zeroable)]
+    #[repr(u8)]
+    enum Light {
+        Off = 0,
+        On = 1,
+    }
+
+    plain_job(2).run(|_| {
+        let pg = c10d::init().unwrap();
+        let mut lights = [Light::On; 2];
+        if pg.rank() == 0 {
+            pg.broadcast(&mut [[1u8], [9]], 0).unwrap();
+        } else {
+            assert!(matches!(failure(|| pg.broadcast(&mut lights, 0)), Error::InvalidData { .. }));
+            assert_eq!(lights, [Light::On, Light::Off]);
+        }
+        pg.barrier().unwrap();
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn device_memory_is_refused() {
+    struct OnDevice;
+
+    // SAFETY: it describes no elements.
+    unsafe impl Buffer for OnDevice {
+        type Element = f32;
+
+        fn memory(&self) -> Memory<f32> {
+            Memory::device(std::ptr::null(), 0, 0, 0)
+        }
+    }
+
+    plain_job(1).run(|_| {
+        let pg = c10d::init().unwrap();
+        assert!(matches!(
+            failure(|| pg.all_gather(&OnDevice, &mut [0.0; 0])),
+            Error::Unsupported { .. }
+        ));
+        assert!(matches!(failure(|| pg.send(&OnDevice, 0, 0)), Error::Unsupported { .. }));
+        pg.close().unwrap();
+    });
+}

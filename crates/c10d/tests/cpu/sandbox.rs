@@ -1,0 +1,211 @@
+//! Containers and other confinement, and what a job asks of the kernel.
+
+#![cfg(feature = "shm")]
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::Duration;
+
+use c10d::{ProcessGroup, ReduceOp};
+use c10d_testkit::conformance::{self, Check, Form};
+use c10d_testkit::{Job, Rank, can_run};
+
+use crate::support::*;
+
+/// The words that run a command in new namespaces, after a shell command there.
+fn unshared<'a>(flags: &'a str, script: &'a str) -> Vec<&'a str> {
+    let as_root = ["-Ur"].into_iter().filter(|_| !nix::unistd::geteuid().is_root());
+    ["unshare"]
+        .into_iter()
+        .chain(as_root)
+        .chain(flags.split(' '))
+        .chain(["sh", "-c", script])
+        .collect()
+}
+
+/// Runs the suite with rank 1 of 3 confined, and checks who ends up sharing memory.
+fn with_one_rank(wrapper: &[&str], shares: bool, prepare: impl Fn(&Rank)) {
+    if can_run(&[wrapper, &["true"]].concat()) {
+        plain_job(3).wrap(1, wrapper).run(|rank| {
+            prepare(&rank);
+            let pg = c10d::init().unwrap();
+            conformance::all(&pg, &[1 << 20]);
+            assert_eq!(segments() > 0, shares || pg.rank() != 1);
+        });
+    }
+}
+
+#[test]
+fn f10_a_tiny_read_only_dev_shm() {
+    with_one_rank(
+        &unshared("-m", r#"mount -t tmpfs -o ro,size=4k none /dev/shm && exec "$0" "$@""#),
+        true,
+        |_| {},
+    );
+}
+
+#[test]
+fn f10_killing_everything_leaves_nothing_behind() {
+    // For the ranks, /dev/shm, /run, /var/tmp and TMPDIR are all this one directory.
+    let script = r#"for d in /dev/shm /run /var/tmp; do mount --bind "${LITTER:-$d}" $d; done; TMPDIR=$LITTER exec "$0" "$@""#;
+    let (wrapper, litter) = (unshared("-m", script), tempfile::tempdir().unwrap());
+    if !can_run(&[&wrapper[..], &["true"]].concat()) {
+        return;
+    }
+    let path = litter.path().display().to_string();
+    for millis in [5, 10, 15, 20, 30, 45, 70, 100, 200, 400] {
+        let job =
+            (0..4).fold(plain_job(4).env("LITTER", &path), |job, rank| job.wrap(rank, &wrapper));
+        job.kill_after(Duration::from_millis(millis)).run_and_check(
+            |_| {
+                loop {
+                    let pg = c10d::init().unwrap().split(Some(0), 0).unwrap().unwrap();
+                    Check::new(&pg, 100_000).run::<f32>(Form::AllReduce, ReduceOp::Sum);
+                }
+            },
+            |outcome| {
+                assert!(
+                    !outcome.to_string().contains("SIGBUS") && files_under(path.as_ref()) == 0,
+                    "{outcome}"
+                )
+            },
+        );
+    }
+}
+
+/// Directories do not count: each rank repeats the test's start, and so makes an empty one.
+fn files_under(directory: &std::path::Path) -> usize {
+    fs::read_dir(directory)
+        .unwrap()
+        .flatten()
+        .map(|entry| if entry.path().is_dir() { files_under(&entry.path()) } else { 1 })
+        .sum()
+}
+
+#[test]
+fn f11_separate_mount_and_pid_namespaces_still_share_memory() {
+    with_one_rank(&unshared("-mpf --mount-proc --kill-child", r#"exec "$0" "$@""#), true, |_| {});
+}
+
+#[test]
+fn f11_an_unreadable_boot_id_means_tcp() {
+    with_one_rank(
+        &unshared(
+            "-m",
+            r#"mount --bind /dev/null /proc/sys/kernel/random/boot_id && exec "$0" "$@""#,
+        ),
+        false,
+        |_| {},
+    );
+}
+
+#[test]
+fn f11_separate_networks_fall_back_even_when_called_one_host() {
+    job_on_hosts(&[0, 1, 0]).env("C10D_HOST_ID", "same").run(|_| {
+        let pg = c10d::init().unwrap();
+        conformance::all(&pg, &[1 << 20]);
+        assert_eq!((pg.topology().host_count(), segments() > 0), (1, pg.rank() != 1));
+    });
+}
+
+#[test]
+fn f11_a_rank_of_another_user_is_refused_shared_memory_and_uses_tcp() {
+    if !nix::unistd::geteuid().is_root() {
+        return c10d_testkit::skip("only root can change its user");
+    }
+    // Rank 1 is nominated like the others, and only the attempt to attach tells.
+    with_one_rank(&["env"], false, |rank| {
+        if rank.rank == 1 {
+            nix::unistd::seteuid(65_534.into()).unwrap();
+        }
+    });
+}
+
+/// Makes some system calls fail with `EPERM` in this thread and those it starts.
+#[allow(unsafe_code)]
+fn deny(calls: &[libc::c_long]) {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let refuse = |&call: &libc::c_long| {
+        [
+            step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
+            step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        ]
+    };
+    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    filter.extend(calls.iter().flat_map(refuse).chain([step(
+        libc::BPF_RET,
+        0,
+        libc::SECCOMP_RET_ALLOW,
+    )]));
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    nix::sys::prctl::set_no_new_privs().unwrap();
+    // SAFETY: the program outlives the call, which copies it.
+    let status =
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+    assert_eq!(status, 0);
+}
+
+#[test]
+fn f11_denied_system_calls() {
+    let check = |pg: &ProcessGroup, shares: bool| {
+        conformance::all(pg, &[1 << 20]);
+        assert_eq!(segments() > 0, shares);
+    };
+    plain_job(3).run(|_| {
+        deny(&[libc::SYS_process_vm_readv, libc::SYS_ptrace]);
+        check(&c10d::init().unwrap(), true);
+    });
+    plain_job(3).run(|_| {
+        deny(&[libc::SYS_memfd_create]);
+        check(&c10d::init().unwrap(), false);
+        assert_says(
+            &failure(|| c10d::builder().transport(c10d::Transport::Shm).init()),
+            "not permitted",
+        );
+    });
+}
+
+#[test]
+fn the_kernel_picks_the_addresses_and_small_calls_make_no_system_call() {
+    if !can_run(&["strace", "true"]) {
+        return;
+    }
+    const CALLS: usize = 20_000;
+    let traced = |job: Job| job.wrap(0, &["strace", "-f", "-qq"]);
+    traced(job(2, Layout::Shm)).run_and_check(
+        |_| {
+            let pg = c10d::init().unwrap();
+            let mark = |name: &str| assert!(fs::metadata(format!("/no/such/{name}")).is_err());
+            pg.barrier().unwrap();
+            mark("begin");
+            (0..CALLS).for_each(|_| pg.all_reduce(&mut [1f32, 2.0], ReduceOp::Sum).unwrap());
+            mark("end");
+        },
+        |outcome| {
+            let trace = outcome.output(0);
+            let binds: BTreeSet<bool> = trace
+                .lines()
+                .filter(|line| line.contains(" bind("))
+                .map(|line| line.contains("{sa_family=AF_UNIX}, 2"))
+                .collect();
+            assert_eq!(binds.len(), 2, "{trace}");
+            assert!(
+                trace.lines().filter(|line| line.contains(" bind(")).all(|line| line
+                    .contains("{sa_family=AF_UNIX}, 2")
+                    || line.contains("htons(0)"))
+            );
+            // A rank that is kept waiting, as on a busy machine, yields and sleeps; nothing else may show.
+            let steady = trace.split("/no/such/").nth(1).unwrap();
+            let is_waiting = |line: &&str| {
+                ["sched_yield", "futex", "resumed"].iter().any(|call| line.contains(call))
+            };
+            let (waits, others): (Vec<_>, Vec<_>) = steady.lines().partition(is_waiting);
+            println!(
+                "{CALLS} all-reduces: {} waits and {} other system calls",
+                waits.len(),
+                others.len()
+            );
+            assert!(others.len() < CALLS / 20, "{others:?}");
+        },
+    );
+}

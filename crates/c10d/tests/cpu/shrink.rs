@@ -1,0 +1,178 @@
+//! Carrying on without a rank.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use c10d::store::{Route, Store, TcpStore, TcpStoreOptions};
+use c10d::{Error, ProcessGroup, ReduceOp, Result};
+use c10d_testkit::conformance;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::support::*;
+
+/// Checks that a shrunk group works, and is made of `ranks` of the job.
+fn assert_made_of(pg: &ProcessGroup, own: usize, ranks: &[usize]) {
+    assert_eq!(pg.all_gather_object(&own).unwrap(), ranks);
+    conformance::shapes(pg);
+}
+
+#[test]
+fn survivors_go_on_twice_and_know_the_last_common_call() {
+    for &layout in LAYOUTS {
+        job(5, layout).expendable(0).expendable(3).run(|rank| {
+            let pg = c10d::init().unwrap();
+            assert_eq!((pg.parent_ranks(), pg.last_common_call()), (None, None));
+            (rank.rank == 0).then(die_soon);
+            assert_lost(&until_failure(|| pg.all_reduce(&mut [1f32; 50_000], ReduceOp::Sum)), 0);
+
+            let smaller = pg.shrink().unwrap();
+            assert_eq!(smaller.parent_ranks(), Some(&[1, 2, 3, 4][..]));
+            assert_eq!(
+                smaller.last_common_call(),
+                smaller.all_gather_object(&pg.last_completed_call()).unwrap().into_iter().min()
+            );
+            assert!(matches!(pg.shrink(), Err(Error::InvalidArgument { .. })));
+            drop(pg);
+            assert_made_of(&smaller, rank.rank, &[1, 2, 3, 4]);
+
+            rank.meet("checked", 1..5);
+            (rank.rank == 3).then(die);
+            assert_lost(&failure(|| smaller.barrier()), 2);
+            let smallest = smaller.shrink().unwrap();
+            assert_eq!(smallest.parent_ranks(), Some(&[0, 1, 3][..]));
+            assert_made_of(&smallest, rank.rank, &[1, 2, 4]);
+        });
+    }
+}
+
+/// A store that kills its process just before or just after the first request for some key.
+#[derive(Debug)]
+struct Trap {
+    inner: Arc<TcpStore>,
+    key: &'static str,
+    after: bool,
+}
+
+impl Trap {
+    fn guard<T>(&self, key: &str, request: impl FnOnce() -> T) -> T {
+        let is_sprung = key.contains("shrink/") && key.ends_with(self.key);
+        (is_sprung && !self.after).then(die);
+        let outcome = request();
+        is_sprung.then(die);
+        outcome
+    }
+}
+
+impl Store for Trap {
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.inner.set(key, value)
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.guard(key, || self.inner.get(key))
+    }
+
+    fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        self.inner.add(key, amount)
+    }
+
+    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
+        self.guard(key, || self.inner.compare_set(key, expected, desired))
+    }
+
+    fn append(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.guard(key, || self.inner.append(key, value))
+    }
+
+    fn delete(&self, key: &str) -> Result<bool> {
+        self.inner.delete(key)
+    }
+
+    fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
+        self.inner.wait(keys, timeout)
+    }
+
+    fn route(&self) -> Option<Route> {
+        self.inner.route()
+    }
+}
+
+#[test]
+fn survivors_agree_when_another_dies_at_any_stage() {
+    for (&layout, (key, after)) in LAYOUTS.iter().flat_map(|layout| {
+        [("joined", false), ("joined", true), ("chosen", true), ("outcome", false)]
+            .map(|stage| (layout, stage))
+    }) {
+        job(5, layout).expendable(1).expendable(2).run(|rank| {
+            let address = ("127.0.0.1", std::env::var("MASTER_PORT").unwrap().parse().unwrap());
+            let inner = Arc::new(TcpStore::connect(address, &TcpStoreOptions::default()).unwrap());
+            let mut pg = c10d::builder()
+                .store(Trap { inner, key: if rank.rank == 2 { key } else { "never" }, after })
+                .init()
+                .unwrap();
+            rank.meet("formed", 0..5);
+            (rank.rank == 1).then(die);
+
+            // A death at the very end of a shrink is one in the new group, and all see it so.
+            let mut history = Vec::new();
+            while pg.barrier().is_err() {
+                pg = pg.shrink().unwrap();
+                history.push(pg.parent_ranks().unwrap().to_vec());
+            }
+            assert!(
+                history == [[0, 3, 4]] || history == [vec![0, 2, 3, 4], vec![0, 2, 3]],
+                "{history:?}"
+            );
+            assert_eq!(pg.all_gather_object(&history).unwrap(), vec![history; 3]);
+            assert_made_of(&pg, rank.rank, &[0, 3, 4]);
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_was_left_out_is_told() {
+    on_every_layout(3, |pg, rank| {
+        rank.meet("formed", 0..3);
+        if pg.rank() == 1 {
+            raise(Signal::SIGSTOP);
+            rank.fetch::<bool>("resumed");
+            assert!(pg.barrier().and_then(|()| pg.barrier()).is_err());
+            return assert!(matches!(failure(|| pg.shrink()), Error::Excluded { .. }));
+        }
+        assert_late(
+            &failure(|| pg.with_timeout(Duration::from_millis(500)).barrier()),
+            &[1],
+            "rank 1 does not answer",
+        );
+        let smaller = pg.shrink().unwrap();
+        kill(Pid::from_raw(rank.fetch("pid-1")), Signal::SIGCONT).unwrap();
+        rank.post("resumed", true);
+        assert_made_of(&smaller, rank.rank, &[0, 2]);
+    });
+}
+
+#[test]
+fn a_healthy_group_shrinks_to_all_who_are_still_there() {
+    job(8, Layout::Tcp).run(|rank| {
+        let pg = c10d::init().unwrap();
+        rank.meet("formed", 0..8);
+        if pg.rank() != 3 {
+            assert_made_of(&pg.shrink().unwrap(), rank.rank, &[0, 1, 2, 4, 5, 6, 7]);
+        }
+    });
+}
+
+#[test]
+fn without_a_store_it_says_so() {
+    plain_job(3).expendable(0).run(|rank| {
+        let (builder, _server) = store_on_rank_zero(&rank);
+        let pg = builder.init().unwrap();
+        rank.meet("formed", 0..3);
+        (pg.rank() == 0).then(die);
+        assert_lost(&failure(|| pg.barrier()), 0);
+        let error = failure(|| pg.shrink());
+        assert!(matches!(error, Error::Unavailable { .. }), "{error}");
+        assert_says(&error, "needs a living store");
+    });
+}

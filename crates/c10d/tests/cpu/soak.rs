@@ -1,0 +1,207 @@
+//! Kills, stops and mismatches at random moments. `cargo xtask soak` runs it with a seed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use c10d::{Error, ProcessGroup, ReduceOp, Result};
+use c10d_testkit::Rank;
+use c10d_testkit::conformance::{Check, Form};
+use nix::sys::signal::Signal;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+
+use crate::support::*;
+
+/// The deadline in trials with a stopped rank.
+const DEADLINE: Duration = Duration::from_millis(300);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Kill,
+    Stop,
+    Mismatch,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Trial {
+    fault: Fault,
+    layout: Layout,
+    size: usize,
+    culprit: usize,
+    /// When a signal strikes, and in which call the culprit goes its own way.
+    delay: Duration,
+    call: u64,
+    seed: u64,
+}
+
+impl Trial {
+    fn draw(random: &mut Xoshiro256PlusPlus) -> Self {
+        let size = random.random_range(2..=6);
+        Self {
+            fault: match random.random_range(0..20) {
+                0..10 => Fault::Kill,
+                10..13 => Fault::Stop,
+                _ => Fault::Mismatch,
+            },
+            layout: LAYOUTS[random.random_range(0..LAYOUTS.len())],
+            size,
+            culprit: random.random_range(0..size),
+            delay: Duration::from_micros(random.random_range(0..30_000)),
+            call: random.random_range(0..20),
+            seed: random.random(),
+        }
+    }
+
+    /// Makes checked calls until one fails.
+    fn work(&self, pg: &ProcessGroup, rank: &Rank) -> Result<()> {
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(self.seed);
+        for call in 0.. {
+            let bits = random.random_range(1..17);
+            let (count, root) =
+                (random.random_range(0..1usize << bits), random.random_range(0..self.size));
+            // The last form is a message, not a collective.
+            let form =
+                Form::ALL[random.random_range(0..Form::ALL.len() - usize::from(call == self.call))];
+            let (check, variant, step) = (
+                Check::new(pg, count).root(root).salt(call),
+                random.random_range(0..4),
+                random.random_range(0..10),
+            );
+            if self.fault == Fault::Mismatch && call == self.call {
+                rank.post(&format!("struck-{}", rank.rank), now_us());
+                self.diverge(pg, form, count, root, variant)?;
+            } else if step == 0 {
+                pg.split(Some(0), 0)?.unwrap().barrier()?;
+            } else {
+                check.try_run::<f32>(form, ReduceOp::Sum)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn diverge(
+        &self,
+        pg: &ProcessGroup,
+        form: Form,
+        count: usize,
+        root: usize,
+        variant: usize,
+    ) -> Result<()> {
+        let check = |count, root| Check::new(pg, count).root(root).salt(self.call);
+        match (pg.rank() == self.culprit, variant, form) {
+            (false, ..) => check(count, root).try_run::<f32>(form, ReduceOp::Sum),
+            (_, 0, form) if form != Form::Barrier => {
+                check(count, root).try_run::<i32>(form, ReduceOp::Sum)
+            }
+            (_, 1, form) if form.reduces() => {
+                check(count, root).try_run::<f32>(form, ReduceOp::Max)
+            }
+            (_, 1, Form::Broadcast | Form::Gather | Form::Scatter) => {
+                check(count, (root + 1) % self.size).try_run::<f32>(form, ReduceOp::Sum)
+            }
+            (_, 2, form) if !matches!(form, Form::Barrier | Form::AllToAllV) => {
+                check(3 * count + 2, root).try_run::<f32>(form, ReduceOp::Sum)
+            }
+            (_, _, Form::Broadcast) => pg.barrier(),
+            _ => check(count, root).try_run::<f32>(Form::Broadcast, ReduceOp::Sum),
+        }
+    }
+
+    fn run_rank(self, rank: Rank) {
+        let usage = || (entries("/proc/self/fd"), entries("/proc/self/task"), segments());
+        // The async runtime may keep a few descriptors for the life of the process.
+        drop(c10d::builder().rank(0).world_size(1).init().unwrap());
+        let (before, pg) = (usage(), c10d::init().unwrap());
+        pg.barrier().unwrap();
+        if self.fault != Fault::Mismatch && rank.rank == self.culprit {
+            let rank = rank.clone();
+            std::thread::spawn(move || {
+                std::thread::sleep(self.delay);
+                rank.post(&format!("struck-{}", rank.rank), now_us());
+                raise(if self.fault == Fault::Kill { Signal::SIGKILL } else { Signal::SIGSTOP });
+            });
+        }
+        let error = self
+            .work(
+                &pg.with_timeout(if self.fault == Fault::Stop { DEADLINE } else { Duration::MAX }),
+                &rank,
+            )
+            .unwrap_err();
+        rank.post(&format!("noticed-{}", rank.rank), now_us());
+        let is_named = match (self.fault, &error) {
+            (Fault::Kill, Error::PeerLost { rank, .. }) => *rank == self.culprit,
+            (Fault::Stop, Error::Timeout { ranks, .. }) => ranks == &[self.culprit],
+            // Of two ranks, neither is the odd one.
+            (Fault::Mismatch, Error::Mismatch { rank, other, .. }) => {
+                *rank == self.culprit || (self.size == 2 && *other == self.culprit)
+            }
+            _ => false,
+        };
+        assert!(is_named, "{self:?}: {error}");
+        drop(pg);
+        eventually(
+            "descriptors, threads and segments are given back",
+            || matches!(usage(), (fds, threads, 0) if fds <= before.0 && threads <= before.1),
+        );
+    }
+
+    /// The time from the fault to the last survivor's error. A hang, a wrong result, a crash, a
+    /// leak or a wrong name fails the job.
+    fn run(self) -> Duration {
+        let (mut job, mut delay) =
+            (job(self.size, self.layout).deadline(Duration::from_secs(30)), 0);
+        if self.fault != Fault::Mismatch {
+            job = job.expendable(self.culprit);
+        }
+        job.run_and_check(
+            |rank| self.run_rank(rank),
+            |outcome| {
+                let last = |name: &str| {
+                    (0..self.size)
+                        .filter_map(|rank| outcome.posted::<u64>(&format!("{name}-{rank}")))
+                        .max()
+                        .unwrap()
+                };
+                delay = last("noticed").saturating_sub(last("struck"));
+            },
+        );
+        Duration::from_micros(delay)
+    }
+}
+
+fn soak(seed: u64, faults: usize) -> BTreeMap<Fault, Vec<Duration>> {
+    let (mut random, mut delays) =
+        (Xoshiro256PlusPlus::seed_from_u64(seed), BTreeMap::<_, Vec<_>>::new());
+    for trial in std::iter::repeat_with(|| Trial::draw(&mut random)).take(faults) {
+        delays.entry(trial.fault).or_default().push(trial.run());
+    }
+    delays
+}
+
+#[test]
+fn a_few_random_faults() {
+    assert_eq!(soak(1, 20).len(), 3);
+}
+
+#[test]
+#[ignore = "slow: injects a thousand faults"]
+fn many_random_faults() {
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
+    let (seed, faults) = (setting("SOAK_SEED", 1), setting("SOAK_FAULTS", 1000));
+    println!("\nseed {seed}");
+    let delays = soak(seed, faults as usize);
+    println!(
+        "{faults} faults: no hang, wrong result, crash or leak, and the culprit named every time"
+    );
+    println!(
+        "Milliseconds from the fault to the last survivor's error; for a stop, the deadline was {DEADLINE:?}"
+    );
+    println!("| Fault | Trials | Median | 99th percentile | Worst |\n|---|---|---|---|---|");
+    for (fault, mut delays) in delays {
+        delays.sort();
+        let [median, high, worst] = [50, 99, 100]
+            .map(|percent| delays[(delays.len() - 1) * percent / 100].as_secs_f64() * 1e3);
+        println!("| {fault:?} | {} | {median:.1} | {high:.1} | {worst:.1} |", delays.len());
+    }
+}
