@@ -5,6 +5,7 @@ mod ci;
 mod shell;
 mod software;
 
+use std::process::ExitCode;
 use std::time::SystemTime;
 
 use clap::Parser;
@@ -32,7 +33,17 @@ enum Task {
     Bench(bench::Args),
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> ExitCode {
+    perform().map_or_else(
+        |error| {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn perform() -> anyhow::Result<()> {
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     match Task::parse() {
         Task::Ci { install } => ci::main(install),

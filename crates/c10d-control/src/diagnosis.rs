@@ -1,6 +1,6 @@
 //! From the ranks' answers to the cause of a failure. No I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use c10d_core::Field;
 use c10d_core::cause::{Cause, Lateness, Subject};
@@ -10,9 +10,11 @@ use c10d_core::state::{Past, Standing};
 /// What came of asking a rank.
 #[derive(Clone, Debug)]
 pub(crate) enum Reply {
-    Member(Standing),
-    /// It has not joined the group, or has closed it.
-    Outsider,
+    /// As in an [`Answer`](crate::wire::Answer).
+    Alive {
+        standing: Option<Standing>,
+        blocked_on: Vec<usize>,
+    },
     Silent,
     Gone,
 }
@@ -23,7 +25,7 @@ pub(crate) type Replies = BTreeMap<usize, Reply>;
 impl Reply {
     pub(crate) fn standing(&self) -> Option<&Standing> {
         match self {
-            Self::Member(standing) => Some(standing),
+            Self::Alive { standing, .. } => standing.as_ref(),
             _ => None,
         }
     }
@@ -125,26 +127,35 @@ pub(crate) fn late(
     subject: Subject,
     waiting_on: &[usize],
     replies: &Replies,
+    members: &[usize],
 ) -> Vec<(usize, Lateness)> {
     let forming = subject.forms_group();
-    let lateness = |(&rank, reply): (&usize, &Reply)| match (reply, subject.seq) {
-        (Reply::Silent, _) => Some((rank, Lateness::Silent)),
-        // Otherwise it may have finished its part and left.
-        (Reply::Outsider | Reply::Gone, _) => {
-            (forming || waiting_on.contains(&rank)).then_some((rank, Lateness::Absent))
-        }
-        (Reply::Member(standing), Some(seq)) => {
-            (standing.entered < seq).then_some((rank, Lateness::Behind(standing.entered)))
-        }
-        (Reply::Member(standing), None) => (!forming && standing.waiting_on.is_empty())
-            .then_some((rank, Lateness::Behind(standing.entered))),
+    let lateness = |(&rank, reply): (&usize, &Reply)| {
+        let lateness = match (reply.standing(), subject.seq) {
+            _ if matches!(reply, Reply::Silent) => Some(Lateness::Silent),
+            // Otherwise it may have finished its part and left.
+            (None, _) => (forming || waiting_on.contains(&rank)).then_some(Lateness::Absent),
+            (Some(standing), Some(seq)) => {
+                (standing.entered < seq).then_some(Lateness::Behind(standing.entered))
+            }
+            (Some(standing), None) => (!forming && standing.waiting_on.is_empty())
+                .then_some(Lateness::Behind(standing.entered)),
+        };
+        Some((rank, lateness?))
     };
     let late: Vec<_> = replies.iter().filter_map(lateness).collect();
-    if late.is_empty() {
-        waiting_on.iter().map(|&rank| (rank, Lateness::Stuck)).collect()
-    } else {
-        late
-    }
+
+    // A rank may be late only because an earlier call of its own is waiting for another late rank.
+    let in_job: HashSet<usize> = late.iter().map(|&(rank, _)| members[rank]).collect();
+    let is_excused = |rank: usize| match &replies[&rank] {
+        Reply::Alive { blocked_on, .. } => {
+            blocked_on.iter().any(|other| *other != members[rank] && in_job.contains(other))
+        }
+        _ => false,
+    };
+    let culprits: Vec<_> = late.iter().copied().filter(|&(rank, _)| !is_excused(rank)).collect();
+    let stuck = || waiting_on.iter().map(|&rank| (rank, Lateness::Stuck)).collect();
+    [culprits, late].into_iter().find(|ranks| !ranks.is_empty()).unwrap_or_else(stuck)
 }
 
 #[cfg(test)]
@@ -169,6 +180,22 @@ mod tests {
         }
     }
 
+    fn member(standing: Standing) -> Reply {
+        Reply::Alive { standing: Some(standing), blocked_on: Vec::new() }
+    }
+
+    #[test]
+    fn a_rank_that_is_held_up_by_a_late_one_is_not_blamed_unless_they_hold_up_each_other() {
+        let subject = Subject { op: Op::AllReduce, seq: Some(2) };
+        let blocked =
+            |on: usize| Reply::Alive { standing: Some(after(&[1])), blocked_on: vec![on] };
+        let blamed = |second| {
+            late(subject, &[1], &Replies::from([(1, blocked(12)), (2, second)]), &[10, 11, 12])
+        };
+        assert_eq!(blamed(Reply::Silent), [(2, Lateness::Silent)]);
+        assert_eq!(blamed(blocked(11)), [(1, Lateness::Behind(1)), (2, Lateness::Behind(1))]);
+    }
+
     fn mismatch(rank: usize, other: usize, value: &str, other_value: &str) -> Cause {
         let subject = Subject { op: Op::AllReduce, seq: Some(2) };
         Cause::Mismatch {
@@ -181,10 +208,7 @@ mod tests {
 
     #[test]
     fn the_odd_rank_names_itself_at_the_first_call_that_differs() {
-        let replies = Replies::from([
-            (1, Reply::Member(after(&[1, 2, 3]))),
-            (2, Reply::Member(after(&[1, 2]))),
-        ]);
+        let replies = Replies::from([(1, member(after(&[1, 2, 3]))), (2, member(after(&[1, 2])))]);
         let divergence = Divergence::find(&after(&[1, 9, 3]), &replies).unwrap();
         assert_eq!(divergence.into_cause(0, &replies), mismatch(0, 1, "9", "2"));
     }
@@ -199,21 +223,17 @@ mod tests {
     #[test]
     fn a_rank_that_is_only_behind_does_not_diverge() {
         assert!(
-            Divergence::find(&after(&[1, 2]), &Replies::from([(1, Reply::Member(after(&[1])))]))
-                .is_none()
+            Divergence::find(&after(&[1, 2]), &Replies::from([(1, member(after(&[1])))])).is_none()
         );
     }
 
     #[test]
     fn a_timeout_blames_the_end_of_the_chain() {
         let waiting = Standing { waiting_on: vec![2], ..after(&[1, 1]) };
-        let replies = Replies::from([
-            (1, Reply::Member(waiting)),
-            (2, Reply::Member(after(&[1]))),
-            (3, Reply::Gone),
-        ]);
+        let replies =
+            Replies::from([(1, member(waiting)), (2, member(after(&[1]))), (3, Reply::Gone)]);
         for subject in [Subject { op: Op::AllReduce, seq: Some(2) }, Op::Recv.into()] {
-            assert_eq!(late(subject, &[1], &replies), [(2, Lateness::Behind(1))]);
+            assert_eq!(late(subject, &[1], &replies, &[0, 1, 2, 3]), [(2, Lateness::Behind(1))]);
         }
     }
 }

@@ -43,6 +43,8 @@ impl Node {
     pub(crate) async fn answer_question(&self, mut stream: Private<TcpStream>) -> io::Result<()> {
         let Question { group: id, upto } =
             tokio::time::timeout(SURVEY_LIMIT, wire::read(&mut *stream)).await??;
+        let healthy = self.groups().into_iter().filter(|group| group.failure().is_none());
+        let blocked_on = healthy.flat_map(|group| group.blocked_on()).collect();
         let answer = {
             let knowledge = self.knowledge.lock();
             let is_relevant =
@@ -52,6 +54,7 @@ impl Node {
             Answer {
                 notices: knowledge.notices.iter().filter(is_relevant).cloned().collect(),
                 standing,
+                blocked_on,
             }
         };
         stream.write_all(&wire::encode(&answer)).await
@@ -76,7 +79,7 @@ impl Node {
                 for notice in answer.notices {
                     self.learn(notice).await;
                 }
-                Ok(answer.standing.map_or(Reply::Outsider, Reply::Member))
+                Ok(Reply::Alive { standing: answer.standing, blocked_on: answer.blocked_on })
             }
             Ok(Err(Failure::Gone(_))) => {
                 self.knowledge.lock().gone.insert(job_rank);
@@ -170,7 +173,12 @@ impl Node {
                     None => Cause::Timeout {
                         subject,
                         timeout,
-                        late: diagnosis::late(subject, &waiting_on, &replies),
+                        late: diagnosis::late(
+                            subject,
+                            &waiting_on,
+                            &replies,
+                            &group.identity.members,
+                        ),
                     },
                 })
             }
@@ -240,8 +248,8 @@ impl Node {
             let _ = self.survey(group, own, [rank], NEWS_DELAY, &mut replies).await;
         }
         let how = match replies.get(&rank) {
-            Some(Reply::Member(_)) => Departure::Disconnected,
-            Some(Reply::Outsider) => Departure::Left,
+            Some(Reply::Alive { standing: Some(_), .. }) => Departure::Disconnected,
+            Some(Reply::Alive { .. }) => Departure::Left,
             _ => {
                 let started = Instant::now();
                 while !has_left() && started.elapsed() < NEWS_DELAY && group.failure().is_none() {

@@ -161,7 +161,7 @@ impl Node {
         }
     }
 
-    fn groups(&self) -> Vec<Arc<GroupState>> {
+    pub(crate) fn groups(&self) -> Vec<Arc<GroupState>> {
         self.knowledge.lock().groups.values().filter_map(Weak::upgrade).collect()
     }
 

@@ -45,6 +45,8 @@ pub struct Answer {
     pub notices: Vec<Notice>,
     /// `None` if it has not joined the group, or has closed it.
     pub standing: Option<Standing>,
+    /// The ranks of the job that its calls, on any group, have been waiting a while for.
+    pub blocked_on: Vec<usize>,
 }
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {

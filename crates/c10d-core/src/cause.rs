@@ -155,8 +155,12 @@ impl Cause {
                 if late.len() > LISTED {
                     list.push(format!("and {} more", late.len() - LISTED));
                 }
+                // The call that timed out may be another than the one that reports it.
+                let call = Some(subject.to_string())
+                    .filter(|call| subject.seq.is_none() || !site.contains(call));
+                let call = call.as_deref().unwrap_or("it");
                 let message = format!(
-                    "{site}: {subject} timed out after {timeout:?}: {}; find what holds it up, or raise C10D_TIMEOUT",
+                    "{site}: {call} timed out after {timeout:?}: {}; find what holds it up, or raise C10D_TIMEOUT",
                     list.join(", ")
                 );
                 Error::Timeout { ranks: late.iter().map(|&(rank, _)| rank).collect(), message }

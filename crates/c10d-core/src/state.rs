@@ -174,6 +174,11 @@ impl GroupState {
         self.history.lock().waiting_on = ranks;
     }
 
+    /// The ranks of the job that a blocking call on this group has been waiting a while for.
+    pub fn blocked_on(&self) -> Vec<usize> {
+        self.history.lock().waiting_on.iter().map(|&rank| self.identity.members[rank]).collect()
+    }
+
     /// Where this rank stands, with the calls it remembers up to number `upto`.
     pub fn standing(&self, upto: u64) -> Standing {
         let history = self.history.lock();

@@ -100,7 +100,8 @@ impl Watch {
         }
     }
 
-    /// Withdraws what the call has published about its wait.
+    /// Withdraws what the call has published about its wait. A call that failed leaves it, because
+    /// others are still asking.
     #[inline]
     pub(crate) fn end(&self, group: &GroupState) {
         if self.next_probe != NAP {

@@ -26,10 +26,14 @@ pub fn skip(reason: &str) {
 /// again, since they may be confined in ways that the test's own process is not.
 pub fn can_run(command: &[&str]) -> bool {
     let run = || std::process::Command::new(command[0]).args(&command[1..]).output();
-    let works = std::env::var_os(job::ASSIGNMENT).is_some()
-        || run().is_ok_and(|output| output.status.success());
+    let works = is_rank() || run().is_ok_and(|output| output.status.success());
     if !works {
         skip(&format!("`{}` does not work here", command.join(" ")));
     }
     works
+}
+
+/// Whether this process is a rank of a [`Job`], and not the test's own.
+pub fn is_rank() -> bool {
+    std::env::var_os(job::ASSIGNMENT).is_some()
 }

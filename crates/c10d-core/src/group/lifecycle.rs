@@ -167,8 +167,7 @@ impl ProcessGroup {
         let group = self.group();
         let mut watch = Watch::new(op.into(), self.timeout)
             .forming_from(parent.map(|parent| parent.state.clone()));
-        let outcome = group.backend.connect(&mut watch);
-        watch.end(&group.state);
+        let outcome = group.backend.connect(&mut watch).inspect(|()| watch.end(&group.state));
         outcome.map_err(|fault| match parent.map(|parent| parent.check_usable(op)) {
             Some(Err(error)) => error,
             _ => group.fail(op.into(), fault),

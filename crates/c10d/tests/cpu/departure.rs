@@ -96,7 +96,7 @@ fn a_panic_is_named_as_such() {
     }
 }
 
-/// Its sockets close only after its memory is freed, which takes about a second here.
+/// Its sockets close only after its memory is freed, so the time shows the lifeline at work.
 #[test]
 #[ignore = "slow: fills 8 GiB"]
 fn the_death_of_a_large_process_is_noticed() {

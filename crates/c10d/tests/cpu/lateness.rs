@@ -32,7 +32,7 @@ fn drops_out(job: Job, how: &str, drop_out: impl Fn()) {
         let error = failure(|| patient.all_reduce(&mut [0u8], ReduceOp::Sum));
         assert!(pg.rank() != 0 || started.elapsed() >= DEADLINE);
         assert_late(&error, &[2], how);
-        assert_says(&error, "(call 5) timed out");
+        assert_says(&error, "all_reduce (call 5): it timed out after 700ms");
     });
 }
 
@@ -78,6 +78,23 @@ fn a_chain_of_receives_is_followed_to_its_end() {
             assert_late(&error, &[3], "rank 3 has entered no call yet");
         });
     }
+}
+
+#[test]
+fn a_rank_that_waits_for_the_late_one_in_another_group_is_not_blamed() {
+    on_every_layout(3, |pg, rank| {
+        let pair = pg.split((pg.rank() > 0).then_some(0), 0).unwrap();
+        match pg.rank() {
+            0 => assert_late(
+                &failure(|| pg.with_timeout(Duration::from_secs(2)).barrier()),
+                &[2],
+                "rank 2 last entered call 1",
+            ),
+            1 => return assert_lost(&failure(|| pair.unwrap().barrier()), 1),
+            _ => {}
+        }
+        rank.meet("named", [0, 2]);
+    });
 }
 
 #[test]

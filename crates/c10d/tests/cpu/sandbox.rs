@@ -118,6 +118,8 @@ fn f11_a_rank_of_another_user_is_refused_shared_memory_and_uses_tcp() {
         if rank.rank == 1 {
             nix::unistd::seteuid(65_534.into()).unwrap();
         }
+        let insisting = c10d::builder().transport(c10d::Transport::Shm);
+        assert_says(&failure(|| insisting.init()), "uid 65534");
     });
 }
 

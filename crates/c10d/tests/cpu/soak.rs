@@ -1,6 +1,7 @@
 //! Kills, stops and mismatches at random moments. `cargo xtask soak` runs it with a seed.
 
 use std::collections::BTreeMap;
+use std::panic::catch_unwind;
 use std::time::Duration;
 
 use c10d::{Error, ProcessGroup, ReduceOp, Result};
@@ -172,9 +173,18 @@ impl Trial {
 fn soak(seed: u64, faults: usize) -> BTreeMap<Fault, Vec<Duration>> {
     let (mut random, mut delays) =
         (Xoshiro256PlusPlus::seed_from_u64(seed), BTreeMap::<_, Vec<_>>::new());
+    let mut failed = 0;
     for trial in std::iter::repeat_with(|| Trial::draw(&mut random)).take(faults) {
-        delays.entry(trial.fault).or_default().push(trial.run());
+        // A rank's own panic must still end its process.
+        match c10d_testkit::is_rank()
+            .then(|| trial.run())
+            .map_or_else(|| catch_unwind(|| trial.run()), Ok)
+        {
+            Ok(delay) => delays.entry(trial.fault).or_default().push(delay),
+            Err(_) => failed += 1,
+        }
     }
+    assert!(failed == 0, "{failed} of {faults} trials failed with seed {seed}");
     delays
 }
 
