@@ -20,7 +20,9 @@ mod posted;
 mod progress;
 mod request;
 
-pub(crate) use self::dial::{Verdict, answer_tcp};
+#[cfg(feature = "shm")]
+pub(crate) use self::dial::Verdict;
+pub(crate) use self::dial::answer_tcp;
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::frame::{Address, Lane};
 pub(crate) use self::garbage::feed;

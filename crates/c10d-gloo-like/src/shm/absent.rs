@@ -78,6 +78,8 @@ impl Attachment {
     }
 }
 
+type Inboxes<'a> = fn(usize) -> &'a [u8];
+
 #[derive(Debug)]
 pub(crate) enum Table {}
 
@@ -102,7 +104,7 @@ impl Table {
         match *self {}
     }
 
-    pub(crate) fn boxes<'a>(&'a mut self) -> (&'a mut [u8], fn(usize) -> &'a [u8]) {
+    pub(crate) fn boxes<'a>(&'a mut self) -> (&'a mut [u8], Inboxes<'a>) {
         match *self {}
     }
 
