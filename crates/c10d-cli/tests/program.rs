@@ -152,7 +152,7 @@ fn trace_says_where_the_ranks_diverged_and_skips_other_files() {
     assert_eq!(code, 0);
     assert_has(
         &out,
-        &["no record from rank 3", "diverged at call 2:\n    rank 2: all_reduce(2 x i32, Sum)\n"],
+        &["no record from rank 3", "diverged at call 2:", "    rank 2: all_reduce(2 x i32, Sum)\n"],
     );
     assert_has(
         &err,

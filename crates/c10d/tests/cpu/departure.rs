@@ -169,13 +169,14 @@ fn f7_a_group_dropped_while_a_peer_is_in_a_call() {
 fn f7_what_a_rank_sent_arrives_after_it_has_exited() {
     on_every_layout(2, |pg, rank| {
         let message: Vec<u32> = (0..1 << 18).collect();
+        // Input that the sender never asks for must not turn its close into a reset.
+        (pg.rank() == 1).then(|| pg.send(&[0u8; 100], 0, 9).unwrap());
+        rank.meet("unread", 0..2);
         if pg.rank() == 0 {
             pg.send(&message, 1, 0).unwrap();
             drop(pg.isend([7u8], 1, 1));
             return;
         }
-        // Unread input on the sender's socket must not make its close a reset.
-        let _ = pg.send(&[0u8; 100], 0, 9);
         let sender = format!("/proc/{}", rank.fetch::<u32>("pid-0"));
         eventually("the sender has exited", || !std::path::Path::new(&sender).exists());
         let (mut received, mut small) = (vec![0u32; message.len()], [0u8]);

@@ -32,8 +32,10 @@ fn diverge(
     usual: &str,
 ) {
     let pg = world.split(Some(0), 0).unwrap().unwrap();
-    pg.barrier().unwrap();
-    let error = failure(|| call(&pg, pg.rank() == ODD).and_then(|()| pg.barrier()));
+    // A slow rank may get the news while it is still in the first barrier.
+    let error = failure(|| {
+        pg.barrier().and_then(|()| call(&pg, pg.rank() == ODD)).and_then(|()| pg.barrier())
+    });
     assert_mismatch(&error, ODD, field, odd, usual);
     assert_says(&error, "of call 2");
     assert_mismatch(&failure(|| pg.send(&[0u8], 0, 0)), ODD, field, odd, usual);

@@ -23,6 +23,7 @@ fn survivors_go_on_twice_and_know_the_last_common_call() {
         job(5, layout).expendable(0).expendable(3).run(|rank| {
             let pg = c10d::init().unwrap();
             assert_eq!((pg.parent_ranks(), pg.last_common_call()), (None, None));
+            rank.meet("formed", 0..5);
             (rank.rank == 0).then(die_soon);
             assert_lost(&until_failure(|| pg.all_reduce(&mut [1f32; 50_000], ReduceOp::Sum)), 0);
 

@@ -113,7 +113,7 @@ impl Trial {
         // The async runtime may keep a few descriptors for the life of the process.
         drop(c10d::builder().rank(0).world_size(1).init().unwrap());
         let (before, pg) = (usage(), c10d::init().unwrap());
-        pg.barrier().unwrap();
+        rank.meet("formed", 0..self.size);
         if self.fault != Fault::Mismatch && rank.rank == self.culprit {
             let rank = rank.clone();
             std::thread::spawn(move || {
