@@ -23,6 +23,13 @@ pub(crate) enum Reply {
 pub(crate) type Replies = BTreeMap<usize, Reply>;
 
 impl Reply {
+    pub(crate) fn blocked_on(&self) -> &[usize] {
+        match self {
+            Self::Alive { blocked_on, .. } => blocked_on,
+            _ => &[],
+        }
+    }
+
     pub(crate) fn standing(&self) -> Option<&Standing> {
         match self {
             Self::Alive { standing, .. } => standing.as_ref(),
@@ -147,11 +154,11 @@ pub(crate) fn late(
 
     // A rank may be late only because an earlier call of its own is waiting for another late rank.
     let in_job: HashSet<usize> = late.iter().map(|&(rank, _)| members[rank]).collect();
-    let is_excused = |rank: usize| match &replies[&rank] {
-        Reply::Alive { blocked_on, .. } => {
-            blocked_on.iter().any(|other| *other != members[rank] && in_job.contains(other))
-        }
-        _ => false,
+    let is_excused = |rank: usize| {
+        replies[&rank]
+            .blocked_on()
+            .iter()
+            .any(|other| *other != members[rank] && in_job.contains(other))
     };
     let culprits: Vec<_> = late.iter().copied().filter(|&(rank, _)| !is_excused(rank)).collect();
     let stuck = || waiting_on.iter().map(|&rank| (rank, Lateness::Stuck)).collect();

@@ -185,7 +185,7 @@ impl Node {
         }
     }
 
-    /// Asks `pending`, then the ranks that those are waiting for, and so on.
+    /// Asks `pending`, then the ranks that those are waiting for in any group, and so on.
     async fn follow_waits(
         self: &Arc<Self>,
         group: &GroupState,
@@ -198,13 +198,12 @@ impl Node {
             let batch: Vec<usize> =
                 std::iter::from_fn(|| pending.pop_first()).take(BATCH).collect();
             self.survey(group, own, batch.iter().copied(), ANSWER_LIMIT, replies).await?;
-            let awaited = batch
-                .iter()
-                .filter_map(|rank| replies.get(rank)?.standing())
-                .flat_map(|standing| &standing.waiting_on);
-            pending.extend(awaited.filter(|&&rank| {
-                rank < group.size() && rank != group.rank() && !replies.contains_key(&rank)
-            }));
+            let blocked_on =
+                batch.iter().filter_map(|rank| replies.get(rank)).flat_map(Reply::blocked_on);
+            let awaited = blocked_on.filter_map(|&job_rank| group.rank_of(job_rank));
+            pending.extend(
+                awaited.filter(|rank| *rank != group.rank() && !replies.contains_key(rank)),
+            );
         }
         Ok(())
     }

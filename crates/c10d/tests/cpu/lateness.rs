@@ -82,19 +82,23 @@ fn a_chain_of_receives_is_followed_to_its_end() {
 
 #[test]
 fn a_rank_that_waits_for_the_late_one_in_another_group_is_not_blamed() {
-    on_every_layout(3, |pg, rank| {
-        let pair = pg.split((pg.rank() > 0).then_some(0), 0).unwrap();
-        match pg.rank() {
-            0 => assert_late(
-                &failure(|| pg.with_timeout(Duration::from_secs(2)).barrier()),
-                &[2],
-                "rank 2 last entered call 1",
-            ),
-            1 => return assert_lost(&failure(|| pair.unwrap().barrier()), 1),
-            _ => {}
-        }
-        rank.meet("named", [0, 2]);
-    });
+    let calls: [fn(&ProcessGroup) -> Result<()>; 2] =
+        [|pg| pg.barrier(), |pg| pg.recv(&mut [0u8], 1, 0).map(drop)];
+    for call in calls {
+        on_every_layout(3, |pg, rank| {
+            let pair = pg.split((pg.rank() > 0).then_some(0), 0).unwrap();
+            match pg.rank() {
+                0 => assert_late(
+                    &failure(|| call(&pg.with_timeout(Duration::from_secs(1)))),
+                    &[2],
+                    "rank 2 last entered call 1",
+                ),
+                1 => return assert_lost(&failure(|| pair.unwrap().barrier()), 1),
+                _ => {}
+            }
+            rank.meet("named", [0, 2]);
+        });
+    }
 }
 
 #[test]
