@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::python;
 use crate::shell::{cargo, command, metadata, output, run, target_directory};
 use crate::software::{self, Need};
 
@@ -17,6 +18,9 @@ const NEEDS: &[Need] = &[
     Need("unshare", "util-linux", "the tests in namespaces"),
     Need("nsenter", "util-linux", "the tests across hosts"),
     Need("mount", "mount", "the tests in namespaces"),
+    Need("prlimit", "util-linux", "the test of a killed writer"),
+    Need("mpirun.openmpi", "openmpi-bin", "the tests under Open MPI"),
+    Need("mpirun.mpich", "mpich", "the tests under MPICH"),
     Need("strace", "strace", "the test of system calls"),
 ];
 
@@ -44,7 +48,8 @@ impl Leg<'_> {
 
 pub(crate) fn main(install: bool) -> Result<()> {
     let started = Instant::now();
-    for unmet in software::provide(NEEDS, install)? {
+    let no_python = python::provide(install)?;
+    for unmet in software::provide(NEEDS, install)?.iter().chain(&no_python) {
         ensure!(env::var("CI").as_deref() != Ok("true"), "cannot run {unmet}");
         println!("SKIPPING {unmet}");
     }
@@ -52,6 +57,10 @@ pub(crate) fn main(install: bool) -> Result<()> {
     let legs = parse(&matrix)?;
     check_coverage(&legs)?;
 
+    if no_python.is_none() {
+        run(&mut python::tool("ruff", "check"))?;
+        run(&mut python::tool("ruff", "format --check"))?;
+    }
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo(&format!("fmt {FUZZ} --check")))?;
     run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- --deny warnings"))?;

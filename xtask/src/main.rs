@@ -2,6 +2,7 @@
 
 mod bench;
 mod ci;
+mod python;
 mod shell;
 mod software;
 
@@ -16,7 +17,7 @@ use crate::shell::{cargo, run};
 enum Task {
     /// Formatting, lints, docs, the feature matrix and all tests
     Ci {
-        /// First install the system packages that some tests need
+        /// First install the system packages and the Python environment that some tests need
         #[arg(long)]
         install: bool,
     },
@@ -29,7 +30,7 @@ enum Task {
         #[arg(long)]
         seed: Option<u64>,
     },
-    /// Time all-reduce beside Open MPI
+    /// Time this library beside its peers
     Bench(bench::Args),
 }
 

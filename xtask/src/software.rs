@@ -7,10 +7,10 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{command, run};
 
-/// A program, the Debian package that has it, and what needs it.
+/// A program, the Debian packages that bring it, and what needs it.
 pub(crate) struct Need(pub(crate) &'static str, pub(crate) &'static str, pub(crate) &'static str);
 
-fn is_installed(program: &str) -> bool {
+pub(crate) fn is_installed(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
         .chain(["/usr/sbin".into(), "/sbin".into()])

@@ -1,31 +1,77 @@
 //! The `c10d` program.
 
 mod bench;
+mod doctor;
+mod limits;
 mod run;
+mod size;
+mod store;
 mod trace;
 
-use std::io;
 use std::process::ExitCode;
+use std::{env, io};
 
-use clap::Parser;
+use clap::error::{ContextKind, ErrorKind};
+use clap::{CommandFactory, Parser};
 
 /// Launch, benchmark and diagnose multi-process jobs.
 #[derive(Parser)]
 #[command(name = "c10d", version)]
 enum Command {
-    /// Start a program as several ranks on this host
+    /// Start a program as the ranks of a job, as torchrun does
     Run(run::Args),
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Args),
+    /// Check this host, and under a launcher the whole job
+    Doctor,
+    /// Serve a store until SIGINT or SIGTERM, and print its address
+    Store(store::Args),
     /// Line up the ranks' flight records, and say where they diverged
     Trace(trace::Args),
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+fn parse() -> Command {
+    Command::try_parse().unwrap_or_else(|error| {
+        let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+        let is_run = env::args_os().nth(1).is_some_and(|command| command == "run");
+        match run::instead_of(&flag)
+            .filter(|_| is_run && error.kind() == ErrorKind::UnknownArgument)
+        {
+            Some(advice) => clap::Error::raw(
+                error.kind(),
+                format!("torchrun's {flag} is not supported; {advice}\n"),
+            )
+            .exit(),
+            None => error.exit(),
+        }
+    })
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "c10d", &mut script);
+    io::Write::write_all(&mut io::stdout(), &script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(error: &anyhow::Error) -> String {
+    match error.downcast_ref::<c10d::Error>() {
+        // Its message includes its source.
+        Some(error) => error.to_string(),
+        None => format!("{error:#}"),
+    }
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Run(args) => run::main(&args),
+    let outcome = match parse() {
+        Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
+        Command::Doctor => doctor::main(),
+        Command::Store(args) => store::main(&args),
         Command::Trace(args) => trace::main(&args),
+        Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` has seen enough.
@@ -33,11 +79,7 @@ fn main() -> ExitCode {
             .downcast_ref::<io::Error>()
             .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
         {
-            match error.downcast_ref::<c10d::Error>() {
-                // Its message includes its source.
-                Some(error) => eprintln!("c10d: {error}"),
-                None => eprintln!("c10d: {error:#}"),
-            }
+            eprintln!("c10d: {}", describe(&error));
         }
         ExitCode::FAILURE
     })

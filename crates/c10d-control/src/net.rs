@@ -2,14 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::process::{self, Private};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::AbortHandle;
@@ -25,18 +24,6 @@ const STRANGERS: usize = 128;
 const SHORTAGE_LIMIT: Duration = Duration::from_millis(300);
 /// The first and the longest pause between attempts.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(250));
-
-/// Listens on a port of the kernel's choice. The socket is made before the ranks meet.
-pub fn listen(ip: std::net::IpAddr) -> io::Result<Private<std::net::TcpListener>> {
-    let address = SocketAddr::new(ip, 0);
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
-    Ok(Private::new(socket.into()))
-}
 
 /// A host that vanishes closes nothing, so probes must find it. They give up after 11 minutes: a
 /// call with the default deadline reports a cut link first, and a shorter outage does no harm.

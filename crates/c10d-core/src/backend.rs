@@ -79,6 +79,9 @@ pub type Ticket = u64;
 pub trait Backend: fmt::Debug + Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
+    /// What carries the bytes to a member, for people to read.
+    fn transport_to(&self, rank: usize) -> &'static str;
+
     /// Meets the other members. It comes before any call, and succeeds only once all have begun it.
     fn connect(&self, watch: &mut Watch) -> Result<(), Fault>;
 

@@ -52,6 +52,10 @@ impl Backend for Checked {
         self.inner.capabilities()
     }
 
+    fn transport_to(&self, rank: usize) -> &'static str {
+        self.inner.transport_to(rank)
+    }
+
     fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
         self.inner.connect(watch)
     }

@@ -35,6 +35,8 @@ pub mod recorder;
 #[doc(hidden)]
 pub mod reduce;
 #[doc(hidden)]
+pub mod reminder;
+#[doc(hidden)]
 pub mod secret;
 #[doc(hidden)]
 pub mod signature;

@@ -8,8 +8,8 @@ use crate::Result;
 
 /// A key-value store that all ranks of a job can reach, with the semantics of PyTorch's `Store`.
 ///
-/// Every method is atomic, and its effect is visible to all clients when it returns. A method
-/// fails only if the store is unreachable or a limit is exceeded, unless it says otherwise.
+/// Unless it says otherwise, a method is atomic, its effect is visible to all clients when it
+/// returns, and it fails only if the store is unreachable or a limit is exceeded.
 pub trait Store: fmt::Debug + Send + Sync {
     /// Stores `value` under `key`.
     fn set(&self, key: &str, value: &[u8]) -> Result<()>;
@@ -35,7 +35,47 @@ pub trait Store: fmt::Debug + Send + Sync {
     /// Waits until all `keys` exist. Returns `false` if `timeout` passes first.
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool>;
 
-    /// The network route to the store, if it has one. Ranks listen for each other on its local end.
+    /// All keys that hold a value, in no particular order. Queues are not among them.
+    fn keys(&self) -> Result<Vec<String>>;
+
+    /// Adds `item` to the end of the queue under `key`. Queues are apart from values, but one that
+    /// is not empty counts as existing for [`check`](Self::check) and [`wait`](Self::wait).
+    fn queue_push(&self, key: &str, item: &[u8]) -> Result<()>;
+
+    /// Takes the oldest item of a queue. Returns `None` if it stays empty for `timeout`.
+    fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>>;
+
+    /// The number of items in a queue.
+    fn queue_len(&self, key: &str) -> Result<usize>;
+
+    /// Whether all `keys` exist now.
+    fn check(&self, keys: &[&str]) -> Result<bool> {
+        self.wait(keys, Duration::ZERO)
+    }
+
+    /// The value under each key, as by [`get`](Self::get). It need not be atomic.
+    fn multi_get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>> {
+        keys.iter().map(|key| self.get(key)).collect()
+    }
+
+    /// Stores each value under its key, in order. It need not be atomic.
+    fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
+        pairs.iter().try_for_each(|(key, value)| self.set(key, value))
+    }
+
+    /// Waits until `parties` calls have been made with this `key`. Returns `false` if `timeout`
+    /// passes first, and the call still counts. A barrier never resets, so use a key only once.
+    fn barrier(&self, key: &str, parties: usize, timeout: Duration) -> Result<bool> {
+        // PyTorch's stores use the same two keys.
+        let (count, last) = (format!("{key}/num_members"), format!("{key}/last_member"));
+        if usize::try_from(self.add(&count, 1)?).is_ok_and(|arrived| arrived >= parties) {
+            self.set(&last, b"1")?;
+        }
+        self.wait(&[&last], timeout)
+    }
+
+    /// The network route to the store, if it has one. Ranks listen for each other on its local end,
+    /// and without one on loopback.
     fn route(&self) -> Option<Route> {
         None
     }

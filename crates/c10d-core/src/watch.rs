@@ -1,5 +1,6 @@
 //! A call's deadline, and what the call does while it waits.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,6 +8,8 @@ use crate::backend::Fault;
 use crate::cause::Subject;
 use crate::clock::Roughly;
 use crate::control::Suspicion;
+use crate::reminder;
+use crate::signature::Op;
 use crate::state::GroupState;
 
 /// The longest that a waiting call sleeps before it looks around.
@@ -25,6 +28,7 @@ pub struct Watch {
     next_probe: Duration,
     /// Whether a thread is stuck in the call. A posted transfer holds nobody up.
     blocking: bool,
+    has_reminded: bool,
     /// The group from which this one is being formed; its failure ends the wait too.
     parent: Option<Arc<GroupState>>,
 }
@@ -39,6 +43,7 @@ impl Watch {
             started: Roughly::now(),
             next_probe: NAP,
             blocking: true,
+            has_reminded: false,
             parent: None,
         }
     }
@@ -85,6 +90,15 @@ impl Watch {
             self.next_probe = elapsed + elapsed.min(SLOWEST_PROBE);
             let waiting_on = waiting_on();
             self.publish(group, &waiting_on);
+            if self.subject.op == Op::Init
+                && elapsed >= reminder::FIRST
+                && !mem::replace(&mut self.has_reminded, true)
+            {
+                reminder::say(
+                    elapsed,
+                    &format!("a connection to {}", reminder::names("rank", &waiting_on)),
+                );
+            }
             // One probe is enough: ranks that agree never wait for each other in a circle, so
             // some waiter's first suspect is one that disagrees.
             if let Some(&rank) = waiting_on.iter().find(|&&rank| rank != group.rank()) {

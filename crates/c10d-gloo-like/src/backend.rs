@@ -66,6 +66,12 @@ impl Backend for CpuBackend {
         Capabilities { name: "gloo", device_buffers: false, shrink: true }
     }
 
+    fn transport_to(&self, rank: usize) -> &'static str {
+        let is_near =
+            |formed: &Formed| formed.islands.neighbours(self.group.rank()).contains(&rank);
+        if self.formed.lock().as_ref().is_some_and(is_near) { "shared memory" } else { "TCP" }
+    }
+
     fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
         let (endpoint, group, is_first) =
             (&self.endpoint, &self.group, watch.subject.op == Op::Init);

@@ -1,8 +1,10 @@
 //! The stores through which the ranks of a job find each other.
 //!
-//! [`TcpStore`] and [`TcpStoreServer`] speak the protocol of PyTorch's `TCPStore`. [`MemoryStore`]
-//! serves ranks that are threads of one process, and [`PrefixStore`] shares one store between jobs.
+//! [`TcpStore`] and [`TcpStoreServer`] speak the protocol of PyTorch's `TCPStore`, and
+//! [`FileStore`] shares its file with PyTorch's. [`MemoryStore`] serves ranks that are threads of
+//! one process, and [`PrefixStore`] shares one store between jobs.
 
+mod file;
 mod memory;
 mod prefix;
 mod table;
@@ -11,9 +13,12 @@ mod tcp;
 #[doc(hidden)]
 pub mod launch;
 #[doc(hidden)]
+pub mod net;
+#[doc(hidden)]
 pub mod rendezvous;
 
 pub use c10d_core::{Route, Store};
+pub use file::FileStore;
 pub use memory::MemoryStore;
 pub use prefix::PrefixStore;
 #[doc(hidden)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 use c10d_core::{Result, Store};
 use parking_lot::{Condvar, Mutex};
 
-use crate::table::{DEFAULT_CAPACITY, Refusal, Table, check_request};
+use crate::table::{DEFAULT_CAPACITY, Refusal, Table, check_pairs, check_request};
 
 /// A store for ranks that are threads of one process. Its clones share their contents.
 #[derive(Clone)]
@@ -22,11 +22,6 @@ impl MemoryStore {
     /// An empty store that holds up to `bytes`.
     pub fn with_capacity(bytes: usize) -> Self {
         Self(Arc::new((Mutex::new(Table::new(bytes)), Condvar::new())))
-    }
-
-    /// The number of keys.
-    pub fn key_count(&self) -> usize {
-        self.0.0.lock().keys().len()
     }
 
     fn apply<T>(
@@ -90,5 +85,31 @@ impl Store for MemoryStore {
         let mut table = table.lock();
         changed.wait_while_for(&mut table, lacks_one, timeout);
         Ok(!lacks_one(&mut table))
+    }
+
+    fn keys(&self) -> Result<Vec<String>> {
+        Ok(self.0.0.lock().keys().map(|key| String::from_utf8_lossy(key).into_owned()).collect())
+    }
+
+    fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
+        check_pairs(pairs)?;
+        pairs.iter().try_for_each(|(key, value)| self.set(key, value))
+    }
+
+    fn queue_push(&self, key: &str, item: &[u8]) -> Result<()> {
+        self.apply(key, &[item], |table, key| table.push(key, item.to_vec()))
+    }
+
+    fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        check_request(&[key], &[])?;
+        let ((table, changed), key) = (&*self.0, key.as_bytes());
+        let mut table = table.lock();
+        changed.wait_while_for(&mut table, |table| table.queue_len(key) == 0, timeout);
+        Ok(table.pop(key))
+    }
+
+    fn queue_len(&self, key: &str) -> Result<usize> {
+        check_request(&[key], &[])?;
+        Ok(self.0.0.lock().queue_len(key.as_bytes()))
     }
 }

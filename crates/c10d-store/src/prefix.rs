@@ -21,6 +21,11 @@ impl PrefixStore {
     fn key(&self, key: &str) -> String {
         format!("{}/{key}", self.prefix)
     }
+
+    fn with_keys<T>(&self, keys: &[&str], call: impl FnOnce(&[&str]) -> T) -> T {
+        let keys: Vec<String> = keys.iter().map(|key| self.key(key)).collect();
+        call(&keys.iter().map(String::as_str).collect::<Vec<_>>())
+    }
 }
 
 impl Store for PrefixStore {
@@ -49,8 +54,43 @@ impl Store for PrefixStore {
     }
 
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
-        let keys: Vec<String> = keys.iter().map(|key| self.key(key)).collect();
-        self.inner.wait(&keys.iter().map(String::as_str).collect::<Vec<_>>(), timeout)
+        self.with_keys(keys, |keys| self.inner.wait(keys, timeout))
+    }
+
+    fn keys(&self) -> Result<Vec<String>> {
+        let (all, prefix) = (self.inner.keys()?, self.key(""));
+        Ok(all.iter().filter_map(|key| key.strip_prefix(&prefix)).map(str::to_owned).collect())
+    }
+
+    fn queue_push(&self, key: &str, item: &[u8]) -> Result<()> {
+        self.inner.queue_push(&self.key(key), item)
+    }
+
+    fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        self.inner.queue_pop(&self.key(key), timeout)
+    }
+
+    fn queue_len(&self, key: &str) -> Result<usize> {
+        self.inner.queue_len(&self.key(key))
+    }
+
+    fn check(&self, keys: &[&str]) -> Result<bool> {
+        self.with_keys(keys, |keys| self.inner.check(keys))
+    }
+
+    fn multi_get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>> {
+        self.with_keys(keys, |keys| self.inner.multi_get(keys))
+    }
+
+    fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
+        let (keys, values): (Vec<&str>, Vec<&[u8]>) = pairs.iter().copied().unzip();
+        self.with_keys(&keys, |keys| {
+            self.inner.multi_set(&keys.iter().copied().zip(values).collect::<Vec<_>>())
+        })
+    }
+
+    fn barrier(&self, key: &str, parties: usize, timeout: Duration) -> Result<bool> {
+        self.inner.barrier(&self.key(key), parties, timeout)
     }
 
     fn route(&self) -> Option<Route> {

@@ -5,10 +5,11 @@
 //! announcement finds its nonce in no closed list, and so waits for the next announcement.
 //! Each rank makes a constant number of requests, plus a few each second while it waits.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use c10d_core::reminder::{self, Reminder};
 use c10d_core::{Error, Result, Store};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -68,14 +69,47 @@ fn entries(mut list: &[u8]) -> Vec<Entry> {
     entries
 }
 
+/// What the participants are called in messages.
+#[derive(Debug)]
+pub struct Words {
+    occasion: &'static str,
+    member: &'static str,
+    size: &'static str,
+    rank_setting: &'static str,
+    size_setting: &'static str,
+}
+
+/// The processes of a job meet.
+pub const RANKS: &Words = &Words {
+    occasion: "init",
+    member: "rank",
+    size: "world size",
+    rank_setting: "RANK",
+    size_setting: "WORLD_SIZE",
+};
+/// Their launchers do.
+pub const NODES: &Words = &Words {
+    occasion: "launch",
+    member: "node",
+    size: "node count",
+    rank_setting: "--node-rank",
+    size_setting: "--nnodes",
+};
+
+/// One participant of a meeting.
+#[derive(Clone, Copy, Debug)]
+pub struct Seat {
+    pub words: &'static Words,
+    pub rank: usize,
+    pub world_size: usize,
+    /// Fresh for each meeting. A rank that lost the store may try again with the same one.
+    pub nonce: u128,
+}
+
 /// Publishes `record`, and waits for those of all other ranks.
-///
-/// The `nonce` is fresh for each `init`. A rank that lost the store may try again with the same one.
 pub fn meet<R>(
     store: &dyn Store,
-    rank: usize,
-    world_size: usize,
-    nonce: u128,
+    Seat { words, rank, world_size, nonce }: Seat,
     record: &R,
     timeout: Duration,
 ) -> Result<Roster<R>>
@@ -83,11 +117,14 @@ where
     R: Serialize + DeserializeOwned,
 {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: encode(record)? };
-    let meeting = Meeting { store, own, started: Instant::now(), timeout };
+    let meeting = Meeting { store, words, own, started: Instant::now(), timeout };
     let (generation, entries) = if rank == 0 { meeting.lead()? } else { meeting.follow()? };
     let decode = |entry: Entry| {
         postcard::from_bytes(&entry.record).map_err(|_| {
-            Error::config(format!("init: the record of rank {} is damaged", entry.rank))
+            Error::config(format!(
+                "{}: the record of {} {} is damaged",
+                words.occasion, words.member, entry.rank
+            ))
         })
     };
     Ok(Roster { generation, records: entries.into_iter().map(decode).collect::<Result<_>>()? })
@@ -113,6 +150,7 @@ pub fn tidy(store: &dyn Store, generation: u128) -> Result<()> {
 
 struct Meeting<'a> {
     store: &'a dyn Store,
+    words: &'static Words,
     own: Entry,
     started: Instant,
     timeout: Duration,
@@ -147,14 +185,17 @@ impl Meeting<'_> {
         let generation = self.own.nonce;
         self.join(generation)?;
         self.store.set(ANNOUNCEMENT, &generation.to_le_bytes())?;
+        let mut reminder = Reminder::start();
         let (verdict, outcome) = loop {
             let seems_full = self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
-            if self.announced()? != Some(generation) {
-                return Err(Error::config(
-                    "init: another process claims rank 0 on this store; give each rank its own RANK, and each job its own store",
-                ));
+            let announced = self.announced()?;
+            if announced != Some(generation) {
+                // On the rival's list, this entry tells it and its followers too.
+                announced.map_or(Ok(()), |rival| self.join(rival))?;
+                return Err(self.claimed_twice(0));
             }
             let list = self.list(generation)?;
+            reminder.tick(|| self.names(&self.absent(&list)));
             let verdict = Verdict { entries: list.len() };
             if let Some(outcome) = self.judge(list, self.left().is_zero()).transpose() {
                 break (verdict, outcome);
@@ -173,8 +214,14 @@ impl Meeting<'_> {
     }
 
     fn follow(&self) -> Result<(u128, Vec<Entry>)> {
-        let mut joined = None;
+        let (mut joined, mut reminder) = (None, Reminder::start());
         loop {
+            reminder.tick(|| {
+                let list = joined.and_then(|generation| self.list(generation).ok());
+                let absent =
+                    list.map(|list| self.absent(&list)).filter(|absent| !absent.is_empty());
+                self.names(&absent.unwrap_or(vec![0]))
+            });
             let expired = self.left().is_zero();
             if let Some(generation) =
                 self.announced()?.filter(|&generation| Some(generation) != joined)
@@ -186,7 +233,9 @@ impl Meeting<'_> {
                 if expired {
                     return Err(self.missing(vec![0]));
                 }
-                if self.store.wait(&[ANNOUNCEMENT], self.left())? && self.announced()?.is_none() {
+                if self.store.wait(&[ANNOUNCEMENT], self.left().min(POLL * 4))?
+                    && self.announced()?.is_none()
+                {
                     thread::sleep(self.left().min(POLL / 10));
                 }
                 continue;
@@ -225,50 +274,57 @@ impl Meeting<'_> {
         let (version, world_size) = list
             .first()
             .map_or((VERSION, self.own.world_size), |leader| (leader.version, leader.world_size));
-        let mut by_rank = BTreeMap::new();
+        let Words { occasion, member, size, size_setting, .. } = self.words;
+        let (absent, mut by_rank) = (self.absent(&list), BTreeMap::new());
         for entry in list {
             let rank = entry.rank;
             if by_rank.get(&rank).is_some_and(|known: &Entry| known.nonce == entry.nonce) {
                 continue;
             }
-            let problem = if entry.version != version {
-                format!(
-                    "rank {rank} speaks version {} of the protocol and rank 0 version {version}; use one release of c10d",
+            if entry.version != version {
+                return Err(Error::config(format!(
+                    "{occasion}: {member} {rank} speaks version {} of the protocol and {member} 0 version {version}; use one release of c10d",
                     entry.version
-                )
-            } else if entry.world_size != world_size || rank >= world_size {
-                format!(
-                    "rank {rank} has world size {} and rank 0 has {world_size}; check WORLD_SIZE",
+                )));
+            }
+            if entry.world_size != world_size || rank >= world_size {
+                return Err(Error::config(format!(
+                    "{occasion}: {member} {rank} has {size} {} and {member} 0 has {world_size}; check {size_setting}",
                     entry.world_size
-                )
-            } else if by_rank.insert(rank, entry).is_some() {
-                format!(
-                    "two processes claim rank {rank}; give each its own RANK, and each job its own store"
-                )
-            } else {
-                continue;
-            };
-            return Err(Error::config(format!("init: {problem}")));
+                )));
+            }
+            if by_rank.insert(rank, entry).is_some() {
+                return Err(self.claimed_twice(rank));
+            }
         }
-        match (0..self.own.world_size)
-            .filter(|rank| !by_rank.contains_key(rank))
-            .collect::<Vec<_>>()
-        {
-            missing if missing.is_empty() => Ok(Some(by_rank.into_values().collect())),
-            missing if is_final => Err(self.missing(missing)),
-            _ => Ok(None),
+        match absent.is_empty() {
+            true => Ok(Some(by_rank.into_values().collect())),
+            false if is_final => Err(self.missing(absent)),
+            false => Ok(None),
         }
     }
 
+    fn absent(&self, list: &[Entry]) -> Vec<usize> {
+        let present: BTreeSet<usize> = list.iter().map(|entry| entry.rank).collect();
+        (0..self.own.world_size).filter(|rank| !present.contains(rank)).collect()
+    }
+
+    fn names(&self, ranks: &[usize]) -> String {
+        reminder::names(self.words.member, ranks)
+    }
+
+    fn claimed_twice(&self, rank: usize) -> Error {
+        let Words { occasion, member, rank_setting, .. } = self.words;
+        Error::config(format!(
+            "{occasion}: two processes claim {member} {rank}; give each its own {rank_setting}, and each job its own store"
+        ))
+    }
+
     fn missing(&self, ranks: Vec<usize>) -> Error {
-        let mut names: Vec<String> =
-            ranks.iter().take(16).map(|rank| format!("rank {rank}")).collect();
-        if ranks.len() > names.len() {
-            names.push(format!("{} more", ranks.len() - names.len()));
-        }
+        let Words { occasion, member, .. } = self.words;
         let message = format!(
-            "init timed out waiting for {}; check that every rank was started, with the same store",
-            names.join(", ")
+            "{occasion} timed out waiting for {}; check that every {member} was started, with the same store and job id",
+            self.names(&ranks)
         );
         Error::timeout(ranks, message)
     }
@@ -294,6 +350,7 @@ mod tests {
     fn judge(list: Vec<Entry>) -> Result<Option<Vec<Entry>>> {
         Meeting {
             store: &MemoryStore::new(),
+            words: RANKS,
             own: entry(0, 0, VERSION),
             started: Instant::now(),
             timeout: Duration::ZERO,

@@ -63,6 +63,18 @@ pub(crate) fn check_request(keys: &[&str], values: &[&[u8]]) -> Result<(), Refus
         .try_for_each(|value| within("a value's length", value.len() as u64, VALUE_LIMIT).map(drop))
 }
 
+pub(crate) fn check_pairs(pairs: &[(&str, &[u8])]) -> Result<(), Refusal> {
+    let (keys, values): (Vec<&str>, Vec<&[u8]>) = pairs.iter().copied().unzip();
+    check_request(&keys, &values)
+}
+
+/// On the wire and in files a user's key has a slash before it; the other keys are bookkeeping.
+pub(crate) fn user_keys<'a>(raw: impl Iterator<Item = &'a Vec<u8>>) -> Vec<String> {
+    raw.filter_map(|key| key.strip_prefix(b"/"))
+        .map(|key| String::from_utf8_lossy(key).into_owned())
+        .collect()
+}
+
 #[derive(Debug)]
 pub(crate) struct Table {
     values: HashMap<Vec<u8>, Value>,
@@ -79,6 +91,15 @@ fn cost(key: &[u8], value: &[u8]) -> usize {
 impl Table {
     pub(crate) fn new(capacity: usize) -> Self {
         Self { values: HashMap::new(), queues: HashMap::new(), used: 0, capacity }
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// How many bytes of keys and values surely fit, however they are divided into a request.
+    pub(crate) fn room(&self) -> usize {
+        (self.capacity - self.used).saturating_sub(OVERHEAD * KEY_COUNT_LIMIT)
     }
 
     fn charge(&mut self, added: usize, freed: usize) -> Result<(), Refusal> {
@@ -115,12 +136,17 @@ impl Table {
         Ok(())
     }
 
-    pub(crate) fn add(&mut self, key: &[u8], amount: i64) -> Result<i64, Refusal> {
+    /// What [`add`](Self::add) would store.
+    pub(crate) fn sum(&self, key: &[u8], amount: i64) -> Result<i64, Refusal> {
         let old = self
             .values
             .get(key)
             .map_or(Some(0), |text| str::from_utf8(text).ok()?.parse::<i64>().ok());
-        let sum = old.and_then(|old| old.checked_add(amount)).ok_or(Refusal::NotANumber)?;
+        old.and_then(|old| old.checked_add(amount)).ok_or(Refusal::NotANumber)
+    }
+
+    pub(crate) fn add(&mut self, key: &[u8], amount: i64) -> Result<i64, Refusal> {
+        let sum = self.sum(key, amount)?;
         self.set(key, sum.to_string().into_bytes())?;
         Ok(sum)
     }
@@ -155,6 +181,10 @@ impl Table {
         }
         self.used -= cost(key, &item);
         Some(item)
+    }
+
+    pub(crate) fn front(&self, key: &[u8]) -> Option<&Vec<u8>> {
+        self.queues.get(key)?.front()
     }
 
     pub(crate) fn queue_len(&self, key: &[u8]) -> usize {

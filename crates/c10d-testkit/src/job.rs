@@ -172,7 +172,7 @@ impl Job {
         ]);
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
         for name in inherited.filter(|name| {
-            ["C10D_", "TORCH", "GLOO_", "MASTER_", "LOCAL_"]
+            ["C10D_", "TORCH", "GLOO_", "MASTER_", "LOCAL_", "PET_", "SLURM_"]
                 .iter()
                 .any(|prefix| name.starts_with(prefix))
         }) {

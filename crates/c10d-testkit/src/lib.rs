@@ -33,6 +33,15 @@ pub fn can_run(command: &[&str]) -> bool {
     works
 }
 
+/// A Python that has PyTorch: `TESTKIT_PYTHON`, or the one that `cargo xtask ci --install` made.
+/// If there is none, the test is [skipped](skip).
+pub fn python() -> Option<String> {
+    let installed = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/python/bin/python");
+    let python = std::env::var("TESTKIT_PYTHON").unwrap_or(installed.into());
+    let find = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))";
+    can_run(&[&python, "-c", find]).then_some(python)
+}
+
 /// Whether this process is a rank of a [`Job`], and not the test's own.
 pub fn is_rank() -> bool {
     std::env::var_os(job::ASSIGNMENT).is_some()

@@ -21,6 +21,8 @@ pub struct BackendInfo {
     pub name: &'static str,
     /// Whether that feature is on.
     pub compiled: bool,
+    /// The library that it runs on and its version, if it needs one and has found it.
+    pub library: Option<String>,
     /// Why it cannot be used here, with the remedy; `None` if it can.
     pub problem: Option<String>,
 }
@@ -30,6 +32,7 @@ pub fn backends() -> Vec<BackendInfo> {
     let describe = |name, compiled: bool| BackendInfo {
         name,
         compiled,
+        library: None,
         problem: (!compiled).then(|| {
             format!(
                 "the {name} backend is not compiled in; enable the cargo feature `{name}` of c10d"
@@ -98,7 +101,7 @@ mod gloo {
             Transport::Tcp => setup::Transport::Tcp,
         };
         let choices = Choices::new(&settings.algorithm, settings.reproducible)?;
-        Ok(Box::new(Setup::new(transport, choices, settings.world_size)?))
+        Ok(Box::new(Setup::new(transport, choices, settings.launch.world_size)?))
     }
 
     impl Driver for Setup {
@@ -114,7 +117,7 @@ mod gloo {
             };
             let cards = met.cards.iter().enumerate().map(decode).collect::<Result<_>>()?;
             let directory = Directory::new(
-                met.settings.rank,
+                met.settings.launch.rank,
                 met.places,
                 met.topology,
                 cards,

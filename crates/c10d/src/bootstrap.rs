@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_control::handshake::Credentials;
-use c10d_control::net;
 use c10d_control::node::Node;
 use c10d_core::checked::Checked;
 use c10d_core::process::{self, Private};
@@ -15,14 +14,14 @@ use c10d_core::secret::{self, Secret};
 use c10d_core::state::{GroupState, Identity};
 use c10d_core::topology::Place;
 use c10d_core::{Error, Job, ProcessGroup, Result, Route, Store, Topology};
-use c10d_store::launch::{self, Master};
-use c10d_store::rendezvous::{self, Roster};
-use c10d_store::{PrefixStore, TcpStore, TcpStoreOptions};
+use c10d_store::launch::{Launch, Method};
+use c10d_store::rendezvous::{self, RANKS, Roster, Seat};
+use c10d_store::{PrefixStore, TcpStoreOptions, net};
 use serde::{Deserialize, Serialize};
 
 use crate::backends::{self, Driver, Met};
 use crate::host;
-use crate::settings::{Meeting, Settings};
+use crate::settings::Settings;
 
 /// What each rank publishes.
 #[derive(Serialize, Deserialize)]
@@ -51,9 +50,9 @@ pub(crate) fn init(settings: &Settings) -> Result<ProcessGroup> {
     let (store, generation) = (arrival.store.clone(), arrival.roster.generation);
 
     let outcome = start(settings, driver, arrival, time_left);
-    if settings.rank == 0 {
+    if settings.launch.rank == 0 {
         if outcome.is_err() {
-            rendezvous::linger(&*store, generation, settings.world_size);
+            rendezvous::linger(&*store, generation, settings.launch.world_size);
         } else if let Err(error) = rendezvous::tidy(&*store, generation) {
             tracing::debug!("cannot remove the keys of this init from the store: {error}");
         }
@@ -67,7 +66,7 @@ fn start(
     arrival: Arrival,
     time_left: impl Fn() -> Duration,
 ) -> Result<ProcessGroup> {
-    let &Settings { rank, world_size, stack_size, .. } = settings;
+    let &Settings { launch: Launch { rank, world_size, .. }, stack_size, .. } = settings;
     let Arrival { store, listener, roster: Roster { generation, records } } = arrival;
     check_agreement(&records)?;
 
@@ -129,41 +128,16 @@ fn start(
     Ok(group.with_timeout(settings.timeout))
 }
 
-/// Connects to the TCP store, after starting it if that falls to this rank.
-fn reach(master: &Master, settings: &Settings, time_left: Duration) -> Result<Arc<dyn Store>> {
-    let options = TcpStoreOptions::default()
-        .timeout(time_left)
-        .secret(&settings.secret.0)
-        .stack_size(settings.stack_size);
-    let rank_zero_serves = !launch::launcher_has_store()?;
-    let server = (rank_zero_serves && settings.rank == 0)
-        .then(|| master.serve(settings.one_host, &options))
-        .transpose()?;
-    match TcpStore::connect(master.address(settings.one_host && rank_zero_serves), &options) {
-        Ok(store) => Ok(Arc::new(store.hosting(server))),
-        Err(error @ Error::Unavailable { .. }) if rank_zero_serves && settings.rank != 0 => {
-            Err(Error::timeout(
-                vec![0],
-                format!(
-                    "init timed out waiting for rank 0, which serves the store: {error}; check MASTER_ADDR and MASTER_PORT"
-                ),
-            ))
-        }
-        Err(error) => Err(error),
-    }
-}
-
 fn arrive(
     settings: &Settings,
     driver: &dyn Driver,
     time_left: impl Fn() -> Duration,
 ) -> Result<Arrival> {
-    let &Settings { rank, world_size, .. } = settings;
-    let interface = settings.socket_ifname.as_deref().map(host::interface_address).transpose()?;
-    let connect = || match &settings.meeting {
-        Meeting::Given(store) => Ok(store.clone()),
-        Meeting::Tcp(master) => reach(master, settings, time_left()),
-    };
+    let Launch { rank, world_size, .. } = settings.launch;
+    let interface = settings.socket_ifname.as_deref().map(net::interface_address).transpose()?;
+    let options =
+        TcpStoreOptions::default().secret(&settings.secret.0).stack_size(settings.stack_size);
+    let connect = || settings.method.open(&settings.launch, &options.clone().timeout(time_left()));
     let mut store = connect()?;
     let (address, listener) = (world_size > 1)
         .then(|| listen(listening_address(settings, store.route(), interface)))
@@ -180,9 +154,14 @@ fn arrive(
     let nonce =
         secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))?;
     let may_retry =
-        || rank != 0 && matches!(settings.meeting, Meeting::Tcp(_)) && !time_left().is_zero();
+        || rank != 0 && matches!(settings.method, Method::Tcp(_)) && !time_left().is_zero();
     loop {
-        match rendezvous::meet(&*store, rank, world_size, nonce, &record, time_left()) {
+        match rendezvous::meet(
+            &*store,
+            Seat { words: RANKS, rank, world_size, nonce },
+            &record,
+            time_left(),
+        ) {
             // That may have been rank 0's store from an earlier `init`, on its way out.
             Err(Error::Unavailable { .. }) if may_retry() => store = connect()?,
             outcome => return outcome.map(|roster| Arrival { store, listener, roster }),
@@ -191,12 +170,8 @@ fn arrive(
 }
 
 fn listen(ip: IpAddr) -> Result<(SocketAddr, Private<TcpListener>)> {
-    let without_ipv6 = |error| {
-        if ip.is_unspecified() { net::listen(Ipv4Addr::UNSPECIFIED.into()) } else { Err(error) }
-    };
-    let listener = net::listen(ip)
-        .or_else(without_ipv6)
-        .and_then(|listener| Ok((listener.local_addr()?, listener)));
+    let listener =
+        net::listen((ip, 0).into()).and_then(|listener| Ok((listener.local_addr()?, listener)));
     listener.map_err(|error| Error::io(format!("init: cannot listen on {ip}"), error))
 }
 
@@ -205,11 +180,10 @@ fn listening_address(
     route: Option<Route>,
     interface: Option<IpAddr>,
 ) -> IpAddr {
-    let store_has_a_name =
-        matches!(&settings.meeting, Meeting::Tcp(master) if !master.is_loopback());
+    let store_has_a_name = matches!(&settings.method, Method::Tcp(master) if !master.is_loopback());
     match (interface, route.map(|route| route.local)) {
-        (_, Some(local)) if settings.one_host && local.is_loopback() => local,
-        _ if settings.one_host => Ipv4Addr::LOCALHOST.into(),
+        (_, Some(local)) if settings.launch.one_host && local.is_loopback() => local,
+        _ if settings.launch.one_host => Ipv4Addr::LOCALHOST.into(),
         (Some(interface), _) => interface,
         // The store's host resolves its own name to loopback, as Debian's do. Others know better.
         (None, Some(local)) if local.is_loopback() && store_has_a_name => {

@@ -50,6 +50,7 @@ pub struct Builder {
     pub(crate) store: Option<Arc<dyn Store>>,
     pub(crate) rank: Option<usize>,
     pub(crate) world_size: Option<usize>,
+    pub(crate) job_id: Option<String>,
     pub(crate) timeout: Option<Duration>,
     pub(crate) transport: Option<Transport>,
     pub(crate) socket_ifname: Option<String>,
@@ -69,8 +70,8 @@ impl Builder {
         Self { backend: Some(name.into()), ..self }
     }
 
-    /// Where the TCP store is: `tcp://host:port`, or the default `env://` for `MASTER_ADDR` and
-    /// `MASTER_PORT`. Rank 0 serves it unless the launcher does.
+    /// Where the ranks meet (`C10D_INIT_METHOD`): `tcp://host:port`, `file://path`, or the default
+    /// `env://`, which follows the launcher. Rank 0 serves a TCP store unless the launcher does.
     pub fn init_method(self, url: impl Into<String>) -> Self {
         Self { init_method: Some(url.into()), ..self }
     }
@@ -81,7 +82,7 @@ impl Builder {
         Self { store: Some(Arc::new(store)), ..self }
     }
 
-    /// This process's rank (`RANK`).
+    /// This process's rank (`RANK`, or the variable of `mpirun` or `srun`).
     pub fn rank(self, rank: usize) -> Self {
         Self { rank: Some(rank), ..self }
     }
@@ -89,6 +90,12 @@ impl Builder {
     /// The number of ranks (`WORLD_SIZE`), at most 65,536.
     pub fn world_size(self, world_size: usize) -> Self {
         Self { world_size: Some(world_size), ..self }
+    }
+
+    /// A name that all ranks of this job have, and no other job (`C10D_JOB_ID`). The default is the
+    /// launcher's. It keeps jobs apart that are given the same init method.
+    pub fn job_id(self, id: impl Into<String>) -> Self {
+        Self { job_id: Some(id.into()), ..self }
     }
 
     /// The deadline of `init` and of each call (`C10D_TIMEOUT`). The default is 10 minutes, and

@@ -19,8 +19,8 @@
 //! # Ok::<(), c10d::Error>(())
 //! ```
 //!
-//! Start it with `c10d run -n 4 PROGRAM`. The calls are the methods of [`ProcessGroup`], and
-//! [`Builder`] has the settings.
+//! Start it with `c10d run -n 4 PROGRAM`, `torchrun`, `mpirun` or `srun`. The calls are the
+//! methods of [`ProcessGroup`], and [`Builder`] has the settings.
 //!
 //! # Features
 //!
@@ -49,7 +49,8 @@ pub use c10d_core::{
 /// The key-value stores through which ranks find each other.
 pub mod store {
     pub use c10d_store::{
-        MemoryStore, PrefixStore, Route, Store, TcpStore, TcpStoreOptions, TcpStoreServer,
+        FileStore, MemoryStore, PrefixStore, Route, Store, TcpStore, TcpStoreOptions,
+        TcpStoreServer,
     };
 }
 

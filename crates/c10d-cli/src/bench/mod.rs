@@ -10,12 +10,13 @@ use std::process::ExitCode;
 use anyhow::ensure;
 use c10d::{ProcessGroup, ReduceOp, bf16, f16};
 use clap::ValueEnum;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 
 use self::report::{Report, Row};
 use self::workload::{Number, Workload};
-use crate::run::{self, OnFailure};
+use crate::run;
+use crate::size::parse_size;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -136,25 +137,6 @@ fn name(value: &impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }
 
-/// Bytes, with an optional K, M or G for powers of 1,024.
-fn parse_size(text: &str) -> Result<usize, String> {
-    let text = text.trim().to_ascii_uppercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let shift = match unit.trim() {
-        "" | "B" => Some(0),
-        "K" | "KB" | "KIB" => Some(10),
-        "M" | "MB" | "MIB" => Some(20),
-        "G" | "GB" | "GIB" => Some(30),
-        _ => None,
-    };
-    let size =
-        shift.zip(number.parse::<f64>().ok()).map(|(shift, number)| number * f64::from(1 << shift));
-    size.filter(|&size| size <= (1u64 << 40) as f64)
-        .map(|size| size as usize)
-        .ok_or_else(|| "expected a size such as 8, 64K, 1.5M or 1G, up to 1024G".into())
-}
-
 pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
     ensure!(args.minbytes <= args.maxbytes, "the smallest size (-b) is above the largest (-e)");
     ensure!(args.stepbytes != Some(0), "the step (-i) must not be 0");
@@ -163,11 +145,7 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
             .into_iter()
             .chain(env::args_os().skip(1))
             .chain(["--launched".into()]);
-        return run::main(&run::Args {
-            nproc_per_node: ranks,
-            on_failure: OnFailure::Stop,
-            command: command.collect(),
-        });
+        return run::main(run::Args::local(ranks, command));
     }
     let pg = c10d::init()?;
     ensure!(
@@ -198,9 +176,7 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
 /// Gives each rank a CPU of its own if there are enough, as `mpirun` does.
 fn pin(pg: &ProcessGroup) -> nix::Result<()> {
     let (this_thread, mut own) = (Pid::from_raw(0), CpuSet::new());
-    let allowed = sched_getaffinity(this_thread)?;
-    let cpus: Vec<usize> =
-        (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
+    let cpus = run::allowed_cpus()?;
     if cpus.len() < pg.world_size() {
         return Ok(());
     }
@@ -238,21 +214,4 @@ fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
         })?;
     }
     Ok(report.end()?)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes() {
-        for (text, size) in
-            [("8", 8), ("64K", 65_536), (" 64 kib", 65_536), ("1.5M", 3 << 19), ("2GB", 2 << 30)]
-        {
-            assert_eq!(parse_size(text), Ok(size));
-        }
-        for wrong in ["", "K", "-1", "8X", "1,024", "99999G"] {
-            assert!(parse_size(wrong).is_err(), "{wrong}");
-        }
-    }
 }

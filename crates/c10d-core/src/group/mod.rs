@@ -111,6 +111,12 @@ impl ProcessGroup {
         self.group().capabilities.name
     }
 
+    /// What carries the bytes to `rank`, for people to read.
+    #[doc(hidden)]
+    pub fn transport_to(&self, rank: usize) -> &'static str {
+        self.group().backend.transport_to(rank)
+    }
+
     /// The number of the last collective that succeeded on this rank, or 0.
     ///
     /// Collectives are numbered from 1, alike on every rank. An object collective takes two numbers.

@@ -1,20 +1,22 @@
 //! The client. It blocks the calling thread, and needs no runtime.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use c10d_core::process::{self, Private};
+use c10d_core::process;
 use c10d_core::{Error, Result, Route, Store};
 use parking_lot::Mutex;
 
-use super::protocol::{CANCELLED, CHALLENGE, MAGIC, PROOF_LABEL, READY, REFUSAL, op, put_bytes};
+use super::connection::{Connection, PING};
+use super::protocol::{READY, op, put_bytes};
 use super::{TcpStoreOptions, TcpStoreServer};
-use crate::table::check_request;
+use crate::table::{check_pairs, check_request, user_keys};
 
-const PING: [u8; 5] = [op::PING, b'p', b'i', b'n', b'g'];
+/// Each client adds 1 here. A PyTorch server that was given a world size waits for that count.
+const WORKER_COUNT: &[u8] = b"init/";
 /// How long one attempt to connect may take, so that a dead address does not hide the next.
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 /// The least time that a server gets to answer, however short the timeout.
@@ -24,7 +26,8 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_m
 
 /// A client of a [`TcpStoreServer`], or of PyTorch's `TCPStore`.
 ///
-/// Threads may share it: each concurrent request gets a connection of its own.
+/// Threads may share it: each concurrent request gets a connection of its own. It counts as one of
+/// the workers that a PyTorch server waits for.
 #[derive(Debug)]
 pub struct TcpStore {
     address: SocketAddr,
@@ -46,6 +49,15 @@ impl TcpStore {
         address: impl ToSocketAddrs + fmt::Debug,
         options: &TcpStoreOptions,
     ) -> Result<Self> {
+        Self::connect_noting(address, options, |_| {})
+    }
+
+    /// Like [`connect`](Self::connect), and shows `note` each attempt that failed.
+    pub(crate) fn connect_noting(
+        address: impl ToSocketAddrs + fmt::Debug,
+        options: &TcpStoreOptions,
+        mut note: impl FnMut(&io::Error),
+    ) -> Result<Self> {
         let (started, mut pause) = (Instant::now(), PAUSES.0);
         loop {
             let left = options.timeout.saturating_sub(started.elapsed());
@@ -66,15 +78,15 @@ impl TcpStore {
                     options.timeout
                 )));
             }
+            note(&error);
             thread::sleep(pause.min(left));
             pause = pause.mul_f32(1.5).min(PAUSES.1);
         }
     }
 
     /// Keeps `server` running until this client is dropped.
-    #[doc(hidden)]
-    pub fn hosting(mut self, server: Option<Arc<TcpStoreServer>>) -> Self {
-        self.server = server;
+    pub(crate) fn hosting(mut self, server: Arc<TcpStoreServer>) -> Self {
+        self.server = Some(server);
         self
     }
 
@@ -83,12 +95,16 @@ impl TcpStore {
         options: &TcpStoreOptions,
         limit: Duration,
     ) -> io::Result<Self> {
-        let mut failure = io::Error::other("the name has no address");
+        let mut failure = None;
         for address in address.to_socket_addrs()? {
             match Connection::open(address, options, limit) {
-                Ok(connection) => {
+                Ok(mut connection) => {
+                    let mut enrol = vec![op::ADD];
+                    put_bytes(&mut enrol, WORKER_COUNT);
+                    enrol.extend(1i64.to_ne_bytes());
+                    connection.send(&enrol)?.integer()?;
                     let route = Route::new(
-                        connection.stream.local_addr()?.ip().to_canonical(),
+                        connection.local_addr()?.ip().to_canonical(),
                         address.ip().to_canonical(),
                     );
                     return Ok(Self {
@@ -100,10 +116,15 @@ impl TcpStore {
                     });
                 }
                 Err(error) if is_final(&error) => return Err(error),
-                Err(error) => failure = error,
+                // The first address's failure says more than that this host has no IPv6.
+                Err(error) => drop(failure.get_or_insert(error)),
             }
         }
-        Err(failure)
+        Err(failure.unwrap_or_else(|| io::Error::other("the name has no address")))
+    }
+
+    fn patience(&self) -> Duration {
+        self.options.timeout.max(LEAST_PATIENCE)
     }
 
     /// Runs one exchange. A connection that fails is out of step, and is not used again.
@@ -112,7 +133,7 @@ impl TcpStore {
         let outcome = idle
             .map_or_else(|| Connection::open(self.address, &self.options, ATTEMPT_LIMIT), Ok)
             .and_then(|mut connection| {
-                connection.allow(self.options.timeout.max(LEAST_PATIENCE));
+                connection.allow(self.patience());
                 let value = exchange(&mut connection)?;
                 self.idle.lock().push(connection);
                 Ok(value)
@@ -128,9 +149,34 @@ impl TcpStore {
     }
 
     /// Sends a request that has no reply, and a ping whose echo proves that it was applied.
-    fn write(&self, opcode: u8, key: &str, value: &[u8]) -> Result<()> {
-        let request = [&request(opcode, key, &[value])?[..], &PING].concat();
+    fn write(&self, mut request: Vec<u8>) -> Result<()> {
+        request.extend(PING);
         self.exchange(|connection| connection.send(&request)?.array::<4>().map(drop))
+    }
+
+    /// Repeats `attempt` each time `keys` seem to exist, until it finds something or time is up.
+    fn retry_when_present<T>(
+        &self,
+        keys: &[&str],
+        timeout: Duration,
+        attempt: impl Fn(&mut Connection) -> io::Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        let (wait, started) = (list_request(op::WAIT, keys)?, Instant::now());
+        self.exchange(|connection| {
+            let mut pause = Duration::ZERO;
+            loop {
+                let (found, left) =
+                    (attempt(connection)?, timeout.saturating_sub(started.elapsed()));
+                if found.is_some() || left.is_zero() {
+                    return Ok(found);
+                }
+                // A wake-up proves nothing: PyTorch's server sends one after a compare-and-set that
+                // stored nothing, and a value under a queue's key causes them without end.
+                thread::sleep(pause.min(left));
+                pause = (pause * 2).clamp(PAUSES.0 / 10, PAUSES.0 * 10);
+                connection.await_reply(&wait, left, self.patience())?;
+            }
+        })
     }
 }
 
@@ -161,30 +207,35 @@ fn list_request(opcode: u8, keys: &[&str]) -> Result<Vec<u8>> {
 
 impl Store for TcpStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.write(op::SET, key, value)
+        self.write(request(op::SET, key, &[value])?)
     }
 
     fn append(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.write(op::APPEND, key, value)
+        self.write(request(op::APPEND, key, &[value])?)
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         let (check, get) = (list_request(op::CHECK, &[key])?, request(op::GET, key, &[])?);
+        const PROBE: &[u8] = b"\0c10d: no value\0";
+        let probe = request(op::COMPARE_SET, key, &[PROBE, PROBE])?;
         // `GET` cannot say that a key is absent: servers answer with an empty value, or hang up.
         self.exchange(|connection| {
             if connection.send(&check)?.array()? != [READY] {
                 return Ok(None);
             }
             let value = connection.send(&get)?.value()?;
-            let deleted_meanwhile =
-                value.is_empty() && connection.send(&check)?.array()? != [READY];
-            Ok((!deleted_meanwhile).then_some(value))
+            // The key may have been deleted meanwhile, or be a queue's. This changes nothing, and
+            // answers with the probe only if there is no value.
+            if value.is_empty() {
+                return Ok(Some(connection.send(&probe)?.value()?).filter(|value| value != PROBE));
+            }
+            Ok(Some(value))
         })
     }
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
         let request = [&request(op::ADD, key, &[])?[..], &amount.to_ne_bytes()].concat();
-        self.exchange(|connection| connection.send(&request)?.array().map(i64::from_ne_bytes))
+        self.exchange(|connection| connection.send(&request)?.integer())
     }
 
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
@@ -194,133 +245,73 @@ impl Store for TcpStore {
 
     fn delete(&self, key: &str) -> Result<bool> {
         let request = request(op::DELETE, key, &[])?;
-        self.exchange(|connection| Ok(i64::from_ne_bytes(connection.send(&request)?.array()?) == 1))
+        self.exchange(|connection| Ok(connection.send(&request)?.integer()? == 1))
     }
 
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
-        let (wait, check) = (list_request(op::WAIT, keys)?, list_request(op::CHECK, keys)?);
-        let (started, patience) = (Instant::now(), self.options.timeout.max(LEAST_PATIENCE));
-        self.exchange(|connection| {
-            loop {
-                connection.send(&wait)?.allow(timeout.saturating_sub(started.elapsed()));
-                let woken = connection.array::<1>();
-                connection.allow(patience);
-                match woken {
-                    Ok(_) => {}
-                    // A wake-up that was on its way comes before the confirmation.
-                    Err(error) if error.kind() == ErrorKind::TimedOut => {
-                        if connection.send(&[op::CANCEL_WAIT])?.array()? != [CANCELLED] {
-                            connection.array::<1>()?;
-                        }
-                    }
-                    Err(error) => return Err(error),
-                }
-                // PyTorch's server also wakes waiters after a compare-and-set that stored nothing.
-                let present = connection.send(&check)?.array()? == [READY];
-                if present || started.elapsed() >= timeout {
-                    return Ok(present);
-                }
-            }
+        let check = list_request(op::CHECK, keys)?;
+        let present = |connection: &mut Connection| {
+            Ok((connection.send(&check)?.array()? == [READY]).then_some(()))
+        };
+        Ok(self.retry_when_present(keys, timeout, present)?.is_some())
+    }
+
+    fn keys(&self) -> Result<Vec<String>> {
+        let raw = self.exchange(|connection| {
+            let count = connection.send(&[op::LIST_KEYS])?.integer()?;
+            (0..count).map(|_| connection.value()).collect::<io::Result<Vec<_>>>()
+        })?;
+        Ok(user_keys(raw.iter()))
+    }
+
+    fn queue_push(&self, key: &str, item: &[u8]) -> Result<()> {
+        self.write(request(op::QUEUE_PUSH, key, &[item])?)
+    }
+
+    fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        let pop = request(op::QUEUE_POP, key, &[])?;
+        self.retry_when_present(&[key], timeout, |connection| {
+            (connection.send(&pop)?.integer()? > 0).then(|| connection.value()).transpose()
         })
+    }
+
+    fn queue_len(&self, key: &str) -> Result<usize> {
+        let request = request(op::QUEUE_LEN, key, &[])?;
+        self.exchange(|connection| Ok(connection.send(&request)?.integer()?.max(0) as usize))
+    }
+
+    fn multi_get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>> {
+        if !self.check(keys)? {
+            return keys.iter().map(|key| self.get(key)).collect();
+        }
+        let request = list_request(op::MULTI_GET, keys)?;
+        let values = self.exchange(|connection| {
+            connection.send(&request)?;
+            keys.iter().map(|_| connection.value()).collect::<io::Result<Vec<_>>>()
+        })?;
+        let confirm = |(key, value): (&&str, Vec<u8>)| {
+            if value.is_empty() { self.get(key) } else { Ok(Some(value)) }
+        };
+        keys.iter().zip(values).map(confirm).collect()
+    }
+
+    fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
+        check_pairs(pairs)?;
+        let mut request = [&[op::MULTI_SET][..], &(pairs.len() as u64).to_ne_bytes()].concat();
+        for (key, value) in pairs {
+            put_key(&mut request, key);
+            put_bytes(&mut request, value);
+        }
+        self.write(request)
+    }
+
+    fn barrier(&self, key: &str, parties: usize, timeout: Duration) -> Result<bool> {
+        let mut request = request(op::BARRIER, key, &[])?;
+        request.extend(i64::try_from(parties).unwrap_or(i64::MAX).to_ne_bytes());
+        self.exchange(|connection| connection.await_reply(&request, timeout, self.patience()))
     }
 
     fn route(&self) -> Option<Route> {
         Some(self.route)
-    }
-}
-
-#[derive(Debug)]
-struct Connection {
-    stream: Private<TcpStream>,
-    deadline: Option<Instant>,
-}
-
-impl Connection {
-    fn open(address: SocketAddr, options: &TcpStoreOptions, limit: Duration) -> io::Result<Self> {
-        let mut connection = Self {
-            stream: Private::new(TcpStream::connect_timeout(&address, limit)?),
-            deadline: None,
-        };
-        connection.stream.set_nodelay(true)?;
-        connection.allow(limit);
-        // In one write: PyTorch's server drops a client whose `VALIDATE` arrives in pieces.
-        let mut reply = connection
-            .send(&[&[op::VALIDATE][..], &MAGIC.to_ne_bytes(), &PING].concat())?
-            .array()?;
-        let refused = |reason: &str| {
-            Err(io::Error::new(
-                ErrorKind::PermissionDenied,
-                format!("it refused this client: {reason}"),
-            ))
-        };
-        if reply == CHALLENGE {
-            if !options.secret.is_set() {
-                return refused("it has a C10D_SECRET and this process has none");
-            }
-            let nonce: [u8; 16] = connection.array()?;
-            reply = connection.send(&options.secret.prove(&[PROOF_LABEL, &nonce]))?.array()?;
-        }
-        match reply {
-            REFUSAL => refused(&String::from_utf8_lossy(&connection.value()?)),
-            echo if echo == PING[1..] => Ok(connection),
-            _ => Err(io::Error::other("what listens there is not a store")),
-        }
-    }
-
-    fn allow(&mut self, time: Duration) {
-        self.deadline = Instant::now().checked_add(time);
-    }
-
-    /// Repeats `step` across signals until it succeeds or the deadline passes.
-    fn patiently(
-        &self,
-        step: &mut dyn FnMut(&TcpStream, Option<Duration>) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        loop {
-            let left =
-                self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if left == Some(Duration::ZERO) {
-                return Err(io::Error::new(ErrorKind::TimedOut, "it did not answer in time"));
-            }
-            match step(&self.stream, left) {
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
-                outcome => return outcome,
-            }
-        }
-    }
-
-    fn send(&mut self, mut request: &[u8]) -> io::Result<&mut Self> {
-        while !request.is_empty() {
-            let sent = self.patiently(&mut |mut stream, left| {
-                stream.set_write_timeout(left).and_then(|()| stream.write(request))
-            })?;
-            request = &request[sent..];
-        }
-        Ok(self)
-    }
-
-    fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
-        let mut array = [0; N];
-        self.read_exact(&mut array)?;
-        Ok(array)
-    }
-
-    /// Memory grows with the bytes that arrive, not with the length that is claimed.
-    fn value(&mut self) -> io::Result<Vec<u8>> {
-        let (len, mut bytes) = (u64::from_ne_bytes(self.array()?), Vec::new());
-        if self.take(len).read_to_end(&mut bytes)? as u64 == len {
-            Ok(bytes)
-        } else {
-            Err(ErrorKind::UnexpectedEof.into())
-        }
-    }
-}
-
-impl Read for Connection {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.patiently(&mut |mut stream, left| {
-            stream.set_read_timeout(left).and_then(|()| stream.read(buffer))
-        })
     }
 }

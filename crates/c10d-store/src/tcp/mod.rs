@@ -1,6 +1,7 @@
 //! The TCP store.
 
 mod client;
+mod connection;
 mod protocol;
 mod server;
 mod session;
@@ -55,6 +56,10 @@ impl TcpStoreOptions {
     /// The stack size of a server's thread.
     pub fn stack_size(self, bytes: usize) -> Self {
         Self { stack_size: bytes, ..self }
+    }
+
+    pub(crate) fn time_limit(&self) -> Duration {
+        self.timeout
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -11,7 +11,6 @@ use std::time::Duration;
 use c10d_core::process::{self, Birth, Private};
 use c10d_core::secret::{self, Proof, Secret};
 use c10d_core::{Error, Result};
-use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -20,6 +19,8 @@ use tokio::task::AbortHandle;
 use super::TcpStoreOptions;
 use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
 use super::session::{self, Contents};
+use crate::net;
+use crate::table::Table;
 
 /// How long a connection may take to show that it is a client.
 const GREETING_LIMIT: Duration = Duration::from_secs(30);
@@ -42,32 +43,44 @@ impl TcpStoreServer {
     ///
     /// [`Error::Io`] if the address is taken or not this host's.
     pub fn bind(address: SocketAddr, options: &TcpStoreOptions) -> Result<Self> {
-        let context = |error| Error::io(format!("cannot serve the store on {address}"), error);
-        let listener = match listen(address) {
-            Err(error)
-                if address.is_ipv6()
-                    && address.ip().is_unspecified()
-                    && error.kind() != io::ErrorKind::AddrInUse =>
-            {
-                listen((Ipv4Addr::UNSPECIFIED, address.port()).into())
-            }
-            outcome => outcome,
-        };
-        let listener = Private::new(listener.map_err(context)?);
-        let address = listener.local_addr().map_err(context)?;
+        Self::start(address, false, None, options)
+    }
 
-        let (stop, stopped) = oneshot::channel();
-        let (secret, contents) = (options.secret.clone(), Contents::new(options.capacity));
+    /// A store that belongs to one job has its `owner` in it before any client can look. With
+    /// `both_loopbacks`, a loopback address stands for that of IPv4 and that of IPv6.
+    pub(crate) fn start(
+        address: SocketAddr,
+        both_loopbacks: bool,
+        owner: Option<(&str, &str)>,
+        options: &TcpStoreOptions,
+    ) -> Result<Self> {
+        let context = |error| Error::io(format!("cannot serve the store on {address}"), error);
+        let listener = net::listen(address).map_err(context)?;
+        let address = listener.local_addr().map_err(context)?;
+        let mut listeners = vec![listener];
+        if both_loopbacks && address.ip().is_loopback() {
+            let other = if address.is_ipv6() {
+                IpAddr::from(Ipv4Addr::LOCALHOST)
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            };
+            listeners.extend(net::listen((other, address.port()).into()).ok());
+        }
+        let mut table = Table::new(options.capacity);
+        if let Some((key, job)) = owner {
+            table.set(format!("/{key}").as_bytes(), job.into())?;
+        }
+
+        let (stop, stopped) = oneshot::channel::<()>();
+        let (secret, contents) = (options.secret.clone(), Contents::new(table));
         let ((), thread) = process::spawn_prepared("c10d-store", options.stack_size, move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let listener = runtime.block_on(async { listener.try_map(TcpListener::from_std) })?;
-            let run = async {
-                tokio::select! {
-                    () = accept(listener, secret, contents) => {}
-                    _ = stopped => {}
-                }
-            };
-            Ok(((), move || runtime.block_on(run)))
+            for listener in listeners {
+                let listener =
+                    runtime.block_on(async { listener.try_map(TcpListener::from_std) })?;
+                runtime.spawn(accept(listener, secret.clone(), contents.clone()));
+            }
+            Ok(((), move || drop(runtime.block_on(stopped))))
         })?;
         Ok(Self { address, running: Some((stop, thread)), birth: Birth::now() })
     }
@@ -93,17 +106,6 @@ impl Drop for TcpStoreServer {
             inherited => std::mem::forget(inherited),
         }
     }
-}
-
-fn listen(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    socket.set_reuse_address(true)?;
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
-    socket.bind(&address.into())?;
-    socket.listen(i32::MAX)?;
-    Ok(socket.into())
 }
 
 async fn accept(listener: Private<TcpListener>, secret: Secret, contents: Arc<Contents>) {

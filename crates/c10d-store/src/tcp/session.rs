@@ -86,14 +86,10 @@ impl State {
 }
 
 impl Contents {
-    pub(super) fn new(capacity: usize) -> Arc<Self> {
+    pub(super) fn new(table: Table) -> Arc<Self> {
         Arc::new(Self {
-            capacity,
-            state: Mutex::new(State {
-                table: Table::new(capacity),
-                waiters: HashMap::new(),
-                next_waiter: 0,
-            }),
+            capacity: table.capacity(),
+            state: Mutex::new(State { table, waiters: HashMap::new(), next_waiter: 0 }),
         })
     }
 

@@ -161,7 +161,7 @@ fn d10_the_store_ends_as_it_began() {
             threads.spawn(move || (0..20).for_each(cycle));
         }
     });
-    assert_eq!(store.key_count(), 1);
+    assert_eq!(c10d::store::Store::keys(&store).unwrap().len(), 1);
 }
 
 #[test]

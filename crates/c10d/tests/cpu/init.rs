@@ -30,6 +30,7 @@ fn a_bad_setting_is_named_with_what_it_accepts() {
         ("C10D_ALGORITHM", "all_reduce=magic", "ring"),
         ("C10D_REPRODUCIBLE", "maybe", "true"),
         ("C10D_DEBUG", "loud", "detail"),
+        ("C10D_INIT_METHOD", "node:1", "file://path"),
         ("C10D_SOCKET_IFNAME", "nope0", "lo (127.0.0.1)"),
     ];
     for (name, value, accepts) in cases {
@@ -42,15 +43,27 @@ fn a_bad_setting_is_named_with_what_it_accepts() {
     Job::new(1)
         .env("WORLD_SIZE", 2)
         .run(|_| assert_says(&failure(c10d::init), "MASTER_ADDR is not set"));
+    let pair =
+        Job::new(1).env("WORLD_SIZE", 2).env("MASTER_ADDR", "localhost").env("MASTER_PORT", 1);
+    for (name, value, accepts) in
+        [("MASTER_ADDR", "localhost:1", "without a port"), ("MASTER_PORT", "0", "1 to 65535")]
+    {
+        pair.clone().env(name, value).run(|_| assert_says(&failure(c10d::init), accepts));
+    }
     // The builder wins, and keywords may be typed loosely.
     Job::new(1)
         .env("C10D_TIMEOUT", "soon")
         .env("C10D_TRANSPORT", " TCP\r")
+        .env("RANK", "0\r")
+        .env("C10D_BACKEND", "Gloo ")
+        .env("C10D_REPRODUCIBLE", "Off")
+        .env("C10D_DEBUG", "DETAIL\r")
+        .env("C10D_SOCKET_IFNAME", "nope0, lo\r")
         .run(|_| assert!(c10d::builder().timeout(PROMPTLY).init().is_ok()));
 }
 
 #[test]
-fn ranks_that_do_not_fit_together_all_say_why() {
+fn s5_ranks_that_do_not_fit_together_all_say_why() {
     let cases = [
         ("WORLD_SIZE", "4", "rank 2 has world size 4"),
         ("RANK", "1", "two processes claim rank 1"),
@@ -67,7 +80,7 @@ fn ranks_that_do_not_fit_together_all_say_why() {
 }
 
 #[test]
-fn a_rank_that_never_starts_is_named() {
+fn s5_a_rank_that_never_starts_is_named() {
     for absent in [0, 2] {
         plain_job(3).env("C10D_TIMEOUT", "1s").run(|rank| {
             rank.meet("started", 0..3);
@@ -93,7 +106,7 @@ fn rank_zero_serves_one_init_after_another_on_the_same_port() {
 }
 
 #[test]
-fn leftovers_of_a_crashed_init_are_ignored() {
+fn s4_leftovers_of_a_crashed_init_are_ignored() {
     let store = MemoryStore::new();
     let join = |rank: usize| {
         c10d::builder().store(store.clone()).rank(rank).world_size(2).timeout(PROMPTLY)

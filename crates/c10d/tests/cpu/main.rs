@@ -17,6 +17,7 @@ mod recorder;
 mod sandbox;
 mod shrink;
 mod soak;
+mod startup;
 mod strangers;
 mod support;
 mod work;

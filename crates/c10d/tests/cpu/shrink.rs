@@ -94,6 +94,22 @@ impl Store for Trap {
         self.inner.wait(keys, timeout)
     }
 
+    fn keys(&self) -> Result<Vec<String>> {
+        self.inner.keys()
+    }
+
+    fn queue_push(&self, key: &str, item: &[u8]) -> Result<()> {
+        self.inner.queue_push(key, item)
+    }
+
+    fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        self.inner.queue_pop(key, timeout)
+    }
+
+    fn queue_len(&self, key: &str) -> Result<usize> {
+        self.inner.queue_len(key)
+    }
+
     fn route(&self) -> Option<Route> {
         self.inner.route()
     }

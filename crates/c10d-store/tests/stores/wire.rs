@@ -72,7 +72,8 @@ fn every_opcode() {
     one.send(11, &[n(2), b("p"), b("1"), b("q"), b("2")])
         .send(10, &[n(3), b("q"), b("none"), b("p")])
         .expect(&[b("2"), b(""), b("1")]);
-    one.send(4, &[b("p"), n(-6)]).send(7, &[]).expect(&[n(-5), n(3)]);
+    // Our client has counted itself under `init/`.
+    one.send(4, &[b("p"), n(-6)]).send(7, &[]).expect(&[n(-5), n(4)]);
     one.send(8, &[b("p")])
         .send(5, &[n(1), b("p")])
         .send(5, &[n(1), b("q")])

@@ -1,0 +1,244 @@
+//! The flags. They are `torchrun`'s where it has one, and `PET_*` variables give them defaults.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use c10d_core::MAX_WORLD_SIZE;
+use c10d_store::launch::{self, Master};
+use clap::builder::BoolishValueParser;
+use clap::{ValueEnum, ValueHint};
+
+#[derive(clap::Parser)]
+pub(crate) struct Args {
+    /// Ranks on this node: a number, `cpu`, `gpu`, or `auto` for GPUs if there are any
+    #[arg(short = 'n', long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", value_name = "N", default_value = "1", value_parser = parse_per_node)]
+    pub(super) nproc_per_node: usize,
+
+    /// The number of nodes, each with a `c10d run` of its own
+    #[arg(long, env = "PET_NNODES", value_name = "N", default_value = "1", value_parser = parse_nodes, help_heading = NODES)]
+    pub(super) nnodes: usize,
+
+    /// This node's index. Node 0 serves the store
+    #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "INDEX", value_parser = parse_number, help_heading = NODES)]
+    pub(super) node_rank: Option<usize>,
+
+    /// Node 0's name or address [default: 127.0.0.1]
+    #[arg(long, alias = "master_addr", env = "PET_MASTER_ADDR", value_name = "HOST", value_parser = parse_host, help_heading = NODES)]
+    pub(super) master_addr: Option<String>,
+
+    /// The store's port [default: a free one on one node, else 29500]
+    #[arg(long, alias = "master_port", env = "PET_MASTER_PORT", value_name = "PORT", value_parser = parse_port, help_heading = NODES)]
+    pub(super) master_port: Option<u16>,
+
+    /// The store, instead of the two above. Without --node-rank, nodes are numbered as they come
+    #[arg(long, alias = "rdzv_endpoint", env = "PET_RDZV_ENDPOINT", value_name = "HOST[:PORT]", value_parser = parse_endpoint, help_heading = NODES)]
+    pub(super) rdzv_endpoint: Option<String>,
+
+    /// Who serves the store at the endpoint [default: static with --node-rank, else c10d]
+    #[arg(long, alias = "rdzv_backend", env = "PET_RDZV_BACKEND", value_enum, ignore_case = true, help_heading = NODES)]
+    pub(super) rdzv_backend: Option<Rendezvous>,
+
+    /// The job's id, which keeps its nodes and ranks out of other jobs
+    #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", value_name = "ID", help_heading = NODES)]
+    pub(super) rdzv_id: Option<String>,
+
+    /// One node and a free port, whatever the flags above say of the store
+    #[arg(long, env = "PET_STANDALONE", value_parser = BoolishValueParser::new(), help_heading = NODES)]
+    pub(super) standalone: bool,
+
+    /// How long to wait for a node that has not come, or has fallen silent
+    #[arg(long, alias = "node_timeout", value_name = "TIME", default_value = "10m", value_parser = parse_time, help_heading = NODES)]
+    pub(super) node_timeout: Duration,
+
+    /// Start all ranks of all nodes again after a failure, at most this often
+    #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "N", default_value = "0", value_parser = parse_number, help_heading = FAILURES)]
+    pub(super) max_restarts: usize,
+
+    /// What becomes of the other ranks when one fails
+    #[arg(long, alias = "on_failure", value_enum, ignore_case = true, default_value = "stop", help_heading = FAILURES)]
+    pub(super) on_failure: OnFailure,
+
+    /// How long ranks get to obey a signal, before SIGKILL
+    #[arg(long, alias = "shutdown_timeout", env = "PET_SHUTDOWN_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = parse_grace, help_heading = FAILURES)]
+    pub(super) shutdown_timeout: Duration,
+
+    /// Also keep each rank's output, in a new directory under this one
+    #[arg(long, alias = "log_dir", env = "PET_LOG_DIR", value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub(super) log_dir: Option<PathBuf>,
+
+    /// Put the rank before each line of output, and keep lines whole
+    #[arg(long, alias = "rank_prefix")]
+    pub(super) rank_prefix: bool,
+
+    /// Give each rank its own share of the CPUs
+    #[arg(long, alias = "bind_to", value_enum, ignore_case = true, default_value = "none")]
+    pub(super) bind_to: BindTo,
+
+    /// The program is a Python module
+    #[arg(short = 'm', long, conflicts_with = "no_python")]
+    module: bool,
+
+    /// Run the program itself even if its name ends in .py
+    #[arg(long, alias = "no_python")]
+    no_python: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM", value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+const NODES: &str = "Several nodes";
+const FAILURES: &str = "Failures";
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum Rendezvous {
+    /// Node 0
+    Static,
+    /// The first node on the endpoint's host, unless a store is running there
+    C10d,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum OnFailure {
+    /// Stop them, and exit with the first failure's code
+    Stop,
+    /// Let them shrink the group; the job succeeds if the last rank to end does
+    Continue,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(super) enum BindTo {
+    /// An equal share of the physical cores
+    Core,
+    /// The CPUs of one NUMA node
+    Numa,
+    /// Leave it to the kernel
+    None,
+}
+
+impl Args {
+    /// A job of `ranks` on this host, whatever `PET_*` variables say.
+    pub(crate) fn local(ranks: usize, command: impl Iterator<Item = OsString>) -> Self {
+        let flags = [
+            "run",
+            "--standalone",
+            "--nnodes=1",
+            "--node-rank=0",
+            "--max-restarts=0",
+            "-n",
+            &ranks.to_string(),
+            "--",
+        ]
+        .map(OsString::from);
+        clap::Parser::parse_from(flags.into_iter().chain(command))
+    }
+
+    /// The words that start a rank.
+    pub(super) fn words(&self) -> Vec<OsString> {
+        let is_script = !self.no_python && self.command[0].as_encoded_bytes().ends_with(b".py");
+        let mut words = Vec::new();
+        if is_script || self.module {
+            let python = env::var_os("PYTHON_EXEC").filter(|python| !python.is_empty());
+            words.extend([python.unwrap_or("python3".into()), "-u".into()]);
+            words.extend(self.module.then(|| "-m".into()));
+        }
+        words.extend_from_slice(&self.command);
+        words
+    }
+}
+
+/// For a flag of `torchrun` that is missing here, what to do instead.
+pub(crate) fn instead_of(flag: &str) -> Option<&'static str> {
+    Some(match flag.trim_start_matches('-').replace('_', "-").as_str() {
+        "rdzv-conf" => "--node-timeout sets how long nodes wait for each other",
+        "monitor-interval" => "a rank's exit is seen at once, so leave it out",
+        "r" | "redirects" | "t" | "tee" | "logs-specs" => {
+            "--log-dir keeps the output and shows it too"
+        }
+        "log-line-prefix-template" => "use --rank-prefix",
+        "local-ranks-filter" | "duplicate-stdout-filters" | "duplicate-stderr-filters" => {
+            "filter the output of --rank-prefix"
+        }
+        "local-addr" => "set C10D_SOCKET_IFNAME",
+        "numa-binding" => "use --bind-to",
+        "signals-to-handle" => {
+            "SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1 and SIGUSR2 are forwarded"
+        }
+        "print-completion" => "use `c10d completions`",
+        "start-method" | "event-log-handler" | "role" | "run-path" | "virtual-local-rank" => {
+            "leave it out, or use torchrun"
+        }
+        _ => return None,
+    })
+}
+
+pub(crate) fn parse_ranks(text: &str) -> Result<usize, String> {
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_WORLD_SIZE).contains(ranks));
+    ranks.ok_or_else(|| format!("expected a number from 1 to {MAX_WORLD_SIZE}"))
+}
+
+fn gpus() -> usize {
+    match env::var("CUDA_VISIBLE_DEVICES") {
+        // CUDA reads the list up to its first entry that names no device.
+        Ok(list) => list
+            .split(',')
+            .map(str::trim)
+            .take_while(|gpu| !gpu.is_empty() && !gpu.starts_with('-'))
+            .count(),
+        Err(_) => {
+            let names =
+                fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
+            names
+                .filter_map(|name| name.to_str()?.strip_prefix("nvidia")?.parse::<u32>().ok())
+                .count()
+        }
+    }
+}
+
+fn parse_per_node(text: &str) -> Result<usize, String> {
+    match &*text.trim().to_ascii_lowercase() {
+        "gpu" | "auto" if gpus() > 0 => Ok(gpus()),
+        "gpu" => Err("no NVIDIA GPU is visible".into()),
+        "cpu" | "auto" => {
+            thread::available_parallelism().map(usize::from).map_err(|error| error.to_string())
+        }
+        _ => parse_ranks(text).map_err(|expected| format!("{expected}, cpu, gpu or auto")),
+    }
+}
+
+fn parse_nodes(text: &str) -> Result<usize, String> {
+    match text.split_once(':') {
+        Some((least, most)) if parse_ranks(least)? != parse_ranks(most)? => {
+            Err("torchrun's elastic range is not supported; give one number".into())
+        }
+        Some((least, _)) => parse_ranks(least),
+        None => parse_ranks(text),
+    }
+}
+
+fn parse_number(text: &str) -> Result<usize, &'static str> {
+    text.trim().parse().map_err(|_| "expected a number from 0 up")
+}
+
+fn parse_port(text: &str) -> Result<u16, &'static str> {
+    text.trim().parse().map_err(|_| "expected a port, up to 65535")
+}
+
+fn parse_host(text: &str) -> Result<String, &'static str> {
+    Master::parse_host(text).ok_or("expected a host name or an address, without a port")
+}
+
+fn parse_endpoint(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.trim().is_empty() || Master::parse(text, Some(0)).is_some();
+    is_valid.then(|| text.trim().to_owned()).ok_or("expected HOST, HOST:PORT or [IPV6]:PORT")
+}
+
+fn parse_time(text: &str) -> Result<Duration, String> {
+    launch::parse_time(text).ok_or_else(|| format!("expected {}", launch::TIMES))
+}
+
+fn parse_grace(text: &str) -> Result<Duration, String> {
+    if text.trim() == "0" { Ok(Duration::ZERO) } else { parse_time(text) }
+}

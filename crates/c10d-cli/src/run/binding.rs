@@ -1,0 +1,66 @@
+//! Which CPUs each rank gets, out of those that the launcher may use.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+
+use super::args::BindTo;
+
+pub(crate) fn allowed_cpus() -> nix::Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
+fn numa_node(cpu: usize) -> Option<usize> {
+    let mut entries = fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?.flatten();
+    entries.find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
+}
+
+/// The lowest CPU of the same physical core.
+fn core(cpu: usize) -> Option<usize> {
+    let siblings = fs::read_to_string(format!(
+        "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+    ))
+    .ok()?;
+    siblings.trim().split([',', '-']).next()?.parse().ok()
+}
+
+/// The units of `rank`: a run of them if there are enough, and else one that its neighbours share.
+fn share(units: usize, rank: usize, ranks: usize) -> std::ops::Range<usize> {
+    let first = rank * units / ranks;
+    first..((rank + 1) * units / ranks).max(first + 1)
+}
+
+/// One set for each of `ranks`, or none at all.
+pub(super) fn sets(bind_to: BindTo, ranks: usize) -> nix::Result<Vec<CpuSet>> {
+    if bind_to == BindTo::None {
+        return Ok(Vec::new());
+    }
+    let mut units = BTreeMap::<_, Vec<usize>>::new();
+    for cpu in allowed_cpus()? {
+        let core = (bind_to == BindTo::Core).then(|| core(cpu).unwrap_or(cpu));
+        units.entry((numa_node(cpu), core)).or_default().push(cpu);
+    }
+    let units: Vec<_> = units.into_values().collect();
+    let set = |rank| {
+        let (mut set, own) = (CpuSet::new(), &units[share(units.len(), rank, ranks)]);
+        let own = if bind_to == BindTo::Numa { &own[..1] } else { own };
+        own.iter().flatten().try_for_each(|&cpu| set.set(cpu)).map(|()| set)
+    };
+    (0..ranks).map(set).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shares() {
+        let all =
+            |units, ranks| (0..ranks).map(|rank| share(units, rank, ranks)).collect::<Vec<_>>();
+        assert_eq!(all(8, 3), [0..2, 2..5, 5..8]);
+        assert_eq!(all(2, 5), [0..1, 0..1, 0..1, 1..2, 1..2]);
+    }
+}

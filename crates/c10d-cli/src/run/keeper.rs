@@ -1,0 +1,163 @@
+//! The launcher's two processes.
+//!
+//! The one that the user started only passes signals down a pipe. Its child, the keeper, does the
+//! work and adopts every orphan of the ranks. Whichever of the two is killed, the other ends all
+//! that is left; a parent-death signal alone would miss the ranks' children.
+
+#![allow(unsafe_code)]
+
+use std::io::{self, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::process::ExitCode;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use nix::sys::prctl;
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, fork, setsid};
+
+use super::cluster::News;
+use super::family;
+
+/// These end the job.
+const STOPPING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
+/// These mean whatever the ranks make of them.
+const PASSING: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
+
+pub(super) enum Event {
+    /// A signal that ends the job. `SIGKILL` says that the user's process is gone.
+    Stop(Signal),
+    Pass(Signal),
+    News(News),
+    /// A child has ended, or some work has.
+    Wake,
+}
+
+/// All that the keeper waits for.
+pub(super) struct Events {
+    sender: Sender<Event>,
+    receiver: Receiver<Event>,
+}
+
+/// Runs `work` in the keeper, and returns its outcome in both processes. The process must have no
+/// other thread yet.
+pub(super) fn run(
+    work: impl FnOnce(&Events) -> anyhow::Result<ExitCode>,
+) -> anyhow::Result<ExitCode> {
+    let mut awaited: SigSet =
+        STOPPING.into_iter().chain(PASSING).chain([Signal::SIGCHLD]).collect();
+    awaited.thread_block()?;
+    // SAFETY: no handler is installed, only the default and the ignoring disposition.
+    unsafe {
+        signal::signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
+        // As under `nohup`.
+        if matches!(signal::signal(Signal::SIGHUP, SigHandler::SigDfl)?, SigHandler::SigIgn) {
+            signal::signal(Signal::SIGHUP, SigHandler::SigIgn)?;
+            awaited.remove(Signal::SIGHUP);
+        }
+    }
+    // A shell that ends in `exec` hands down its own children, such as a `tee`.
+    let (inherited, (reader, writer)) = (family::children(), io::pipe()?);
+    prctl::set_child_subreaper(true)?;
+    // SAFETY: the process has one thread, so the child may do anything.
+    match unsafe { fork() }? {
+        ForkResult::Parent { child } => {
+            drop(reader);
+            relay(&awaited, writer, child, &inherited)
+        }
+        ForkResult::Child => {
+            drop(writer);
+            // A signal to the terminal's process group must arrive once, and through the pipe.
+            setsid()?;
+            prctl::set_child_subreaper(true)?;
+            let outcome = work(&Events::start(reader)?);
+            family::kill_all(&[]);
+            outcome
+        }
+    }
+}
+
+fn relay(
+    awaited: &SigSet,
+    mut pipe: PipeWriter,
+    keeper: Pid,
+    inherited: &[Pid],
+) -> anyhow::Result<ExitCode> {
+    loop {
+        match awaited.wait()? {
+            Signal::SIGCHLD => match waitpid(keeper, Some(WaitPidFlag::WNOHANG))? {
+                WaitStatus::Exited(_, code) => {
+                    family::kill_all(inherited);
+                    return Ok(ExitCode::from(code as u8));
+                }
+                WaitStatus::Signaled(_, signal, _) => {
+                    family::kill_all(inherited);
+                    bail!(
+                        "the launcher's second process was killed by {signal}, so the ranks were too"
+                    );
+                }
+                _ => {}
+            },
+            // It fails only if the keeper has just ended.
+            signal => drop(pipe.write_all(&[signal as u8])),
+        }
+    }
+}
+
+impl Events {
+    fn start(pipe: PipeReader) -> io::Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        let (signals, exits) = (sender.clone(), sender.clone());
+        spawn("signals", move || {
+            let numbers = BufReader::new(pipe).bytes().map_while(Result::ok);
+            let received = numbers.filter_map(|number| Signal::try_from(i32::from(number)).ok());
+            for signal in received.chain([Signal::SIGKILL]) {
+                let _ = signals.send(if PASSING.contains(&signal) {
+                    Event::Pass(signal)
+                } else {
+                    Event::Stop(signal)
+                });
+            }
+        })?;
+        spawn("exits", move || {
+            while SigSet::from(Signal::SIGCHLD).wait().is_ok() && exits.send(Event::Wake).is_ok() {}
+        })?;
+        Ok(Self { sender, receiver })
+    }
+
+    pub(super) fn sender(&self) -> Sender<Event> {
+        self.sender.clone()
+    }
+
+    pub(super) fn next(&self, until: Option<Instant>) -> Event {
+        let limit =
+            until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
+        self.receiver.recv_timeout(limit).unwrap_or(Event::Wake)
+    }
+
+    /// Does something that may block for long while no rank runs, unless a signal comes first.
+    pub(super) fn unless_stopped<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<Result<T, Signal>> {
+        let ((report, outcome), waker) = (mpsc::channel(), self.sender());
+        spawn("meeting", move || {
+            let _ = report.send(work());
+            let _ = waker.send(Event::Wake);
+        })?;
+        loop {
+            if let Event::Stop(signal) = self.next(None) {
+                return Ok(Err(signal));
+            }
+            if let Ok(outcome) = outcome.try_recv() {
+                return outcome.map(Ok);
+            }
+        }
+    }
+}
+
+pub(super) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<()> {
+    thread::Builder::new().name(format!("c10d-{name}")).spawn(body).map(drop)
+}

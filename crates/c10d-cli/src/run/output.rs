@@ -1,0 +1,166 @@
+//! Passing on a rank's output, logging it, and remembering its end.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use parking_lot::Mutex;
+
+use super::keeper;
+
+/// A line that grows longer than this is passed on in pieces.
+const LINE_LIMIT: usize = 1 << 20;
+/// How many bytes, and of those how many lines, a summary may show.
+const TAIL: (usize, usize) = (4096, 10);
+
+/// Both streams may lead to one pipe, which mixes long writes.
+static CONSOLE: Mutex<()> = Mutex::new(());
+
+#[derive(Clone, Copy)]
+pub(super) enum Stream {
+    Out,
+    Err,
+}
+
+impl Stream {
+    pub(super) fn write(self, mut bytes: &[u8]) -> io::Result<()> {
+        let (out, err, _console) = (io::stdout(), io::stderr(), CONSOLE.lock());
+        let target = match self {
+            Self::Out => out.as_fd(),
+            Self::Err => err.as_fd(),
+        };
+        while !bytes.is_empty() {
+            match nix::unistd::write(target, bytes) {
+                Ok(written) => bytes = &bytes[written..],
+                // A rank that shares the terminal may have made it non-blocking.
+                Err(nix::Error::EAGAIN | nix::Error::EINTR) => {
+                    _ = poll(&mut [PollFd::new(target, PollFlags::POLLOUT)], PollTimeout::NONE)
+                }
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The last bytes of a stream.
+#[derive(Clone, Default)]
+pub(super) struct Tail(Arc<Mutex<Vec<u8>>>);
+
+impl Tail {
+    fn push(&self, bytes: &[u8]) {
+        let mut tail = self.0.lock();
+        tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL.0)..]);
+        let excess = tail.len().saturating_sub(TAIL.0);
+        tail.drain(..excess);
+    }
+
+    pub(super) fn lines(&self) -> Vec<String> {
+        let text = String::from_utf8_lossy(&self.0.lock()).into_owned();
+        let mut lines: Vec<_> = text
+            .split(['\n', '\r'])
+            .filter(|line| !line.trim().is_empty())
+            .map(str::to_owned)
+            .collect();
+        lines.split_off(lines.len().saturating_sub(TAIL.1))
+    }
+}
+
+/// Holds back a line until it is whole, and puts a prefix before it.
+struct Lines {
+    prefix: String,
+    partial: Vec<u8>,
+}
+
+impl Lines {
+    /// What to pass on after `bytes`, of which there are none at the end of the stream.
+    fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut ready = Vec::new();
+        for &byte in bytes {
+            // A progress bar ends its lines with a bare carriage return.
+            if self.partial.last() == Some(&b'\r') && byte != b'\n' {
+                self.release(&mut ready);
+            }
+            self.partial.push(byte);
+            if byte == b'\n' || self.partial.len() >= LINE_LIMIT {
+                self.release(&mut ready);
+            }
+        }
+        if bytes.is_empty() && !self.partial.is_empty() {
+            self.release(&mut ready);
+        }
+        ready
+    }
+
+    fn release(&mut self, ready: &mut Vec<u8>) {
+        ready.extend(self.prefix.as_bytes());
+        ready.append(&mut self.partial);
+        if !matches!(ready.last(), Some(b'\n' | b'\r')) {
+            ready.push(b'\n');
+        }
+    }
+}
+
+/// Where one stream of one rank goes.
+pub(super) struct Sink {
+    pub(super) stream: Stream,
+    pub(super) prefix: Option<String>,
+    pub(super) log: Option<(PathBuf, File)>,
+    pub(super) tail: Tail,
+    /// Dropped when all has been passed on.
+    pub(super) busy: Sender<()>,
+}
+
+impl Sink {
+    pub(super) fn start(self, source: impl Read + Send + 'static) -> io::Result<()> {
+        keeper::spawn("output", move || self.pump(source))
+    }
+
+    fn pump(mut self, mut source: impl Read) {
+        let mut lines = self.prefix.take().map(|prefix| Lines { prefix, partial: Vec::new() });
+        let mut buffer = vec![0; 64 << 10];
+        loop {
+            let bytes = match source.read(&mut buffer) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                count => &buffer[..count.unwrap_or(0)],
+            };
+            self.tail.push(bytes);
+            if let Some((path, file)) = &mut self.log
+                && let Err(error) = file.write_all(bytes)
+            {
+                super::say(format_args!("cannot write to {} any more: {error}", path.display()));
+                self.log = None;
+            }
+            let shown = match &mut lines {
+                Some(lines) => self.stream.write(&lines.push(bytes)),
+                None => self.stream.write(bytes),
+            };
+            // With no reader left the rank gets `SIGPIPE`, as it would without us in between.
+            let is_unread = self.log.is_none()
+                && shown.is_err_and(|error| error.kind() == ErrorKind::BrokenPipe);
+            if bytes.is_empty() || is_unread {
+                return drop(self.busy);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_come_out_whole_however_they_are_cut() {
+        let text = b"one\n\ntwo\r\n10%\r20%\r\xffend";
+        for cut in 1..text.len() {
+            let mut lines = Lines { prefix: "> ".into(), partial: Vec::new() };
+            let out: Vec<u8> =
+                text.chunks(cut).chain([&b""[..]]).flat_map(|bytes| lines.push(bytes)).collect();
+            assert_eq!(out, b"> one\n> \n> two\r\n> 10%\r> 20%\r> \xffend\n");
+        }
+    }
+}

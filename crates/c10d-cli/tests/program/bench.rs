@@ -1,0 +1,58 @@
+//! `c10d bench`.
+
+use serde_json::Value;
+
+use crate::support::*;
+
+#[test]
+fn bench_checks_every_collective_on_both_transports() {
+    let collectives = [
+        "all_reduce",
+        "broadcast",
+        "reduce",
+        "all_gather",
+        "reduce_scatter",
+        "all_to_all",
+        "gather",
+        "scatter",
+        "send_recv",
+    ];
+    let variants =
+        ["-d float", "-d bf16 -o avg", "-d int8 -o prod", "-d half -o max -r 2", "-d u64 -o avg"];
+    for (index, (collective, transport)) in collectives
+        .iter()
+        .flat_map(|collective| [(collective, "auto"), (collective, "tcp")])
+        .enumerate()
+    {
+        let words = format!(
+            "bench {collective} -n 3 -b 24 -e 96K -f 64 --iters 2 --json {}",
+            variants[index % 5]
+        );
+        let (code, out, err) = run(c10d(&words).env("C10D_TRANSPORT", transport));
+        assert_eq!(code, 0, "{words}: {err}");
+        let report: Value = serde_json::from_str(&out).unwrap();
+        let rows = report["results"].as_array().unwrap();
+        assert_eq!(rows.iter().map(|row| &row["size"]).collect::<Vec<_>>(), [24, 1536, 98_304]);
+        let timings: Vec<_> = rows
+            .iter()
+            .flat_map(|row| [&row["out_of_place"], &row["in_place"]])
+            .filter(|timing| !timing.is_null())
+            .collect();
+        assert!(
+            timings.len() >= 3
+                && timings
+                    .iter()
+                    .all(|timing| timing["wrong"] == 0 && timing["busbw"].as_f64() > Some(0.0)),
+            "{out}"
+        );
+    }
+}
+
+#[test]
+fn bench_joins_the_launcher_it_runs_under() {
+    let (code, out, _) = run(c10d("run -n 2 --")
+        .arg(C10D)
+        .args("bench all_reduce -b 1K -e 1K --iters 1".split(' ')));
+    assert_eq!((code, out.lines().filter(|line| !line.starts_with('#')).count()), (0, 1));
+    assert_has(&out, &["ranks: 2", "#wrong", "1024          256     float    sum"]);
+}

@@ -1,0 +1,134 @@
+//! One program under each launcher, and PyTorch under ours. The others' launchers listen on every
+//! address, so each test has a network of its own.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::Command;
+
+use c10d_testkit::{Job, Rank, can_run, python};
+
+use crate::support::*;
+
+fn isolated(body: impl FnOnce(Rank)) {
+    Job::new(1).on_hosts(&[0]).env("GLOO_SOCKET_IFNAME", "lo").run(body);
+}
+
+/// Two jobs at once, one through a wrapper script, and neither with `MASTER_ADDR`.
+fn under_mpirun(program: &str, flags: &str, name: &str) {
+    if !can_run(&[program, "--version"]) {
+        return;
+    }
+    isolated(|rank| {
+        // Open MPI's launchers race for one directory if they share it.
+        let start = |ranks: usize, words: &[&str]| {
+            let scratch = rank.directory().join(ranks.to_string());
+            fs::create_dir(&scratch).unwrap();
+            let mut mpirun = command(program, &format!("{flags} -n {ranks}"));
+            mpirun
+                .env("TMPDIR", rank.directory())
+                .env("OMPI_MCA_orte_tmpdir_base", &scratch)
+                .env("PRTE_MCA_prte_tmpdir_base", &scratch);
+            let report = succeed(mpirun.args(words));
+            assert_has(&report, &[name, &format!("ranks: {ranks}, hosts: 1"), "Problems: 0"]);
+        };
+        std::thread::scope(|threads| {
+            threads.spawn(|| start(2, &[C10D, "doctor"]));
+            start(3, &["sh", "-c", r#""$0" doctor; true"#, C10D]);
+        });
+        let ours = fs::read_dir(rank.directory())
+            .unwrap()
+            .flatten()
+            .find(|entry| entry.file_name().to_string_lossy().starts_with("c10d-"));
+        assert_eq!(fs::read_dir(ours.unwrap().path()).unwrap().count(), 0);
+    });
+}
+
+#[test]
+fn under_open_mpi() {
+    under_mpirun(
+        "mpirun.openmpi",
+        "--allow-run-as-root --oversubscribe",
+        "started by Open MPI's mpirun",
+    );
+}
+
+#[test]
+fn under_mpich() {
+    under_mpirun("mpirun.mpich", "-launcher fork -hosts 127.0.0.1", "started by MPICH's mpirun");
+}
+
+fn torchrun(python: &str, flags: &str) -> Command {
+    command(python, &format!("-m torch.distributed.run --no-python --local-addr 127.0.0.1 {flags}"))
+}
+
+#[test]
+fn s4_pytorch_launcher_restarts_on_a_store_that_keeps_its_keys() {
+    let Some(python) = python() else { return };
+    isolated(|_| {
+        // The first time, rank 0 is killed in mid-init, with its announcement in the store.
+        let script = r#"case $TORCHELASTIC_RESTART_COUNT$RANK in 01) sleep 1; exit 1;; 10) sleep 0.5;; esac; exec "$0" doctor"#;
+        for store in ["--master-port 29500", "--standalone"] {
+            let mut torchrun =
+                torchrun(&python, &format!("--nproc-per-node 2 --max-restarts 1 {store} sh -c"));
+            assert_has(&succeed(torchrun.args([script, C10D])), &["ranks: 2", "Problems: 0"]);
+        }
+    });
+}
+
+#[test]
+fn pytorch_launcher_has_no_variable_or_flag_that_ours_ignores() {
+    let Some(python) = python() else { return };
+    isolated(|_| {
+        let flags = "--nproc-per-node 2 --master-port 29500 --rdzv-id x --max-restarts 2 sh -c";
+        let variables = |launcher: &mut Command| -> BTreeMap<String, String> {
+            let out = succeed(launcher.arg("[ $RANK = 0 ] || env").env_remove("OMP_NUM_THREADS"));
+            out.lines()
+                .filter_map(|line| line.split_once('='))
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect()
+        };
+        let (ours, theirs) = (
+            variables(&mut c10d(&format!("run {flags}"))),
+            variables(&mut torchrun(&python, flags)),
+        );
+        assert_eq!(theirs["ROLE_RANK"], "1");
+        let is_set_for_workers = |name: &str| {
+            [
+                "TORCHELASTIC",
+                "TORCH_NCCL",
+                "ROLE",
+                "GROUP",
+                "LOCAL",
+                "MASTER",
+                "RANK",
+                "WORLD",
+                "OMP",
+            ]
+            .iter()
+            .any(|start| name.starts_with(start))
+        };
+        for (name, value) in theirs.iter().filter(|(name, _)| is_set_for_workers(name)) {
+            assert!(
+                ours.get(name).is_some_and(|own| own == value || name.ends_with("ERROR_FILE")),
+                "{name}={value} in {ours:?}"
+            );
+        }
+
+        let list = "import torch.distributed.run as r; print(*(f for a in r.get_args_parser()._actions for f in a.option_strings))";
+        for flag in succeed(Command::new(&python).args(["-c", list])).split_whitespace() {
+            let (_, _, err) = run(&mut c10d(&format!("run {flag}")));
+            assert!(!err.contains("unexpected argument"), "{err}");
+        }
+    });
+}
+
+#[test]
+fn pytorch_script_runs_and_restarts_under_ours() {
+    let Some(python) = python() else { return };
+    isolated(|_| {
+        let mut launcher = c10d("run --standalone --nproc_per_node=2 --max-restarts 1");
+        launcher.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/program/train.py"), "--sum"]);
+        let out = succeed(launcher.env("PYTHON_EXEC", python));
+        assert_eq!(out.matches("--sum 3\n").count(), 2, "{out}");
+    });
+}

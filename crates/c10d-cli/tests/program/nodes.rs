@@ -1,0 +1,193 @@
+//! `c10d run` on several nodes. Each process of a test is a host that runs one launcher.
+
+use std::process::Child;
+
+use c10d_testkit::{Job, Rank};
+use nix::sys::signal::Signal;
+
+use crate::support::*;
+
+fn on_two_hosts(body: impl FnOnce(Rank)) {
+    Job::new(2).on_hosts(&[0, 1]).run(body);
+}
+
+fn start(host: &Rank, flags: &str, script: &str) -> Child {
+    let flags = format!(
+        "--nnodes {} --node-rank {} --master-addr {} {flags}",
+        host.size,
+        host.rank,
+        Job::address(0)
+    );
+    launch(&flags, script, host.directory(), &format!("errors-{}", host.rank))
+}
+
+#[track_caller]
+fn assert_ends(host: &Rank, mut launcher: Child, code: i32, says: &[&str]) {
+    let (actual, errors) =
+        (exit_code(&mut launcher), read(host.directory(), &format!("errors-{}", host.rank)));
+    assert_eq!(actual, Some(code), "{errors}");
+    assert_has(&errors, says);
+}
+
+fn await_lines(host: &Rank, name: &str, count: usize) {
+    eventually("the ranks get there", || read(host.directory(), name).lines().count() == count);
+}
+
+#[test]
+fn nodes_of_unequal_size_make_one_job() {
+    on_two_hosts(|host| {
+        let script = r#"echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK >> places; "$0" doctor >> report"#;
+        assert_ends(&host, start(&host, &format!("-n {}", 2 - host.rank), script), 0, &[]);
+        assert_eq!(
+            sorted_lines(&read(host.directory(), "places")),
+            ["0/3 0/2 0", "1/3 1/2 0", "2/3 0/1 1"]
+        );
+        let within = if cfg!(feature = "shm") {
+            "within host 0: shared memory"
+        } else {
+            "within host 0: TCP"
+        };
+        assert_has(
+            &read(host.directory(), "report"),
+            &["ranks: 3, hosts: 2", "ranks [0, 1]", within, "host 0 to host 1: TCP"],
+        );
+    });
+}
+
+#[test]
+fn with_an_endpoint_nodes_number_themselves() {
+    Job::new(3).on_hosts(&[0, 1, 2]).run(|host| {
+        let flags = format!(
+            "--nnodes 3:3 --rdzv_backend=c10d --rdzv_endpoint={} --rdzv_id=7",
+            Job::address(2)
+        );
+        let script = format!(r#"echo $RANK > host-{}; "$0" doctor"#, host.rank);
+        assert_ends(
+            &host,
+            launch(&flags, &script, host.directory(), &format!("errors-{}", host.rank)),
+            0,
+            &[],
+        );
+        assert_eq!(read(host.directory(), "host-2"), "0\n");
+    });
+}
+
+#[test]
+fn all_nodes_restart_together_and_exit_with_the_first_failure() {
+    on_two_hosts(|host| {
+        // In the second attempt node 0 has long been done when rank 1 fails.
+        let script = r#""$0" doctor > /dev/null; echo $TORCHELASTIC_RESTART_COUNT $RANK >> tries
+            case $TORCHELASTIC_RESTART_COUNT$RANK in 00) sleep 600;; 10) exit 0;; *) sleep 0.5; exit 9;; esac"#;
+        assert_ends(
+            &host,
+            start(&host, "--max-restarts 1", script),
+            9,
+            &["restart 1 of 1: rank 1 on node 1", "the job failed: rank 1 on node 1"],
+        );
+        assert_eq!(sorted_lines(&read(host.directory(), "tries")), ["0 0", "0 1", "1 0", "1 1"]);
+    });
+}
+
+#[test]
+fn a_launcher_that_is_stopped_or_killed_ends_the_job_everywhere() {
+    for (victim, how) in [(0, Signal::SIGTERM), (1, Signal::SIGKILL)] {
+        on_two_hosts(|host| {
+            let mut launcher = start(&host, "--max-restarts 3", "echo >> started; sleep 600");
+            await_lines(&host, "started", 2);
+            if host.rank == victim {
+                signal(&launcher, how);
+                assert_ne!(exit_code(&mut launcher), Some(0));
+            } else {
+                assert_ends(
+                    &host,
+                    launcher,
+                    128 + how as i32,
+                    &[&format!("failed: node {victim} ("), how.as_str()],
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn a_node_that_is_cut_off_is_named() {
+    on_two_hosts(|host| {
+        let launcher = start(&host, "--node-timeout 4s", "echo >> started; sleep 600");
+        await_lines(&host, "started", 2);
+        if host.rank == 1 {
+            succeed(command("sh", "-c").arg("PATH=$PATH:/usr/sbin:/sbin ip link set eth0 down"));
+        }
+        assert_ends(
+            &host,
+            launcher,
+            1,
+            &[["node 1 has been silent for 4 s", "lost the others"][host.rank]],
+        );
+    });
+}
+
+#[test]
+fn with_continue_a_job_outlives_either_node() {
+    for victim in [0, 1] {
+        on_two_hosts(|host| {
+            let launcher = start(
+                &host,
+                "--on-failure continue",
+                "echo >> started; until [ -e go ]; do sleep 0.02; done",
+            );
+            await_lines(&host, "started", 2);
+            if host.rank == victim {
+                signal(&launcher, Signal::SIGTERM);
+                assert_ends(&host, launcher, 143, &[]);
+                host.post("go", "");
+            } else {
+                assert_ends(&host, launcher, 0, &[]);
+            }
+        });
+    }
+}
+
+#[test]
+fn s5_nodes_that_do_not_fit_together_all_say_why() {
+    on_two_hosts(|host| {
+        let launcher = start(&host, &format!("--max-restarts {}", host.rank), "true");
+        assert_ends(
+            &host,
+            launcher,
+            1,
+            &["node 1 has --max-restarts 1 --on-failure stop but node 0 has --max-restarts 0"],
+        );
+    });
+    on_two_hosts(|host| {
+        let flags = format!(
+            "--nnodes 3 --node-rank {} --master-addr {} --node-timeout 3",
+            host.rank,
+            Job::address(0)
+        );
+        host.meet("ready", 0..2);
+        assert_ends(
+            &host,
+            launch(&flags, "true", host.directory(), &format!("errors-{}", host.rank)),
+            1,
+            &["waiting for node 2;"],
+        );
+    });
+}
+
+#[test]
+fn s3_s7_a_second_job_is_refused_and_an_interrupt_ends_the_wait() {
+    on_two_hosts(|host| {
+        let first = (host.rank == 0).then(|| start(&host, "--rdzv-id first", "touch started"));
+        eventually("the store is up", || {
+            std::net::TcpStream::connect((Job::address(0), 29500)).is_ok()
+        });
+        let says = ["another job has it", "belongs to the job \"first\""][host.rank];
+        assert_ends(&host, start(&host, "--rdzv-id second", "touch started"), 1, &[says]);
+        host.meet("refused", 0..2);
+        if let Some(first) = first {
+            signal(&first, Signal::SIGINT);
+            assert_ends(&host, first, 130, &[]);
+        }
+        assert!(!host.directory().join("started").exists());
+    });
+}

@@ -1,0 +1,47 @@
+//! Saying whom a long wait at start-up is for.
+//!
+//! This goes to standard error and not to `tracing`, because it is for the person who wonders why
+//! nothing happens, and most programs have no subscriber.
+
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
+
+/// When the first reminder is due. The time between reminders then doubles.
+pub const FIRST: Duration = Duration::from_secs(10);
+/// How many ranks a message lists.
+const LISTED: usize = 16;
+
+#[derive(Debug)]
+pub struct Reminder {
+    started: Instant,
+    due: Duration,
+}
+
+impl Reminder {
+    pub fn start() -> Self {
+        Self { started: Instant::now(), due: FIRST }
+    }
+
+    /// Says for `whom` the wait is, if that is due.
+    pub fn tick(&mut self, whom: impl FnOnce() -> String) {
+        let waited = self.started.elapsed();
+        if waited >= self.due {
+            self.due = waited * 2;
+            say(waited, &whom());
+        }
+    }
+}
+
+pub fn say(waited: Duration, whom: &str) {
+    // In one write, so that the lines of several ranks do not mix.
+    let line = format!("c10d: still waiting, after {} s, for {whom}\n", waited.as_secs());
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// As in "rank 1, rank 4, 30 more".
+pub fn names(noun: &str, ranks: &[usize]) -> String {
+    let mut names: Vec<_> =
+        ranks.iter().take(LISTED).map(|rank| format!("{noun} {rank}")).collect();
+    names.extend((ranks.len() > LISTED).then(|| format!("{} more", ranks.len() - LISTED)));
+    names.join(", ")
+}

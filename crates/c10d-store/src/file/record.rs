@@ -1,0 +1,78 @@
+//! The format of PyTorch's `FileStore`: a log without a header, in which the last record wins.
+//!
+//! A record is a key and a value, each after its length as a `u32` in host order.
+//!
+//! | Key | Meaning |
+//! |---|---|
+//! | `/k` | The user's key `k` has this value |
+//! | `-/k` | It was deleted |
+//! | `>/k`, `</k` | This item joined the queue `k`; its oldest item left. PyTorch ignores both |
+//! | `refcount/`, `cleanup/` | How many have the file open; how many have closed it |
+
+use crate::table::{KEY_LIMIT, Refusal, Table};
+
+pub(super) const DELETE: u8 = b'-';
+pub(super) const PUSH: u8 = b'>';
+pub(super) const POP: u8 = b'<';
+pub(super) const OPENED: &[u8] = b"refcount/";
+pub(super) const CLOSED: &[u8] = b"cleanup/";
+
+pub(super) fn put(log: &mut Vec<u8>, key: &[u8], value: &[u8]) {
+    for part in [key, value] {
+        // A store's capacity is less than a `u32` can count.
+        log.extend((part.len() as u32).to_ne_bytes());
+        log.extend(part);
+    }
+}
+
+fn take<'a>(log: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let (len, rest) = log.split_first_chunk()?;
+    let (part, rest) = rest.split_at_checked(u32::from_ne_bytes(*len) as usize)?;
+    *log = rest;
+    Some(part)
+}
+
+/// Whether the first record of `log` takes something away.
+pub(super) fn frees(mut log: &[u8]) -> bool {
+    matches!(take(&mut log), Some([DELETE | POP, ..]))
+}
+
+/// Whether `bytes`, however few, could be the start of a record.
+fn is_plausible(bytes: &[u8], is_first: bool) -> bool {
+    let starts_like = |bytes: &[u8], start: &[u8]| bytes.iter().zip(start).all(|(a, b)| a == b);
+    let Some((len, key)) = bytes.split_first_chunk() else {
+        return !is_first || starts_like(bytes, &(OPENED.len() as u32).to_ne_bytes());
+    };
+    let starts = [b"/", &[DELETE][..], &[PUSH], &[POP], OPENED, CLOSED];
+    (1..=KEY_LIMIT + 1).contains(&(u32::from_ne_bytes(*len) as usize))
+        && starts.iter().any(|start| starts_like(key, start))
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Damage {
+    /// No record starts at this offset.
+    At(u64),
+    Refused(Refusal),
+}
+
+/// Applies the whole records of `log`, which stands at `offset` in its file, and advances that.
+/// What is left over is a record whose writer died.
+pub(super) fn replay(mut log: &[u8], table: &mut Table, offset: &mut u64) -> Result<(), Damage> {
+    while !log.is_empty() {
+        if !is_plausible(log, *offset == 0) {
+            return Err(Damage::At(*offset));
+        }
+        let before = log.len();
+        let Some((key, value)) = take(&mut log).and_then(|key| Some((key, take(&mut log)?))) else {
+            break;
+        };
+        match key {
+            [DELETE, key @ ..] => drop(table.delete(key)),
+            [PUSH, key @ ..] => table.push(key, value.to_vec()).map_err(Damage::Refused)?,
+            [POP, key @ ..] => drop(table.pop(key)),
+            _ => table.set(key, value.to_vec()).map_err(Damage::Refused)?,
+        }
+        *offset += (before - log.len()) as u64;
+    }
+    Ok(())
+}

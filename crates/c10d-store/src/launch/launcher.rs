@@ -1,0 +1,146 @@
+//! Which launcher started this process, and as which rank.
+
+use c10d_core::{Error, MAX_WORLD_SIZE, Result};
+
+use super::slurm;
+use super::variables::{number, text};
+
+const A_RANK: &str = "a rank, counted from 0";
+const A_SIZE: &str = "a number of ranks";
+
+/// A launcher and the variables that it sets.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Launcher {
+    pub name: &'static str,
+    pub(super) rank: &'static str,
+    size: &'static str,
+    local_size: Option<&'static str>,
+    /// Set by this launcher alone. Slurm's batch scripts have a rank and a size too, and its tasks
+    /// may have PMI's.
+    mark: &'static str,
+}
+
+const OPEN_MPI: Launcher = Launcher {
+    name: "Open MPI's mpirun",
+    rank: "OMPI_COMM_WORLD_RANK",
+    size: "OMPI_COMM_WORLD_SIZE",
+    local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+    mark: "OMPI_COMM_WORLD_RANK",
+};
+const HYDRA: Launcher = Launcher {
+    name: "MPICH's mpirun",
+    rank: "PMI_RANK",
+    size: "PMI_SIZE",
+    local_size: Some("MPI_LOCALNRANKS"),
+    mark: "MPI_LOCALNRANKS",
+};
+pub(super) const SLURM: Launcher = Launcher {
+    name: "srun",
+    rank: "SLURM_PROCID",
+    size: "SLURM_STEP_NUM_TASKS",
+    local_size: None,
+    mark: "SLURM_STEP_NUM_TASKS",
+};
+const PMI: Launcher = Launcher {
+    name: "a PMI launcher",
+    rank: "PMI_RANK",
+    size: "PMI_SIZE",
+    local_size: None,
+    mark: "PMI_RANK",
+};
+
+/// Innermost first: `mpirun` may run under Slurm, and its workers inherit Slurm's variables.
+const LAUNCHERS: [&Launcher; 4] = [&OPEN_MPI, &HYDRA, &SLURM, &PMI];
+
+/// This process's place in its job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub rank: usize,
+    pub world_size: usize,
+    /// Whether all ranks are known to be on this host.
+    pub one_host: bool,
+    /// What sets the job apart from others, if it has a name.
+    pub job_id: Option<String>,
+    /// The launcher, if it is one that says nothing of a store.
+    pub launcher: Option<&'static Launcher>,
+}
+
+/// The innermost launcher, with the rank and the size that it gave this process.
+fn innermost() -> Result<Option<(&'static Launcher, usize, usize)>> {
+    for launcher in LAUNCHERS {
+        if text(launcher.mark)?.is_some()
+            && let Some(rank) = number(launcher.rank, A_RANK)?
+            && let Some(size) = number(launcher.size, A_SIZE)?
+        {
+            return Ok(Some((launcher, rank, size)));
+        }
+    }
+    Ok(None)
+}
+
+impl Launch {
+    /// What is given wins over `RANK` and `WORLD_SIZE`, and those over a launcher's own variables.
+    /// If nothing says anything and the process `may_be_alone`, it is a job of one.
+    pub fn detect(
+        rank: Option<usize>,
+        world_size: Option<usize>,
+        may_be_alone: bool,
+    ) -> Result<Self> {
+        let rank = rank.map_or_else(|| number("RANK", A_RANK), |rank| Ok(Some(rank)))?;
+        let size =
+            world_size.map_or_else(|| number("WORLD_SIZE", A_SIZE), |size| Ok(Some(size)))?;
+        // Under `torchrun`, the variables of any other launcher describe `torchrun` itself.
+        let run_id = text("TORCHELASTIC_RUN_ID")?;
+        let outer = if run_id.is_some() { None } else { innermost()? };
+        let unset = |what: &str, name: &str| {
+            Error::config(format!(
+                "the {what} is not set; set {name}, or start the job with `c10d run`, `torchrun`, `mpirun` or `srun`"
+            ))
+        };
+        let (rank, world_size) = match (rank, size, outer) {
+            (Some(rank), Some(size), _) => (rank, size),
+            (None, Some(1), _) if world_size.is_some() || outer.is_none() => (0, 1),
+            (None, Some(size), Some((launcher, _, started))) if size != started => {
+                return Err(Error::config(format!(
+                    "WORLD_SIZE is {size}, but {} started {started} ranks; unset it, or set RANK too",
+                    launcher.name
+                )));
+            }
+            (rank, _, Some((_, own, size))) => (rank.unwrap_or(own), size),
+            (None, None, None) if may_be_alone => (0, 1),
+            (None, _, None) => return Err(unset("rank", "RANK")),
+            (Some(_), None, None) => return Err(unset("world size", "WORLD_SIZE")),
+        };
+        if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
+            return Err(Error::config(format!(
+                "WORLD_SIZE is {world_size}, but must be from 1 to {MAX_WORLD_SIZE}"
+            )));
+        }
+        if rank >= world_size {
+            return Err(Error::config(format!(
+                "RANK is {rank}, but must be less than WORLD_SIZE, which is {world_size}"
+            )));
+        }
+
+        // A launcher of another number of processes has started some other job around this one.
+        let launcher =
+            outer.filter(|&(.., size)| size == world_size).map(|(launcher, ..)| launcher);
+        let local_size = match (number("LOCAL_WORLD_SIZE", A_SIZE)?, launcher) {
+            (None, Some(&SLURM)) => slurm::local_size()?,
+            (None, Some(Launcher { local_size: Some(name), .. })) => number(name, A_SIZE)?,
+            (size, _) => size,
+        };
+        let job_id = match launcher {
+            Some(&SLURM) => slurm::job_id()?,
+            Some(&OPEN_MPI) => text("PMIX_NAMESPACE")?,
+            _ => run_id.filter(|id| id != "none"),
+        };
+        Ok(Self {
+            rank,
+            world_size,
+            one_host: world_size == 1 || local_size == Some(world_size),
+            job_id,
+            launcher,
+        })
+    }
+}

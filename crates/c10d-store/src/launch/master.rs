@@ -1,0 +1,175 @@
+//! A job's TCP store: where it is, serving it, and making sure that it is this job's.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::sync::{Arc, Weak};
+use std::{fmt, io};
+
+use c10d_core::reminder::Reminder;
+use c10d_core::{Error, Result, Store};
+use parking_lot::Mutex;
+
+use crate::{TcpStore, TcpStoreOptions, TcpStoreServer, net};
+
+/// Where a job's TCP store is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Master {
+    pub host: String,
+    pub port: u16,
+}
+
+pub fn parse_port(text: &str) -> Option<u16> {
+    text.trim().parse().ok().filter(|&port| port != 0)
+}
+
+impl fmt::Display for Master {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+impl Master {
+    /// A store that was started for one job has that job's id under this key, or `none`.
+    pub const OWNER: &str = "c10d/owner";
+
+    /// A name or an address. One of IPv6 may be in brackets.
+    pub fn parse_host(text: &str) -> Option<String> {
+        let text = text.trim();
+        let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let is_name =
+            !host.is_empty() && host.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c));
+        let without_zone = host.split('%').next().unwrap_or(host);
+        (is_name || without_zone.parse::<Ipv6Addr>().is_ok()).then(|| host.to_owned())
+    }
+
+    /// `host:port`, or with a default port also `host`.
+    pub fn parse(text: &str, default_port: Option<u16>) -> Option<Self> {
+        if let Some(host) = Self::parse_host(text) {
+            return Some(Self { host, port: default_port? });
+        }
+        let (host, port) = text.trim().rsplit_once(':')?;
+        Some(Self { host: Self::parse_host(host)?, port: port.parse().ok()? })
+    }
+
+    /// Whether the name means "this host" to every rank. A host name does not, even where it
+    /// resolves to a loopback address.
+    pub fn is_loopback(&self) -> bool {
+        self.host.eq_ignore_ascii_case("localhost")
+            || self.host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+    }
+
+    /// The same port for a job on one host, which need not be open to others.
+    pub fn on_loopback(&self) -> Self {
+        let host =
+            if self.is_loopback() { self.host.clone() } else { Ipv4Addr::LOCALHOST.to_string() };
+        Self { host, port: self.port }
+    }
+
+    /// Whether the name leads to an address of this host.
+    pub fn is_here(&self) -> bool {
+        self.addresses().iter().any(|address| UdpSocket::bind((address.ip(), 0)).is_ok())
+    }
+
+    /// `localhost` needs no resolver, which a bare container may lack.
+    fn name(&self) -> (&str, u16) {
+        (
+            if self.host.eq_ignore_ascii_case("localhost") { "127.0.0.1" } else { &self.host },
+            self.port,
+        )
+    }
+
+    fn addresses(&self) -> Vec<SocketAddr> {
+        self.name().to_socket_addrs().map(Iterator::collect).unwrap_or_default()
+    }
+
+    /// Starts the server, and tells where this host reaches it. Groups of one process that name
+    /// the same port share it.
+    pub fn serve(
+        &self,
+        job_id: Option<&str>,
+        options: &TcpStoreOptions,
+    ) -> Result<(Arc<TcpStoreServer>, Self)> {
+        static SERVERS: Mutex<Vec<(Master, Weak<TcpStoreServer>)>> = Mutex::new(Vec::new());
+
+        let addresses = self.addresses();
+        let mut servers = SERVERS.lock();
+        servers.retain(|(_, server)| server.strong_count() > 0);
+        let ours = servers.iter().filter(|(master, _)| master == self && self.port != 0);
+        let running =
+            ours.filter_map(|(_, server)| server.upgrade()).find(|server| !server.is_inherited());
+        let server = match running {
+            Some(server) => server,
+            None => {
+                let loopback = addresses.first().copied().filter(|_| self.is_loopback());
+                let address = loopback.unwrap_or((Ipv6Addr::UNSPECIFIED, self.port).into());
+                let owner = Some((Self::OWNER, job_id.unwrap_or("none")));
+                let server =
+                    Arc::new(TcpStoreServer::start(address, self.port != 0, owner, options)?);
+                servers.push((self.clone(), Arc::downgrade(&server)));
+                server
+            }
+        };
+        // Other hosts may know this one by a name that it does not know itself.
+        let host = if addresses.is_empty() {
+            net::outward_address().to_string()
+        } else {
+            self.host.clone()
+        };
+        let port = server.local_addr().port();
+        Ok((server, Self { host, port }))
+    }
+
+    /// Whether [`serve`](Self::serve) failed because something else listens on the port.
+    pub fn is_taken(error: &Error) -> bool {
+        matches!(error, Error::Io { source, .. } if source.kind() == io::ErrorKind::AddrInUse)
+    }
+
+    /// Adds `advice` to such an error.
+    pub fn explain_taken(error: Error, advice: &str) -> Error {
+        if Self::is_taken(&error) { Error::config(format!("{error}; {advice}")) } else { error }
+    }
+
+    /// Connects to the store that `server` should start, and refuses one that is another job's.
+    pub fn connect(
+        &self,
+        job_id: Option<&str>,
+        server: &str,
+        options: &TcpStoreOptions,
+    ) -> Result<TcpStore> {
+        let mut reminder = Reminder::start();
+        let remind = |error: &io::Error| {
+            reminder.tick(|| format!("{server} to serve the store at {self}: {error}"))
+        };
+        let store = TcpStore::connect_noting(Name(self), options, remind)?;
+        if let Some(id) = job_id
+            && let Some(owner) = store.get(Self::OWNER)?.filter(|owner| owner != id.as_bytes())
+        {
+            return Err(Error::config(format!(
+                "the store at {self} belongs to the job {:?}, and this is the job {id:?}; give each job a port of its own",
+                String::from_utf8_lossy(&owner)
+            )));
+        }
+        Ok(store)
+    }
+}
+
+/// Resolves anew at each attempt, and prints as people write it.
+struct Name<'a>(&'a Master);
+
+impl fmt::Debug for Name<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self.0, f)
+    }
+}
+
+impl ToSocketAddrs for Name<'_> {
+    type Iter = std::vec::IntoIter<SocketAddr>;
+
+    fn to_socket_addrs(&self) -> io::Result<Self::Iter> {
+        let mut addresses: Vec<_> = self.0.name().to_socket_addrs()?.collect();
+        if self.0.host.eq_ignore_ascii_case("localhost") {
+            addresses.push((Ipv6Addr::LOCALHOST, self.0.port).into());
+        }
+        Ok(addresses.into_iter())
+    }
+}

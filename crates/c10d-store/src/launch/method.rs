@@ -1,0 +1,176 @@
+//! Init methods: from a URL and a launcher to the job's store.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use c10d_core::{Error, Result, Store};
+
+use super::launcher::SLURM;
+use super::master::{Master, parse_port};
+use super::variables::{flag, variable};
+use super::{Launch, scratch, slurm};
+use crate::{FileStore, MemoryStore, PrefixStore, TcpStoreOptions};
+
+/// Ports that Linux does not hand out by itself, for jobs that have an id but were given no port.
+const SPARE_PORTS: (u16, u16) = (61_440, 4096);
+const DEFAULT_PORT: u16 = 29_500;
+
+/// Where the ranks of a job meet.
+#[derive(Clone, Debug)]
+pub enum Method {
+    Given(Arc<dyn Store>),
+    File(PathBuf),
+    Tcp(Master),
+}
+
+/// The same on every host, and in every release.
+fn port_of(job_id: &str) -> u16 {
+    let digest =
+        job_id.bytes().fold(0u16, |digest, byte| digest.wrapping_mul(31).wrapping_add(byte.into()));
+    SPARE_PORTS.0 + digest % SPARE_PORTS.1
+}
+
+impl Method {
+    /// Reads `env://`, `tcp://host:port` or `file://path`.
+    pub fn resolve(url: &str, launch: &Launch) -> Result<Self> {
+        let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
+        let method = match &*scheme.to_ascii_lowercase() {
+            "env" if rest.is_empty() => return Self::from_environment(launch),
+            "tcp" => Master::parse(rest.trim_end_matches('/'), None)
+                .filter(|master| master.port != 0)
+                .map(Self::Tcp),
+            "file" => (!rest.is_empty()).then(|| Self::File(rest.into())),
+            _ => None,
+        };
+        method.ok_or_else(|| {
+            Error::config(format!(
+                "the init method (C10D_INIT_METHOD) is {url:?}, but must be env://, tcp://host:port or file://path"
+            ))
+        })
+    }
+
+    fn from_environment(launch: &Launch) -> Result<Self> {
+        if launch.world_size == 1 {
+            return Ok(Self::Given(Arc::new(MemoryStore::new())));
+        }
+        let host = variable(
+            "MASTER_ADDR",
+            "a host name or an address, without a port",
+            Master::parse_host,
+        )?;
+        let port = variable("MASTER_PORT", "a port from 1 to 65535", parse_port)?;
+        let unset =
+            |name: &str, remedy: &str| Error::config(format!("{name} is not set; {remedy}"));
+        let (host, port) = match (host, port, launch.launcher) {
+            (Some(host), Some(port), _) => (host, port),
+            (host, _, None) => {
+                let name = if host.is_none() { "MASTER_ADDR" } else { "MASTER_PORT" };
+                return Err(unset(name, "set it, or start the job with `c10d run` or `torchrun`"));
+            }
+            (.., Some(launcher)) if launch.one_host => {
+                return scratch::path(launcher).map(Self::File);
+            }
+            (host, port, Some(launcher)) => {
+                let first_node =
+                    if host.is_none() && *launcher == SLURM { slurm::first_node()? } else { None };
+                let host = host.or(first_node).ok_or_else(|| {
+                    unset(
+                        "MASTER_ADDR",
+                        &format!(
+                            "on several hosts, have {} pass it on with the name of rank 0's",
+                            launcher.name
+                        ),
+                    )
+                })?;
+                (host, port.unwrap_or(launch.job_id.as_deref().map_or(DEFAULT_PORT, port_of)))
+            }
+        };
+        Ok(Self::Tcp(Master { host, port }))
+    }
+
+    /// The job's part of the store, which is first started if that falls to this rank.
+    pub fn open(&self, launch: &Launch, options: &TcpStoreOptions) -> Result<Arc<dyn Store>> {
+        let store: Arc<dyn Store> = match self {
+            Self::Given(store) => return Ok(store.clone()),
+            Self::File(path) => Arc::new(
+                FileStore::open_within(path, options.time_limit())?.remove_after(launch.world_size),
+            ),
+            Self::Tcp(master) => Arc::new(reach(master, launch, options)?),
+        };
+        Ok(match &launch.job_id {
+            Some(id) => Arc::new(PrefixStore::new(format!("c10d/job/{id}"), store)),
+            None => store,
+        })
+    }
+}
+
+fn reach(master: &Master, launch: &Launch, options: &TcpStoreOptions) -> Result<crate::TcpStore> {
+    let job_id = launch.job_id.as_deref();
+    if flag("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false) {
+        return master.connect(job_id, "the launcher", options);
+    }
+    let master = if launch.one_host { master.on_loopback() } else { master.clone() };
+    if launch.rank == 0 {
+        let (server, master) = master.serve(job_id, options).map_err(|error| {
+            Master::explain_taken(
+                error,
+                "another job has it, or a second process claims rank 0; choose another MASTER_PORT",
+            )
+        })?;
+        return Ok(master.connect(job_id, "this rank", options)?.hosting(server));
+    }
+    master.connect(job_id, "rank 0", options).map_err(|error| match error {
+        Error::Unavailable { .. } => Error::timeout(
+            vec![0],
+            format!("init timed out waiting for rank 0, which serves the store: {error}; check MASTER_ADDR and MASTER_PORT"),
+        ),
+        error => error,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(url: &str) -> Result<Method> {
+        Method::resolve(
+            url,
+            &Launch { rank: 0, world_size: 2, one_host: false, job_id: None, launcher: None },
+        )
+    }
+
+    #[test]
+    fn urls() {
+        for (url, expected) in
+            [(" TCP://node-1:29500/ ", "node-1:29500"), ("tcp://[::1]:7\r", "[::1]:7")]
+        {
+            assert!(
+                matches!(resolve(url), Ok(Method::Tcp(master)) if master.to_string() == expected),
+                "{url}"
+            );
+        }
+        assert!(
+            matches!(resolve("file:///tmp/a b"), Ok(Method::File(path)) if path == *"/tmp/a b")
+        );
+        for wrong in [
+            "node:1",
+            "tcp://node",
+            "tcp://:1",
+            "tcp://node:0",
+            "tcp://node:65536",
+            "tcp://::1",
+            "http://node:1",
+            "env://x",
+            "file://",
+        ] {
+            assert!(matches!(resolve(wrong), Err(Error::Config { .. })), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn steps_of_one_job_get_ports_of_their_own() {
+        assert!(port_of("4711.0") >= 61_440);
+        assert_ne!(port_of("4711.0"), port_of("4711.1"));
+        assert_ne!(port_of("4711.0"), port_of("4712.0"));
+    }
+}

@@ -1,0 +1,13 @@
+//! What a launcher tells its workers, and the store that follows from it.
+
+mod launcher;
+mod master;
+mod method;
+mod scratch;
+mod slurm;
+mod variables;
+
+pub use self::launcher::{Launch, Launcher};
+pub use self::master::{Master, parse_port};
+pub use self::method::Method;
+pub use self::variables::{TIMES, flag, number, parse_time, text, variable};

@@ -1,0 +1,81 @@
+//! The file in which the ranks of one host meet when their launcher offers no store.
+//!
+//! All they have in common is the process that started them, so the file is named after that. It
+//! lies in a directory that only this user can enter, and the last rank to leave removes it.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::process::parent_id;
+use std::path::{Path, PathBuf};
+use std::{env, io};
+
+use c10d_core::{Error, Result};
+use nix::unistd::geteuid;
+
+use super::Launcher;
+
+/// A process's parent, and its start time, which tells it from a later one with its id.
+fn ancestry(pid: u32) -> Option<(u32, u64)> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let fields: Vec<&str> = after_name.split_whitespace().collect();
+    Some((fields.get(1)?.parse().ok()?, fields.get(19)?.parse().ok()?))
+}
+
+/// The nearest ancestor that was not started as this rank, as a wrapper script would have been.
+fn launching_process(launcher: &Launcher) -> u32 {
+    let setting = |name: &str| env::var(name).ok().map(|value| format!("{name}={value}"));
+    let own: Vec<String> =
+        [launcher.rank, "SLURM_STEP_ID"].into_iter().filter_map(setting).collect();
+    let is_this_rank = |pid: u32| {
+        let all = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        own.iter().all(|own| all.split(|&byte| byte == 0).any(|entry| entry == own.as_bytes()))
+    };
+    let mut ancestors = std::iter::successors(Some(parent_id()), |&pid| Some(ancestry(pid)?.0));
+    ancestors.find(|&pid| !is_this_rank(pid)).unwrap_or(0)
+}
+
+fn private_directory(directory: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(directory) {
+        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+        _ => {}
+    }
+    let metadata = fs::symlink_metadata(directory)?;
+    if metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0 {
+        Ok(())
+    } else {
+        Err(io::Error::other("it is not a directory of this user alone"))
+    }
+}
+
+/// Removes what killed jobs have left: the files whose launcher no longer runs.
+fn sweep(directory: &Path, prefix: &str) {
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let pid =
+            name.strip_prefix(prefix).and_then(|rest| rest.split('-').next()?.parse::<i32>().ok());
+        let probe = |pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None);
+        if pid.is_some_and(|pid| pid > 0 && probe(pid) == Err(nix::errno::Errno::ESRCH)) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
+pub(super) fn path(launcher: &Launcher) -> Result<PathBuf> {
+    let directory = env::temp_dir().join(format!("c10d-{}", geteuid()));
+    private_directory(&directory).map_err(|error| {
+        let context = format!(
+            "init: without MASTER_ADDR and MASTER_PORT the ranks meet in {}, and cannot",
+            directory.display()
+        );
+        Error::io(context, error)
+    })?;
+    // Other hosts and containers may share the directory, and their process ids mean nothing here.
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
+    let prefix = format!("{}-{namespace}-", boot.trim());
+    sweep(&directory, &prefix);
+    let pid = launching_process(launcher);
+    let (_, started) = ancestry(pid).unwrap_or_default();
+    Ok(directory.join(format!("{prefix}{pid}-{started}")))
+}

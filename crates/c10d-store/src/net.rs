@@ -1,0 +1,90 @@
+//! This host's addresses, and listening on them.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::{fs, io};
+
+use c10d_core::process::Private;
+use c10d_core::{Error, Result};
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
+use socket2::{Domain, Socket, Type};
+
+/// A non-blocking listener. `[::]` stands for every address, also on a host without IPv6.
+pub fn listen(address: SocketAddr) -> io::Result<Private<TcpListener>> {
+    let bind = |address: SocketAddr| {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+        // A port that was asked for must be usable again straight after a job.
+        socket.set_reuse_address(address.port() != 0)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.bind(&address.into())?;
+        socket.listen(i32::MAX)?;
+        io::Result::Ok(Private::new(socket.into()))
+    };
+    match bind(address) {
+        Err(error) if address.ip().is_unspecified() && error.kind() != io::ErrorKind::AddrInUse => {
+            bind((Ipv4Addr::UNSPECIFIED, address.port()).into())
+        }
+        outcome => outcome,
+    }
+}
+
+/// One address of a network interface.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Interface {
+    pub name: String,
+    pub address: IpAddr,
+    pub is_up: bool,
+}
+
+fn routable(interface: InterfaceAddress) -> Option<Interface> {
+    let address = interface.address?;
+    let v6 =
+        || address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
+    Some(Interface {
+        name: interface.interface_name,
+        address: address
+            .as_sockaddr_in()
+            .map(|v4| v4.ip().into())
+            .or_else(|| v6().map(IpAddr::V6))?,
+        is_up: interface.flags.contains(InterfaceFlags::IFF_UP),
+    })
+}
+
+/// All addresses but the link-local ones, by interface and with IPv4 first.
+pub fn interfaces() -> Result<Vec<Interface>> {
+    let all = getifaddrs()
+        .map_err(|errno| Error::io("cannot list the network interfaces", errno.into()))?;
+    let mut interfaces: Vec<_> = all.filter_map(routable).collect();
+    interfaces.sort();
+    Ok(interfaces)
+}
+
+/// The address of the first of a comma-separated list of interfaces that has one.
+pub fn interface_address(names: &str) -> Result<IpAddr> {
+    let known = interfaces()?;
+    let found =
+        names.split(',').find_map(|name| known.iter().find(|known| known.name == name.trim()));
+    found.map(|interface| interface.address).ok_or_else(|| {
+        let known: Vec<_> = known.iter().map(|known| format!("{} ({})", known.name, known.address)).collect();
+        Error::config(format!(
+            "C10D_SOCKET_IFNAME or GLOO_SOCKET_IFNAME is {names:?}, but the interfaces with an address are {}",
+            known.join(", ")
+        ))
+    })
+}
+
+/// Where other hosts are likeliest to reach this one, when no connection shows it: the interface
+/// of the default route, or else any that is up, or else loopback.
+pub fn outward_address() -> IpAddr {
+    let routes = fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
+    let default = routes.lines().find_map(|line| {
+        let mut fields = line.split_whitespace();
+        fields.next().filter(|_| fields.next() == Some("00000000"))
+    });
+    let all = interfaces().unwrap_or_default();
+    let usable = all.iter().filter(|interface| interface.is_up && !interface.address.is_loopback());
+    let best = usable.min_by_key(|interface| Some(&*interface.name) != default);
+    best.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.address)
+}

@@ -1,0 +1,144 @@
+//! A client's connection: the greeting, and reads and writes under a deadline.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use c10d_core::process::Private;
+
+use super::TcpStoreOptions;
+use super::protocol::{CANCELLED, CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op};
+
+pub(super) const PING: [u8; 5] = [op::PING, b'p', b'i', b'n', b'g'];
+
+#[derive(Debug)]
+pub(super) struct Connection {
+    stream: Private<TcpStream>,
+    deadline: Option<Instant>,
+}
+
+impl Connection {
+    pub(super) fn open(
+        address: SocketAddr,
+        options: &TcpStoreOptions,
+        limit: Duration,
+    ) -> io::Result<Self> {
+        let mut connection = Self {
+            stream: Private::new(TcpStream::connect_timeout(&address, limit)?),
+            deadline: None,
+        };
+        connection.stream.set_nodelay(true)?;
+        connection.allow(limit);
+        // In one write: PyTorch's server drops a client whose `VALIDATE` arrives in pieces.
+        let mut reply = connection
+            .send(&[&[op::VALIDATE][..], &MAGIC.to_ne_bytes(), &PING].concat())?
+            .array()?;
+        let refused = |reason: &str| {
+            Err(io::Error::new(
+                ErrorKind::PermissionDenied,
+                format!("it refused this client: {reason}"),
+            ))
+        };
+        if reply == CHALLENGE {
+            if !options.secret.is_set() {
+                return refused("it has a C10D_SECRET and this process has none");
+            }
+            let nonce: [u8; 16] = connection.array()?;
+            reply = connection.send(&options.secret.prove(&[PROOF_LABEL, &nonce]))?.array()?;
+        }
+        match reply {
+            REFUSAL => refused(&String::from_utf8_lossy(&connection.value()?)),
+            echo if echo == PING[1..] => Ok(connection),
+            _ => Err(io::Error::other("what listens there is not a store")),
+        }
+    }
+
+    pub(super) fn allow(&mut self, time: Duration) {
+        self.deadline = Instant::now().checked_add(time);
+    }
+
+    /// Repeats `step` across signals until it succeeds or the deadline passes.
+    fn patiently(
+        &self,
+        step: &mut dyn FnMut(&TcpStream, Option<Duration>) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            let left =
+                self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if left == Some(Duration::ZERO) {
+                return Err(io::Error::new(ErrorKind::TimedOut, "it did not answer in time"));
+            }
+            match step(&self.stream, left) {
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(super) fn send(&mut self, mut request: &[u8]) -> io::Result<&mut Self> {
+        while !request.is_empty() {
+            let sent = self.patiently(&mut |mut stream, left| {
+                stream.set_write_timeout(left).and_then(|()| stream.write(request))
+            })?;
+            request = &request[sent..];
+        }
+        Ok(self)
+    }
+
+    pub(super) fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut array = [0; N];
+        self.read_exact(&mut array)?;
+        Ok(array)
+    }
+
+    pub(super) fn integer(&mut self) -> io::Result<i64> {
+        self.array().map(i64::from_ne_bytes)
+    }
+
+    /// Sends a request whose reply may never come, and cancels it after `timeout`. Tells whether
+    /// the reply came. The server then gets `patience` for whatever follows.
+    pub(super) fn await_reply(
+        &mut self,
+        request: &[u8],
+        timeout: Duration,
+        patience: Duration,
+    ) -> io::Result<bool> {
+        self.send(request)?.allow(timeout);
+        let reply = self.array::<1>();
+        self.allow(patience);
+        match reply {
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                // A reply that was on its way comes before the confirmation.
+                let came = self.send(&[op::CANCEL_WAIT])?.array()? != [CANCELLED];
+                if came {
+                    self.array::<1>()?;
+                }
+                Ok(came)
+            }
+            reply => reply.map(|_| true),
+        }
+    }
+
+    pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.stream.local_addr()
+    }
+
+    /// Memory grows with the bytes that arrive, not with the length that is claimed.
+    pub(super) fn value(&mut self) -> io::Result<Vec<u8>> {
+        let (len, mut bytes) = (u64::from_ne_bytes(self.array()?), Vec::new());
+        if self.take(len).read_to_end(&mut bytes)? as u64 == len {
+            Ok(bytes)
+        } else {
+            Err(ErrorKind::UnexpectedEof.into())
+        }
+    }
+}
+
+impl Read for Connection {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.patiently(&mut |mut stream, left| {
+            stream.set_read_timeout(left).and_then(|()| stream.read(buffer))
+        })
+    }
+}

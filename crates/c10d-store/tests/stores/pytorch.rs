@@ -1,0 +1,81 @@
+//! Against real PyTorch, whose side is `pytorch.py`.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use c10d_store::{FileStore, PrefixStore, Store, TcpStore, TcpStoreOptions};
+use c10d_testkit::{Job, python};
+
+use crate::conformance;
+
+const PATIENCE: Duration = Duration::from_secs(90);
+
+fn start(python: &str, words: &[&str]) -> Child {
+    let mut command = Command::new(python);
+    command.args(["-c", include_str!("pytorch.py")]).args(words);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+}
+
+/// Leaves what `converse` in the script expects, and checks what it leaves.
+fn converse(store: Arc<dyn Store>) {
+    store.multi_set(&[("rust/bytes", b"\0\xff"), ("rust/deleted", b"1"), ("text", b"a")]).unwrap();
+    store.delete("rust/deleted").and_then(|_| store.add("count", -5)).unwrap();
+    store.queue_push("jobs", b"from rust").unwrap();
+    PrefixStore::new("job", store.clone()).set("k", b"prefixed").unwrap();
+    store.set("rust/ready", b"").unwrap();
+
+    assert!(store.wait(&["owner"], PATIENCE).unwrap());
+    (0..300).for_each(|_| _ = store.add("contended", 1).unwrap());
+    assert!(store.barrier("end", 2, PATIENCE).unwrap());
+    let values =
+        store.multi_get(&["count", "text", "m/1", "m/2", "owner", "absent", "rust/bytes"]).unwrap();
+    let expected = [Some("-3"), Some("ab"), Some("1"), Some(""), Some("torch"), None, None];
+    assert_eq!(values, expected.map(|value| value.map(Vec::from)));
+}
+
+#[test]
+fn its_client_uses_our_server() {
+    let Some(python) = python() else { return };
+    let (server, store) = conformance::tcp(&TcpStoreOptions::default());
+    let (store, mut torch) =
+        (Arc::new(store), start(&python, &["client", &server.local_addr().port().to_string()]));
+    converse(store.clone());
+    assert_eq!(store.queue_pop("results", Duration::ZERO).unwrap().unwrap(), b"from torch");
+    assert!(torch.wait().unwrap().success());
+}
+
+#[test]
+fn its_file_store_shares_a_file_with_ours() {
+    let Some(python) = python() else { return };
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("store");
+    let store = Arc::new(FileStore::open(&path).unwrap().remove_after(2));
+    let mut torch = start(&python, &["file", path.to_str().unwrap()]);
+    converse(store.clone());
+    assert!(torch.wait().unwrap().success());
+    assert_eq!(store.get("contended").unwrap().unwrap(), b"600");
+    drop(store);
+    assert!(!path.exists());
+}
+
+/// Its server listens on every address, so it gets a network of its own.
+#[test]
+fn our_client_conforms_on_its_server_and_counts_as_a_worker() {
+    let Some(python) = python() else { return };
+    Job::new(1).on_hosts(&[0]).run(|_| {
+        let connect = |port| {
+            TcpStore::connect(("127.0.0.1", port), &TcpStoreOptions::default().timeout(PATIENCE))
+                .unwrap()
+        };
+        let (mut torch, mut counting) =
+            (start(&python, &["server"]), start(&python, &["counting_server", "29500"]));
+        let port = BufReader::new(torch.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        conformance::check(&connect(port.parse().unwrap()));
+        assert!(torch.wait().unwrap().success());
+
+        let _worker = connect(29500);
+        assert!(counting.wait().unwrap().success());
+    });
+}

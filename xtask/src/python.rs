@@ -1,0 +1,42 @@
+//! The Python environment that the tests against PyTorch use, in `target/python`.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{command, run};
+use crate::software::is_installed;
+
+const HOME: &str = "target/python";
+/// The first with the store's barrier.
+const PYTORCH: &str = ">=2.13";
+/// Changes whenever what is installed does, so that an older environment is made anew.
+const STAMP: &str = "target/python/complete-1";
+
+pub(crate) fn tool(name: &str, words: &str) -> Command {
+    command(&format!("{HOME}/bin/{name}"), words)
+}
+
+/// Makes the environment if asked to, and returns a line if it is still missing.
+pub(crate) fn provide(install: bool) -> Result<Option<String>> {
+    if install && !std::fs::exists(STAMP)? {
+        if std::fs::exists(HOME)? {
+            std::fs::remove_dir_all(HOME)?;
+        }
+        // conda-forge's build has no CUDA in it, and is a third of the size of PyPI's.
+        if is_installed("micromamba") {
+            let packages = format!("pytorch-cpu{PYTORCH} numpy ruff pip");
+            run(command(
+                "micromamba",
+                &format!("create --yes --quiet --channel conda-forge {packages} --prefix"),
+            )
+            .arg(std::path::absolute(HOME)?))?;
+        } else {
+            run(&mut command("python3", &format!("-m venv {HOME}")))?;
+            run(&mut tool("python", &format!("-m pip install --quiet torch{PYTORCH} numpy ruff")))?;
+        }
+        std::fs::write(STAMP, "")?;
+    }
+    Ok((!std::fs::exists(STAMP)?)
+        .then(|| format!("what needs PyTorch or ruff: {HOME} is missing; pass --install")))
+}
