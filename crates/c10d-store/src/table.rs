@@ -80,8 +80,24 @@ pub(crate) struct Table {
     values: HashMap<Vec<u8>, Value>,
     /// Never empty.
     queues: HashMap<Vec<u8>, VecDeque<Vec<u8>>>,
+    budget: Budget,
+}
+
+#[derive(Debug)]
+struct Budget {
     used: usize,
     capacity: usize,
+}
+
+impl Budget {
+    fn charge(&mut self, added: usize, freed: usize) -> Result<(), Refusal> {
+        let used = self.used - freed + added;
+        if used > self.capacity {
+            return Err(Refusal::Full { capacity: self.capacity });
+        }
+        self.used = used;
+        Ok(())
+    }
 }
 
 fn cost(key: &[u8], value: &[u8]) -> usize {
@@ -90,25 +106,20 @@ fn cost(key: &[u8], value: &[u8]) -> usize {
 
 impl Table {
     pub(crate) fn new(capacity: usize) -> Self {
-        Self { values: HashMap::new(), queues: HashMap::new(), used: 0, capacity }
+        Self {
+            values: HashMap::new(),
+            queues: HashMap::new(),
+            budget: Budget { used: 0, capacity },
+        }
     }
 
     pub(crate) fn capacity(&self) -> usize {
-        self.capacity
+        self.budget.capacity
     }
 
     /// How many bytes of keys and values surely fit, however they are divided into a request.
     pub(crate) fn room(&self) -> usize {
-        (self.capacity - self.used).saturating_sub(OVERHEAD * KEY_COUNT_LIMIT)
-    }
-
-    fn charge(&mut self, added: usize, freed: usize) -> Result<(), Refusal> {
-        let used = self.used - freed + added;
-        if used > self.capacity {
-            return Err(Refusal::Full { capacity: self.capacity });
-        }
-        self.used = used;
-        Ok(())
+        (self.budget.capacity - self.budget.used).saturating_sub(OVERHEAD * KEY_COUNT_LIMIT)
     }
 
     pub(crate) fn get(&self, key: &[u8]) -> Option<Value> {
@@ -125,13 +136,22 @@ impl Table {
     }
 
     pub(crate) fn set(&mut self, key: &[u8], value: Vec<u8>) -> Result<(), Refusal> {
-        self.charge(cost(key, &value), self.values.get(key).map_or(0, |old| cost(key, old)))?;
-        self.values.insert(key.to_vec(), Arc::new(value));
+        let old = self.values.get_mut(key);
+        let freed = old.as_ref().map_or(0, |old| cost(key, old));
+        self.budget.charge(cost(key, &value), freed)?;
+        match old {
+            Some(old) => match Arc::get_mut(old) {
+                Some(unshared) => *unshared = value,
+                None => *old = Arc::new(value),
+            },
+            None => drop(self.values.insert(key.to_vec(), Arc::new(value))),
+        }
         Ok(())
     }
 
     pub(crate) fn append(&mut self, key: &[u8], tail: &[u8]) -> Result<(), Refusal> {
-        self.charge(if self.values.contains_key(key) { tail.len() } else { cost(key, tail) }, 0)?;
+        self.budget
+            .charge(if self.values.contains_key(key) { tail.len() } else { cost(key, tail) }, 0)?;
         Arc::make_mut(self.values.entry(key.to_vec()).or_default()).extend_from_slice(tail);
         Ok(())
     }
@@ -164,11 +184,11 @@ impl Table {
     }
 
     pub(crate) fn delete(&mut self, key: &[u8]) -> bool {
-        self.values.remove(key).inspect(|old| self.used -= cost(key, old)).is_some()
+        self.values.remove(key).inspect(|old| self.budget.used -= cost(key, old)).is_some()
     }
 
     pub(crate) fn push(&mut self, key: &[u8], item: Vec<u8>) -> Result<(), Refusal> {
-        self.charge(cost(key, &item), 0)?;
+        self.budget.charge(cost(key, &item), 0)?;
         self.queues.entry(key.to_vec()).or_default().push_back(item);
         Ok(())
     }
@@ -179,7 +199,7 @@ impl Table {
         if queue.is_empty() {
             self.queues.remove(key);
         }
-        self.used -= cost(key, &item);
+        self.budget.used -= cost(key, &item);
         Some(item)
     }
 

@@ -105,11 +105,14 @@ impl<R: AsyncRead + Unpin> Fields<'_, R> {
         let len = self.length(what, limit).await?;
         self.taken =
             within("a request's size", (self.taken + len + OVERHEAD) as u64, self.capacity)?;
-        let mut bytes = Vec::with_capacity(len.min(KEY_LIMIT));
-        if (&mut *self.reader).take(len as u64).read_to_end(&mut bytes).await? < len {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+        let mut bytes = Vec::new();
+        while bytes.len() < len {
+            let arrived = bytes.len();
+            let step = (len - arrived).min(arrived.max(KEY_LIMIT));
+            bytes.reserve_exact(step);
+            bytes.resize(arrived + step, 0);
+            self.reader.read_exact(&mut bytes[arrived..]).await?;
         }
-        bytes.shrink_to_fit();
         Ok(bytes)
     }
 

@@ -14,7 +14,7 @@ use super::protocol::{CANCELLED, NOT_READY, READY, Request, put_bytes};
 use crate::table::{Refusal, Table, Value};
 
 /// Small, because a server may have tens of thousands of clients.
-const BUFFER: usize = 1024;
+const BUFFER: usize = 512;
 
 /// What all clients share.
 pub(super) struct Contents {
@@ -78,7 +78,7 @@ impl State {
         change: impl FnOnce(&mut Table, &[u8]) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let result = change(&mut self.table, &key)?;
-        if self.table.has(&key) {
+        if !self.waiters.is_empty() && self.table.has(&key) {
             self.signal(&Event::Written(key));
         }
         Ok(result)
