@@ -33,12 +33,6 @@ const BATCH: usize = 64;
 /// When a timeout stops following the chain of waiting ranks, and names those it has found.
 const SURVEY_LIMIT: Duration = Duration::from_secs(5);
 
-/// The ranks after this one, round the group.
-fn others(group: &GroupState) -> impl Iterator<Item = usize> + use<> {
-    let (rank, size) = (group.rank(), group.size());
-    (1..size).map(move |distance| (rank + distance) % size)
-}
-
 impl Node {
     pub(crate) async fn answer_question(&self, mut stream: Private<TcpStream>) -> io::Result<()> {
         let Question { group: id, upto } =
@@ -160,7 +154,7 @@ impl Node {
                 let everyone = (subject.seq.is_some() || subject.forms_group())
                     && (roll_call || group.size() <= BATCH);
                 let first =
-                    waiting_on.iter().copied().chain(others(group).filter(|_| everyone)).collect();
+                    waiting_on.iter().copied().chain(group.others().filter(|_| everyone)).collect();
                 if let Err(error) = self.follow_waits(group, &own, first, &mut replies).await {
                     let reason = format!(
                         "{subject} timed out, and it cannot find out why: {}",
@@ -221,7 +215,7 @@ impl Node {
             WITNESS_LIMIT.checked_sub(started.elapsed()).filter(|_| group.failure().is_none())
         {
             let mut heard = Replies::new();
-            let witnesses = others(group).filter(|&rank| rank != divergence.rank).take(WITNESSES);
+            let witnesses = group.others().filter(|&rank| rank != divergence.rank).take(WITNESSES);
             let _ = self.survey(group, own, witnesses, left, &mut heard).await;
             replies.extend(heard.into_iter().filter(|(_, reply)| reply.standing().is_some()));
             divergence = Divergence::find(own, &replies).unwrap_or(divergence);
@@ -266,7 +260,7 @@ impl Node {
     ) -> Option<Cause> {
         let (own, mut replies) = (group.standing(u64::MAX), Replies::new());
         let _ = self
-            .survey(group, &own, others(group).take(WITNESSES), WITNESS_LIMIT, &mut replies)
+            .survey(group, &own, group.others().take(WITNESSES), WITNESS_LIMIT, &mut replies)
             .await;
         Some(Divergence::find(&own, &replies)?.into_cause(group.rank(), &replies))
     }

@@ -4,10 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::call::{Call, Message};
+use crate::call::{Call, Collective, Message};
 use crate::cause::Cause;
 use crate::control::Suspicion;
 use crate::state::GroupState;
+use crate::view::View;
 use crate::watch::Watch;
 use crate::{Error, Status};
 
@@ -60,6 +61,34 @@ pub struct Capabilities {
     pub name: &'static str,
     pub device_buffers: bool,
     pub shrink: bool,
+    /// Whether [`Backend::vet`] ever refuses anything. If not, it is not asked.
+    pub vets: bool,
+}
+
+/// What a caller is about to ask of a backend.
+#[derive(Clone, Copy, Debug)]
+pub enum Request<'a> {
+    Collective { collective: Collective<'a>, input: Option<View<'a>>, output: View<'a> },
+    Transfer(&'a [Message<'a>]),
+    Post(&'a Message<'a>),
+    Closure,
+    Subgroup,
+}
+
+/// Why a backend will not take a request, with the remedy.
+#[derive(Debug)]
+pub enum Refusal {
+    Unsupported(String),
+    Invalid(String),
+}
+
+/// Carries a device's order of work from the thread that queues a closure to the worker.
+pub trait Handoff: Send {
+    /// On the worker, before the closure.
+    fn begin(&mut self) -> Result<(), Fault>;
+
+    /// After it: waits for what it left running.
+    fn end(&mut self, watch: &mut Watch) -> Result<(), Fault>;
 }
 
 /// Called once when a posted transfer has ended and its buffer is no longer in use.
@@ -78,6 +107,16 @@ pub type Ticket = u64;
 /// [`GroupState::on_failure`].
 pub trait Backend: fmt::Debug + Send + Sync {
     fn capabilities(&self) -> Capabilities;
+
+    /// Comes before a call is numbered or anything is sent, on the thread that makes it.
+    fn vet(&self, _: Request<'_>) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Called on the thread that queues a closure.
+    fn hand_off(&self) -> Option<Box<dyn Handoff>> {
+        None
+    }
 
     /// What carries the bytes to a member, for people to read.
     fn transport_to(&self, rank: usize) -> &'static str;

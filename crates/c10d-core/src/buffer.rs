@@ -50,6 +50,9 @@ impl<T> Memory<T> {
 ///
 /// [`memory`](Self::memory) must describe aligned, initialised elements that stay in place, and
 /// that nothing writes to, for as long as `self` is borrowed. Host pointers are never null.
+///
+/// Work on device memory may outlast the borrow. Its stream must be live for the borrow, and must
+/// order whatever frees the elements or touches them next.
 pub unsafe trait Buffer {
     /// The type of the elements.
     type Element: Element;

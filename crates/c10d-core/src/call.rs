@@ -1,5 +1,7 @@
 //! Calls as data: what a `ProcessGroup` has validated and a backend executes.
 
+use std::ops::Range;
+
 use crate::Status;
 use crate::reduce::Reducer;
 use crate::signature::Stamp;
@@ -41,6 +43,17 @@ impl Counts<'_> {
             Self::Equal(count) => count,
             Self::Each(counts) => counts[rank],
         }
+    }
+
+    /// Where the block of each of `ranks` lies, in bytes if an element has `unit` of them.
+    pub fn blocks(&self, ranks: usize, unit: usize) -> Vec<Range<usize>> {
+        let mut end = 0;
+        let next = |rank| {
+            let start = end;
+            end += self.of(rank) * unit;
+            start..end
+        };
+        (0..ranks).map(next).collect()
     }
 }
 

@@ -93,7 +93,7 @@ const LISTED: usize = 16;
 impl Cause {
     /// The error for this cause. `site` names the failed call, and `members` maps the group's
     /// ranks to the job's.
-    pub(crate) fn to_error(&self, site: &str, members: &[usize]) -> Error {
+    pub fn to_error(&self, site: &str, members: &[usize]) -> Error {
         let name = |rank: usize| match members.get(rank) {
             Some(&in_job) if in_job != rank => format!("rank {rank} (number {in_job} in the job)"),
             _ => format!("rank {rank}"),

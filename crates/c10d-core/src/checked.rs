@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::backend::{Backend, Capabilities, Completion, Fault, Ticket};
+use crate::backend::{Backend, Capabilities, Completion, Fault, Handoff, Refusal, Request, Ticket};
 use crate::call::{Buffers, Call, Collective, Counts, Message};
 use crate::control::Suspicion;
 use crate::signature::Stamp;
@@ -50,6 +50,14 @@ impl Backend for Checked {
 
     fn capabilities(&self) -> Capabilities {
         self.inner.capabilities()
+    }
+
+    fn vet(&self, request: Request<'_>) -> Result<(), Refusal> {
+        self.inner.vet(request)
+    }
+
+    fn hand_off(&self) -> Option<Box<dyn Handoff>> {
+        self.inner.hand_off()
     }
 
     fn transport_to(&self, rank: usize) -> &'static str {

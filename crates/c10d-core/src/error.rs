@@ -117,6 +117,11 @@ impl Error {
     }
 
     #[doc(hidden)]
+    pub fn unsupported(message: impl Into<String>) -> Self {
+        Self::Unsupported { message: message.into() }
+    }
+
+    #[doc(hidden)]
     pub fn timeout(ranks: Vec<usize>, message: impl Into<String>) -> Self {
         Self::Timeout { ranks, message: message.into() }
     }

@@ -81,9 +81,10 @@ pub fn explain(error: &io::Error) -> String {
 }
 
 /// Something to finish before the process exits.
-pub(crate) trait Exit: Send + Sync {
+pub trait Exit: Send + Sync {
     /// Comes first, and for all, because work queued on one group may use another.
-    fn drain(&self, since: Instant);
+    fn drain(&self, _since: Instant) {}
+
     fn exit(&self);
 }
 
@@ -157,8 +158,8 @@ extern "C" fn at_exit() {
     }
 }
 
-/// Has `exit` called if the process exits before [`forget_at_exit`].
-pub(crate) fn run_at_exit(exit: Arc<dyn Exit>) {
+/// Has `exit` called if the process exits while it is registered. The last comes first.
+pub fn run_at_exit(exit: Arc<dyn Exit>) {
     registry().exits.push(exit);
 }
 

@@ -9,10 +9,13 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use crate::cause::Cause;
+use crate::backend::Fault;
+use crate::cause::{Cause, Subject};
 use crate::control::Control;
 use crate::signature::{Signature, Stamp};
 
+/// How long a failed call waits for the control plane to name the cause.
+pub(crate) const VERDICT_LIMIT: Duration = Duration::from_secs(10);
 /// How many calls a group remembers in order to explain a mismatch.
 const HISTORY: usize = 256;
 /// For how many of them it keeps the per-rank counts, which grow with the group.
@@ -133,7 +136,24 @@ impl GroupState {
         wake();
     }
 
-    pub(crate) fn await_failure(&self, limit: Duration) -> Option<&Cause> {
+    /// Has the control plane find the cause behind a fault, and returns once the group has failed.
+    pub fn settle(self: &Arc<Self>, subject: Subject, fault: &Fault) {
+        if let Some(suspicion) = fault.suspicion(self.rank()).filter(|_| self.failure().is_none()) {
+            self.control.investigate(self.clone(), subject, suspicion);
+        }
+        if self.await_failure(VERDICT_LIMIT).is_none() {
+            let reason = format!("its control plane gave no verdict on {fault:?}");
+            self.poison(Cause::Aborted { rank: self.rank(), reason });
+        }
+    }
+
+    /// The other ranks, starting with the next.
+    pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        let (rank, size) = (self.rank(), self.size());
+        (1..size).map(move |distance| (rank + distance) % size)
+    }
+
+    pub fn await_failure(&self, limit: Duration) -> Option<&Cause> {
         self.poisoned.wait_while_for(&mut self.wakers.lock(), |_| self.failure().is_none(), limit);
         self.failure()
     }

@@ -61,6 +61,17 @@ impl<'a> View<'a> {
         self.location
     }
 
+    /// The length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.count * self.dtype.size()
+    }
+
+    /// The address of the first element, in the memory of its [`location`](Self::location).
+    pub fn address(&self) -> usize {
+        self.start.addr()
+    }
+
     /// The bytes, unless they are on a device.
     #[inline]
     pub fn host(self) -> Option<&'a [u8]> {
@@ -79,11 +90,11 @@ pub struct ViewMut<'a> {
 
 impl<'a> ViewMut<'a> {
     /// Views bytes of the library's own, for which every bit pattern is valid.
-    pub(crate) fn plain<T: Element + bytemuck::Pod>(buffer: &'a mut [T]) -> Self {
+    pub fn plain<T: Element + bytemuck::Pod>(buffer: &'a mut [T]) -> Self {
         Self { view: View::describe(buffer.memory_mut()), borrow: PhantomData }
     }
 
-    pub(crate) fn reborrow(&mut self) -> ViewMut<'_> {
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut { view: self.view, borrow: PhantomData }
     }
 

@@ -1,8 +1,8 @@
 //! A call's deadline, and what the call does while it waits.
 
-use std::mem;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use crate::backend::Fault;
 use crate::cause::Subject;
@@ -16,6 +16,18 @@ use crate::state::GroupState;
 pub const NAP: Duration = Duration::from_millis(100);
 /// The longest gap between two probes of a peer. A mismatch must be found within a second.
 const SLOWEST_PROBE: Duration = Duration::from_millis(400);
+
+/// How long a poller only yields, and the longest that it then sleeps.
+const POLLING: Duration = Duration::from_millis(1);
+
+/// Pauses between two looks at something that cannot wake this thread, for a small part of the time
+/// `since` there was last progress.
+pub fn pause(since: Instant, at_most: Duration) {
+    match since.elapsed() {
+        idle if idle < POLLING => thread::yield_now(),
+        idle => thread::sleep((idle / 16).min(POLLING).min(at_most)),
+    }
+}
 
 /// Accompanies one call. A backend consults it before every sleep.
 #[derive(Debug)]
@@ -50,6 +62,15 @@ impl Watch {
 
     pub(crate) fn posted(self) -> Self {
         Self { blocking: false, ..self }
+    }
+
+    /// For a part of the call that goes on after the call has returned. Its time starts now.
+    pub fn detached(&self) -> Self {
+        Self { roll_call: self.roll_call, ..Self::new(self.subject, self.timeout).posted() }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     pub(crate) fn forming_from(self, parent: Option<Arc<GroupState>>) -> Self {

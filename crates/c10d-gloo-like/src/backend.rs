@@ -63,7 +63,7 @@ impl CpuBackend {
 
 impl Backend for CpuBackend {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { name: "gloo", device_buffers: false, shrink: true }
+        Capabilities { name: "gloo", device_buffers: false, shrink: true, vets: false }
     }
 
     fn transport_to(&self, rank: usize) -> &'static str {

@@ -38,6 +38,7 @@ pub struct Job {
     expendable: Vec<usize>,
     hosts: Option<Vec<usize>>,
     launcher: Option<Launcher>,
+    mpirun: Option<Vec<String>>,
 }
 
 impl Job {
@@ -53,6 +54,7 @@ impl Job {
             expendable,
             hosts: None,
             launcher: None,
+            mpirun: None,
         }
     }
 
@@ -108,6 +110,20 @@ impl Job {
         Self { launcher: Some(start), ..self }
     }
 
+    /// Starts the ranks through `mpirun`, which is the first of these words, in a network of their
+    /// own. A rank then succeeds by getting to the end of the body, and all share one output.
+    pub fn under_mpirun(self, words: &[&str]) -> Self {
+        let limit =
+            ["timeout", "--kill-after=5", &self.deadline.as_secs().to_string()].map(str::to_owned);
+        let words =
+            words.iter().map(|&word| word.to_owned()).chain(["-n".into(), self.size.to_string()]);
+        Self {
+            mpirun: Some(limit.into_iter().chain(words).collect()),
+            hosts: Some(vec![0]),
+            ..self
+        }
+    }
+
     /// Runs `body` on every rank, and panics with all output unless each succeeds in time.
     pub fn run(&self, body: impl FnOnce(Rank)) {
         self.run_and_check(body, |_| {});
@@ -129,14 +145,23 @@ impl Job {
             panic!("{ASSIGNMENT} is damaged")
         };
         if job == number.to_string() {
-            // Our input ends when the test's process does, however that happens.
-            thread::spawn(|| {
-                process::exit(io::copy(&mut io::stdin(), &mut io::sink()).map_or(2, |_| 3))
-            });
+            let rank = if self.mpirun.is_some() {
+                env::var("OMPI_COMM_WORLD_RANK").or(env::var("PMI_RANK")).unwrap()
+            } else {
+                // Our input ends when the test's process does, however that happens.
+                thread::spawn(|| {
+                    process::exit(io::copy(&mut io::stdin(), &mut io::sink()).map_or(2, |_| 3))
+                });
+                rank.into()
+            };
             let rank =
                 Rank { rank: rank.parse().unwrap(), size: self.size, directory: directory.into() };
             rank.post(&format!("pid-{}", rank.rank), process::id());
-            body(rank);
+            body(rank.clone());
+            if self.mpirun.is_some() {
+                // The first rank to exit may make `mpirun` end the others.
+                rank.meet("finished", self.required());
+            }
             process::exit(0);
         }
     }
@@ -160,6 +185,7 @@ impl Job {
                 .filter(|(wrapped, _)| *wrapped == rank)
                 .flat_map(|(_, words)| words.clone()),
         );
+        words.extend(self.mpirun.iter().flatten().cloned());
         words.push(env::current_exe()?.display().to_string());
 
         let mut command = Command::new(&words[0]);
@@ -181,10 +207,11 @@ impl Job {
         command
             .env(ASSIGNMENT, format!("{number} {rank} {}", outcome.directory().display()))
             .env("RUST_BACKTRACE", "0");
-        command
-            .env("RANK", rank.to_string())
-            .env("WORLD_SIZE", self.size.to_string())
-            .envs(common.iter().cloned());
+        match self.mpirun {
+            Some(_) => command.env("TMPDIR", outcome.directory()),
+            None => command.env("RANK", rank.to_string()).env("WORLD_SIZE", self.size.to_string()),
+        };
+        command.envs(common.iter().cloned());
         command.envs(
             self.variables
                 .iter()
@@ -195,26 +222,37 @@ impl Job {
         command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output).spawn()
     }
 
+    fn required(&self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter(|rank| !self.expendable.contains(rank))
+    }
+
     fn supervise(&self, number: usize, network: Option<&Network>) -> io::Result<Outcome> {
         let mut outcome = Outcome { directory: TempDir::new()?, statuses: vec![None; self.size] };
         let (_launcher, common) =
             self.launcher.map_or_else(|| (Box::new(()) as _, Vec::new()), |start| start());
+        if self.mpirun.is_some() {
+            outcome.statuses =
+                vec![Some(self.start(number, 0, network, &outcome, &common)?.wait()?)];
+            let has_finished = |rank| outcome.posted::<bool>(&format!("finished-{rank}")).is_some();
+            assert!(self.required().all(has_finished), "a rank failed in {self:?}\n{outcome}");
+            return Ok(outcome);
+        }
         let mut children = (0..self.size)
             .map(|rank| self.start(number, rank, network, &outcome, &common))
             .collect::<io::Result<Vec<_>>>()?;
 
-        let required = || (0..self.size).filter(|rank| !self.expendable.contains(rank));
         let (started, mut limit) = (Instant::now(), self.kill_after.unwrap_or(self.deadline));
         while started.elapsed() < limit
             && (self.kill_after.is_some()
-                || required().any(|rank| outcome.statuses[rank].is_none()))
+                || self.required().any(|rank| outcome.statuses[rank].is_none()))
         {
             thread::sleep(Duration::from_millis(2));
             for (status, child) in outcome.statuses.iter_mut().zip(&mut children) {
                 *status = child.try_wait()?;
             }
             // After a failure the others get a moment to say what they saw.
-            if required()
+            if self
+                .required()
                 .any(|rank| outcome.statuses[rank].is_some() && !outcome.has_succeeded(rank))
             {
                 limit = limit.min(started.elapsed() + Duration::from_secs(3));
@@ -224,7 +262,7 @@ impl Job {
         children.iter_mut().try_for_each(|child| child.wait().map(drop))?;
 
         assert!(
-            required().all(|rank| outcome.has_succeeded(rank)),
+            self.required().all(|rank| outcome.has_succeeded(rank)),
             "a rank failed in {self:?}\n{outcome}"
         );
         Ok(outcome)
@@ -244,6 +282,11 @@ impl Outcome {
     fn has_succeeded(&self, rank: usize) -> bool {
         self.statuses[rank].is_some_and(|status| status.success())
             && self.posted::<u32>(&format!("pid-{rank}")).is_some()
+    }
+
+    /// The exit code of a rank, or as rank 0's that of `mpirun`.
+    pub fn code(&self, rank: usize) -> Option<i32> {
+        self.statuses[rank]?.code()
     }
 
     /// The job's [directory](Rank::directory).

@@ -33,11 +33,13 @@ pub fn can_run(command: &[&str]) -> bool {
     works
 }
 
+/// Where `cargo xtask ci --install` puts PyTorch and NCCL.
+pub const INSTALLED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/python");
+
 /// A Python that has PyTorch: `TESTKIT_PYTHON`, or the one that `cargo xtask ci --install` made.
 /// If there is none, the test is [skipped](skip).
 pub fn python() -> Option<String> {
-    let installed = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/python/bin/python");
-    let python = std::env::var("TESTKIT_PYTHON").unwrap_or(installed.into());
+    let python = std::env::var("TESTKIT_PYTHON").unwrap_or(format!("{INSTALLED}/bin/python"));
     let find = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))";
     can_run(&[&python, "-c", find]).then_some(python)
 }

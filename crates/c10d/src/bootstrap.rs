@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use c10d_control::handshake::Credentials;
 use c10d_control::node::Node;
 use c10d_core::checked::Checked;
-use c10d_core::process::{self, Private};
+use c10d_core::process::Private;
 use c10d_core::recorder::Recorder;
 use c10d_core::secret::{self, Secret};
 use c10d_core::state::{GroupState, Identity};
@@ -19,15 +19,16 @@ use c10d_store::rendezvous::{self, RANKS, Roster, Seat};
 use c10d_store::{PrefixStore, TcpStoreOptions, net};
 use serde::{Deserialize, Serialize};
 
-use crate::backends::{self, Driver, Met};
+use crate::backends::{Driver, Met};
 use crate::host;
 use crate::settings::Settings;
 
 /// What each rank publishes.
 #[derive(Serialize, Deserialize)]
-struct Record {
+pub(crate) struct Record {
     backend: String,
     checked: bool,
+    reproducible: bool,
     place: Place,
     /// `None` in a job of one. An unspecified address means "wherever you reach the store".
     address: Option<SocketAddr>,
@@ -35,17 +36,44 @@ struct Record {
 }
 
 /// What meeting the other ranks yields.
-struct Arrival {
-    store: Arc<dyn Store>,
-    listener: Option<Private<TcpListener>>,
-    roster: Roster<Record>,
+pub(crate) struct Arrival {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) listener: Option<Private<TcpListener>>,
+    pub(crate) roster: Roster<Record>,
 }
 
-pub(crate) fn init(settings: &Settings) -> Result<ProcessGroup> {
-    process::check_can_init()?;
+impl Record {
+    /// This rank's, with the listener on `ip` that it names.
+    pub(crate) fn new(
+        settings: &Settings,
+        driver: &dyn Driver,
+        ip: IpAddr,
+    ) -> Result<(Self, Option<Private<TcpListener>>)> {
+        let (address, listener) =
+            (settings.launch.world_size > 1).then(|| listen(ip)).transpose()?.unzip();
+        let (backend, place) = (settings.backend.clone(), host::place(settings.host_id.clone()));
+        let Settings { checked, reproducible, .. } = *settings;
+        Ok((Self { backend, checked, reproducible, place, address, card: driver.card() }, listener))
+    }
+
+    /// What must be the same on all ranks.
+    fn common(&self) -> String {
+        let debug = if self.checked { "detail" } else { "off" };
+        format!(
+            "C10D_BACKEND={} C10D_DEBUG={debug} C10D_REPRODUCIBLE={}",
+            self.backend,
+            u8::from(self.reproducible)
+        )
+    }
+}
+
+pub(crate) fn nonce() -> Result<u128> {
+    secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))
+}
+
+pub(crate) fn init(settings: &Settings, driver: Box<dyn Driver>) -> Result<ProcessGroup> {
     let started = Instant::now();
     let time_left = || settings.timeout.saturating_sub(started.elapsed());
-    let driver = backends::driver(settings)?;
     let arrival = arrive(settings, &*driver, time_left)?;
     let (store, generation) = (arrival.store.clone(), arrival.roster.generation);
 
@@ -60,7 +88,7 @@ pub(crate) fn init(settings: &Settings) -> Result<ProcessGroup> {
     outcome
 }
 
-fn start(
+pub(crate) fn start(
     settings: &Settings,
     driver: Box<dyn Driver>,
     arrival: Arrival,
@@ -80,8 +108,9 @@ fn start(
     };
     let addresses: Vec<SocketAddr> =
         records.iter().filter_map(|record| record.address).map(complete).collect();
-    let (places, cards): (Vec<Place>, _) =
+    let (mut places, cards): (Vec<Place>, Vec<_>) =
         records.into_iter().map(|record| (record.place, record.card)).unzip();
+    driver.assign_devices(&cards, &mut places)?;
     let topology = Topology::new(&places);
 
     let credentials =
@@ -139,20 +168,9 @@ fn arrive(
         TcpStoreOptions::default().secret(&settings.secret.0).stack_size(settings.stack_size);
     let connect = || settings.method.open(&settings.launch, &options.clone().timeout(time_left()));
     let mut store = connect()?;
-    let (address, listener) = (world_size > 1)
-        .then(|| listen(listening_address(settings, store.route(), interface)))
-        .transpose()?
-        .unzip();
-    let place = host::place(settings.host_id.clone());
-    let record = Record {
-        backend: settings.backend.clone(),
-        checked: settings.checked,
-        place,
-        address,
-        card: driver.card(),
-    };
-    let nonce =
-        secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))?;
+    let (record, listener) =
+        Record::new(settings, driver, listening_address(settings, store.route(), interface))?;
+    let nonce = nonce()?;
     let may_retry =
         || rank != 0 && matches!(settings.method, Method::Tcp(_)) && !time_left().is_zero();
     loop {
@@ -194,16 +212,10 @@ fn listening_address(
 }
 
 fn check_agreement(records: &[Record]) -> Result<()> {
-    let describe = |record: &Record| {
-        format!(
-            "C10D_BACKEND={} C10D_DEBUG={}",
-            record.backend,
-            if record.checked { "detail" } else { "off" }
-        )
-    };
+    let usual = records[0].common();
     for (rank, record) in records.iter().enumerate() {
-        if (&record.backend, record.checked) != (&records[0].backend, records[0].checked) {
-            let (theirs, usual) = (describe(record), describe(&records[0]));
+        let theirs = record.common();
+        if theirs != usual {
             return Err(Error::config(format!(
                 "init: rank {rank} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
             )));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use c10d_core::{ProcessGroup, Result, Store};
 
-use crate::bootstrap;
+use crate::backends;
 use crate::settings::{Hidden, Settings};
 
 /// How the CPU backend moves bytes between ranks.
@@ -60,12 +60,17 @@ pub struct Builder {
     pub(crate) checked: Option<bool>,
     pub(crate) trace_dir: Option<PathBuf>,
     pub(crate) secret: Option<Hidden>,
+    pub(crate) device: Option<usize>,
+    pub(crate) nccl_library: Option<PathBuf>,
+    #[cfg(feature = "nccl")]
+    pub(crate) gpu: Option<Arc<dyn c10d_nccl::gpu::Gpu>>,
     pub(crate) object_limit: Option<usize>,
     pub(crate) stack_size: Option<usize>,
 }
 
 impl Builder {
-    /// The backend's name (`C10D_BACKEND`). The default is `gloo`, the CPU backend.
+    /// The backend's name (`C10D_BACKEND`). It is `gloo`, the CPU backend, by default; or `nccl` or
+    /// `mpi`, which need their cargo features.
     pub fn backend(self, name: impl Into<String>) -> Self {
         Self { backend: Some(name.into()), ..self }
     }
@@ -147,6 +152,25 @@ impl Builder {
         Self { secret: Some(Hidden(secret.as_ref().to_vec())), ..self }
     }
 
+    /// The ordinal of the GPU that the `nccl` backend drives. The default is the local rank, or 0
+    /// for a rank that sees only one. Other backends ignore it.
+    pub fn device(self, ordinal: usize) -> Self {
+        Self { device: Some(ordinal), ..self }
+    }
+
+    /// The NCCL library to load (`C10D_NCCL_LIBRARY`). The default is `libnccl.so.2`, wherever the
+    /// system's loader finds it.
+    pub fn nccl_library(self, path: impl Into<PathBuf>) -> Self {
+        Self { nccl_library: Some(path.into()), ..self }
+    }
+
+    /// Takes the place of CUDA and NCCL. No release has an implementation to pass here.
+    #[cfg(feature = "nccl")]
+    #[doc(hidden)]
+    pub fn gpu(self, gpu: Arc<dyn c10d_nccl::gpu::Gpu>) -> Self {
+        Self { gpu: Some(gpu), ..self }
+    }
+
     /// The largest serialised object that this rank sends or accepts. The default is 1 GiB.
     pub fn object_limit(self, bytes: usize) -> Self {
         Self { object_limit: Some(bytes), ..self }
@@ -163,9 +187,10 @@ impl Builder {
     /// # Errors
     ///
     /// [`Config`](crate::Error::Config) for a bad setting, or one on which ranks disagree.
-    /// [`Unavailable`](crate::Error::Unavailable) if the backend is not compiled in or the store
-    /// cannot be reached. [`Timeout`](crate::Error::Timeout), naming the ranks that did not come.
+    /// [`Unavailable`](crate::Error::Unavailable) if the backend is not compiled in or lacks its
+    /// library or device, or the store cannot be reached.
+    /// [`Timeout`](crate::Error::Timeout), naming the ranks that did not come.
     pub fn init(self) -> Result<ProcessGroup> {
-        bootstrap::init(&Settings::resolve(self)?)
+        backends::init(Settings::resolve(self)?)
     }
 }

@@ -28,9 +28,11 @@
 //! |---|---|---|
 //! | `gloo` | yes | The CPU backend, over TCP |
 //! | `shm` | yes | Shared memory between the ranks of a host |
+//! | `nccl` | no | NVIDIA GPUs, and the module `nccl`. It needs no CUDA to build |
+//! | `mpi` | no | The system's MPI, and the module `mpi`. It needs MPI and libclang to build |
 
-// With no backend compiled in, `init` fails before it uses most of what it prepares.
-#![cfg_attr(not(feature = "gloo"), allow(dead_code))]
+// With no backend that meets through a store, `init` uses little of what it prepares.
+#![cfg_attr(not(any(feature = "gloo", feature = "nccl")), allow(dead_code))]
 
 mod backends;
 mod bootstrap;
@@ -52,6 +54,59 @@ pub mod store {
         FileStore, MemoryStore, PrefixStore, Route, Store, TcpStore, TcpStoreOptions,
         TcpStoreServer,
     };
+}
+
+/// Device memory for the `nccl` backend.
+///
+/// ```no_run
+/// use c10d::nccl::{cudarc::driver::CudaContext, device};
+///
+/// let pg = c10d::builder().backend("nccl").init()?;
+/// let ordinal = pg.topology().ranks()[pg.rank()].devices[0].ordinal;
+/// let stream = CudaContext::new(ordinal)?.default_stream();
+/// let mut grads = stream.clone_htod(&[1f32; 1024])?;
+/// pg.all_reduce(&mut device(&mut grads), c10d::ReduceOp::Sum)?; // queued on the stream
+/// pg.synchronize()?; // now it is certain
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[cfg(feature = "nccl")]
+pub mod nccl {
+    pub use c10d_nccl::{DeviceMut, DeviceRef, RawDevice, cudarc, device, device_ref};
+}
+
+/// Groups on an application's own MPI communicators.
+#[cfg(feature = "mpi")]
+pub mod mpi {
+    /// The version of the `mpi` crate that [`wrap`] works with.
+    pub use c10d_mpi::rsmpi;
+
+    use crate::settings::Settings;
+    use crate::{Builder, ProcessGroup, Result, backends};
+
+    /// Makes a group of a communicator's ranks, all of which call this. The group has a copy of
+    /// the communicator, and the builder's other settings.
+    ///
+    /// ```no_run
+    /// use c10d::mpi::rsmpi::{self, Threading};
+    ///
+    /// let (universe, _) = rsmpi::initialize_with_threading(Threading::Multiple).unwrap();
+    /// let pg = c10d::mpi::wrap(c10d::builder(), &universe.world())?;
+    /// pg.barrier()?;
+    /// pg.close()?; // before `universe` finalises MPI
+    /// # Ok::<(), c10d::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Builder::init`], and [`InvalidArgument`](crate::Error::InvalidArgument) for an
+    /// intercommunicator.
+    pub fn wrap(
+        builder: Builder,
+        communicator: &impl rsmpi::topology::Communicator,
+    ) -> Result<ProcessGroup> {
+        c10d_core::process::check_can_init()?;
+        backends::mpi::init(Settings::resolve(builder.backend("mpi"))?, Some(communicator))
+    }
 }
 
 /// Joins the job that the launcher's environment describes. With no launcher, it makes a group of

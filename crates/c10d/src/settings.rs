@@ -10,6 +10,7 @@ use c10d_store::launch::{self, Launch, Method, flag, text, variable};
 
 use crate::{Builder, Transport};
 
+pub(crate) const NCCL_LIBRARY: &str = "C10D_NCCL_LIBRARY";
 const LEAST_STACK_SIZE: usize = 256 << 10;
 
 /// Bytes that stay out of logs.
@@ -35,6 +36,12 @@ pub(crate) struct Settings {
     pub(crate) checked: bool,
     pub(crate) trace_dir: Option<PathBuf>,
     pub(crate) secret: Hidden,
+    #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
+    pub(crate) device: Option<usize>,
+    #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
+    pub(crate) nccl_library: Option<PathBuf>,
+    #[cfg(feature = "nccl")]
+    pub(crate) gpu: Option<std::sync::Arc<dyn c10d_nccl::gpu::Gpu>>,
     pub(crate) object_limit: usize,
     pub(crate) stack_size: usize,
 }
@@ -42,6 +49,11 @@ pub(crate) struct Settings {
 /// The environment is not even read for what is already set.
 fn or<T>(set: Option<T>, read: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
     set.map_or_else(read, |value| Ok(Some(value)))
+}
+
+/// A path need not be UTF-8.
+pub(crate) fn path(name: &str) -> Option<PathBuf> {
+    text(name).map_or_else(|_| env::var_os(name).map(PathBuf::from), |path| path.map(PathBuf::from))
 }
 
 fn parse_transport(text: &str) -> Option<Transport> {
@@ -61,6 +73,8 @@ fn debug_level(name: &str) -> Result<Option<bool>> {
 
 impl Settings {
     pub(crate) fn resolve(builder: Builder) -> Result<Self> {
+        let backend = or(builder.backend, || text("C10D_BACKEND"))?
+            .map_or("gloo".into(), |name| name.trim().to_ascii_lowercase());
         let url = or(builder.init_method, || {
             if builder.store.is_some() { Ok(None) } else { text("C10D_INIT_METHOD") }
         })?;
@@ -68,7 +82,7 @@ impl Settings {
         let mut launch = Launch::detect(
             builder.rank,
             builder.world_size,
-            is_default && builder.store.is_none(),
+            backend == "mpi" || (is_default && builder.store.is_none()),
         )?;
         launch.job_id = or(builder.job_id, || text("C10D_JOB_ID"))?.or(launch.job_id);
         let method = match (builder.store, url) {
@@ -76,6 +90,10 @@ impl Settings {
                 return Err(Error::config(
                     "the builder has both a store and an init method; give it one",
                 ));
+            }
+            // MPI needs no store, and a program that names one must still run on it.
+            _ if backend == "mpi" => {
+                Method::Given(std::sync::Arc::new(c10d_store::MemoryStore::new()))
             }
             (Some(store), None) => Method::Given(store),
             (None, url) => Method::resolve(url.as_deref().unwrap_or("env://"), &launch)?,
@@ -90,15 +108,8 @@ impl Settings {
             or(builder.timeout, || variable("C10D_TIMEOUT", launch::TIMES, launch::parse_time))?;
         let ifname = or(builder.socket_ifname, || text("C10D_SOCKET_IFNAME"))?;
         let checked = or(builder.checked, || debug_level("C10D_DEBUG"))?;
-        let trace_dir = || {
-            text("C10D_TRACE_DIR").map_or_else(
-                |_| env::var_os("C10D_TRACE_DIR").map(PathBuf::from),
-                |path| path.map(PathBuf::from),
-            )
-        };
         Ok(Self {
-            backend: or(builder.backend, || text("C10D_BACKEND"))?
-                .map_or("gloo".into(), |name| name.trim().to_ascii_lowercase()),
+            backend,
             method,
             launch,
             timeout: timeout.unwrap_or(Duration::from_secs(600)),
@@ -111,7 +122,11 @@ impl Settings {
             algorithm: or(builder.algorithm, || text("C10D_ALGORITHM"))?.unwrap_or_default(),
             reproducible: or(builder.reproducible, || flag("C10D_REPRODUCIBLE"))?.unwrap_or(false),
             checked: or(checked, || debug_level("TORCH_DISTRIBUTED_DEBUG"))?.unwrap_or(false),
-            trace_dir: builder.trace_dir.or_else(trace_dir),
+            trace_dir: builder.trace_dir.or_else(|| path("C10D_TRACE_DIR")),
+            device: builder.device,
+            nccl_library: builder.nccl_library.or_else(|| path(NCCL_LIBRARY)),
+            #[cfg(feature = "nccl")]
+            gpu: builder.gpu,
             secret: or(builder.secret, || {
                 Ok(text("C10D_SECRET")?.map(|secret| Hidden(secret.into_bytes())))
             })?

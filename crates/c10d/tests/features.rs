@@ -2,19 +2,21 @@
 
 #[test]
 fn a_backend_that_is_switched_off_names_its_feature() {
-    let gloo = &c10d::backends()[0];
+    let expected = [
+        ("gloo", cfg!(feature = "gloo")),
+        ("nccl", cfg!(feature = "nccl")),
+        ("mpi", cfg!(feature = "mpi")),
+    ];
+    let backends = c10d::backends();
     assert_eq!(
-        (gloo.name, gloo.compiled, gloo.problem.is_none()),
-        ("gloo", cfg!(feature = "gloo"), cfg!(feature = "gloo"))
+        backends.iter().map(|backend| (backend.name, backend.compiled)).collect::<Vec<_>>(),
+        expected
     );
-    match c10d::builder().backend("gloo").rank(0).world_size(1).init() {
-        Ok(_) => assert!(gloo.compiled),
-        Err(error) => assert!(
-            !gloo.compiled
-                && matches!(error, c10d::Error::Unavailable { .. })
-                && error.to_string().contains("feature `gloo`"),
-            "{error}"
-        ),
+    for backend in backends.into_iter().filter(|backend| !backend.compiled) {
+        let error = c10d::builder().backend(backend.name).rank(0).world_size(1).init().unwrap_err();
+        assert!(matches!(error, c10d::Error::Unavailable { .. }), "{error}");
+        assert!(error.to_string().contains(&format!("feature `{}`", backend.name)), "{error}");
+        assert_eq!(backend.problem, Some(error.to_string()));
     }
 }
 

@@ -1,6 +1,7 @@
 //! The collective calls, and their validation.
 
 use super::{Group, ProcessGroup};
+use crate::backend::Request;
 use crate::call::{Buffers, Call, Collective, Counts};
 use crate::cause::Subject;
 use crate::recorder::Address;
@@ -276,6 +277,7 @@ impl ProcessGroup {
         let group = self.group();
         group.check_usable(op)?;
         let (signature, counts) = group.validate(op, collective, input, output.view())?;
+        group.vet(op, Request::Collective { collective, input, output: output.view() })?;
 
         let _turn = group.turn(op)?;
         let (seq, stamp) = group.state.enter(signature, counts);

@@ -8,7 +8,7 @@ use std::{fmt, mem, thread};
 
 use parking_lot::Mutex;
 
-use super::{Group, Origin, ProcessGroup, VERDICT_LIMIT};
+use super::{Group, Origin, ProcessGroup};
 use crate::backend::Backend;
 use crate::cause::{Cause, Departure};
 use crate::control::{Control, Suspicion};
@@ -16,7 +16,7 @@ use crate::order::Order;
 use crate::process::{self, Birth, Exit};
 use crate::recorder::Recorder;
 use crate::signature::Op;
-use crate::state::GroupState;
+use crate::state::{GroupState, VERDICT_LIMIT};
 use crate::watch::Watch;
 use crate::{Error, Result, Store, Topology};
 

@@ -20,7 +20,7 @@ pub use self::lifecycle::Job;
 pub use self::point_to_point::{Status, Transfer};
 pub use self::queue::Scope;
 use self::shrink::Origin;
-use crate::backend::{Backend, Capabilities, Fault};
+use crate::backend::{Backend, Capabilities, Fault, Refusal, Request};
 use crate::cause::{Cause, Subject};
 use crate::context::Labels;
 use crate::order::{Order, Turn};
@@ -74,9 +74,6 @@ struct Group {
     shrunk: AtomicBool,
     origin: Option<Origin>,
 }
-
-/// How long a failed call waits for the control plane to name the cause.
-const VERDICT_LIMIT: Duration = Duration::from_secs(10);
 
 impl ProcessGroup {
     /// This process's rank in the group, from 0.
@@ -252,18 +249,23 @@ impl Group {
         Ok(())
     }
 
+    #[inline]
+    fn vet(&self, op: Op, request: Request<'_>) -> Result<()> {
+        if !self.capabilities.vets {
+            return Ok(());
+        }
+        self.backend.vet(request).map_err(|refusal| match refusal {
+            Refusal::Invalid(problem) => self.invalid(op, problem),
+            Refusal::Unsupported(problem) => {
+                Error::Unsupported { message: format!("{}: {problem}", self.site(op)) }
+            }
+        })
+    }
+
     /// Turns a backend's fault into the group's failure on every rank, and into the caller's error.
     #[cold]
     fn fail(&self, subject: Subject, fault: Fault) -> Error {
-        if let Some(suspicion) =
-            fault.suspicion(self.state.rank()).filter(|_| self.state.failure().is_none())
-        {
-            self.state.control.investigate(self.state.clone(), subject, suspicion);
-        }
-        if self.state.await_failure(VERDICT_LIMIT).is_none() {
-            let reason = format!("its control plane gave no verdict on {fault:?}");
-            self.state.poison(Cause::Aborted { rank: self.state.rank(), reason });
-        }
+        self.state.settle(subject, &fault);
         self.reported.store(true, Ordering::Relaxed);
         let error = self.failure(&self.site(subject));
         // The rank that is to blame gets its own error, in full.

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Group, ProcessGroup};
-use crate::backend::Fault;
+use crate::backend::{Fault, Request};
 use crate::call::{Message, Payload};
 use crate::context::Labels;
 use crate::recorder::Address;
@@ -239,6 +239,7 @@ impl ProcessGroup {
         let group = self.group();
         group.check_usable(op)?;
         messages.iter().try_for_each(|message| group.check_message(op, message))?;
+        group.vet(op, Request::Transfer(messages))?;
         let mut watch = Watch::new(op.into(), self.timeout);
         let entries: SmallVec<[usize; 8]> =
             messages.iter().map(|message| group.record(op, message)).collect();
@@ -261,8 +262,10 @@ impl ProcessGroup {
         T: Send + 'static,
     {
         let (group, slot) = (Arc::clone(&self.handle.0), Slot::new());
-        if let Err(error) =
-            group.check_usable_later(op).and_then(|()| group.check_message(op, &message))
+        if let Err(error) = group
+            .check_usable_later(op)
+            .and_then(|()| group.check_message(op, &message))
+            .and_then(|()| group.vet(op, Request::Post(&message)))
         {
             slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
             return Work::new(slot, self.clone(), Source::Refused);

@@ -12,9 +12,11 @@ use std::{convert, fmt, mem};
 use parking_lot::{Condvar, Mutex};
 
 use super::ProcessGroup;
+use crate::backend::{Handoff, Request};
 use crate::context::Context;
 use crate::order::{Task, Turn};
 use crate::signature::Op;
+use crate::watch::Watch;
 use crate::work::{Slot, Source};
 use crate::{Error, Result, Work};
 
@@ -79,6 +81,19 @@ impl ProcessGroup {
         failure.map_or(Ok(value), Err)
     }
 
+    fn run_handed_off<T>(
+        &self,
+        handoff: Option<Box<dyn Handoff>>,
+        work: impl FnOnce(&Self) -> Result<T>,
+    ) -> Result<T> {
+        let Some(mut handoff) = handoff else { return work(self) };
+        let fail = |fault| self.group().fail(Op::Enqueue.into(), fault);
+        handoff.begin().map_err(fail)?;
+        let value = work(self)?;
+        handoff.end(&mut Watch::new(Op::Enqueue.into(), self.timeout)).map_err(fail)?;
+        Ok(value)
+    }
+
     /// Wraps `work` for the worker; the wrapper returns the failure, if there was one. If the work
     /// cannot be queued, its slot is filled at once instead.
     fn prepare<T, F>(
@@ -92,6 +107,7 @@ impl ProcessGroup {
     {
         let group = self.group();
         let ready = group.check_usable_later(Op::Enqueue).and_then(|()| {
+            group.vet(Op::Enqueue, Request::Closure)?;
             // The other ranks are about to wait for this closure's calls.
             group.order.start(group.stack_size).inspect_err(|error| group.abort(error))
         });
@@ -99,7 +115,7 @@ impl ProcessGroup {
             slot.fill(Ok(Err(error)));
             return None;
         }
-        let (pg, context) = (self.clone(), Context::capture());
+        let (pg, context, handoff) = (self.clone(), Context::capture(), group.backend.hand_off());
         Some(move |turn: Turn<'_>| {
             let (outcome, failure) = context.run(|| {
                 let group = pg.group();
@@ -107,7 +123,7 @@ impl ProcessGroup {
                 let outcome =
                     panic::catch_unwind(AssertUnwindSafe(|| match group.state.failure() {
                         Some(_) => Err(group.failure(&group.site(Op::Enqueue))),
-                        None => work(&pg),
+                        None => pg.run_handed_off(handoff, work),
                     }));
                 // An error that only the closure has seen may yet be lost with a dropped `Work`.
                 group.reported.store(reported, Ordering::Relaxed);
@@ -165,7 +181,10 @@ impl<'scope> Scope<'scope, '_> {
             }
             None => {
                 let mut state = tally.state.lock();
-                state.1 = state.1.take().or(group.check_usable_later(Op::Enqueue).err());
+                state.1 = state.1.take().or(group
+                    .check_usable_later(Op::Enqueue)
+                    .and_then(|()| group.vet(Op::Enqueue, Request::Closure))
+                    .err());
             }
         }
         Work::new(slot, self.group.clone(), Source::Queued(convert::identity))

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use super::{Origin, ProcessGroup};
+use crate::backend::Request;
 use crate::call::{Collective, Counts};
 use crate::cause::Cause;
 use crate::signature::{Op, digest};
@@ -58,6 +59,7 @@ impl ProcessGroup {
                 format_args!("only members call, and rank {} is not listed", self.rank()),
             ));
         }
+        group.vet(op, Request::Subgroup)?;
         let list = digest(ranks.iter().map(|&rank| rank as u64));
         let repeat = *group.formed.lock().entry(list).and_modify(|count| *count += 1).or_default();
         self.form(op, digest([list, repeat]), ranks)

@@ -5,6 +5,7 @@
 //! model that shares no code with the library.
 
 mod collectives;
+mod edges;
 mod groups;
 mod messages;
 mod model;
@@ -15,6 +16,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 
 pub use self::collectives::{Check, Form};
+pub use self::edges::{nan_and_signed_zero, narrow_floats_and_averages, past_two_gibibytes};
 use self::model::Value;
 
 /// The whole suite. `edges` are the buffer sizes, in bytes, at which the backend changes course.

@@ -1,8 +1,8 @@
 //! Awkward lengths and awkward numbers.
 
-use c10d::{ProcessGroup, ReduceOp, Transport, bf16, f16};
+use c10d::{ProcessGroup, ReduceOp, Transport};
 use c10d_gloo_like::setup::Choices;
-use c10d_testkit::conformance::{Check, Form};
+use c10d_testkit::conformance::{self, Check, Form};
 
 use crate::support::*;
 
@@ -43,45 +43,13 @@ fn d2_very_uneven_blocks() {
     });
 }
 
-/// How far a call raises the peak of memory, with its buffers already touched.
-fn peak_growth(call: impl FnOnce()) -> usize {
-    std::fs::write("/proc/self/clear_refs", "5").unwrap();
-    let before = memory("VmRSS");
-    call();
-    memory("VmHWM").saturating_sub(before)
-}
-
 #[test]
 #[ignore = "slow: moves gigabytes"]
 fn d3_past_two_gibibytes() {
     on_every_layout(2, |pg, _| {
-        let pattern = |salt: usize, index: usize| {
-            (index.wrapping_mul(2_654_435_761) >> 24 ^ index >> 31).wrapping_add(salt) as u8
-        };
-        let mut buffer = vec![0; (1 << 31) + 4096];
-        let fill = |buffer: &mut [u8], salt| {
-            buffer.iter_mut().enumerate().for_each(|(index, byte)| *byte = pattern(salt, index))
-        };
-        let holds = |buffer: &[u8], expected: &dyn Fn(usize) -> u8| {
-            buffer.iter().enumerate().all(|(index, &byte)| byte == expected(index))
-        };
+        let mut growth = 0;
+        conformance::past_two_gibibytes(&pg, |call| growth += peak_growth(call));
 
-        fill(&mut buffer, pg.rank());
-        let mut growth = peak_growth(|| pg.broadcast(&mut buffer, 1).unwrap());
-        assert!(holds(&buffer, &|index| pattern(1, index)));
-        fill(&mut buffer, 2 + pg.rank());
-        growth += peak_growth(|| {
-            if pg.rank() == 0 {
-                pg.send(&buffer, 1, 0)
-            } else {
-                pg.recv(&mut buffer, 0, 0).map(drop)
-            }
-            .unwrap()
-        });
-        assert!(holds(&buffer, &|index| pattern(2, index)));
-        fill(&mut buffer, pg.rank());
-        growth += peak_growth(|| pg.all_reduce(&mut buffer, ReduceOp::Sum).unwrap());
-        assert!(holds(&buffer, &|index| pattern(0, index).wrapping_add(pattern(1, index))));
         // The root of a broadcast may run 64 MiB ahead.
         assert!(growth < 96 << 20, "{growth} bytes");
     });
@@ -118,55 +86,12 @@ fn scratch_memory_does_not_grow_with_the_buffer() {
 
 #[test]
 fn d4_narrow_floats_and_integer_averages() {
-    with_every_reduction(4, |pg| {
-        // Each element has the four values in another order.
-        let orders = (0..256usize)
-            .map(|code| [0, 2, 4, 6].map(|shift| code >> shift & 3))
-            .filter(|order| (0..4).all(|index| order.contains(&index)));
-        let input: Vec<bf16> =
-            orders.map(|order| bf16::from_f32([256.0, 1.0, 1.0, 2.0][order[pg.rank()]])).collect();
-        let (mut sums, mut at_root, mut block) = (input.clone(), input.clone(), [bf16::ZERO; 6]);
-        pg.all_reduce(&mut sums, ReduceOp::Sum).unwrap();
-        pg.reduce(&mut at_root, ReduceOp::Sum, 2).unwrap();
-        pg.reduce_scatter(&input, &mut block, ReduceOp::Sum).unwrap();
-        sums.extend(block.into_iter().chain(at_root.into_iter().filter(|_| pg.rank() == 2)));
-        assert!(sums.iter().all(|sum| sum.to_f32() == 260.0), "{sums:?}");
-
-        let mut large = [f16::from_f32(60_000.0); 100];
-        pg.all_reduce(&mut large, ReduceOp::Avg).unwrap();
-        assert_eq!(large, [f16::from_f32(60_000.0); 100]);
-
-        let mut whole = [[1, 2, 3, 5][pg.rank()], -[1, 2, 3, 5][pg.rank()]];
-        pg.all_reduce(&mut whole, ReduceOp::Avg).unwrap();
-        assert_eq!(whole, [2i32, -2]);
-    });
+    with_every_reduction(4, conformance::narrow_floats_and_averages);
 }
 
 #[test]
 fn d5_nan_and_signed_zero() {
-    with_every_reduction(3, |pg| {
-        for (len, op, odd_rank) in [1, 17, 100_003].into_iter().flat_map(|len| {
-            (0..6).map(move |case| (len, [ReduceOp::Min, ReduceOp::Max][case % 2], case / 2))
-        }) {
-            // NaNs of its own on one rank, at both ends; elsewhere that rank's zero has the other sign.
-            let is_nan = |index: usize| index.is_multiple_of(16) || index == len - 1;
-            let value = |index| match (pg.rank() == odd_rank, is_nan(index)) {
-                (true, true) => f32::from_bits(0xffc0_0000 + index as u32),
-                (is_odd, _) => {
-                    if is_odd == (index % 2 == 0) {
-                        0.0
-                    } else {
-                        -0.0
-                    }
-                }
-            };
-            let mut buffer: Vec<f32> = (0..len).map(value).collect();
-            pg.all_reduce(&mut buffer, op).unwrap();
-            let zero: f32 = if op == ReduceOp::Min { -0.0 } else { 0.0 };
-            assert!(buffer.iter().enumerate().all(|(index, value)| value.to_bits()
-                == if is_nan(index) { 0x7fc0_0000 } else { zero.to_bits() }));
-        }
-    });
+    with_every_reduction(3, conformance::nan_and_signed_zero);
 }
 
 #[test]

@@ -67,7 +67,8 @@ fn s5_ranks_that_do_not_fit_together_all_say_why() {
     let cases = [
         ("WORLD_SIZE", "4", "rank 2 has world size 4"),
         ("RANK", "1", "two processes claim rank 1"),
-        ("C10D_REPRODUCIBLE", "1", "rank 2 has C10D_ALGORITHM= C10D_REPRODUCIBLE=1"),
+        ("C10D_REPRODUCIBLE", "1", "C10D_REPRODUCIBLE=1 but rank 0 has"),
+        ("C10D_ALGORITHM", "reduce=tree", "rank 2 has C10D_ALGORITHM=reduce=tree"),
         ("C10D_DEBUG", "detail", "rank 2 has C10D_BACKEND=gloo C10D_DEBUG=detail"),
     ];
     for (name, value, message) in cases {

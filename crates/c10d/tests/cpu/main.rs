@@ -19,5 +19,6 @@ mod shrink;
 mod soak;
 mod startup;
 mod strangers;
+#[path = "../support/mod.rs"]
 mod support;
 mod work;

@@ -187,3 +187,11 @@ pub(crate) fn die_soon() {
         die();
     });
 }
+
+/// How far a call raises the peak of memory, with its buffers already touched.
+pub(crate) fn peak_growth(call: impl FnOnce()) -> usize {
+    fs::write("/proc/self/clear_refs", "5").unwrap();
+    let before = memory("VmRSS");
+    call();
+    memory("VmHWM").saturating_sub(before)
+}

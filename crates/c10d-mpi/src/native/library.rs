@@ -1,0 +1,177 @@
+//! MPI's life in this process: initialising it once, its thread level, and finalising it.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use c10d_core::process::{self, Exit};
+use c10d_core::{Error, Result};
+use mpi::ffi;
+use parking_lot::{RwLock, RwLockReadGuard};
+
+use super::{call, check};
+
+/// Whether MPI has been finalised. Every call holds it for reading.
+static FINALISED: RwLock<bool> = RwLock::new(false);
+
+pub(super) fn enter() -> Result<RwLockReadGuard<'static, bool>> {
+    Some(FINALISED.read())
+        .filter(|finalised| !**finalised)
+        .ok_or_else(|| Error::unavailable("MPI has been finalised; close all groups before that"))
+}
+
+/// `MPI_Finalize` starts by deleting the attributes of `MPI_COMM_SELF`.
+extern "C" fn on_finalize(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+    *FINALISED.write() = true;
+    ffi::MPI_SUCCESS as c_int
+}
+
+/// Which threads may call MPI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Threading {
+    /// Only the one that initialised it.
+    Main,
+    /// Any, one at a time.
+    Serialized,
+    Multiple,
+}
+
+#[derive(Debug)]
+pub(crate) struct Library {
+    pub(crate) threading: Threading,
+    /// `MPI_IN_PLACE`, a macro that the bindings lack.
+    in_place: isize,
+    is_poisoned: AtomicBool,
+}
+
+/// The first line of what the library says of itself. It needs no initialisation.
+pub(crate) fn version() -> String {
+    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize + 1], 0);
+    // SAFETY: the buffer is as long as MPI demands.
+    unsafe { ffi::MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
+    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+    text.split([',', '\n'])
+        .next()
+        .unwrap_or_default()
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+fn in_place_address() -> Result<isize> {
+    let (name, has_pointer_handles) = (version(), size_of::<ffi::MPI_Comm>() > size_of::<c_int>());
+    let is_one_of = |names: &[&str]| names.iter().any(|known| name.contains(known));
+    match has_pointer_handles {
+        true if is_one_of(&["Open MPI", "Spectrum"]) => Ok(1),
+        false if is_one_of(&["MPICH", "MVAPICH", "Intel"]) => Ok(-1),
+        _ => Err(Error::unavailable(format!(
+            "{name} is not of the Open MPI or the MPICH family; build with one that is"
+        ))),
+    }
+}
+
+impl Library {
+    /// Initialises MPI unless the application has. That may wait for the other ranks.
+    pub(crate) fn get() -> Result<Arc<Self>> {
+        static LIBRARY: OnceLock<Result<Arc<Library>>> = OnceLock::new();
+        LIBRARY.get_or_init(Self::start).clone()
+    }
+
+    fn start() -> Result<Arc<Self>> {
+        let (in_place, mut was_initialised, mut was_finalised, mut level, mut key) =
+            (in_place_address()?, 0, 0, 0, 0);
+        // SAFETY: the pointers are valid for the writes, the handles are MPI's constants, and the
+        // callback is a function that lives as long as this code.
+        let threading = unsafe {
+            call!(MPI_Finalized(&mut was_finalised))?;
+            *FINALISED.write() = was_finalised != 0;
+            call!(MPI_Initialized(&mut was_initialised))?;
+            if was_initialised == 0 {
+                call!(MPI_Init_thread(
+                    ptr::null_mut(),
+                    ptr::null_mut(),
+                    ffi::RSMPI_THREAD_MULTIPLE,
+                    &mut level
+                ))?;
+                for comm in [ffi::RSMPI_COMM_WORLD, ffi::RSMPI_COMM_SELF] {
+                    call!(MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN))?;
+                }
+            }
+            call!(MPI_Query_thread(&mut level))?;
+            match level {
+                _ if level == ffi::RSMPI_THREAD_MULTIPLE => Threading::Multiple,
+                _ if level == ffi::RSMPI_THREAD_SERIALIZED => Threading::Serialized,
+                _ => Threading::Main,
+            }
+        };
+        let library = Arc::new(Self { threading, in_place, is_poisoned: AtomicBool::new(false) });
+        // SAFETY: as above.
+        unsafe {
+            call!(MPI_Comm_create_keyval(
+                Some(never_copied),
+                Some(on_finalize),
+                &mut key,
+                ptr::null_mut()
+            ))?;
+            call!(MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, ptr::null_mut()))?;
+        }
+        if was_initialised == 0 {
+            process::run_at_exit(library.clone());
+        }
+        Ok(library)
+    }
+
+    /// Whether the calling thread may use MPI, if nobody has initialised it yet or at its level.
+    pub(crate) fn allows_this_thread() -> bool {
+        let (mut is_initialised, mut is_finalised, mut level, mut is_main) = (0, 0, 0, 1);
+        // SAFETY: any thread may make these calls, the last two while MPI is running.
+        unsafe {
+            ffi::MPI_Initialized(&mut is_initialised);
+            ffi::MPI_Finalized(&mut is_finalised);
+            if is_initialised != 0 && is_finalised == 0 {
+                let _ = call!(MPI_Query_thread(&mut level))
+                    .and_then(|()| call!(MPI_Is_thread_main(&mut is_main)));
+            }
+            is_main != 0 || level >= ffi::RSMPI_THREAD_SERIALIZED
+        }
+    }
+
+    /// Notes that some rank may never come to `MPI_Finalize`, which would then wait for ever.
+    pub(crate) fn poison(&self) {
+        self.is_poisoned.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn in_place(&self) -> *const c_void {
+        ptr::without_provenance(self.in_place as usize)
+    }
+}
+
+extern "C" fn never_copied(
+    _: ffi::MPI_Comm,
+    _: c_int,
+    _: *mut c_void,
+    _: *mut c_void,
+    _: *mut c_void,
+    is_copied: *mut c_int,
+) -> c_int {
+    // SAFETY: MPI passes a pointer to its flag.
+    unsafe { is_copied.write(0) };
+    ffi::MPI_SUCCESS as c_int
+}
+
+/// Runs after every group has been closed, and only if this crate initialised MPI.
+impl Exit for Library {
+    fn exit(&self) {
+        // Another thread may be inside a call that never ends.
+        let is_idle = || {
+            FINALISED
+                .try_write_for(std::time::Duration::from_secs(1))
+                .is_some_and(|finalised| !*finalised)
+        };
+        if !self.is_poisoned.load(Ordering::Relaxed) && Self::allows_this_thread() && is_idle() {
+            // SAFETY: MPI is running, and `on_finalize` keeps all later calls out.
+            let _ = check("MPI_Finalize", unsafe { ffi::MPI_Finalize() });
+        }
+    }
+}

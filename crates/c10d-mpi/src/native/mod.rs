@@ -1,0 +1,49 @@
+//! All calls into MPI. They use the `mpi` crate's raw bindings, since its own wrappers discard
+//! return codes and panic on long slices.
+
+#![allow(unsafe_code)]
+
+mod comm;
+mod library;
+mod operator;
+mod wire;
+
+use std::ffi::{CStr, c_int};
+
+use c10d_core::{Error, Result};
+use mpi::ffi;
+
+pub(crate) use self::comm::{Comm, MOST_BYTES};
+pub(crate) use self::library::{Library, Threading, version};
+pub(crate) use self::wire::Wire;
+
+/// Makes a call that returns a status, unless MPI has been finalised.
+///
+/// It expands to an unsafe operation, so that each use argues for its own arguments.
+macro_rules! call {
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        $crate::native::library::enter()
+            .and_then(|_open| $crate::native::check(stringify!($name), mpi::ffi::$name($($argument),*)))
+    };
+}
+use call;
+
+fn check(name: &str, status: c_int) -> Result<()> {
+    if status == ffi::MPI_SUCCESS as c_int {
+        return Ok(());
+    }
+    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    // SAFETY: the buffer is as long as MPI demands.
+    unsafe { ffi::MPI_Error_string(status, text.as_mut_ptr().cast(), &mut len) };
+    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned();
+    Err(Error::io(format!("{name} failed"), std::io::Error::other(text)))
+}
+
+/// A handle or a request, which is a pointer in some libraries.
+#[derive(Clone, Copy, Debug)]
+struct Shared<T>(T);
+
+// SAFETY: MPI's handles belong to the process. `Threading` governs which thread may use them when.
+unsafe impl<T> Send for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Shared<T> {}

@@ -1,0 +1,85 @@
+//! One group's packets, sorted, and the matching of messages with receives. No I/O.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+
+use c10d_core::signature::Stamp;
+
+use super::packet::{Kind, Packet};
+
+/// What a receive takes.
+#[derive(Clone, Copy)]
+pub(super) struct Wish {
+    pub(super) transfer: u64,
+    pub(super) sender: Option<usize>,
+    pub(super) channel: u64,
+    pub(super) tag: u32,
+}
+
+impl Wish {
+    fn fits(&self, packet: &Packet) -> bool {
+        self.sender.is_none_or(|sender| sender == packet.sender)
+            && (self.channel, self.tag) == (packet.header.channel, packet.header.tag)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Mailbox {
+    tokens: VecDeque<Packet>,
+    /// Messages that no receive has asked for, and the reverse, oldest first.
+    unasked: VecDeque<Packet>,
+    unmet: VecDeque<Wish>,
+    /// The message for each receive that has one.
+    pub(super) matched: HashMap<u64, Packet>,
+    /// This rank's sends whose bytes are called for.
+    pub(super) called: HashSet<u64>,
+    /// By sender and its number for the message.
+    pub(super) pieces: HashMap<(usize, u64), VecDeque<Packet>>,
+    /// By peer: the cost of our letters that it may still hold, and of its that we have not credited.
+    pub(super) spent: HashMap<usize, usize>,
+    pub(super) owed: HashMap<usize, usize>,
+}
+
+impl Mailbox {
+    pub(super) fn take_in(&mut self, packet: Packet) {
+        let (sender, header) = (packet.sender, packet.header);
+        match header.kind {
+            Kind::Token => self.tokens.push_back(packet),
+            Kind::Letter | Kind::Notice => {
+                match self.unmet.iter().position(|wish| wish.fits(&packet)) {
+                    Some(index) => self
+                        .matched
+                        .extend(self.unmet.remove(index).map(|wish| (wish.transfer, packet))),
+                    None => self.unasked.push_back(packet),
+                }
+            }
+            Kind::Call => drop(self.called.insert(header.transfer)),
+            Kind::Piece => {
+                self.pieces.entry((sender, header.transfer)).or_default().push_back(packet)
+            }
+            Kind::Credit => {
+                let spent = self.spent.entry(sender).or_default();
+                *spent = spent.saturating_sub(header.count as usize);
+            }
+        }
+    }
+
+    pub(super) fn ask(&mut self, wish: Wish) {
+        match self.unasked.iter().position(|packet| wish.fits(packet)) {
+            Some(index) => self
+                .matched
+                .extend(self.unasked.remove(index).map(|packet| (wish.transfer, packet))),
+            None => self.unmet.push_back(wish),
+        }
+    }
+
+    /// Takes back a wish, unless a message has met it.
+    pub(super) fn withdraw(&mut self, transfer: u64) -> bool {
+        let index = self.unmet.iter().position(|wish| wish.transfer == transfer);
+        index.and_then(|index| self.unmet.remove(index)).is_some()
+    }
+
+    pub(crate) fn token_from(&mut self, sender: usize) -> Option<Stamp> {
+        let index = self.tokens.iter().position(|token| token.sender == sender)?;
+        self.tokens.remove(index).map(|token| Stamp(token.header.stamp))
+    }
+}

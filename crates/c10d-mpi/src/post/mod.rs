@@ -1,0 +1,92 @@
+//! Tagged messages and meetings, over the wire.
+//!
+//! MPI's own matching will not do: its tags are shorter than ours, it compares no types, and it
+//! cannot withdraw a send. So one communicator carries the packets of all groups, and they are
+//! matched here. It is never freed, which keeps a late packet out of any later communicator.
+
+mod background;
+mod mailbox;
+mod packet;
+mod transfer;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use c10d_core::Result;
+use parking_lot::{Condvar, Mutex};
+
+use self::background::Posted;
+use self::mailbox::Mailbox;
+pub(crate) use self::packet::{Header, Kind};
+pub(crate) use self::transfer::Transfer;
+use crate::native::{Comm, Wire};
+
+/// The post of all groups that descend from one communicator. Peers are its ranks.
+pub(crate) struct Office {
+    pub(crate) comm: Arc<Comm>,
+    pub(crate) counter: Mutex<Counter>,
+    posted: Mutex<Posted>,
+    /// Wakes the thread that moves posted transfers.
+    work: Condvar,
+}
+
+pub(crate) struct Counter {
+    wire: Wire,
+    /// A packet may come before this rank has joined its group.
+    mailboxes: HashMap<u64, Mailbox>,
+    closed: HashSet<u64>,
+    /// Numbers transfers.
+    issued: u64,
+    /// Grows whenever anything moves.
+    pub(crate) progress: u64,
+}
+
+impl Office {
+    pub(crate) fn new(comm: Comm) -> Arc<Self> {
+        let comm = Arc::new(comm);
+        let (mailboxes, closed) = Default::default();
+        let counter =
+            Counter { wire: Wire::new(comm.clone()), mailboxes, closed, issued: 0, progress: 0 };
+        Arc::new(Self {
+            comm,
+            counter: Mutex::new(counter),
+            posted: Mutex::default(),
+            work: Condvar::new(),
+        })
+    }
+}
+
+impl Counter {
+    pub(crate) fn mailbox(&mut self, id: u64) -> &mut Mailbox {
+        self.mailboxes.entry(id).or_default()
+    }
+
+    /// Discards what has come for a mailbox, and what still will.
+    pub(crate) fn close(&mut self, id: u64) {
+        self.mailboxes.remove(&id);
+        self.closed.insert(id);
+    }
+
+    pub(crate) fn send(&mut self, peer: usize, header: Header, payload: &[u8]) -> Result<u64> {
+        self.progress += 1;
+        self.wire.send(peer, header.pack(payload))
+    }
+
+    pub(crate) fn has_left(&mut self, packet: u64) -> Result<bool> {
+        self.wire.has_left(packet)
+    }
+
+    /// Sorts a packet that has arrived, if one has.
+    pub(crate) fn poll(&mut self) -> Result<()> {
+        let Some(packet) =
+            self.wire.poll()?.and_then(|(sender, bytes)| packet::Packet::unpack(sender, bytes))
+        else {
+            return Ok(());
+        };
+        self.progress += 1;
+        if !self.closed.contains(&packet.header.mailbox) {
+            self.mailbox(packet.header.mailbox).take_in(packet);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! What travels on the wire: a header, and perhaps bytes of a message.
+
+use bytemuck::{CheckedBitPattern, NoUninit};
+use c10d_core::signature::Stamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
+#[repr(u32)]
+pub(crate) enum Kind {
+    /// One round of a meeting, with the call's `stamp`.
+    Token,
+    /// A whole message of `count` elements.
+    Letter,
+    /// The same without its bytes, which stay with the sender until they are called for.
+    Notice,
+    /// Calls for the bytes of `transfer`.
+    Call,
+    /// Some of them.
+    Piece,
+    /// Letters that cost `count` in all have been received, and the sender may spend that again.
+    Credit,
+}
+
+#[derive(Clone, Copy, Debug, NoUninit, CheckedBitPattern)]
+#[repr(C)]
+pub(crate) struct Header {
+    pub(super) mailbox: u64,
+    pub(super) kind: Kind,
+    pub(super) tag: u32,
+    pub(super) channel: u64,
+    /// The sender's number for the message.
+    pub(super) transfer: u64,
+    pub(super) count: u64,
+    pub(super) stamp: [u64; 3],
+}
+
+impl Header {
+    pub(crate) fn new(mailbox: u64, kind: Kind, Stamp(stamp): Stamp) -> Self {
+        Self { mailbox, kind, tag: 0, channel: 0, transfer: 0, count: 0, stamp }
+    }
+
+    pub(super) fn pack(&self, payload: &[u8]) -> Vec<u8> {
+        [bytemuck::bytes_of(self), payload].concat()
+    }
+}
+
+pub(super) struct Packet {
+    pub(super) sender: usize,
+    pub(super) header: Header,
+    bytes: Vec<u8>,
+}
+
+impl Packet {
+    pub(super) fn unpack(sender: usize, bytes: Vec<u8>) -> Option<Self> {
+        let header =
+            bytemuck::checked::try_pod_read_unaligned(bytes.get(..size_of::<Header>())?).ok()?;
+        Some(Self { sender, header, bytes })
+    }
+
+    pub(super) fn payload(&self) -> &[u8] {
+        &self.bytes[size_of::<Header>()..]
+    }
+}

@@ -1,0 +1,119 @@
+//! Starting the backend. MPI knows the ranks, and carries what they must tell each other.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use c10d_core::backend::Backend;
+use c10d_core::call::Counts;
+use c10d_core::reminder::Reminder;
+use c10d_core::signature::Op;
+use c10d_core::state::GroupState;
+use c10d_core::watch::{self, NAP};
+use c10d_core::{Error, Result};
+use mpi::topology::Communicator;
+use parking_lot::Mutex;
+
+use crate::backend::{Job, MpiBackend, TURN, WRONG_THREAD};
+use crate::native::{self, Comm, Library, Threading};
+use crate::post::Office;
+use crate::stall::Blocking;
+
+/// The library's name and version.
+pub fn library() -> String {
+    native::version()
+}
+
+/// The ranks of a communicator, all of which have come to `init`.
+pub struct Assembly {
+    office: Arc<Office>,
+    timeout: Duration,
+}
+
+/// Makes blocking calls outside any group.
+fn starting<T>(timeout: Duration, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    Blocking { subject: Op::Init.into(), timeout, group: None }.run(timeout, calls)
+}
+
+fn await_all(comm: &Comm, timeout: Duration) -> Result<()> {
+    let (started, mut reminder, mut have_come) =
+        (Instant::now(), Reminder::start(), comm.start_barrier()?);
+    while !have_come()? {
+        if started.elapsed() >= timeout {
+            comm.library.poison();
+            let message = format!(
+                "init timed out after {timeout:?}: a rank has not called it, and MPI cannot tell which"
+            );
+            return Err(Error::timeout(Vec::new(), message));
+        }
+        reminder.tick(|| "the other MPI ranks to call init".into());
+        watch::pause(started, NAP);
+    }
+    Ok(())
+}
+
+impl Assembly {
+    /// Starts MPI if need be, and waits for the ranks of `theirs`, or of the world.
+    pub fn meet(theirs: Option<&dyn Communicator>, timeout: Duration) -> Result<Self> {
+        static WORLD: Mutex<Option<Arc<Office>>> = Mutex::new(None);
+
+        if !Library::allows_this_thread() {
+            return Err(Error::unsupported(format!("init: {WRONG_THREAD}")));
+        }
+        let library = starting(timeout, Library::get)?;
+        let _turn = (library.threading == Threading::Serialized).then(|| TURN.lock());
+        let mut world = theirs.is_none().then(|| WORLD.lock());
+        let office = match world.as_deref().cloned().flatten() {
+            Some(office) => await_all(&office.comm, timeout).map(|()| office)?,
+            None => Comm::borrow(library, theirs, |comm| {
+                await_all(comm, timeout)?;
+                starting(timeout, || comm.duplicate()).map(Office::new)
+            })?,
+        };
+        world.iter_mut().for_each(|world| **world = Some(office.clone()));
+        Ok(Self { office, timeout })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.office.comm.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.office.comm.size
+    }
+
+    /// Every rank's bytes. All ranks call it straight after they have met.
+    pub fn all_gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let comm = &self.office.comm;
+        let _turn = (comm.library.threading == Threading::Serialized).then(|| TURN.lock());
+        starting(self.timeout, || {
+            let mut lens = vec![own.len(); comm.size];
+            comm.all_gather_in_place(
+                bytemuck::cast_slice_mut(&mut lens),
+                &Counts::Equal(1).blocks(comm.size, size_of::<usize>()),
+            )?;
+            let (blocks, mut all) =
+                (Counts::Each(&lens).blocks(comm.size, 1), vec![0; lens.iter().sum()]);
+            all[blocks[comm.rank].clone()].copy_from_slice(own);
+            comm.all_gather_in_place(&mut all, &blocks)?;
+            Ok(blocks.into_iter().map(|block| all[block].to_vec()).collect())
+        })
+    }
+
+    /// The backend of the first group of the job that has this `id`.
+    pub fn backend(
+        &self,
+        world: Arc<GroupState>,
+        id: u64,
+        reproducible: bool,
+        stack_size: usize,
+    ) -> Box<dyn Backend> {
+        MpiBackend::boxed(Job { office: self.office.clone(), id, reproducible, stack_size }, world)
+    }
+}
+
+impl fmt::Debug for Assembly {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Assembly").field("comm", &self.office.comm).finish_non_exhaustive()
+    }
+}

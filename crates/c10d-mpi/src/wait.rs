@@ -1,0 +1,56 @@
+//! Noticing that a rank which a wait depends on has left.
+//!
+//! MPI says nothing of that, and the control plane's news may overtake what the rank last sent.
+
+use std::time::{Duration, Instant};
+
+use c10d_core::backend::Fault;
+use c10d_core::control::Suspicion;
+use c10d_core::state::GroupState;
+
+/// How long nothing must arrive, once a rank is gone, before nothing more is expected of it.
+const LAST_POST: Duration = Duration::from_secs(1);
+
+/// The ranks that could end a transfer with this peer.
+pub(crate) fn awaited(group: &GroupState, peer: Option<usize>) -> impl Iterator<Item = usize> {
+    peer.into_iter().chain(group.others().take_while(move |_| peer.is_none()))
+}
+
+#[derive(Default)]
+pub(crate) struct Absences {
+    gone: Option<usize>,
+    /// The count of progress when it last changed, and when that was.
+    quiet: Option<(u64, Instant)>,
+}
+
+impl Absences {
+    /// Looks at the ranks that a wait lacks, and passes them on. If `any_will_do`, all must be gone.
+    pub(crate) fn note(
+        &mut self,
+        group: &GroupState,
+        ranks: Vec<usize>,
+        any_will_do: bool,
+    ) -> Vec<usize> {
+        let is_gone = |rank: &usize| group.control.is_gone(group.identity.members[*rank]);
+        self.gone = ranks
+            .iter()
+            .copied()
+            .find(is_gone)
+            .filter(|_| !any_will_do || ranks.iter().all(is_gone));
+        ranks
+    }
+
+    pub(crate) fn check(&mut self, progress: u64) -> Result<(), Fault> {
+        match (self.gone, self.quiet) {
+            (None, _) => self.quiet = None,
+            (Some(rank), Some((seen, since)))
+                if seen == progress && since.elapsed() >= LAST_POST =>
+            {
+                return Err(Suspicion::Gone(rank).into());
+            }
+            (Some(_), Some((seen, _))) if seen == progress => {}
+            (Some(_), _) => self.quiet = Some((progress, Instant::now())),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,321 @@
+//! The `Backend` of one group.
+
+#![allow(unsafe_code)]
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use c10d_core::backend::{
+    Backend, Capabilities, Completion, Fault, Handoff, Refusal, Request, Ticket,
+};
+use c10d_core::call::{Buffers, Call, Collective, Message, Payload};
+use c10d_core::signature::Stamp;
+use c10d_core::state::GroupState;
+use c10d_core::view::{View, ViewMut};
+use c10d_core::watch::Watch;
+use c10d_core::{Location, Status};
+
+use crate::communicator::{Communicator, Peers};
+use crate::gpu::{Gpu, Region, Step, UniqueId};
+use crate::plan::{self, Shape};
+use crate::queue::{self, Baton};
+use crate::resources::{Lane, Mark, OwnStream, Staged};
+
+/// What the groups of one `init` share.
+#[derive(Clone, Debug)]
+pub(crate) struct Job {
+    pub(crate) gpu: Arc<dyn Gpu>,
+    pub(crate) ordinal: usize,
+    pub(crate) stack_size: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct NcclBackend {
+    job: Job,
+    /// Known beforehand only for the job's first group.
+    id: Option<UniqueId>,
+    communicator: Arc<Communicator>,
+    stream: OnceLock<OwnStream>,
+    /// The same group on the CPU.
+    host: Box<dyn Backend>,
+}
+
+/// A call's buffers as NCCL gets them.
+#[derive(Default)]
+struct Placement<'a> {
+    /// The streams of those that are on the device.
+    lanes: Vec<Lane<'a>>,
+    staged: Vec<Staged<'a>>,
+}
+
+impl<'a> Placement<'a> {
+    /// A host buffer gets a stand-in, which is a copy if the call `reads` it.
+    fn place(
+        &mut self,
+        view: View<'_>,
+        reads: bool,
+        stream: &'a OwnStream,
+    ) -> Result<Region, Fault> {
+        match (Lane::of(view), view.host()) {
+            _ if view.size() == 0 => Ok(Region::default()),
+            (Some((region, lane)), _) => {
+                self.lanes.extend(Some(lane).filter(|lane| !self.lanes.contains(lane)));
+                Ok(region)
+            }
+            (None, bytes) => {
+                let staged = Staged::new(stream, view.size())?;
+                bytes.filter(|_| reads).map_or(Ok(()), |bytes| staged.upload(bytes))?;
+                Ok(self.staged.push_mut(staged).region)
+            }
+        }
+    }
+}
+
+fn is_on_device(view: View<'_>) -> bool {
+    view.location() != Location::Host
+}
+
+impl NcclBackend {
+    pub(crate) fn boxed(
+        job: Job,
+        id: Option<UniqueId>,
+        group: Arc<GroupState>,
+        host: Box<dyn Backend>,
+    ) -> Box<dyn Backend> {
+        Box::new(Self {
+            communicator: Communicator::new(job.gpu.clone(), group),
+            job,
+            id,
+            stream: OnceLock::new(),
+            host,
+        })
+    }
+
+    fn guarded(
+        &self,
+        watch: &mut Watch,
+        call: impl FnOnce(&mut Watch) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        call(watch).map_err(|fault| self.communicator.fail(watch.subject, fault))
+    }
+
+    fn stream(&self) -> Result<&OwnStream, Fault> {
+        self.stream.get().ok_or(Fault::Poisoned)
+    }
+
+    fn share_id(&self, watch: &mut Watch) -> Result<UniqueId, Fault> {
+        let mut id =
+            if self.communicator.group.rank() == 0 { self.job.gpu.unique_id()? } else { [0; _] };
+        let (collective, buffers) =
+            (Collective::Broadcast { root: 0 }, Buffers::InPlace(ViewMut::plain(&mut id)));
+        self.host.execute(Call { collective, buffers, stamp: Stamp::default() }, watch)?;
+        Ok(id)
+    }
+
+    /// Runs steps after all earlier work on their buffers' streams, and before any later.
+    ///
+    /// They go onto the first buffer's stream if they can. If a buffer is staged, or this is a
+    /// queued closure, they go onto the group's, and are waited for.
+    fn launch(
+        &self,
+        steps: &[Step],
+        placement: &Placement<'_>,
+        peers: Peers,
+        watch: &mut Watch,
+    ) -> Result<(), Fault> {
+        let Some(own) = (!steps.is_empty()).then(|| self.stream()).transpose()? else {
+            return Ok(());
+        };
+        let is_awaited = !placement.staged.is_empty() || queue::is_in_closure();
+        // A non-blocking communicator launches from a thread of its own, to which the per-thread
+        // stream would mean another one.
+        let theirs = placement.lanes.iter().copied().find(|&lane| lane != Lane::PER_THREAD);
+        let lead = theirs.filter(|_| !is_awaited).unwrap_or(own.lane());
+        let others = || placement.lanes.iter().copied().filter(|&lane| lane != lead);
+        others().try_for_each(|lane| Mark::new(&self.job.gpu, lane)?.hold_back(lead))?;
+
+        // SAFETY: a caller frees a buffer in the order of its stream, which is this one or is held
+        // back for it. Or the steps are over, or aborted, before the borrow ends.
+        let end = unsafe { self.communicator.submit(steps, lead, &peers, watch) }?;
+        if !is_awaited {
+            others().try_for_each(|lane| end.hold_back(lane))?;
+            self.communicator.entrust(end, peers, watch);
+            return Ok(());
+        }
+        self.communicator.wait_for(&end, &peers, watch).inspect_err(|_| {
+            // In case the abort takes longer than the caller waits for it.
+            others().for_each(|lane| _ = end.hold_back(lane));
+        })
+    }
+
+    fn run(
+        &self,
+        Call { collective, buffers, .. }: Call<'_>,
+        watch: &mut Watch,
+    ) -> Result<(), Fault> {
+        let (group, stream, mut placement) =
+            (&self.communicator.group, self.stream()?, Placement::default());
+        let shape =
+            Shape { rank: group.rank(), size: group.size(), unit: buffers.input().dtype().size() };
+        let (reads, writes) = plan::uses(collective, shape.rank);
+        let (input, region, output) = match buffers {
+            Buffers::InPlace(buffer) => {
+                (None, placement.place(buffer.view(), reads, stream)?, buffer)
+            }
+            Buffers::Apart(input, output) => {
+                let input =
+                    if reads { placement.place(input, true, stream)? } else { Region::default() };
+                (
+                    Some(input),
+                    if writes {
+                        placement.place(output.view(), false, stream)?
+                    } else {
+                        Region::default()
+                    },
+                    output,
+                )
+            }
+        };
+        self.guarded(watch, |watch| {
+            self.launch(&plan::steps(collective, shape, input, region), &placement, None, watch)
+        })?;
+        let staged = placement.staged.iter().find(|staged| writes && staged.region == region);
+        Ok(staged.zip(output.host()).map_or(Ok(()), |(staged, bytes)| staged.download(bytes))?)
+    }
+
+    fn vet_device(&self, view: View<'_>) -> Result<(), Refusal> {
+        match view.location() {
+            Location::Device { ordinal, .. } if ordinal != self.job.ordinal => {
+                Err(Refusal::Invalid(format!(
+                    "the buffer is on device {ordinal}, and the group on device {}; see the builder's `device`",
+                    self.job.ordinal
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Why NCCL cannot carry a message that goes with others between devices.
+fn obstacle(message: &Message<'_>) -> Option<&'static str> {
+    match message {
+        _ if !is_on_device(message.view()) => {
+            Some("NCCL cannot send host and device buffers together; make two calls")
+        }
+        Message { tag: 1.., .. } => {
+            Some("NCCL has no tags; messages between devices need tag 0, and match in order")
+        }
+        Message { peer: None, .. } => {
+            Some("NCCL cannot receive from any rank; announce the sender in a host message")
+        }
+        Message { payload: Payload::RecvUpTo(_), .. } => {
+            Some("NCCL cannot receive a shorter message; announce the length in a host message")
+        }
+        _ => None,
+    }
+}
+
+impl Backend for NcclBackend {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { name: "nccl", device_buffers: true, shrink: true, vets: true }
+    }
+
+    fn vet(&self, request: Request<'_>) -> Result<(), Refusal> {
+        let obstacle = match request {
+            Request::Collective { collective, input, output } => {
+                let views = || input.into_iter().chain([output]);
+                views().try_for_each(|view| self.vet_device(view))?;
+                let lacking = plan::lacking(collective).filter(|_| views().any(is_on_device));
+                lacking.map(|reducer| format!("NCCL has no {} of {}; use another type, or host buffers", reducer.op(), reducer.dtype()))
+            }
+            Request::Transfer(messages) if messages.iter().any(|message| is_on_device(message.view())) => {
+                messages.iter().try_for_each(|message| self.vet_device(message.view()))?;
+                messages.iter().find_map(obstacle).map(str::to_owned)
+            }
+            Request::Post(message) if is_on_device(message.view()) => {
+                Some("NCCL's sends and receives block each other unless they are issued together; use `batch`, which does not wait for the device".into())
+            }
+            _ => None,
+        };
+        obstacle.map_or(Ok(()), |obstacle| Err(Refusal::Unsupported(obstacle)))
+    }
+
+    fn hand_off(&self) -> Option<Box<dyn Handoff>> {
+        Some(Box::new(Baton::new(self.communicator.clone())))
+    }
+
+    fn transport_to(&self, _: usize) -> &'static str {
+        "NCCL"
+    }
+
+    fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
+        // This names a rank that is missing, as NCCL could not.
+        self.host.connect(watch)?;
+        let id = self.id.map_or_else(|| self.share_id(watch), Ok)?;
+        let _ = self.stream.set(OwnStream::new(&self.job.gpu)?);
+        self.communicator.open(&id, self.job.stack_size, watch)
+    }
+
+    fn execute(&self, call: Call<'_>, watch: &mut Watch) -> Result<(), Fault> {
+        match call.collective {
+            Collective::Barrier => {
+                self.synchronize(watch).and_then(|()| self.host.execute(call, watch))
+            }
+            collective if plan::lacking(collective).is_some() => self.host.execute(call, watch),
+            _ => self.run(call, watch),
+        }
+    }
+
+    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
+        if !messages.iter().any(|message| is_on_device(message.view())) {
+            return self.host.transfer(messages, watch);
+        }
+        let (mut placement, mut steps) = (Placement::default(), Vec::new());
+        for message in messages.iter_mut() {
+            let (view, peer) = (message.view(), message.peer.expect("it was vetted"));
+            let buffer = placement.place(view, false, self.stream()?)?;
+            let is_send = matches!(message.payload, Payload::Send(_));
+            message.status = (!is_send).then(|| Status::new(peer, message.tag, view.count()));
+            steps.push(if is_send {
+                Step::Send { buffer, peer }
+            } else {
+                Step::Recv { buffer, peer }
+            });
+        }
+        steps.retain(|step| !plan::is_empty(step));
+        let peers = messages.iter().filter_map(|message| message.peer).collect();
+        self.guarded(watch, |watch| self.launch(&steps, &placement, Some(peers), watch))
+    }
+
+    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket {
+        self.host.post(message, watch, done)
+    }
+
+    fn drive(&self, ticket: Ticket, until: Option<Instant>) {
+        self.host.drive(ticket, until);
+    }
+
+    fn cancel(&self, ticket: Ticket) -> bool {
+        self.host.cancel(ticket)
+    }
+
+    fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
+        Self::boxed(self.job.clone(), None, state.clone(), self.host.subgroup(state))
+    }
+
+    fn synchronize(&self, watch: &mut Watch) -> Result<(), Fault> {
+        self.guarded(watch, |_| self.communicator.drain(Duration::MAX))
+    }
+
+    fn flush(&self, limit: Duration) {
+        let started = Instant::now();
+        // The watchdog, or the next call, reports an error.
+        let _ = self.communicator.drain(limit);
+        self.host.flush(limit.saturating_sub(started.elapsed()));
+    }
+
+    fn close(&self) {
+        self.host.close();
+        self.communicator.await_end();
+    }
+}

@@ -1,0 +1,275 @@
+//! A group's NCCL communicator, and the watchdog that keeps its deadlines and ends it.
+//!
+//! The communicator is non-blocking, so no thread is ever stuck in NCCL while it waits for a peer.
+//! Only the watchdog aborts or destroys it, and others wait for that for a bounded time.
+
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use c10d_core::backend::Fault;
+use c10d_core::cause::{Cause, Subject};
+use c10d_core::state::GroupState;
+use c10d_core::watch::{self, NAP, Watch};
+use c10d_core::{Result, process};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::gpu::{Comm, Gpu, Step, UniqueId};
+use crate::resources::{Lane, Mark};
+
+/// How often the watchdog looks at work on the device.
+const TICK: Duration = Duration::from_millis(10);
+/// NCCL's error is often the echo of a peer's death or failure, so that news gets a moment to come.
+const NEWS_DELAY: Duration = Duration::from_millis(500);
+/// How long a flush may take before the communicator is aborted instead.
+const FLUSH_LIMIT: Duration = Duration::from_secs(3);
+/// How long anybody waits for the watchdog to end it.
+const END_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub(crate) struct Communicator {
+    pub(crate) gpu: Arc<dyn Gpu>,
+    pub(crate) group: Arc<GroupState>,
+    /// Held for as long as NCCL is busy with a call on the host.
+    handle: Mutex<Option<Comm>>,
+    ledger: Mutex<Ledger>,
+    changed: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct Ledger {
+    /// The calls that have returned and are still on the device, oldest first.
+    running: VecDeque<Running>,
+    has_watchdog: bool,
+}
+
+#[derive(Debug)]
+struct Running {
+    end: Mark,
+    watch: Watch,
+    peers: Peers,
+}
+
+/// The ranks that some work needs; `None` is all.
+pub(crate) type Peers = Option<Vec<usize>>;
+
+impl Communicator {
+    pub(crate) fn new(gpu: Arc<dyn Gpu>, group: Arc<GroupState>) -> Arc<Self> {
+        Arc::new(Self {
+            gpu,
+            group,
+            handle: Mutex::new(None),
+            ledger: Mutex::default(),
+            changed: Condvar::new(),
+        })
+    }
+
+    fn check(&self, watch: &mut Watch, peers: &Peers) -> Result<Duration, Fault> {
+        watch.check(&self.group, || peers.clone().unwrap_or_else(|| self.group.others().collect()))
+    }
+
+    fn poll(
+        &self,
+        watch: &mut Watch,
+        peers: &Peers,
+        mut is_over: impl FnMut() -> Result<bool>,
+    ) -> Result<(), Fault> {
+        let started = Instant::now();
+        while !is_over()? {
+            watch::pause(started, self.check(watch, peers)?);
+        }
+        // An abort ends the work too, but not with its results.
+        self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
+    }
+
+    fn lock(
+        &self,
+        watch: &mut Watch,
+        peers: &Peers,
+    ) -> Result<MutexGuard<'_, Option<Comm>>, Fault> {
+        loop {
+            match self.handle.try_lock_for(NAP) {
+                Some(handle) if self.group.failure().is_none() => return Ok(handle),
+                _ => self.check(watch, peers)?,
+            };
+        }
+    }
+
+    /// NCCL's asynchronous error. A thread that has the communicator sees it itself.
+    fn check_health(&self) -> Result<()> {
+        // SAFETY: the lock is held, and the handle is live while it is there.
+        self.handle
+            .try_lock()
+            .and_then(|handle| handle.map(|comm| unsafe { self.gpu.is_ready(comm) }))
+            .transpose()
+            .map(drop)
+    }
+
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        id: &UniqueId,
+        stack_size: usize,
+        watch: &mut Watch,
+    ) -> Result<(), Fault> {
+        let (watched, weak) = (self.clone(), Arc::downgrade(self));
+        let mut handle = self.lock(watch, &None)?;
+        self.ledger.lock().has_watchdog =
+            process::spawn("c10d-watchdog", stack_size, move || watched.watch_over())
+                .map(|_| true)?;
+        self.group.on_failure(move || {
+            if let Some(communicator) = weak.upgrade() {
+                drop(communicator.ledger.lock());
+                communicator.changed.notify_all();
+            }
+        });
+        let comm = *handle.insert(self.gpu.open(id, self.group.rank(), self.group.size())?);
+        // SAFETY: the lock is held.
+        self.poll(watch, &None, || unsafe { self.gpu.is_ready(comm) })
+    }
+
+    /// Puts steps on a stream, and marks their end.
+    ///
+    /// # Safety
+    ///
+    /// The steps' regions must stay allocated until the stream has passed them, or after an error
+    /// until [`fail`](Self::fail) has returned.
+    pub(crate) unsafe fn submit(
+        &self,
+        steps: &[Step],
+        lane: Lane<'_>,
+        peers: &Peers,
+        watch: &mut Watch,
+    ) -> Result<Mark, Fault> {
+        let handle = self.lock(watch, peers)?;
+        let comm = handle.ok_or(Fault::Poisoned)?;
+        // SAFETY: the lock is held, a lane is live, and the caller vouches for the regions.
+        unsafe {
+            self.gpu.submit(comm, steps, lane.raw())?;
+            self.poll(watch, peers, || self.gpu.is_ready(comm))?;
+        }
+        Ok(Mark::new(&self.gpu, lane)?)
+    }
+
+    pub(crate) fn wait_for(
+        &self,
+        mark: &Mark,
+        peers: &Peers,
+        watch: &mut Watch,
+    ) -> Result<(), Fault> {
+        // In this order, because a kernel that NCCL has given up on may end.
+        self.poll(watch, peers, || {
+            mark.is_reached().and_then(|is_reached| self.check_health().map(|()| is_reached))
+        })
+    }
+
+    /// Leaves a call that is on the device to the watchdog.
+    pub(crate) fn entrust(&self, end: Mark, peers: Peers, watch: &Watch) {
+        let mut ledger = self.ledger.lock();
+        ledger.running.push_back(Running { end, watch: watch.detached(), peers });
+        if ledger.running.len() == 1 {
+            self.changed.notify_all();
+        }
+    }
+
+    /// Forgets the calls that have ended, and tells whether that was all.
+    fn retire(&self) -> Result<bool> {
+        let running = &mut self.ledger.lock().running;
+        while running.front().map_or(Ok(false), |oldest| oldest.end.is_reached())? {
+            self.check_health()?;
+            running.pop_front();
+            // A call's deadline counts from when those before it have ended.
+            running.front_mut().into_iter().for_each(|next| next.watch = next.watch.detached());
+        }
+        self.check_health().map(|()| running.is_empty())
+    }
+
+    /// Waits for the calls that are on the device. Each has its own deadline.
+    pub(crate) fn drain(&self, limit: Duration) -> Result<(), Fault> {
+        let started = Instant::now();
+        while !self.retire()? && started.elapsed() < limit && self.group.failure().is_none() {
+            watch::pause(started, NAP);
+        }
+        self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
+    }
+
+    /// Fails the group on every rank. The peers must hear of the cause before NCCL's links break.
+    fn settle(&self, subject: Subject, fault: &Fault) {
+        if matches!(fault, Fault::Local(_)) && self.group.size() > 1 {
+            self.group.await_failure(NEWS_DELAY);
+        }
+        self.group.settle(subject, fault);
+    }
+
+    /// Fails the group, and waits until NCCL has let go of all buffers.
+    pub(crate) fn fail(&self, subject: Subject, fault: Fault) -> Fault {
+        self.settle(subject, &fault);
+        self.await_end();
+        fault
+    }
+
+    pub(crate) fn await_end(&self) {
+        self.changed.wait_while_for(
+            &mut self.ledger.lock(),
+            |ledger| ledger.has_watchdog,
+            END_LIMIT,
+        );
+    }
+
+    fn watch_over(&self) {
+        loop {
+            let mut ledger = self.ledger.lock();
+            self.changed.wait_while(&mut ledger, |ledger| {
+                ledger.running.is_empty() && self.group.failure().is_none()
+            });
+            drop(ledger);
+            if self.group.await_failure(TICK).is_some() {
+                break;
+            }
+            let retired = self.retire();
+            let mut ledger = self.ledger.lock();
+            let Some(Running { watch, peers, .. }) = ledger.running.front_mut() else { continue };
+            if let Err(fault) = retired.map_err(Fault::from).and_then(|_| self.check(watch, peers))
+            {
+                let subject = watch.subject;
+                drop(ledger);
+                self.settle(subject, &fault);
+            }
+        }
+        if let Err(error) = self.end() {
+            tracing::warn!(
+                "cannot end the NCCL communicator of group {}: {error}",
+                self.group.identity.name
+            );
+        }
+        let running = std::mem::take(&mut self.ledger.lock().running);
+        drop(running);
+        self.ledger.lock().has_watchdog = false;
+        self.changed.notify_all();
+    }
+
+    fn end(&self) -> Result<()> {
+        let cause = self.group.failure();
+        let is_clean = cause == Some(&Cause::Closed) && self.retire().unwrap_or(false);
+        let Some(comm) = self.handle.lock().take() else { return Ok(()) };
+        // SAFETY: no other thread can find the handle any more, and it is freed once.
+        unsafe {
+            let started = Instant::now();
+            let mut is_flushed =
+                if is_clean { self.gpu.finalize(comm).map(|()| false).ok() } else { None };
+            while is_flushed == Some(false) && started.elapsed() < FLUSH_LIMIT {
+                watch::pause(started, NAP);
+                is_flushed = self.gpu.is_ready(comm).ok();
+            }
+            if is_flushed == Some(true) {
+                return self.gpu.destroy(comm);
+            }
+            let Self { group, .. } = self;
+            let site = format!("group {}", group.identity.name);
+            let reason = cause.unwrap_or(&Cause::Closed).to_error(&site, &group.identity.members);
+            tracing::warn!("aborting the NCCL communicator: {reason}");
+            self.gpu.abort(comm)
+        }
+    }
+}

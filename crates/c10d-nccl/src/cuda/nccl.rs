@@ -1,0 +1,297 @@
+//! NCCL's functions, loaded at run time.
+//!
+//! cudarc's own bindings will not do: they never try `libnccl.so.2`, they panic on a missing symbol,
+//! and beside candle they would link NCCL into every build.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::path::Path;
+use std::{io, ptr};
+
+use c10d_core::{DType, Error, ReduceOp, Result};
+use libloading::Library;
+
+use crate::gpu::{Arithmetic, Comm, Step, Stream, UniqueId};
+
+/// As `ncclGetVersion` writes 2.23, which is also the least that PyTorch takes.
+const OLDEST: c_int = 22_300;
+const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
+const REMEDY: &str = "install NCCL 2.23 or later, as by `pip install nvidia-nccl-cu12`, and set C10D_NCCL_LIBRARY to its libnccl.so.2";
+
+const SUCCESS: Status = 0;
+const IN_PROGRESS: Status = 7;
+const BYTES: c_int = 1;
+
+type Status = c_int;
+/// A device pointer, a communicator or a stream.
+type Handle = usize;
+
+#[repr(C)]
+struct Id(UniqueId);
+
+/// `ncclConfig_t` as of 2.17. Later versions only add fields, and take defaults for those.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    tuning: [c_int; 3],
+    net_name: *const c_char,
+}
+
+macro_rules! functions {
+    ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
+        #[derive(Debug)]
+        #[allow(non_snake_case)]
+        struct Functions {
+            $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl Functions {
+            /// Fails with the name of a symbol that is missing.
+            unsafe fn find(library: &Library) -> Result<Self, &'static str> {
+                // SAFETY: the caller vouches that it is NCCL, whose header has these signatures.
+                Ok(Self { $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)* })
+            }
+        }
+    };
+}
+
+functions! {
+    ncclGetErrorString(Status) -> *const c_char;
+    ncclGetLastError(Handle) -> *const c_char;
+    ncclGetUniqueId(*mut Id) -> Status;
+    ncclCommInitRankConfig(*mut Handle, c_int, Id, c_int, *mut Config) -> Status;
+    ncclCommGetAsyncError(Handle, *mut Status) -> Status;
+    ncclCommFinalize(Handle) -> Status;
+    ncclCommDestroy(Handle) -> Status;
+    ncclCommAbort(Handle) -> Status;
+    ncclGroupStart() -> Status;
+    ncclGroupEnd() -> Status;
+    ncclBroadcast(Handle, Handle, usize, c_int, c_int, Handle, Handle) -> Status;
+    ncclAllReduce(Handle, Handle, usize, c_int, c_int, Handle, Handle) -> Status;
+    ncclReduce(Handle, Handle, usize, c_int, c_int, c_int, Handle, Handle) -> Status;
+    ncclAllGather(Handle, Handle, usize, c_int, Handle, Handle) -> Status;
+    ncclReduceScatter(Handle, Handle, usize, c_int, c_int, Handle, Handle) -> Status;
+    ncclSend(Handle, usize, c_int, c_int, Handle, Handle) -> Status;
+    ncclRecv(Handle, usize, c_int, c_int, Handle, Handle) -> Status;
+}
+
+#[derive(Debug)]
+pub(crate) struct Nccl {
+    pub(crate) description: String,
+    functions: Functions,
+}
+
+/// The count, the `ncclDataType_t` and the `ncclRedOp_t` for `len` bytes.
+fn encode(Arithmetic { dtype, op }: Arithmetic, len: usize) -> (usize, c_int, c_int) {
+    use {DType::*, ReduceOp::*};
+
+    let code =
+        |position: Option<usize>| position.expect("an `Arithmetic` is one of NCCL's") as c_int;
+    let types =
+        [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16].iter().position(|&known| known == dtype);
+    (
+        len / dtype.size(),
+        code(types),
+        code([Sum, Product, Max, Min, Avg].iter().position(|&known| known == op)),
+    )
+}
+
+/// The loader's own words, which `libloading` keeps in the error's source.
+pub(super) fn reason(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or(error.to_string(), ToString::to_string)
+}
+
+impl Nccl {
+    pub(crate) fn load(path: Option<&Path>) -> Result<Self, String> {
+        let names = path.map_or(NAMES.map(Path::new).into(), |path| vec![path]);
+        let mut first_error = None;
+        let found = names.iter().find_map(|name| {
+            // SAFETY: loading runs the library's initialisers, which is what the user asked for.
+            let library = unsafe { Library::new(name.as_os_str()) };
+            Some((
+                name.display(),
+                library.map_err(|error| _ = first_error.get_or_insert(reason(&error))).ok()?,
+            ))
+        });
+        let (name, library) = found.ok_or_else(|| {
+            format!("cannot load NCCL ({}); {REMEDY}", first_error.unwrap_or_default())
+        })?;
+        // It starts threads of its own, so it must never be unloaded.
+        let library: &Library = Box::leak(Box::new(library));
+
+        let mut code = 0;
+        // SAFETY: a library that has this symbol is NCCL, and the pointer is valid for the write.
+        let functions = unsafe {
+            let version =
+                library.get::<unsafe extern "C" fn(*mut c_int) -> Status>("ncclGetVersion");
+            version.map_err(|_| format!("{name} is not NCCL; {REMEDY}"))?(&mut code);
+            Functions::find(library)
+        };
+        // Before 2.9 the major version stood one digit lower.
+        let major = if code < 10_000 { 1000 } else { 10_000 };
+        let version = format!("NCCL {}.{}.{}", code / major, code % major / 100, code % 100);
+        match functions {
+            _ if code < OLDEST => Err(format!("{name} is {version}, which is too old; {REMEDY}")),
+            Err(symbol) => Err(format!("{name} is {version}, but lacks {symbol}; {REMEDY}")),
+            Ok(functions) => Ok(Self { description: format!("{version} ({name})"), functions }),
+        }
+    }
+
+    /// Whether the operation is over. `what` says what it was for.
+    fn check(&self, what: &str, status: Status) -> Result<bool> {
+        if let SUCCESS | IN_PROGRESS = status {
+            return Ok(status == SUCCESS);
+        }
+        let text = |start: *const c_char| {
+            // SAFETY: NCCL returns strings that live as long as it does.
+            if start.is_null() { c"" } else { unsafe { CStr::from_ptr(start) } }.to_string_lossy()
+        };
+        // SAFETY: the first takes any code, and the second no communicator.
+        let (kind, detail) = unsafe {
+            (
+                text((self.functions.ncclGetErrorString)(status)),
+                text((self.functions.ncclGetLastError)(0)),
+            )
+        };
+        let reason = format!("{kind}: {}; NCCL_DEBUG=WARN tells more", detail.trim());
+        Err(Error::io(format!("{} failed {what}", self.description), io::Error::other(reason)))
+    }
+
+    pub(super) fn unique_id(&self) -> Result<UniqueId> {
+        let mut id = Id([0; _]);
+        // SAFETY: the pointer is valid for the write.
+        self.check("to make an id", unsafe { (self.functions.ncclGetUniqueId)(&mut id) })
+            .map(|_| id.0)
+    }
+
+    pub(super) fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
+        let mut config = Config {
+            size: size_of::<Config>(),
+            magic: 0xcafe_beef,
+            version: 21_700,
+            blocking: 0,
+            tuning: [c_int::MIN; 3],
+            net_name: ptr::null(),
+        };
+        let mut comm = 0;
+        // SAFETY: NCCL copies the configuration and writes the handle before it returns.
+        let status = unsafe {
+            (self.functions.ncclCommInitRankConfig)(
+                &mut comm,
+                size as c_int,
+                Id(*id),
+                rank as c_int,
+                &mut config,
+            )
+        };
+        self.check("to form a communicator", status).map(|_| Comm(comm))
+    }
+
+    pub(super) unsafe fn is_ready(&self, Comm(comm): Comm) -> Result<bool> {
+        let mut state = SUCCESS;
+        // SAFETY: the caller vouches for the handle, and the pointer is valid for the write.
+        self.check("to tell its state", unsafe {
+            (self.functions.ncclCommGetAsyncError)(comm, &mut state)
+        })?;
+        self.check("in the background", state)
+    }
+
+    pub(super) unsafe fn submit(
+        &self,
+        Comm(comm): Comm,
+        steps: &[Step],
+        Stream(stream): Stream,
+    ) -> Result<()> {
+        let nccl = &self.functions;
+        // SAFETY: the caller vouches for the handles and the regions, and counts are their lengths.
+        let issue = |step: &Step| unsafe {
+            match *step {
+                Step::Broadcast { buffer, root } => (nccl.ncclBroadcast)(
+                    buffer.address,
+                    buffer.address,
+                    buffer.len,
+                    BYTES,
+                    root as c_int,
+                    comm,
+                    stream,
+                ),
+                Step::AllReduce { input, output, arithmetic } => {
+                    let (count, dtype, op) = encode(arithmetic, input.len);
+                    (nccl.ncclAllReduce)(
+                        input.address,
+                        output.address,
+                        count,
+                        dtype,
+                        op,
+                        comm,
+                        stream,
+                    )
+                }
+                Step::Reduce { input, output, arithmetic, root } => {
+                    let (count, dtype, op) = encode(arithmetic, input.len);
+                    (nccl.ncclReduce)(
+                        input.address,
+                        output.address,
+                        count,
+                        dtype,
+                        op,
+                        root as c_int,
+                        comm,
+                        stream,
+                    )
+                }
+                Step::AllGather { input, output } => (nccl.ncclAllGather)(
+                    input.address,
+                    output.address,
+                    input.len,
+                    BYTES,
+                    comm,
+                    stream,
+                ),
+                Step::ReduceScatter { input, output, arithmetic } => {
+                    let (count, dtype, op) = encode(arithmetic, output.len);
+                    (nccl.ncclReduceScatter)(
+                        input.address,
+                        output.address,
+                        count,
+                        dtype,
+                        op,
+                        comm,
+                        stream,
+                    )
+                }
+                Step::Send { buffer, peer } => {
+                    (nccl.ncclSend)(buffer.address, buffer.len, BYTES, peer as c_int, comm, stream)
+                }
+                Step::Recv { buffer, peer } => {
+                    (nccl.ncclRecv)(buffer.address, buffer.len, BYTES, peer as c_int, comm, stream)
+                }
+            }
+        };
+        // SAFETY: a group that is started is ended, on the same thread.
+        unsafe {
+            self.check("to start a call", (nccl.ncclGroupStart)())?;
+            let issued = steps
+                .iter()
+                .try_for_each(|step| self.check("to take a call", issue(step)).map(drop));
+            issued.and(self.check("to launch a call", (nccl.ncclGroupEnd)()).map(drop))
+        }
+    }
+
+    pub(super) unsafe fn finalize(&self, Comm(comm): Comm) -> Result<()> {
+        // SAFETY: the caller vouches for the handle.
+        self.check("to flush", unsafe { (self.functions.ncclCommFinalize)(comm) }).map(drop)
+    }
+
+    pub(super) unsafe fn destroy(&self, Comm(comm): Comm) -> Result<()> {
+        // SAFETY: as above.
+        self.check("to close", unsafe { (self.functions.ncclCommDestroy)(comm) }).map(drop)
+    }
+
+    pub(super) unsafe fn abort(&self, Comm(comm): Comm) -> Result<()> {
+        // SAFETY: as above.
+        self.check("to abort", unsafe { (self.functions.ncclCommAbort)(comm) }).map(drop)
+    }
+}

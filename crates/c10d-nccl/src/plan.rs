@@ -1,0 +1,139 @@
+//! A collective as NCCL's operations. No I/O.
+
+use c10d_core::call::{Collective, Counts};
+use c10d_core::reduce::Reducer;
+use c10d_core::{DType, ReduceOp};
+
+use crate::gpu::{Arithmetic, Region, Step};
+
+/// How NCCL does a reduction, if it can.
+pub(crate) fn arithmetic(reducer: Reducer) -> Option<Arithmetic> {
+    use {DType::*, ReduceOp::*};
+
+    let (dtype, op) = match (reducer.dtype(), reducer.op()) {
+        (Bool, Sum | Max | BitOr) => (U8, Max),
+        (Bool, Product | Min | BitAnd) => (U8, Min),
+        (C32, op @ (Sum | Avg)) => (F32, op),
+        (C64, op @ (Sum | Avg)) => (F64, op),
+        (
+            dtype @ (U8 | I8 | U32 | I32 | U64 | I64 | F16 | Bf16 | F32 | F64),
+            op @ (Sum | Avg | Product | Min | Max),
+        ) => (dtype, op),
+        _ => return None,
+    };
+    Some(Arithmetic { dtype, op })
+}
+
+/// The call's reduction, if it has one that NCCL lacks.
+pub(crate) fn lacking(collective: Collective<'_>) -> Option<Reducer> {
+    use Collective::*;
+
+    let (AllReduce { reducer } | Reduce { reducer, .. } | ReduceScatter { reducer, .. }) =
+        collective
+    else {
+        return None;
+    };
+    arithmetic(reducer).is_none().then_some(reducer)
+}
+
+/// Whether this rank reads its input, and whether it writes its output.
+pub(crate) fn uses(collective: Collective<'_>, rank: usize) -> (bool, bool) {
+    match collective {
+        Collective::Broadcast { root } => (rank == root, rank != root),
+        Collective::Reduce { root, .. } | Collective::Gather { root, .. } => (true, rank == root),
+        Collective::Scatter { root, .. } => (rank == root, true),
+        _ => (true, true),
+    }
+}
+
+/// This rank among its peers, and the size of an element.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+    pub(crate) unit: usize,
+}
+
+/// With no `input` the call is in place. A buffer that this rank does not use may be anything.
+pub(crate) fn steps(
+    collective: Collective<'_>,
+    Shape { rank, size, unit }: Shape,
+    input: Option<Region>,
+    output: Region,
+) -> Vec<Step> {
+    let blocks = |whole: Region, counts: Counts<'_>| {
+        counts.blocks(size, unit).into_iter().map(move |block| whole.part(block)).enumerate()
+    };
+    let own = |whole, counts| blocks(whole, counts).nth(rank).unwrap_or_default().1;
+    let native = |reducer| arithmetic(reducer).expect("the backend sends no other reduction here");
+    let (send, recv) = (
+        |(peer, buffer)| Step::Send { buffer, peer },
+        |(peer, buffer)| Step::Recv { buffer, peer },
+    );
+    let whole = input.unwrap_or(output);
+
+    let mut steps = Vec::new();
+    match collective {
+        Collective::Barrier => {}
+        Collective::Broadcast { root } => steps.push(Step::Broadcast { buffer: output, root }),
+        Collective::AllReduce { reducer } => {
+            steps.push(Step::AllReduce { input: whole, output, arithmetic: native(reducer) })
+        }
+        Collective::Reduce { reducer, root } => {
+            steps.push(Step::Reduce { input: whole, output, arithmetic: native(reducer), root })
+        }
+        Collective::AllGather { counts: counts @ Counts::Equal(_) } => {
+            steps.push(Step::AllGather {
+                input: input.unwrap_or_else(|| own(output, counts)),
+                output,
+            });
+        }
+        Collective::AllGather { counts } => steps.extend(
+            (0..size).map(|peer| send((peer, whole))).chain(blocks(output, counts).map(recv)),
+        ),
+        Collective::ReduceScatter { reducer, counts: counts @ Counts::Equal(_) } => {
+            let output = if input.is_some() { output } else { own(output, counts) };
+            steps.push(Step::ReduceScatter { input: whole, output, arithmetic: native(reducer) });
+        }
+        Collective::ReduceScatter { reducer, counts } => {
+            let to_owner = |(root, input)| Step::Reduce {
+                input,
+                output: if root == rank { output } else { input },
+                arithmetic: native(reducer),
+                root,
+            };
+            steps.extend(blocks(whole, counts).map(to_owner));
+        }
+        Collective::Gather { counts, root } => {
+            steps.push(send((root, whole)));
+            steps.extend(
+                (rank == root).then(|| blocks(output, counts).map(recv)).into_iter().flatten(),
+            );
+        }
+        Collective::Scatter { counts, root } => {
+            steps.extend(
+                (rank == root).then(|| blocks(whole, counts).map(send)).into_iter().flatten(),
+            );
+            steps.push(recv((root, output)));
+        }
+        Collective::AllToAll { send: sent, recv: received } => {
+            steps.extend(blocks(whole, sent).map(send).chain(blocks(output, received).map(recv)))
+        }
+    }
+    steps.retain(|step| !is_empty(step));
+    steps
+}
+
+/// Both sides of an empty step know that it is, and leave it out.
+pub(crate) fn is_empty(step: &Step) -> bool {
+    use Step::*;
+
+    let (Broadcast { buffer: input, .. }
+    | Send { buffer: input, .. }
+    | Recv { buffer: input, .. }
+    | AllReduce { input, .. }
+    | Reduce { input, .. }
+    | AllGather { input, .. }
+    | ReduceScatter { input, .. }) = step;
+    input.len == 0
+}

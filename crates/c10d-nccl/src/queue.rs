@@ -1,0 +1,59 @@
+//! Keeping the device's order of work across the step from a caller to the group's worker.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use c10d_core::Result;
+use c10d_core::backend::{Fault, Handoff};
+use c10d_core::watch::Watch;
+
+use crate::communicator::Communicator;
+use crate::resources::{Lane, Mark};
+
+thread_local! {
+    /// How many queued closures this thread is in.
+    static DEPTH: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(crate) fn is_in_closure() -> bool {
+    DEPTH.try_with(|depth| depth.get() > 0).unwrap_or(false)
+}
+
+/// A buffer on the per-thread stream means the worker's inside a closure. So that stream is made to
+/// follow the caller's, and whatever the closure does with the buffer follows it.
+pub(crate) struct Baton {
+    communicator: Arc<Communicator>,
+    submitted: Result<Mark>,
+    has_begun: bool,
+}
+
+impl Baton {
+    pub(crate) fn new(communicator: Arc<Communicator>) -> Self {
+        Self {
+            submitted: Mark::new(&communicator.gpu, Lane::PER_THREAD),
+            communicator,
+            has_begun: false,
+        }
+    }
+}
+
+impl Handoff for Baton {
+    fn begin(&mut self) -> Result<(), Fault> {
+        self.has_begun = DEPTH.try_with(|depth| depth.set(depth.get() + 1)).is_ok();
+        Ok(self.submitted.as_ref().map_err(Clone::clone)?.hold_back(Lane::PER_THREAD)?)
+    }
+
+    fn end(&mut self, watch: &mut Watch) -> Result<(), Fault> {
+        let Self { communicator, .. } = self;
+        let end = Mark::new(&communicator.gpu, Lane::PER_THREAD)?;
+        communicator.wait_for(&end, &Some(vec![communicator.group.rank()]), watch)
+    }
+}
+
+impl Drop for Baton {
+    fn drop(&mut self) {
+        if self.has_begun {
+            let _ = DEPTH.try_with(|depth| depth.set(depth.get() - 1));
+        }
+    }
+}

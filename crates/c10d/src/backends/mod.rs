@@ -1,0 +1,117 @@
+//! The backends: which exist, and how each is started.
+
+#[cfg(any(feature = "gloo", feature = "nccl"))]
+mod gloo;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
+#[cfg(feature = "nccl")]
+mod nccl;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use c10d_control::node::Node;
+use c10d_core::backend::Backend;
+use c10d_core::process::Private;
+use c10d_core::state::GroupState;
+use c10d_core::topology::Place;
+use c10d_core::{Error, ProcessGroup, Result, Topology};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::settings::Settings;
+
+const NAMES: [&str; 3] = ["gloo", "nccl", "mpi"];
+
+/// One entry of [`backends`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BackendInfo {
+    /// The name that [`Builder::backend`](crate::Builder::backend) takes, and that of its cargo feature.
+    pub name: &'static str,
+    /// Whether that feature is on.
+    pub compiled: bool,
+    /// The library that it runs on and its version, if it needs one and has found it.
+    pub library: Option<String>,
+    /// Why it cannot be used here, with the remedy; `None` if it can.
+    pub problem: Option<String>,
+}
+
+fn switched_off(name: &str) -> String {
+    format!("the {name} backend is not compiled in; enable the cargo feature `{name}` of c10d")
+}
+
+/// Every backend of this release, and whether it is compiled in and usable here.
+///
+/// With the `nccl` feature this starts CUDA's driver, which a child forked afterwards cannot use.
+pub fn backends() -> Vec<BackendInfo> {
+    let describe = |name| {
+        let (compiled, (library, problem)) = match name {
+            #[cfg(feature = "gloo")]
+            "gloo" => (true, (None, None)),
+            #[cfg(feature = "nccl")]
+            "nccl" => (true, nccl::probe()),
+            #[cfg(feature = "mpi")]
+            "mpi" => (true, (Some(c10d_mpi::setup::library()), None)),
+            _ => (false, (None, Some(switched_off(name)))),
+        };
+        BackendInfo { name, compiled, library, problem }
+    };
+    NAMES.map(describe).into()
+}
+
+pub(crate) fn init(settings: Settings) -> Result<ProcessGroup> {
+    c10d_core::process::check_can_init()?;
+    match &*settings.backend {
+        #[cfg(feature = "gloo")]
+        "gloo" => crate::bootstrap::init(&settings, Box::new(gloo::setup(&settings)?)),
+        #[cfg(feature = "nccl")]
+        "nccl" => crate::bootstrap::init(&settings, Box::new(nccl::Setup::new(&settings)?)),
+        #[cfg(feature = "mpi")]
+        "mpi" => mpi::init(settings, None),
+        name if NAMES.contains(&name) => Err(Error::unavailable(switched_off(name))),
+        name => Err(Error::config(format!(
+            "C10D_BACKEND is {name:?}, but must be one of: {}",
+            NAMES.join(", ")
+        ))),
+    }
+}
+
+/// A backend before the ranks have met.
+pub(crate) trait Driver {
+    /// What it must tell the other ranks.
+    fn card(&self) -> Vec<u8>;
+
+    /// Notes in each rank's place the devices that it drives.
+    fn assign_devices(&self, _cards: &[Vec<u8>], _places: &mut [Place]) -> Result<()> {
+        Ok(())
+    }
+
+    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>>;
+}
+
+/// What a backend is given once they have.
+pub(crate) struct Met<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) node: &'a Arc<Node>,
+    pub(crate) listener: Option<Private<TcpListener>>,
+    pub(crate) world: Arc<GroupState>,
+    pub(crate) places: &'a [Place],
+    pub(crate) topology: &'a Topology,
+    pub(crate) cards: Vec<Vec<u8>>,
+    pub(crate) time_left: Duration,
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("what ranks publish has no unsized sequences")
+}
+
+/// Reads what each rank has published.
+pub(crate) fn decode<T: DeserializeOwned>(all: &[Vec<u8>]) -> Result<Vec<T>> {
+    let decode = |(rank, bytes): (usize, &Vec<u8>)| {
+        postcard::from_bytes(bytes)
+            .map_err(|_| Error::config(format!("init: the record of rank {rank} is damaged")))
+    };
+    all.iter().enumerate().map(decode).collect()
+}

@@ -1,0 +1,84 @@
+//! Starting the MPI backend. MPI gives the rank and the size, and takes the store's place.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use c10d_core::backend::Backend;
+use c10d_core::topology::Place;
+use c10d_core::{Error, MAX_WORLD_SIZE, ProcessGroup, Result, Topology};
+use c10d_mpi::rsmpi::topology::Communicator;
+use c10d_mpi::setup::Assembly;
+use c10d_store::rendezvous::Roster;
+use c10d_store::{MemoryStore, net};
+
+use super::{Driver, Met, decode, encode};
+use crate::bootstrap::{self, Arrival, Record};
+use crate::host;
+use crate::settings::Settings;
+
+pub(crate) fn init(
+    mut settings: Settings,
+    theirs: Option<&dyn Communicator>,
+) -> Result<ProcessGroup> {
+    let started = Instant::now();
+    let interface = settings.socket_ifname.as_deref().map(net::interface_address).transpose()?;
+    let assembly = Assembly::meet(theirs, settings.timeout)?;
+    let (rank, size, launch) = (assembly.rank(), assembly.size(), &mut settings.launch);
+    // Under a launcher that it does not know, MPI quietly makes every process a world of its own.
+    if theirs.is_none() && launch.world_size > 1 && launch.world_size != size {
+        return Err(Error::config(format!(
+            "init: the launcher started {} ranks, but MPI's world has {size}; start the job with the mpirun of {}",
+            launch.world_size,
+            c10d_mpi::setup::library()
+        )));
+    }
+    if size > MAX_WORLD_SIZE {
+        return Err(Error::config(format!(
+            "init: MPI has {size} ranks, and the most are {MAX_WORLD_SIZE}"
+        )));
+    }
+    (launch.rank, launch.world_size) = (rank, size);
+
+    let own = (host::place(settings.host_id.clone()), bootstrap::nonce()?);
+    let (places, nonces): (Vec<Place>, Vec<u128>) =
+        decode::<(Place, u128)>(&assembly.all_gather(&encode(&own))?)?.into_iter().unzip();
+    let address = match Topology::new(&places).host_count() {
+        1 if settings.host_id.is_none() => Ipv4Addr::LOCALHOST.into(),
+        _ => interface.unwrap_or_else(net::outward_address),
+    };
+    let driver = Box::new(Setup { assembly });
+    let (record, listener) = Record::new(&settings, &*driver, address)?;
+    let records = decode(&driver.assembly.all_gather(&encode(&record))?)?;
+
+    let arrival = Arrival {
+        store: Arc::new(MemoryStore::new()),
+        listener,
+        roster: Roster { generation: nonces[0], records },
+    };
+    bootstrap::start(&settings, driver, arrival, || {
+        settings.timeout.saturating_sub(started.elapsed())
+    })
+}
+
+struct Setup {
+    assembly: Assembly,
+}
+
+impl Driver for Setup {
+    fn card(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>> {
+        met.listener
+            .map_or(Ok(()), |listener| met.node.open(listener, |_, _| {}, met.time_left))?;
+        let Settings { reproducible, stack_size, .. } = *met.settings;
+        Ok(self.assembly.backend(
+            met.world,
+            met.node.credentials.job as u64,
+            reproducible,
+            stack_size,
+        ))
+    }
+}

@@ -1,0 +1,78 @@
+//! Starting the NCCL backend, and the CPU backend that it keeps beside it.
+
+use std::sync::Arc;
+
+use c10d_core::backend::Backend;
+use c10d_core::topology::Place;
+use c10d_core::{Error, Result, Topology};
+use c10d_nccl::gpu::Gpu;
+use c10d_nccl::setup::{self, Card};
+use c10d_store::launch;
+
+use super::{Driver, Met, decode, encode, gloo};
+use crate::settings::{self, Settings};
+
+/// The library, if it loads, and the problem, if there is one.
+pub(super) fn probe() -> (Option<String>, Option<String>) {
+    let (library, gpu) = setup::load(settings::path(settings::NCCL_LIBRARY).as_deref());
+    (library, gpu.err().map(|error| error.to_string()))
+}
+
+pub(super) struct Setup {
+    gpu: Arc<dyn Gpu>,
+    card: Card,
+    host: Box<dyn Driver>,
+}
+
+/// This backend's card, and the CPU backend's.
+type Cards = (Card, Vec<u8>);
+
+impl Setup {
+    pub(super) fn new(settings: &Settings) -> Result<Self> {
+        if settings.reproducible {
+            return Err(Error::unsupported(
+                "init: NCCL chooses its own order of reduction; unset C10D_REPRODUCIBLE, or use gloo",
+            ));
+        }
+        let gpu = settings
+            .gpu
+            .clone()
+            .map_or_else(|| setup::load(settings.nccl_library.as_deref()).1, Ok)?;
+        let card = Card::new(
+            &*gpu,
+            settings.launch.rank,
+            settings.device,
+            launch::number("LOCAL_RANK", "a rank, counted from 0")?,
+        )?;
+        Ok(Self { gpu, card, host: Box::new(gloo::setup(settings)?) })
+    }
+}
+
+impl Driver for Setup {
+    fn card(&self) -> Vec<u8> {
+        encode(&(&self.card, self.host.card()))
+    }
+
+    fn assign_devices(&self, cards: &[Vec<u8>], places: &mut [Place]) -> Result<()> {
+        let hosts = Topology::new(places);
+        for (rank, (card, _)) in decode::<Cards>(cards)?.into_iter().enumerate() {
+            places[rank].devices = vec![card.device(rank, hosts.ranks()[rank].local_rank)?];
+        }
+        Ok(())
+    }
+
+    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>> {
+        let (own, cards): (Vec<_>, _) = decode::<Cards>(&met.cards)?.into_iter().unzip();
+        let (world, stack_size) = (met.world.clone(), met.settings.stack_size);
+        let ordinal = met.places[world.rank()].devices[0].ordinal;
+        self.gpu.select(ordinal)?;
+        setup::backend(
+            self.gpu,
+            ordinal,
+            &own[0],
+            world,
+            self.host.start(Met { cards, ..met })?,
+            stack_size,
+        )
+    }
+}

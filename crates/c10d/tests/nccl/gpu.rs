@@ -1,0 +1,99 @@
+//! On a real GPU. `cargo xtask gpu-bundle` packs these for a machine that has one.
+
+use std::time::Duration;
+
+use c10d::nccl::cudarc::driver::CudaContext;
+use c10d::nccl::{device, device_ref};
+use c10d::{ProcessGroup, ReduceOp};
+use c10d_testkit::{Rank, conformance};
+
+use crate::support::*;
+
+/// With too few GPUs the ranks share one, if NCCL allows it.
+fn on_gpus(size: usize, body: impl FnOnce(ProcessGroup, Rank)) {
+    let job = plain_job(size)
+        .env("C10D_NCCL_LIBRARY", std::env::var("C10D_NCCL_LIBRARY").unwrap_or_default());
+    job.env("NCCL_MULTI_RANK_GPU_ENABLE", 1).env("NCCL_SOCKET_IFNAME", "lo").run(|rank| {
+        let pg = c10d::builder().backend("nccl").timeout(Duration::from_secs(60)).init().unwrap();
+        rank.meet("init", 0..size);
+        body(pg, rank);
+    });
+}
+
+fn context(pg: &ProcessGroup) -> std::sync::Arc<CudaContext> {
+    CudaContext::new(pg.topology().ranks()[pg.rank()].devices[0].ordinal).unwrap()
+}
+
+fn device_buffers(pg: &ProcessGroup) {
+    let (context, rank, size) = (context(pg), pg.rank(), pg.world_size());
+    let (own, total) = (rank as f32 + 1.0, (size * (size + 1) / 2) as f32);
+    for stream in
+        [context.default_stream(), context.per_thread_stream(), context.new_stream().unwrap()]
+    {
+        let (input, mut output) =
+            (stream.clone_htod(&vec![own; 1 << 22]).unwrap(), stream.alloc_zeros(1 << 22).unwrap());
+        pg.all_reduce_into(&device_ref(&input), &mut device(&mut output), ReduceOp::Sum).unwrap();
+        drop(input);
+        let work = pg.enqueue(move |pg| {
+            pg.all_reduce(&mut device(&mut output), ReduceOp::Sum)?;
+            Ok(output)
+        });
+        let (output, mut shifted) = (work.wait().unwrap(), stream.alloc_zeros::<f32>(100).unwrap());
+        pg.send_recv(
+            &device_ref(&output.slice(..100)),
+            (rank + 1) % size,
+            &mut device(&mut shifted),
+            (rank + size - 1) % size,
+            0,
+        )
+        .unwrap();
+        assert_eq!(stream.clone_dtoh(&shifted).unwrap(), [total * size as f32; 100]);
+    }
+    pg.synchronize().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_rank() {
+    on_gpus(1, |pg, _| {
+        conformance::all(&pg, &[1 << 20]);
+        device_buffers(&pg);
+        pg.close().unwrap();
+    });
+}
+
+/// The whole suite uses several groups at once, which NCCL does not allow between ranks.
+#[test]
+#[ignore = "needs a GPU"]
+fn two_ranks() {
+    on_gpus(2, |pg, _| {
+        conformance::shapes(&pg);
+        conformance::types(&pg);
+        conformance::sizes(&pg, &[1 << 20]);
+        device_buffers(&pg);
+        device_buffers(&pg.new_group(&[1, 0]).unwrap());
+        pg.close().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn two_ranks_and_a_deadline() {
+    on_gpus(2, |pg, rank| {
+        let stream = context(&pg).default_stream();
+        let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
+        pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum).and_then(|()| pg.barrier()).unwrap();
+        if rank.rank == 0 {
+            let queued = pg
+                .with_timeout(Duration::from_secs(1))
+                .all_reduce(&mut device(&mut slice), ReduceOp::Sum);
+            assert_late(
+                &failure(|| queued.and_then(|()| pg.synchronize())),
+                &[1],
+                "rank 1 last entered call 2",
+            );
+            stream.synchronize().unwrap();
+        }
+        rank.meet("failed", 0..2);
+    });
+}

@@ -1,0 +1,183 @@
+//! Device buffers: their order on streams, their lifetime, and what NCCL cannot do with them.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use c10d::{Error, ProcessGroup, ReduceOp, Transfer};
+use c10d_nccl::gpu::Stream;
+
+use crate::double::Tensor;
+use crate::on_doubles;
+
+/// A stream of the caller's own, or the per-thread one as in candle.
+pub(crate) fn stream(pg: &ProcessGroup, number: usize) -> Stream {
+    if number == 0 { Stream::PER_THREAD } else { Stream(1 + 2 * (number * 8 + pg.rank())) }
+}
+
+#[test]
+fn a_call_returns_at_once_and_keeps_its_place_on_each_buffers_stream() {
+    for (reading, writing) in [(0, 0), (1, 1), (1, 2), (0, 1), (1, 0)] {
+        let queued = Barrier::new(2);
+        on_doubles(2, |pg, gpu| {
+            let (reading, writing, own) =
+                (stream(&pg, reading), stream(&pg, writing), pg.rank() as u32 + 1);
+            let finish = [reading, writing].map(|stream| gpu.occupy(stream));
+            let (input, output) =
+                (Tensor::new(gpu, reading, &[own, 10]), Tensor::new(gpu, writing, &[0, 0]));
+            pg.all_reduce_into(&input.lend(), &mut output.lend(), ReduceOp::Sum).unwrap();
+            // Neither may take effect before the call has.
+            input.write(&[99, 99]);
+            drop(input);
+            assert_ne!(output.peek(), [3, 20]);
+
+            queued.wait();
+            // Each rank frees another of its streams first, and rank 1 is slow.
+            let mut finish = Vec::from(finish);
+            finish.rotate_left(pg.rank());
+            for finish in finish {
+                crate::sleep_ms(20 * pg.rank() as u64);
+                finish();
+            }
+            assert_eq!(output.read(), [3, 20]);
+            pg.close().unwrap();
+        });
+    }
+}
+
+#[test]
+fn synchronize_and_barrier_wait_for_the_device() {
+    for wait in [ProcessGroup::synchronize, ProcessGroup::barrier] {
+        on_doubles(2, |pg, gpu| {
+            let finish = gpu.occupy(stream(&pg, 1));
+            let tensor = Tensor::new(gpu, stream(&pg, 1), &[2]);
+            pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum).unwrap();
+            std::thread::scope(|threads| {
+                threads.spawn(|| {
+                    crate::sleep_ms(100);
+                    finish();
+                });
+                wait(&pg).unwrap();
+                assert_eq!(tensor.peek(), [4]);
+            });
+        });
+    }
+}
+
+#[test]
+fn queued_work_follows_the_callers_stream_and_ends_when_the_device_has() {
+    on_doubles(2, |pg, gpu| {
+        let finish = gpu.occupy(Stream::PER_THREAD);
+        let tensor = Tensor::new(gpu, Stream::PER_THREAD, &[5]);
+        pg.scope(|scope| {
+            let work = scope.enqueue(|pg| {
+                pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum)?;
+                // A kernel of the closure's own, on the worker's stream.
+                tensor.write(&[tensor.peek()[0] + 1]);
+                Ok(())
+            });
+            // The caller's later work is not the closure's concern.
+            let later = gpu.occupy(Stream::PER_THREAD);
+            assert!(!work.wait_timeout(Duration::from_millis(100)));
+            finish();
+            work.wait()?;
+            assert_eq!(tensor.peek(), [11]);
+            later();
+            Ok(())
+        })
+        .unwrap();
+    });
+}
+
+#[test]
+fn a_closures_own_kernels_count_as_its_work() {
+    on_doubles(1, |pg, gpu| {
+        let (sender, kernels) = std::sync::mpsc::channel();
+        pg.scope(|scope| {
+            let work = scope.enqueue(move |_| {
+                sender.send(gpu.occupy(Stream::PER_THREAD)).unwrap();
+                Ok(())
+            });
+            let finish = kernels.recv().unwrap();
+            assert!(!work.wait_timeout(Duration::from_millis(100)));
+            finish();
+            work.wait()
+        })
+        .unwrap();
+    });
+}
+
+#[test]
+fn host_and_device_buffers_meet_in_one_collective() {
+    on_doubles(3, |pg, gpu| {
+        let (own, mut host) = (Tensor::new(gpu, stream(&pg, 1), &[pg.rank() as u32]), [9u32; 3]);
+        match pg.rank() {
+            0 => pg.all_gather(&[0u32], &mut host),
+            _ => pg.all_gather(&own.lend(), &mut host),
+        }
+        .unwrap();
+        assert_eq!(host, [0, 1, 2]);
+
+        // A root-only buffer that is left empty elsewhere makes no rank wait for its device.
+        let (all, finish) = (Tensor::new(gpu, stream(&pg, 1), &[0; 3]), gpu.occupy(stream(&pg, 1)));
+        match pg.rank() {
+            1 => pg.gather(&own.lend(), &mut all.lend(), 1),
+            _ => pg.gather(&own.lend(), &mut [0u32; 0], 1),
+        }
+        .unwrap();
+        finish();
+        assert_eq!(all.read(), if pg.rank() == 1 { [0, 1, 2] } else { [0; 3] });
+    });
+}
+
+#[test]
+fn a_batch_between_devices_cannot_deadlock() {
+    on_doubles(3, |pg, gpu| {
+        let (rank, tensor) =
+            (pg.rank(), |number, value| Tensor::new(gpu, stream(&pg, number), &[value; 4]));
+        let (previous, next) = ((rank + 2) % 3, (rank + 1) % 3);
+        let (own, left, right) = (tensor(0, rank as u32), tensor(1, 9), tensor(2, 9));
+        let (sent, mut from_left, mut from_right) = (own.lend(), left.lend(), right.lend());
+        let transfers = [
+            Transfer::recv(&mut from_left, previous, 0),
+            Transfer::send(&sent, next, 0),
+            Transfer::send(&sent, previous, 0),
+            Transfer::recv(&mut from_right, next, 0),
+        ];
+        let sources: Vec<_> = pg
+            .batch(transfers)
+            .unwrap()
+            .iter()
+            .map(|status| status.map(|status| (status.source, status.len)))
+            .collect();
+        assert_eq!(sources, [Some((previous, 4)), None, None, Some((next, 4))]);
+        assert_eq!([left.read(), right.read()], [[previous as u32; 4], [next as u32; 4]]);
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn what_nccl_cannot_do_is_refused_and_the_group_goes_on() {
+    on_doubles(1, |pg, gpu| {
+        let tensor = Tensor::new(gpu, stream(&pg, 1), &[3]);
+        let refusals = [
+            ("no BitXor of u32", pg.all_reduce(&mut tensor.lend(), ReduceOp::BitXor)),
+            ("no tags", pg.send(&tensor.lend(), 0, 5)),
+            ("any rank", pg.recv_any(&mut tensor.lend(), 0).map(drop)),
+            ("shorter", pg.recv_up_to(&mut tensor.lend(), 0, 0).map(drop)),
+            ("two calls", pg.send_recv(&[0u32], 0, &mut tensor.lend(), 0, 0).map(drop)),
+            ("`batch`", pg.isend(tensor.lend(), 0, 0).wait().map(drop).map_err(Error::from)),
+        ];
+        for (says, refusal) in refusals {
+            assert!(
+                matches!(&refusal, Err(error @ Error::Unsupported { .. }) if error.to_string().contains(says)),
+                "{refusal:?}"
+            );
+        }
+        // SAFETY: it is refused before it is used.
+        let mut elsewhere = unsafe { c10d::nccl::RawDevice::<u32>::new(64, 1, 3, 0) };
+        assert!(matches!(pg.broadcast(&mut elsewhere, 0), Err(Error::InvalidArgument { .. })));
+
+        pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum).unwrap();
+        assert_eq!((pg.last_completed_call(), tensor.read()), (1, vec![3]));
+    });
+}
