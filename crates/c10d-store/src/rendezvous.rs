@@ -36,6 +36,7 @@ struct Entry {
     nonce: u128,
     rank: usize,
     world_size: usize,
+    /// Empty if the entries with this nonce are withdrawn.
     record: Vec<u8>,
 }
 
@@ -106,19 +107,21 @@ pub struct Seat {
     pub nonce: u128,
 }
 
-/// Publishes `record`, and waits for those of all other ranks.
+/// Publishes `record`, and waits for those of all other ranks, unless `is_still_on` fails.
 pub fn meet<R>(
     store: &dyn Store,
     Seat { words, rank, world_size, nonce }: Seat,
     record: &R,
     timeout: Duration,
+    is_still_on: impl Fn() -> Result<()>,
 ) -> Result<Roster<R>>
 where
     R: Serialize + DeserializeOwned,
 {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: encode(record)? };
     let meeting = Meeting { store, words, own, started: Instant::now(), timeout };
-    let (generation, entries) = if rank == 0 { meeting.lead()? } else { meeting.follow()? };
+    let (generation, entries) =
+        if rank == 0 { meeting.lead(is_still_on)? } else { meeting.follow(is_still_on)? };
     let decode = |entry: Entry| {
         postcard::from_bytes(&entry.record).map_err(|_| {
             Error::config(format!(
@@ -128,6 +131,17 @@ where
         })
     };
     Ok(Roster { generation, records: entries.into_iter().map(decode).collect::<Result<_>>()? })
+}
+
+/// Gives up a seat in the meeting that is under way, so that another process can take it.
+pub fn withdraw(store: &dyn Store, Seat { words, rank, world_size, nonce }: Seat) -> Result<()> {
+    let own = Entry { version: VERSION, nonce, rank, world_size, record: Vec::new() };
+    let meeting = Meeting { store, words, own, started: Instant::now(), timeout: Duration::ZERO };
+    meeting.announced()?.map_or(Ok(()), |generation| meeting.join(generation))
+}
+
+fn withdrawn(list: &[Entry]) -> BTreeSet<u128> {
+    list.iter().filter(|entry| entry.record.is_empty()).map(|entry| entry.nonce).collect()
 }
 
 /// For rank 0 when `init` fails: waits briefly until the others of the `ranks` that came have read
@@ -181,12 +195,13 @@ impl Meeting<'_> {
         Ok(())
     }
 
-    fn lead(&self) -> Result<(u128, Vec<Entry>)> {
+    fn lead(&self, is_still_on: impl Fn() -> Result<()>) -> Result<(u128, Vec<Entry>)> {
         let generation = self.own.nonce;
         self.join(generation)?;
         self.store.set(ANNOUNCEMENT, &generation.to_le_bytes())?;
         let mut reminder = Reminder::start();
         let (verdict, outcome) = loop {
+            is_still_on()?;
             let seems_full = self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
             let announced = self.announced()?;
             if announced != Some(generation) {
@@ -213,7 +228,7 @@ impl Meeting<'_> {
         outcome.map(|entries| (generation, entries))
     }
 
-    fn follow(&self) -> Result<(u128, Vec<Entry>)> {
+    fn follow(&self, is_still_on: impl Fn() -> Result<()>) -> Result<(u128, Vec<Entry>)> {
         let (mut joined, mut reminder) = (None, Reminder::start());
         loop {
             reminder.tick(|| {
@@ -222,6 +237,7 @@ impl Meeting<'_> {
                     list.map(|list| self.absent(&list)).filter(|absent| !absent.is_empty());
                 self.names(&absent.unwrap_or(vec![0]))
             });
+            is_still_on()?;
             let expired = self.left().is_zero();
             if let Some(generation) =
                 self.announced()?.filter(|&generation| Some(generation) != joined)
@@ -276,7 +292,8 @@ impl Meeting<'_> {
             .map_or((VERSION, self.own.world_size), |leader| (leader.version, leader.world_size));
         let Words { occasion, member, size, size_setting, .. } = self.words;
         let (absent, mut by_rank) = (self.absent(&list), BTreeMap::new());
-        for entry in list {
+        let withdrawn = withdrawn(&list);
+        for entry in list.into_iter().filter(|entry| !withdrawn.contains(&entry.nonce)) {
             let rank = entry.rank;
             if by_rank.get(&rank).is_some_and(|known: &Entry| known.nonce == entry.nonce) {
                 continue;
@@ -305,7 +322,12 @@ impl Meeting<'_> {
     }
 
     fn absent(&self, list: &[Entry]) -> Vec<usize> {
-        let present: BTreeSet<usize> = list.iter().map(|entry| entry.rank).collect();
+        let withdrawn = withdrawn(list);
+        let present: BTreeSet<usize> = list
+            .iter()
+            .filter(|entry| !withdrawn.contains(&entry.nonce))
+            .map(|entry| entry.rank)
+            .collect();
         (0..self.own.world_size).filter(|rank| !present.contains(rank)).collect()
     }
 

@@ -179,6 +179,7 @@ fn arrive(
             Seat { words: RANKS, rank, world_size, nonce },
             &record,
             time_left(),
+            || Ok(()),
         ) {
             // That may have been rank 0's store from an earlier `init`, on its way out.
             Err(Error::Unavailable { .. }) if may_retry() => store = connect()?,

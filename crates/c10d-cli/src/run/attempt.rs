@@ -11,6 +11,7 @@ use super::args::OnFailure;
 use super::cluster::{Failure, Line, News, Roll, Verdict};
 use super::family::{self, End};
 use super::keeper::{Event, Events};
+use super::output;
 use super::worker::{Site, Worker};
 
 /// How long ranks get to report a failure themselves, and their children to end, before `SIGTERM`.
@@ -89,6 +90,10 @@ pub(super) fn run(site: &Site<'_>, roll: &Roll, events: &Events) -> anyhow::Resu
         && attempt.is_patient()
     {
         attempt.handle(events.next(Some(Instant::now())));
+    }
+    if attempt.left.is_some() {
+        output::hurry();
+        let _ = drained.recv_timeout(REPORTING_TIME);
     }
     let verdict = attempt.conclusion().unwrap_or(verdict);
     attempt.line.close();
@@ -178,7 +183,11 @@ impl Attempt<'_> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Wake => {}
-            Event::Pass(signal) => self.running.keys().for_each(|&group| _ = killpg(group, signal)),
+            Event::Pass(signal) => {
+                // A group in a session of its own ignores `SIGTSTP`.
+                let signal = if signal == Signal::SIGTSTP { Signal::SIGSTOP } else { signal };
+                self.running.keys().for_each(|&group| _ = killpg(group, signal));
+            }
             Event::Stop(signal) => {
                 let is_insistent =
                     self.left.as_ref().is_some_and(|(when, _)| when.elapsed() > ECHO);

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, BufReader, PipeReader, PipeWriter, Read, Write};
+use std::panic::{self, AssertUnwindSafe};
 use std::process::ExitCode;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
@@ -23,8 +24,8 @@ use super::family;
 
 /// These end the job.
 const STOPPING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
-/// These mean whatever the ranks make of them.
-const PASSING: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
+/// These do not.
+const PASSING: [Signal; 4] = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP, Signal::SIGCONT];
 
 pub(super) enum Event {
     /// A signal that ends the job. `SIGKILL` says that the user's process is gone.
@@ -51,7 +52,10 @@ pub(super) fn run(
     awaited.thread_block()?;
     // SAFETY: no handler is installed, only the default and the ignoring disposition.
     unsafe {
-        signal::signal(Signal::SIGCHLD, SigHandler::SigDfl)?;
+        // A script's background jobs start with the last two ignored, and the ranks would inherit that.
+        for signal in [Signal::SIGCHLD, Signal::SIGINT, Signal::SIGQUIT] {
+            signal::signal(signal, SigHandler::SigDfl)?;
+        }
         // As under `nohup`.
         if matches!(signal::signal(Signal::SIGHUP, SigHandler::SigDfl)?, SigHandler::SigIgn) {
             signal::signal(Signal::SIGHUP, SigHandler::SigIgn)?;
@@ -72,9 +76,9 @@ pub(super) fn run(
             // A signal to the terminal's process group must arrive once, and through the pipe.
             setsid()?;
             prctl::set_child_subreaper(true)?;
-            let outcome = work(&Events::start(reader)?);
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(&Events::start(reader)?)));
             family::kill_all(&[]);
-            outcome
+            outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
         }
     }
 }
@@ -88,10 +92,7 @@ fn relay(
     loop {
         match awaited.wait()? {
             Signal::SIGCHLD => match waitpid(keeper, Some(WaitPidFlag::WNOHANG))? {
-                WaitStatus::Exited(_, code) => {
-                    family::kill_all(inherited);
-                    return Ok(ExitCode::from(code as u8));
-                }
+                WaitStatus::Exited(_, code) => return Ok(ExitCode::from(code as u8)),
                 WaitStatus::Signaled(_, signal, _) => {
                     family::kill_all(inherited);
                     bail!(
@@ -100,8 +101,13 @@ fn relay(
                 }
                 _ => {}
             },
-            // It fails only if the keeper has just ended.
-            signal => drop(pipe.write_all(&[signal as u8])),
+            signal => {
+                // It fails only if the keeper has just ended.
+                let _ = pipe.write_all(&[signal as u8]);
+                if signal == Signal::SIGTSTP {
+                    signal::raise(Signal::SIGSTOP)?;
+                }
+            }
         }
     }
 }

@@ -20,7 +20,7 @@ use anyhow::Context;
 
 pub(crate) use self::args::{Args, instead_of, parse_ranks};
 pub(crate) use self::binding::allowed_cpus;
-use self::cluster::{Cluster, Failure, Verdict};
+use self::cluster::{Cluster, Failure, Roll, Verdict};
 use self::family::End;
 use self::keeper::Events;
 use self::output::Stream;
@@ -55,25 +55,44 @@ fn launch(args: &Arc<Args>, events: &Events) -> anyhow::Result<ExitCode> {
             .transpose()?,
         descriptors,
     };
-    let mut restarts = 0;
+    // The last attempt, and the exit code of its failure.
+    let mut last: Option<(Arc<Roll>, u8)> = None;
     loop {
-        let cluster = cluster.clone();
-        let roll = match events.unless_stopped(move || cluster.call_roll(restarts))? {
-            Ok(roll) => roll,
-            Err(signal) => return stopped(signal),
+        let (seat, party) =
+            (cluster.seat()?, (cluster.clone(), last.clone().map(|(roll, _)| roll)));
+        let (calling, leaving) = (party.clone(), party);
+        let roll = match (
+            events.unless_stopped(move || calling.0.call_roll(seat, calling.1.as_deref())),
+            last,
+        ) {
+            (Ok(Ok(roll)), _) => Arc::new(roll),
+            (Ok(Err(signal)), _) => {
+                briefly(Duration::from_secs(1), move || {
+                    _ = leaving.0.leave(seat, leaving.1.as_deref())
+                });
+                return stopped(signal);
+            }
+            (Err(error), Some((_, code))) => {
+                say_soon(format!(
+                    "the job failed, and cannot restart: {}",
+                    crate::describe(&error)
+                ));
+                return Ok(ExitCode::from(code));
+            }
+            (Err(error), None) => return Err(error),
         };
-        let outcome = attempt::run(&site, &roll, events)?;
-        restarts = roll.restarts + 1;
+        let (outcome, restarts) = (attempt::run(&site, &roll, events)?, roll.restarts + 1);
         match outcome.verdict {
             Verdict::Succeeded => {
                 if !outcome.failed.is_empty() {
                     say_soon(format!("the job succeeded, though {}", list(outcome.failed.iter())));
                 }
-                return Ok(ExitCode::SUCCESS);
+                return Ok(ExitCode::from(u8::from(output::has_failed())));
             }
             Verdict::Failed(first) if restarts <= args.max_restarts => {
                 let heading = format!("restart {restarts} of {}", args.max_restarts);
                 say_soon(summary(&heading, &first, &outcome.failed));
+                last = Some((roll, first.code));
             }
             Verdict::Failed(first) | Verdict::Broken(first) => {
                 say_soon(summary("the job failed", &first, &outcome.failed));
@@ -142,10 +161,15 @@ fn say(text: impl Display) {
 
 /// The same for the thread that must stay free to end the ranks, even if the output is stuck.
 fn say_soon(text: String) {
+    briefly(Duration::from_secs(5), move || say(text));
+}
+
+/// Waits for `work`, but no longer than `limit`.
+fn briefly(limit: Duration, work: impl FnOnce() + Send + 'static) {
     let (busy, done) = mpsc::channel::<()>();
-    let _ = keeper::spawn("message", move || {
-        say(text);
+    let _ = keeper::spawn("errand", move || {
+        work();
         drop(busy);
     });
-    let _ = done.recv_timeout(Duration::from_secs(5));
+    let _ = done.recv_timeout(limit);
 }

@@ -5,6 +5,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -19,6 +21,18 @@ const TAIL: (usize, usize) = (4096, 10);
 
 /// Both streams may lead to one pipe, which mixes long writes.
 static CONSOLE: Mutex<()> = Mutex::new(());
+static IS_HURRIED: AtomicBool = AtomicBool::new(false);
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// From now on, what the reader has no room for goes only into the logs.
+pub(super) fn hurry() {
+    IS_HURRIED.store(true, Relaxed);
+}
+
+/// Whether output was lost, as to a full disk. The ranks cannot know.
+pub(super) fn has_failed() -> bool {
+    HAS_FAILED.load(Relaxed)
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Stream {
@@ -34,12 +48,16 @@ impl Stream {
             Self::Err => err.as_fd(),
         };
         while !bytes.is_empty() {
-            match nix::unistd::write(target, bytes) {
+            // A pipe that has any room takes this much without blocking.
+            match poll(&mut [PollFd::new(target, PollFlags::POLLOUT)], PollTimeout::from(100u8)) {
+                Ok(0) if IS_HURRIED.load(Relaxed) => return Ok(()),
+                Ok(0) => continue,
+                _ => {}
+            }
+            match nix::unistd::write(target, &bytes[..bytes.len().min(libc::PIPE_BUF)]) {
                 Ok(written) => bytes = &bytes[written..],
                 // A rank that shares the terminal may have made it non-blocking.
-                Err(nix::Error::EAGAIN | nix::Error::EINTR) => {
-                    _ = poll(&mut [PollFd::new(target, PollFlags::POLLOUT)], PollTimeout::NONE)
-                }
+                Err(nix::Error::EAGAIN | nix::Error::EINTR) => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
@@ -139,6 +157,12 @@ impl Sink {
                 Some(lines) => self.stream.write(&lines.push(bytes)),
                 None => self.stream.write(bytes),
             };
+            if let Err(error) = &shown
+                && error.kind() != ErrorKind::BrokenPipe
+                && !HAS_FAILED.swap(true, Relaxed)
+            {
+                super::say(format_args!("cannot pass on the ranks' output: {error}"));
+            }
             // With no reader left the rank gets `SIGPIPE`, as it would without us in between.
             let is_unread = self.log.is_none()
                 && shown.is_err_and(|error| error.kind() == ErrorKind::BrokenPipe);

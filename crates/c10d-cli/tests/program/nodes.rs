@@ -2,6 +2,7 @@
 
 use std::process::Child;
 
+use c10d::store::{Store, TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d_testkit::{Job, Rank};
 use nix::sys::signal::Signal;
 
@@ -182,12 +183,80 @@ fn s3_s7_a_second_job_is_refused_and_an_interrupt_ends_the_wait() {
             std::net::TcpStream::connect((Job::address(0), 29500)).is_ok()
         });
         let says = ["another job has it", "belongs to the job \"first\""][host.rank];
-        assert_ends(&host, start(&host, "--rdzv-id second", "touch started"), 1, &[says]);
+        for id in ["--rdzv-id second", ""] {
+            assert_ends(&host, start(&host, id, "touch started"), 1, &[says]);
+        }
         host.meet("refused", 0..2);
         if let Some(first) = first {
             signal(&first, Signal::SIGINT);
             assert_ends(&host, first, 130, &[]);
         }
         assert!(!host.directory().join("started").exists());
+    });
+}
+
+#[test]
+fn one_launch_can_follow_another_on_the_same_port() {
+    on_two_hosts(|host| {
+        for id in ["", "", "--rdzv-id third"] {
+            // Node 0 keeps its store for a second after node 1 has gone on.
+            assert_ends(&host, start(&host, id, "[ $RANK = 1 ] || (sleep 1 &)"), 0, &[]);
+        }
+    });
+}
+
+#[test]
+fn a_node_that_is_stopped_before_a_restart_calls_it_off() {
+    on_two_hosts(|host| {
+        let script = "[ $RANK = 0 ] || { (trap 'touch ending' TERM; while :; do sleep 0.02; done) & exit 5; }";
+        let launcher = start(&host, "--max-restarts 3 --shutdown-timeout 3", script);
+        eventually("the attempt has failed", || host.directory().join("ending").exists());
+        (host.rank == 1).then(|| signal(&launcher, Signal::SIGTERM));
+        assert_ends(
+            &host,
+            launcher,
+            5,
+            &[["cannot restart: a node has been stopped", "the job failed"][host.rank]],
+        );
+    });
+}
+
+#[test]
+fn a_node_can_be_started_again_while_the_others_wait() {
+    Job::new(3).on_hosts(&[0, 1, 2]).run(|host| {
+        if host.rank == 1 {
+            let first_try = start(&host, "", "true");
+            let store =
+                TcpStore::connect((Job::address(0), 29500), &TcpStoreOptions::default()).unwrap();
+            let has_joined =
+                |key: &String| key.ends_with("/count") && store.add(key, 0).unwrap() == 2;
+            eventually("it has joined", || store.keys().unwrap().iter().any(has_joined));
+            signal(&first_try, Signal::SIGINT);
+            assert_ends(&host, first_try, 130, &[]);
+        }
+        (host.rank > 0).then(|| host.meet("stopped", 1..3));
+        assert_ends(&host, start(&host, "", "true"), 0, &[]);
+    });
+}
+
+#[test]
+fn a_restart_leaves_the_keys_of_a_shared_store_alone() {
+    on_two_hosts(|host| {
+        let server = (host.rank == 1).then(|| {
+            TcpStoreServer::bind(([0; 4], 29400).into(), &TcpStoreOptions::default()).unwrap()
+        });
+        let store =
+            TcpStore::connect((Job::address(1), 29400), &TcpStoreOptions::default()).unwrap();
+        store.set("another job's", b"").unwrap();
+        let flags = format!("--max-restarts 1 --rdzv-endpoint {}:29400", Job::address(1));
+        assert_ends(
+            &host,
+            start(&host, &flags, "[ $TORCHELASTIC_RESTART_COUNT = 1 ]"),
+            0,
+            &["restart 1 of 1"],
+        );
+        assert!(store.check(&["another job's"]).unwrap());
+        host.meet("checked", 0..2);
+        drop(server);
     });
 }

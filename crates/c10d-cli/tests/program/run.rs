@@ -212,3 +212,62 @@ fn with_continue_the_last_rank_decides() {
         assert_has(&err, &[says]);
     }
 }
+
+#[test]
+fn output_that_cannot_be_written_fails_the_job() {
+    let (code, _, err) =
+        run(c10d("run echo result").stdout(fs::File::create("/dev/full").unwrap()));
+    assert_eq!(code, 1);
+    assert_has(&err, &["cannot pass on the ranks' output: No space left"]);
+}
+
+#[test]
+fn a_stuck_reader_costs_a_stopped_job_none_of_its_logs() {
+    let directory = tempdir().unwrap();
+    let script = "trap 'head -c 100000 /dev/zero; echo saved; exit' TERM; touch ready; while :; do sleep 0.02; done";
+    let mut launcher = c10d("run --log-dir logs --rdzv-id a sh -c");
+    let mut launcher = launcher
+        .arg(script)
+        .current_dir(&directory)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually("it has started", || directory.path().join("ready").exists());
+    signal(&launcher, Signal::SIGTERM);
+    assert_eq!(exit_code(&mut launcher), Some(143));
+    assert!(read(directory.path(), "logs/a_0/attempt_0/0/stdout.log").ends_with("\0saved\n"));
+}
+
+#[test]
+fn ranks_are_suspended_with_the_launcher_and_heed_an_interrupt_in_the_background() {
+    let directory = tempdir().unwrap();
+    let script = r#"trap '' INT; exec "$0" run sh -c 'echo $$ > pids; exec sleep 600'"#;
+    let mut launcher = Command::new("sh")
+        .args(["-c", script, C10D])
+        .current_dir(&directory)
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let stat =
+        || read(Path::new("/proc"), &format!("{}/stat", read(directory.path(), "pids").trim()));
+    for (state, next) in [
+        ("(sleep) S", Signal::SIGTSTP),
+        ("(sleep) T", Signal::SIGCONT),
+        ("(sleep) S", Signal::SIGINT),
+    ] {
+        let is_stopped =
+            || read(Path::new("/proc"), &format!("{}/stat", launcher.id())).contains(") T ");
+        eventually(state, || stat().contains(state) && is_stopped() == (next == Signal::SIGCONT));
+        signal(&launcher, next);
+    }
+    assert_eq!(exit_code(&mut launcher), Some(130));
+}
+
+#[test]
+fn ranks_may_have_a_job_id_of_their_own() {
+    assert_has(
+        &succeed(c10d("run -n 2 env C10D_JOB_ID=inner").args([C10D, "doctor"])),
+        &["ranks: 2"],
+    );
+}

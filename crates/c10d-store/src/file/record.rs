@@ -37,12 +37,13 @@ pub(super) fn frees(mut log: &[u8]) -> bool {
     matches!(take(&mut log), Some([DELETE | POP, ..]))
 }
 
+fn starts_like(bytes: &[u8], start: &[u8]) -> bool {
+    bytes.iter().zip(start).all(|(a, b)| a == b)
+}
+
 /// Whether `bytes`, however few, could be the start of a record.
-fn is_plausible(bytes: &[u8], is_first: bool) -> bool {
-    let starts_like = |bytes: &[u8], start: &[u8]| bytes.iter().zip(start).all(|(a, b)| a == b);
-    let Some((len, key)) = bytes.split_first_chunk() else {
-        return !is_first || starts_like(bytes, &(OPENED.len() as u32).to_ne_bytes());
-    };
+fn is_plausible(bytes: &[u8]) -> bool {
+    let Some((len, key)) = bytes.split_first_chunk() else { return true };
     let starts = [b"/", &[DELETE][..], &[PUSH], &[POP], OPENED, CLOSED];
     (1..=KEY_LIMIT + 1).contains(&(u32::from_ne_bytes(*len) as usize))
         && starts.iter().any(|start| starts_like(key, start))
@@ -59,12 +60,18 @@ pub(super) enum Damage {
 /// What is left over is a record whose writer died.
 pub(super) fn replay(mut log: &[u8], table: &mut Table, offset: &mut u64) -> Result<(), Damage> {
     while !log.is_empty() {
-        if !is_plausible(log, *offset == 0) {
+        if !is_plausible(log) {
             return Err(Damage::At(*offset));
         }
-        let before = log.len();
+        let before = log;
         let Some((key, value)) = take(&mut log).and_then(|key| Some((key, take(&mut log)?))) else {
-            break;
+            // With no whole record to go by, only the one that opens every store shows that it is one.
+            let opening = [&(OPENED.len() as u32).to_ne_bytes(), OPENED].concat();
+            return if *offset > 0 || starts_like(before, &opening) {
+                Ok(())
+            } else {
+                Err(Damage::At(0))
+            };
         };
         match key {
             [DELETE, key @ ..] => drop(table.delete(key)),
@@ -72,7 +79,7 @@ pub(super) fn replay(mut log: &[u8], table: &mut Table, offset: &mut u64) -> Res
             [POP, key @ ..] => drop(table.pop(key)),
             _ => table.set(key, value.to_vec()).map_err(Damage::Refused)?,
         }
-        *offset += (before - log.len()) as u64;
+        *offset += (before.len() - log.len()) as u64;
     }
     Ok(())
 }

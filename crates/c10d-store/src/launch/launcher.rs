@@ -2,8 +2,8 @@
 
 use c10d_core::{Error, MAX_WORLD_SIZE, Result};
 
-use super::slurm;
 use super::variables::{number, text};
+use super::{Master, slurm};
 
 const A_RANK: &str = "a rank, counted from 0";
 const A_SIZE: &str = "a number of ranks";
@@ -133,7 +133,7 @@ impl Launch {
         let job_id = match launcher {
             Some(&SLURM) => slurm::job_id()?,
             Some(&OPEN_MPI) => text("PMIX_NAMESPACE")?,
-            _ => run_id.filter(|id| id != "none"),
+            _ => run_id.filter(|id| id != Master::NO_ID),
         };
         Ok(Self {
             rank,

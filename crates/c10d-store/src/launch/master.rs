@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::{Arc, Weak};
-use std::{fmt, io};
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
 
 use c10d_core::reminder::Reminder;
 use c10d_core::{Error, Result, Store};
@@ -29,8 +30,12 @@ impl fmt::Display for Master {
 }
 
 impl Master {
-    /// A store that was started for one job has that job's id under this key, or `none`.
+    /// A store that was started for one job has that job's id under this key.
     pub const OWNER: &str = "c10d/owner";
+    /// The id of a job that has none.
+    pub const NO_ID: &str = "none";
+    /// Such a store has this key once it will take no more ranks.
+    pub const ENDING: &str = "c10d/ending";
 
     /// A name or an address. One of IPv6 may be in brackets.
     pub fn parse_host(text: &str) -> Option<String> {
@@ -86,7 +91,7 @@ impl Master {
     /// the same port share it.
     pub fn serve(
         &self,
-        job_id: Option<&str>,
+        job: &str,
         options: &TcpStoreOptions,
     ) -> Result<(Arc<TcpStoreServer>, Self)> {
         static SERVERS: Mutex<Vec<(Master, Weak<TcpStoreServer>)>> = Mutex::new(Vec::new());
@@ -102,7 +107,7 @@ impl Master {
             None => {
                 let loopback = addresses.first().copied().filter(|_| self.is_loopback());
                 let address = loopback.unwrap_or((Ipv6Addr::UNSPECIFIED, self.port).into());
-                let owner = Some((Self::OWNER, job_id.unwrap_or("none")));
+                let owner = Some((Self::OWNER, job));
                 let server =
                     Arc::new(TcpStoreServer::start(address, self.port != 0, owner, options)?);
                 servers.push((self.clone(), Arc::downgrade(&server)));
@@ -129,27 +134,44 @@ impl Master {
         if Self::is_taken(&error) { Error::config(format!("{error}; {advice}")) } else { error }
     }
 
-    /// Connects to the store that `server` should start, and refuses one that is another job's.
+    /// Connects to the store that `server` should start, and refuses one whose owner is not `job`.
+    /// It waits for the next if the port still has the store of a job that is ending.
     pub fn connect(
         &self,
-        job_id: Option<&str>,
+        job: Option<&str>,
         server: &str,
         options: &TcpStoreOptions,
     ) -> Result<TcpStore> {
-        let mut reminder = Reminder::start();
-        let remind = |error: &io::Error| {
-            reminder.tick(|| format!("{server} to serve the store at {self}: {error}"))
+        let (started, mut reminder) = (Instant::now(), Reminder::start());
+        let mut remind = |why: &dyn fmt::Display| {
+            reminder.tick(|| format!("{server} to serve the store at {self}: {why}"))
         };
-        let store = TcpStore::connect_noting(Name(self), options, remind)?;
-        if let Some(id) = job_id
-            && let Some(owner) = store.get(Self::OWNER)?.filter(|owner| owner != id.as_bytes())
-        {
-            return Err(Error::config(format!(
-                "the store at {self} belongs to the job {:?}, and this is the job {id:?}; give each job a port of its own",
-                String::from_utf8_lossy(&owner)
-            )));
+        loop {
+            let left = options.time_limit().saturating_sub(started.elapsed());
+            let store =
+                TcpStore::connect_noting(Name(self), &options.clone().timeout(left), |error| {
+                    remind(error)
+                })?;
+            let problem = match store.multi_get(&[Self::OWNER, Self::ENDING]).as_deref() {
+                Ok([_, Some(_)]) => Error::unavailable(format!(
+                    "the store at {self} is that of a job which is ending"
+                )),
+                Ok([Some(owner), _]) if job.is_some_and(|job| job.as_bytes() != owner) => {
+                    return Err(Error::config(format!(
+                        "the store at {self} belongs to the job {:?}, and this is the job {:?}; give each job a port of its own",
+                        String::from_utf8_lossy(owner),
+                        job.unwrap_or_default()
+                    )));
+                }
+                Ok(_) => return Ok(store.with_options(options)),
+                Err(error) => error.clone(),
+            };
+            if left.is_zero() || !matches!(problem, Error::Unavailable { .. }) {
+                return Err(problem);
+            }
+            remind(&problem);
+            thread::sleep(Duration::from_millis(50));
         }
-        Ok(store)
     }
 }
 

@@ -7,7 +7,7 @@ use c10d_core::{Error, Result, Store};
 
 use super::launcher::SLURM;
 use super::master::{Master, parse_port};
-use super::variables::{flag, variable};
+use super::variables::{flag, text, variable};
 use super::{Launch, scratch, slurm};
 use crate::{FileStore, MemoryStore, PrefixStore, TcpStoreOptions};
 
@@ -105,21 +105,22 @@ impl Method {
 }
 
 fn reach(master: &Master, launch: &Launch, options: &TcpStoreOptions) -> Result<crate::TcpStore> {
-    let job_id = launch.job_id.as_deref();
+    let job = launch.job_id.as_deref().unwrap_or(Master::NO_ID);
     if flag("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false) {
-        return master.connect(job_id, "the launcher", options);
+        // The ranks may have an id of their own within the launcher's job.
+        return master.connect(text("TORCHELASTIC_RUN_ID")?.as_deref(), "the launcher", options);
     }
     let master = if launch.one_host { master.on_loopback() } else { master.clone() };
     if launch.rank == 0 {
-        let (server, master) = master.serve(job_id, options).map_err(|error| {
+        let (server, master) = master.serve(job, options).map_err(|error| {
             Master::explain_taken(
                 error,
                 "another job has it, or a second process claims rank 0; choose another MASTER_PORT",
             )
         })?;
-        return Ok(master.connect(job_id, "this rank", options)?.hosting(server));
+        return Ok(master.connect(Some(job), "this rank", options)?.hosting(server));
     }
-    master.connect(job_id, "rank 0", options).map_err(|error| match error {
+    master.connect(Some(job), "rank 0", options).map_err(|error| match error {
         Error::Unavailable { .. } => Error::timeout(
             vec![0],
             format!("init timed out waiting for rank 0, which serves the store: {error}; check MASTER_ADDR and MASTER_PORT"),

@@ -84,6 +84,10 @@ impl TcpStore {
         }
     }
 
+    pub(crate) fn with_options(self, options: &TcpStoreOptions) -> Self {
+        Self { options: options.clone(), ..self }
+    }
+
     /// Keeps `server` running until this client is dropped.
     pub(crate) fn hosting(mut self, server: Arc<TcpStoreServer>) -> Self {
         self.server = Some(server);

@@ -61,8 +61,9 @@ fn processes_count_without_losing_an_update() {
 fn any_other_file_is_refused_and_left_alone() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("precious");
-    let others: [&[u8]; 6] = [
+    let others: [&[u8]; 7] = [
         b"1\n",
+        b"\x05\0\0\0",
         b"a,b\r\n1,2\r\n",
         b"\xef\xbb\xbf{}",
         &[0; 64],

@@ -20,7 +20,6 @@ const KEYS: &str = "c10d-run";
 /// `torchrun`'s defaults.
 const STATIC_PORT: u16 = 29_500;
 const ENDPOINT_PORT: u16 = 29_400;
-const NO_ID: &str = "none";
 
 /// This node's part in the job.
 pub(super) struct Cluster {
@@ -29,8 +28,10 @@ pub(super) struct Cluster {
     run_id: String,
     /// Where this node's ranks reach the store.
     master: Master,
-    /// The store if this node serves it. The launcher does, so that it outlives any rank.
-    served: Option<(Arc<TcpStoreServer>, Arc<TcpStore>)>,
+    /// The store, unless it is one that stands alone and may have other jobs too.
+    owned: Option<Arc<TcpStore>>,
+    /// That store's server, if it is here. A launcher serves it, so that it outlives any rank.
+    server: Option<Arc<TcpStoreServer>>,
     /// The launchers' own keys.
     store: Arc<dyn Store>,
 }
@@ -55,6 +56,7 @@ pub(super) struct Roll {
     pub(super) master: Master,
     /// The keys of this attempt.
     store: Arc<dyn Store>,
+    owned: Option<Arc<TcpStore>>,
     serves: bool,
 }
 
@@ -102,9 +104,8 @@ impl Cluster {
         let run_id = match given_id.or(launch::text("C10D_JOB_ID")?) {
             Some(id) => id,
             None if args.nnodes == 1 => format!("{:016x}", secret::nonce()? as u64),
-            None => NO_ID.into(),
+            None => Master::NO_ID.into(),
         };
-        let job_id = Some(&*run_id).filter(|&id| id != NO_ID);
         let options = TcpStoreOptions::default()
             .timeout(args.node_timeout)
             .secret(launch::text("C10D_SECRET")?.unwrap_or_default());
@@ -112,7 +113,7 @@ impl Cluster {
         let mut server = None;
         if if is_static { args.node_rank.unwrap_or(0) == 0 } else { master.is_here() } {
             let own = if args.nnodes == 1 { master.on_loopback() } else { master.clone() };
-            match own.serve(job_id, &options) {
+            match own.serve(&run_id, &options) {
                 Ok((started, address)) => (server, master) = (Some(started), address),
                 Err(error) if !is_static && Master::is_taken(&error) => {}
                 Err(error) => return Err(Master::explain_taken(
@@ -123,7 +124,7 @@ impl Cluster {
             }
         }
         let client = Arc::new(master.connect(
-            job_id,
+            Some(&run_id),
             if is_static { "node 0" } else { "its host" },
             &options,
         )?);
@@ -131,44 +132,60 @@ impl Cluster {
             1 => Arc::new(MemoryStore::new()),
             _ => Arc::new(PrefixStore::new(format!("{KEYS}/{run_id}"), client.clone())),
         };
+        let owned = client.check(&[Master::OWNER])?.then_some(client);
+        let server = server.filter(|_| owned.is_some());
         let node = match args.node_rank {
             Some(node) => node,
             None if server.is_some() || args.nnodes == 1 => 0,
             None => {
                 // Node 0 is the one that serves the store, if any does. The count may be left from
                 // an earlier job, but any so many arrivals in a row differ.
-                let taken = usize::from(client.check(&[Master::OWNER])?);
+                let taken = usize::from(owned.is_some());
                 taken + (store.add("arrivals", 1)? - 1) as usize % (args.nnodes - taken)
             }
         };
-        Ok(Self {
-            args,
-            node,
-            run_id,
-            master,
-            served: server.map(|server| (server, client)),
-            store,
-        })
+        Ok(Self { args, node, run_id, master, owned, server, store })
     }
 
     pub(super) fn run_id(&self) -> &str {
         &self.run_id
     }
 
-    /// Waits until no node has a rank left, and all are ready to start again.
-    pub(super) fn call_roll(&self, restarts: usize) -> anyhow::Result<Roll> {
+    /// This node's place in the next roll call.
+    pub(super) fn seat(&self) -> std::io::Result<Seat> {
+        Ok(Seat {
+            words: NODES,
+            rank: self.node,
+            world_size: self.args.nnodes,
+            nonce: secret::nonce()?,
+        })
+    }
+
+    /// Leaves a roll call. Another launcher may take the seat in the first, but a later one is off.
+    pub(super) fn leave(&self, seat: Seat, last: Option<&Roll>) -> c10d::Result<()> {
+        last.map_or(Ok(()), |last| last.store.set(verdict::BROKEN, b""))?;
+        rendezvous::withdraw(&*self.store, seat)
+    }
+
+    /// Waits until no node has a rank of the `last` attempt left, and all are ready to start.
+    pub(super) fn call_roll(&self, seat: Seat, last: Option<&Roll>) -> anyhow::Result<Roll> {
+        let restarts = last.map_or(0, |last| last.restarts + 1);
         let Args { nnodes, nproc_per_node, max_restarts, on_failure, node_timeout, .. } =
             *self.args;
         let on_failure = on_failure.to_possible_value().context("every policy has a name")?;
         let record = Record {
             ranks: nproc_per_node,
             restarts,
-            serves: self.served.is_some(),
+            serves: self.server.is_some(),
             policy: format!("--max-restarts {max_restarts} --on-failure {}", on_failure.get_name()),
         };
-        let seat =
-            Seat { words: NODES, rank: self.node, world_size: nnodes, nonce: secret::nonce()? };
-        let roster = rendezvous::meet(&*self.store, seat, &record, node_timeout)?;
+        let is_still_on = || match last {
+            Some(last) if last.store.check(&[verdict::BROKEN])? => {
+                Err(c10d::Error::unavailable("a node has been stopped"))
+            }
+            _ => Ok(()),
+        };
+        let roster = rendezvous::meet(&*self.store, seat, &record, node_timeout, is_still_on)?;
         let (records, generation) = (roster.records, roster.generation);
 
         let ranks = |nodes: &[Record]| nodes.iter().map(|node| node.ranks).sum::<usize>();
@@ -190,7 +207,7 @@ impl Cluster {
         let restarts = records.iter().map(|node| node.restarts).max().unwrap_or(restarts);
         // PyTorch's ranks would take the last attempt's addresses for this one's.
         if restarts > 0 && records.iter().any(|node| node.serves) {
-            if let Some((_, client)) = &self.served {
+            if let Some(client) = self.owned.as_ref().filter(|_| record.serves) {
                 let is_stale = |key: &&String| !key.starts_with(KEYS) && *key != Master::OWNER;
                 client
                     .keys()?
@@ -212,6 +229,7 @@ impl Cluster {
             run_id: self.run_id.clone(),
             master: self.master.clone(),
             store,
+            owned: self.owned.clone(),
             serves: record.serves,
         })
     }

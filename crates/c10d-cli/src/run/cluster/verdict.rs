@@ -11,13 +11,16 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use c10d::store::Store;
+use c10d::store::{Store, TcpStore};
+use c10d_store::launch::Master;
 use serde::{Deserialize, Serialize};
 
 use super::Roll;
 use crate::run::args::{Args, OnFailure};
 use crate::run::keeper::{self, Event};
 
+/// An attempt has this key once a node is gone.
+pub(super) const BROKEN: &str = "broken";
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long the node with the store stays for the others to read the verdict.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -64,6 +67,8 @@ struct Jury {
     nodes: usize,
     on_failure: OnFailure,
     silence_limit: Duration,
+    may_restart: bool,
+    owned: Option<Arc<TcpStore>>,
 }
 
 impl Line {
@@ -77,6 +82,8 @@ impl Line {
             node: roll.node,
             nodes: args.nnodes,
             on_failure: args.on_failure,
+            may_restart: roll.restarts < args.max_restarts,
+            owned: roll.owned.clone(),
             silence_limit: args.node_timeout.max(HEARTBEAT * 3),
         });
         let cut_off = |error: anyhow::Error| Event::News(News::CutOff(error.to_string()));
@@ -150,7 +157,7 @@ impl Jury {
                     .map(drop)
             }
             Report::NodeGone(node, failure) => {
-                self.store.set("broken", b"")?;
+                self.store.set(BROKEN, b"")?;
                 let first = self.propose("first", &failure)?;
                 if stops {
                     self.propose("verdict", &Verdict::Broken(first)).map(drop)
@@ -167,7 +174,7 @@ impl Jury {
         if is_news && self.store.add("ended", 1)? == self.nodes as i64 {
             let verdict = match self.read("first")?.filter(|_| !well) {
                 None => Verdict::Succeeded,
-                Some(first) if self.store.check(&["broken"])? => Verdict::Broken(first),
+                Some(first) if self.store.check(&[BROKEN])? => Verdict::Broken(first),
                 Some(first) => Verdict::Failed(first),
             };
             self.propose("verdict", &verdict)?;
@@ -200,6 +207,10 @@ impl Jury {
             }
         }
         let verdict = self.read("verdict")?.context("the verdict has vanished from the store")?;
+        // This node's next launcher may come while the store is still here.
+        if !(self.may_restart && matches!(verdict, Verdict::Failed(_))) {
+            let _ = self.owned.as_ref().map(|store| store.set(Master::ENDING, b""));
+        }
         // The store may go as soon as it has counted this.
         let _ = self.store.barrier("told", self.nodes + 1, Duration::ZERO);
         Ok(verdict)
