@@ -12,6 +12,7 @@ use crate::software::{self, Need};
 
 const MATRIX: &str = "ci/matrix.txt";
 const FUZZ: &str = "--manifest-path ci/fuzz/Cargo.toml";
+const BESIDE_CANDLE: &str = "--manifest-path ci/beside-candle/Cargo.toml";
 
 const NEEDS: &[Need] = &[
     Need("ip", "iproute2", "the tests across hosts"),
@@ -20,6 +21,8 @@ const NEEDS: &[Need] = &[
     Need("mount", "mount", "the tests in namespaces"),
     Need("prlimit", "util-linux", "the test of a killed writer"),
     Need("mpirun.openmpi", "openmpi-bin", "the tests under Open MPI"),
+    Need("mpicc.openmpi", "libopenmpi-dev", "the MPI backend"),
+    Need("libclang", "libclang-dev", "the MPI backend"),
     Need("mpirun.mpich", "mpich", "the tests under MPICH"),
     Need("strace", "strace", "the test of system calls"),
 ];
@@ -28,10 +31,12 @@ struct Leg<'a> {
     action: &'a str,
     package: &'a str,
     features: &'a str,
+    /// Tests to leave out, because another leg runs the same code through them.
+    skipped: Vec<&'a str>,
 }
 
 impl Leg<'_> {
-    fn flags(&self) -> String {
+    fn flags(&self, all: &str) -> String {
         let package = if self.package == "workspace" {
             "--workspace".into()
         } else {
@@ -39,7 +44,7 @@ impl Leg<'_> {
         };
         match self.features {
             "default" => format!("--locked {package}"),
-            "all" => format!("--locked {package} --all-features"),
+            "all" => format!("--locked {package} {all}"),
             "none" => format!("--locked {package} --no-default-features"),
             list => format!("--locked {package} --no-default-features --features {list}"),
         }
@@ -49,30 +54,38 @@ impl Leg<'_> {
 pub(crate) fn main(install: bool) -> Result<()> {
     let started = Instant::now();
     let no_python = python::provide(install)?;
-    for unmet in software::provide(NEEDS, install)?.iter().chain(&no_python) {
+    let unmet = software::provide(NEEDS, install)?;
+    let has_mpi = !unmet.iter().any(|line| line.starts_with("the MPI backend"));
+    for unmet in unmet.iter().chain(&no_python) {
         ensure!(env::var("CI").as_deref() != Ok("true"), "cannot run {unmet}");
         println!("SKIPPING {unmet}");
     }
     let matrix = fs::read_to_string(MATRIX)?;
     let legs = parse(&matrix)?;
     check_coverage(&legs)?;
+    let all = if has_mpi { "--all-features" } else { "--features c10d-cli/nccl" };
 
     if no_python.is_none() {
         run(&mut python::tool("ruff", "check"))?;
         run(&mut python::tool("ruff", "format --check"))?;
     }
     run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo(&format!("fmt {FUZZ} --check")))?;
-    run(&mut cargo("clippy --locked --workspace --all-targets --all-features -- --deny warnings"))?;
+    for manifest in [FUZZ, BESIDE_CANDLE] {
+        run(&mut cargo(&format!("fmt {manifest} --check")))?;
+    }
+    run(&mut cargo(&format!(
+        "clippy --locked --workspace --all-targets {all} -- --deny warnings"
+    )))?;
     run(&mut cargo(&format!(
         "clippy {FUZZ} --no-default-features --target-dir target -- --deny warnings"
     )))?;
-    run(cargo("doc --locked --workspace --all-features --no-deps --document-private-items")
+    run(cargo(&format!("doc --locked --workspace {all} --no-deps --document-private-items"))
         .env("RUSTDOCFLAGS", "--deny warnings"))?;
-    for leg in &legs {
-        let flags = leg.flags();
+    for leg in legs.iter().filter(|leg| has_mpi || !leg.features.contains("mpi")) {
+        let flags = leg.flags(all);
         match leg.action {
-            "test" => run(&mut cargo(&format!("test {flags}")))?,
+            "test" => run(cargo(&format!("test {flags} --"))
+                .args(leg.skipped.iter().flat_map(|name| ["--skip", name])))?,
             "lint" | "empty" => {
                 run(&mut cargo(&format!("clippy {flags} --all-targets -- --deny warnings")))?
             }
@@ -89,6 +102,9 @@ pub(crate) fn main(install: bool) -> Result<()> {
         }
     }
     check_facade_switches_off()?;
+    check_default_needs_nothing()?;
+    // A library is not linked, so this needs no CUDA either.
+    run(cargo(&format!("clippy {BESIDE_CANDLE} --target-dir target -- --deny warnings")))?;
     check_example()?;
     println!("all checks passed in {} s", started.elapsed().as_secs());
     Ok(())
@@ -99,7 +115,9 @@ fn parse(matrix: &str) -> Result<Vec<Leg<'_>>> {
         matrix.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     lines
         .map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [action, package, features] => Ok(Leg { action, package, features }),
+            [action, package, features, ref skipped @ ..] => {
+                Ok(Leg { action, package, features, skipped: skipped.into() })
+            }
             _ => bail!("{MATRIX}: expected an action, a package and features in `{line}`"),
         })
         .collect()
@@ -142,7 +160,7 @@ fn check_facade_switches_off() -> Result<()> {
         "tree --locked --package c10d --no-default-features --edges normal,build --prefix depth --no-dedupe",
     ))?;
     let lines: Vec<&str> = tree.lines().collect();
-    for backend in ["c10d-gloo-like", "shm-transport"] {
+    for backend in ["c10d-gloo-like", "c10d-mpi", "c10d-nccl", "shm-transport"] {
         let index = lines
             .iter()
             .position(|line| line.starts_with(&format!("1{backend} ")))
@@ -153,6 +171,15 @@ fn check_facade_switches_off() -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// `cargo build --workspace` must work where there is no MPI and no CUDA.
+fn check_default_needs_nothing() -> Result<()> {
+    let tree = output(&mut cargo("tree --locked --workspace --edges normal,build --prefix none"))?;
+    let probing = tree.lines().find(|line| {
+        ["mpi-sys ", "cudarc ", "clang-sys "].iter().any(|name| line.starts_with(name))
+    });
+    probing.map_or(Ok(()), |line| bail!("the default build needs {line}"))
 }
 
 /// Training must reach the same weights whether or not a rank is killed on the way.

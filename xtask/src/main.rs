@@ -2,6 +2,7 @@
 
 mod bench;
 mod ci;
+mod gpu_bundle;
 mod python;
 mod shell;
 mod software;
@@ -32,6 +33,8 @@ enum Task {
     },
     /// Time this library beside its peers
     Bench(bench::Args),
+    /// Pack the GPU tests and the benchmark for a machine that has a GPU and no Rust
+    GpuBundle,
 }
 
 fn main() -> ExitCode {
@@ -49,12 +52,18 @@ fn perform() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Ci { install } => ci::main(install),
         Task::Bench(args) => bench::main(&args),
+        Task::GpuBundle => gpu_bundle::main(),
         Task::Soak { faults, seed } => {
             let seed = seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
             let mut tests = cargo(
                 "test --release --package c10d --test cpu -- --ignored --nocapture --test-threads=1",
             );
-            run(tests.env("SOAK_SEED", seed.to_string()).env("SOAK_FAULTS", faults.to_string()))
+            run(tests.env("SOAK_SEED", seed.to_string()).env("SOAK_FAULTS", faults.to_string()))?;
+            if !software::is_installed("mpicc") {
+                println!("SKIPPING the slow test of the MPI backend: `mpicc` is missing");
+                return Ok(());
+            }
+            run(&mut cargo("test --release --package c10d --features mpi --test mpi -- --ignored"))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The Python environment that the tests against PyTorch use, in `target/python`.
+//! The Python environment that the tests against PyTorch and NCCL use, in `target/python`.
 
 use std::process::Command;
 
@@ -11,7 +11,7 @@ const HOME: &str = "target/python";
 /// The first with the store's barrier.
 const PYTORCH: &str = ">=2.13";
 /// Changes whenever what is installed does, so that an older environment is made anew.
-const STAMP: &str = "target/python/complete-1";
+const STAMP: &str = "target/python/complete-2";
 
 pub(crate) fn tool(name: &str, words: &str) -> Command {
     command(&format!("{HOME}/bin/{name}"), words)
@@ -35,8 +35,12 @@ pub(crate) fn provide(install: bool) -> Result<Option<String>> {
             run(&mut command("python3", &format!("-m venv {HOME}")))?;
             run(&mut tool("python", &format!("-m pip install --quiet torch{PYTORCH} numpy ruff")))?;
         }
+        run(&mut tool(
+            "python",
+            &format!("-m pip install --quiet --no-deps --target {HOME}/nccl nvidia-nccl-cu12"),
+        ))?;
         std::fs::write(STAMP, "")?;
     }
     Ok((!std::fs::exists(STAMP)?)
-        .then(|| format!("what needs PyTorch or ruff: {HOME} is missing; pass --install")))
+        .then(|| format!("what needs PyTorch, NCCL or ruff: {HOME} is missing; pass --install")))
 }

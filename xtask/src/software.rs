@@ -11,6 +11,17 @@ use crate::shell::{command, run};
 pub(crate) struct Need(pub(crate) &'static str, pub(crate) &'static str, pub(crate) &'static str);
 
 pub(crate) fn is_installed(program: &str) -> bool {
+    if program == "libclang" {
+        let homes = std::fs::read_dir("/usr/lib")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path().join("lib"));
+        return env::var_os("LIBCLANG_PATH").is_some()
+            || homes
+                .chain(["/usr/lib".into(), "/usr/lib64".into()])
+                .any(|home| home.join("libclang.so").exists());
+    }
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
         .chain(["/usr/sbin".into(), "/sbin".into()])

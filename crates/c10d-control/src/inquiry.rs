@@ -133,6 +133,11 @@ impl Node {
                 // A probe that fails is simply repeated later.
                 let _ = self.survey(group, &own, [rank], ANSWER_LIMIT, &mut replies).await;
                 self.knowledge.lock().probing.remove(&probe);
+                if matches!(replies.get(&rank), Some(Reply::Alive { standing: None, .. }))
+                    && !subject.forms_group()
+                {
+                    group.note_left(rank);
+                }
                 let divergence = Divergence::find(&own, &replies)?;
                 Some(self.settle(group, &own, divergence, replies).await)
             }

@@ -1,6 +1,6 @@
 //! The part of a group that its calls, its backend and the control plane share.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -59,6 +59,8 @@ struct History {
     calls: VecDeque<(Signature, Stamp)>,
     counts: VecDeque<(u64, Vec<usize>)>,
     waiting_on: Vec<usize>,
+    /// Members that a probe has found to have closed the group.
+    left: BTreeSet<usize>,
 }
 
 type Waker = Box<dyn FnOnce() + Send>;
@@ -188,6 +190,15 @@ impl GroupState {
 
     pub(crate) fn completed(&self) -> u64 {
         self.completed.load(Ordering::Relaxed)
+    }
+
+    pub fn note_left(&self, rank: usize) {
+        self.history.lock().left.insert(rank);
+    }
+
+    /// For a backend whose own links do not tell.
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.history.lock().left.contains(&rank)
     }
 
     pub(crate) fn set_waiting_on(&self, ranks: Vec<usize>) {

@@ -26,8 +26,9 @@ pub(crate) const WRONG_THREAD: &str = "MPI was initialised for its main thread a
 /// How long a rank that has seen all arrive stays in the meeting, whatever happens.
 const COMMITMENT: Duration = Duration::from_millis(250);
 
-/// Held for a whole call if MPI takes only one thread at a time.
-pub(crate) static TURN: Mutex<()> = Mutex::new(());
+/// Held for a whole collective if MPI takes only one thread at a time. Otherwise two ranks could
+/// each be inside MPI for another group, and wait for each other with no way out.
+static TURN: Mutex<()> = Mutex::new(());
 
 /// What the groups of one `init` share.
 #[derive(Clone)]
@@ -94,12 +95,12 @@ impl MpiBackend {
                 return Ok(outcome);
             }
             let progress = counter.progress;
-            drop(counter);
             if committed.is_none_or(|until| until < Instant::now()) {
                 let ranks = || lacking.iter().flat_map(|&peer| awaited(group, peer)).collect();
                 watch.check(group, || absences.note(group, ranks(), lacking.contains(&None)))?;
-                absences.check(progress)?;
+                absences.check(group, counter.mailbox(self.mailbox))?;
             }
+            drop(counter);
             if progress == seen {
                 watch::pause(since, NAP);
             } else {
@@ -144,7 +145,8 @@ impl MpiBackend {
     /// Makes blocking `calls` once all ranks are certain to.
     ///
     /// One meeting is not enough: a rank may have sent its tokens and then given up, long before the
-    /// last one comes. It sends none for the second, which so ends on all ranks or on none.
+    /// last one comes. It sends none for the second, which so ends on all ranks or on none, unless
+    /// one stalls in the middle of it.
     fn together<T>(
         &self,
         stamp: Stamp,
@@ -152,6 +154,9 @@ impl MpiBackend {
         calls: impl FnOnce() -> Result<T>,
     ) -> Result<T, Fault> {
         self.meet(stamp, watch, None)?;
+        if self.group.failure().is_some() {
+            return Err(Fault::Poisoned);
+        }
         self.meet(stamp, watch, Some(Instant::now() + COMMITMENT))?;
         let blocking = Blocking {
             subject: watch.subject,
@@ -227,7 +232,7 @@ impl Backend for MpiBackend {
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
-        let (_turn, subject) = (self.turn(watch)?, watch.subject);
+        let subject = watch.subject;
         let start = |message| {
             Transfer::start(&mut self.job.office.counter.lock(), self.mailbox, &self.group, message)
         };
@@ -274,8 +279,7 @@ impl Backend for MpiBackend {
         self.job.office.flush(&self.group, Duration::MAX);
         self.job.office.counter.lock().close(self.mailbox);
         // A communicator that cannot be freed now is left to `MPI_Finalize`.
-        let turn = (self.threading() == Threading::Serialized).then(|| TURN.try_lock_for(NAP));
-        if turn.as_ref().is_none_or(Option::is_some) && Library::allows_this_thread() {
+        if Library::allows_this_thread() {
             self.comm
                 .try_lock_for(NAP)
                 .and_then(|mut comm| comm.take())

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::Backend;
@@ -12,10 +13,10 @@ use c10d_core::state::GroupState;
 use c10d_core::watch::{self, NAP};
 use c10d_core::{Error, Result};
 use mpi::topology::Communicator;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use crate::backend::{Job, MpiBackend, TURN, WRONG_THREAD};
-use crate::native::{self, Comm, Library, Threading};
+use crate::backend::{Job, MpiBackend, WRONG_THREAD};
+use crate::native::{self, Comm, Library};
 use crate::post::Office;
 use crate::stall::Blocking;
 
@@ -28,6 +29,8 @@ pub fn library() -> String {
 pub struct Assembly {
     office: Arc<Office>,
     timeout: Duration,
+    /// The world's communicator can take one `init` at a time.
+    _world: Option<MutexGuard<'static, Option<Arc<Office>>>>,
 }
 
 /// Makes blocking calls outside any group.
@@ -35,19 +38,31 @@ fn starting<T>(timeout: Duration, calls: impl FnOnce() -> Result<T>) -> Result<T
     Blocking { subject: Op::Init.into(), timeout, group: None }.run(timeout, calls)
 }
 
+/// Two barriers, since a rank that comes too late would get through the first.
 fn await_all(comm: &Comm, timeout: Duration) -> Result<()> {
-    let (started, mut reminder, mut have_come) =
-        (Instant::now(), Reminder::start(), comm.start_barrier()?);
-    while !have_come()? {
-        if started.elapsed() >= timeout {
-            comm.library.poison();
-            let message = format!(
-                "init timed out after {timeout:?}: a rank has not called it, and MPI cannot tell which"
-            );
-            return Err(Error::timeout(Vec::new(), message));
+    /// A barrier that was given up would be taken for the next one.
+    static HAS_GIVEN_UP: AtomicBool = AtomicBool::new(false);
+
+    if HAS_GIVEN_UP.load(Ordering::Relaxed) {
+        return Err(Error::unavailable(
+            "init: an earlier init timed out, and MPI cannot withdraw from it",
+        ));
+    }
+    let (started, mut reminder) = (Instant::now(), Reminder::start());
+    for limit in [timeout, timeout.saturating_add(Duration::from_secs(1))] {
+        let mut have_come = comm.start_barrier()?;
+        while !have_come()? {
+            if started.elapsed() >= limit {
+                HAS_GIVEN_UP.store(true, Ordering::Relaxed);
+                comm.library.poison();
+                let message = format!(
+                    "init timed out after {timeout:?}: a rank has not called it, and MPI cannot tell which"
+                );
+                return Err(Error::timeout(Vec::new(), message));
+            }
+            reminder.tick(|| "the other MPI ranks to call init".into());
+            watch::pause(started, NAP);
         }
-        reminder.tick(|| "the other MPI ranks to call init".into());
-        watch::pause(started, NAP);
     }
     Ok(())
 }
@@ -61,7 +76,6 @@ impl Assembly {
             return Err(Error::unsupported(format!("init: {WRONG_THREAD}")));
         }
         let library = starting(timeout, Library::get)?;
-        let _turn = (library.threading == Threading::Serialized).then(|| TURN.lock());
         let mut world = theirs.is_none().then(|| WORLD.lock());
         let office = match world.as_deref().cloned().flatten() {
             Some(office) => await_all(&office.comm, timeout).map(|()| office)?,
@@ -71,7 +85,13 @@ impl Assembly {
             })?,
         };
         world.iter_mut().for_each(|world| **world = Some(office.clone()));
-        Ok(Self { office, timeout })
+        Ok(Self { office, timeout, _world: world })
+    }
+
+    /// For a rank that cannot go on. The others may be waiting for it, so it must not wait for them
+    /// when it exits.
+    pub fn abandon(&self) {
+        self.office.comm.library.poison();
     }
 
     pub fn rank(&self) -> usize {
@@ -85,7 +105,6 @@ impl Assembly {
     /// Every rank's bytes. All ranks call it straight after they have met.
     pub fn all_gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         let comm = &self.office.comm;
-        let _turn = (comm.library.threading == Threading::Serialized).then(|| TURN.lock());
         starting(self.timeout, || {
             let mut lens = vec![own.len(); comm.size];
             comm.all_gather_in_place(

@@ -17,7 +17,7 @@ use c10d_core::process::{self, DEFAULT_STACK_SIZE};
 use c10d_core::state::GroupState;
 use parking_lot::{Condvar, Mutex};
 
-/// What a call gets beyond its deadline, or after a death, before the job is ended for it.
+/// What a call gets beyond its deadline, or after a failure, before the job is ended for it.
 const GRACE: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(250);
 
@@ -67,9 +67,14 @@ impl Blocking {
         calls()
     }
 
-    fn has_lost_a_rank(&self) -> bool {
-        let cause = self.group.as_ref().and_then(|group| group.failure());
-        matches!(cause, Some(Cause::Lost { how: Departure::Died, .. }))
+    /// How much longer the call may be waited for, if its group has failed. After any failure but
+    /// a death, the others are probably still in the call and it will end.
+    fn patience(&self) -> Option<Duration> {
+        match self.group.as_ref()?.failure()? {
+            Cause::Closed => None,
+            Cause::Lost { how: Departure::Died, .. } => Some(Duration::ZERO),
+            _ => Some(Duration::from_secs(30)),
+        }
     }
 
     fn explain(&self) -> String {
@@ -94,6 +99,10 @@ impl Blocking {
     }
 }
 
+pub(crate) fn is_idle() -> bool {
+    CALLS.lock().running.is_empty()
+}
+
 fn watch() {
     let mut seen = 0;
     loop {
@@ -106,14 +115,17 @@ fn watch() {
         }
         seen = calls.next;
         let now = Instant::now();
-        for (due, _) in calls.running.values_mut().filter(|(_, call)| call.has_lost_a_rank()) {
-            *due = Some(due.map_or(now, |due| due.min(now)));
+        for (due, call) in calls.running.values_mut() {
+            *due = due.iter().copied().chain(call.patience().map(|patience| now + patience)).min();
         }
         let overdue =
-            calls.running.values().find(|(due, _)| due.is_some_and(|due| now > due + GRACE));
-        if let Some((_, call)) = overdue.cloned() {
+            calls.running.iter().find(|(_, (due, _))| due.is_some_and(|due| now > due + GRACE));
+        if let Some((number, call)) = overdue.map(|(&number, (_, call))| (number, call.clone())) {
             drop(calls);
-            end_job(&call.explain());
+            let reason = call.explain();
+            if CALLS.lock().running.contains_key(&number) {
+                end_job(&reason);
+            }
         }
     }
 }

@@ -8,7 +8,9 @@ use c10d_core::backend::Fault;
 use c10d_core::control::Suspicion;
 use c10d_core::state::GroupState;
 
-/// How long nothing must arrive, once a rank is gone, before nothing more is expected of it.
+use crate::post::Mailbox;
+
+/// How long nothing must arrive from a rank that is gone, before nothing more is expected of it.
 const LAST_POST: Duration = Duration::from_secs(1);
 
 /// The ranks that could end a transfer with this peer.
@@ -19,7 +21,7 @@ pub(crate) fn awaited(group: &GroupState, peer: Option<usize>) -> impl Iterator<
 #[derive(Default)]
 pub(crate) struct Absences {
     gone: Option<usize>,
-    /// The count of progress when it last changed, and when that was.
+    /// How many packets that rank has sent, and since when.
     quiet: Option<(u64, Instant)>,
 }
 
@@ -31,7 +33,9 @@ impl Absences {
         ranks: Vec<usize>,
         any_will_do: bool,
     ) -> Vec<usize> {
-        let is_gone = |rank: &usize| group.control.is_gone(group.identity.members[*rank]);
+        let is_gone = |rank: &usize| {
+            group.has_left(*rank) || group.control.is_gone(group.identity.members[*rank])
+        };
         self.gone = ranks
             .iter()
             .copied()
@@ -40,7 +44,8 @@ impl Absences {
         ranks
     }
 
-    pub(crate) fn check(&mut self, progress: u64) -> Result<(), Fault> {
+    pub(crate) fn check(&mut self, group: &GroupState, mailbox: &Mailbox) -> Result<(), Fault> {
+        let progress = self.gone.map_or(0, |rank| mailbox.heard_from(group.identity.members[rank]));
         match (self.gone, self.quiet) {
             (None, _) => self.quiet = None,
             (Some(rank), Some((seen, since)))

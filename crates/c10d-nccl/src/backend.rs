@@ -15,6 +15,7 @@ use c10d_core::view::{View, ViewMut};
 use c10d_core::watch::Watch;
 use c10d_core::{Location, Status};
 
+use crate::buffer::FOREIGN;
 use crate::communicator::{Communicator, Peers};
 use crate::gpu::{Gpu, Region, Step, UniqueId};
 use crate::plan::{self, Shape};
@@ -132,20 +133,25 @@ impl NcclBackend {
         let theirs = placement.lanes.iter().copied().find(|&lane| lane != Lane::PER_THREAD);
         let lead = theirs.filter(|_| !is_awaited).unwrap_or(own.lane());
         let others = || placement.lanes.iter().copied().filter(|&lane| lane != lead);
-        others().try_for_each(|lane| Mark::new(&self.job.gpu, lane)?.hold_back(lead))?;
-
-        // SAFETY: a caller frees a buffer in the order of its stream, which is this one or is held
-        // back for it. Or the steps are over, or aborted, before the borrow ends.
-        let end = unsafe { self.communicator.submit(steps, lead, &peers, watch) }?;
-        if !is_awaited {
+        let launched = self.guarded(watch, |watch| {
+            others().try_for_each(|lane| Mark::new(&self.job.gpu, lane)?.hold_back(lead))?;
+            // SAFETY: a caller frees a buffer in the order of its stream, which is this one or is
+            // held back for it. Or the steps are over, or aborted, before the borrow ends.
+            let end = unsafe { self.communicator.submit(steps, lead, &peers, watch) }?;
+            if is_awaited {
+                return self.communicator.wait_for(&end, &peers, watch);
+            }
             others().try_for_each(|lane| end.hold_back(lane))?;
             self.communicator.entrust(end, peers, watch);
-            return Ok(());
-        }
-        self.communicator.wait_for(&end, &peers, watch).inspect_err(|_| {
-            // In case the abort takes longer than the caller waits for it.
+            Ok(())
+        });
+        // In case the abort takes longer than the caller has waited for it.
+        if launched.is_err()
+            && let Ok(end) = Mark::new(&self.job.gpu, lead)
+        {
             others().for_each(|lane| _ = end.hold_back(lane));
-        })
+        }
+        launched
     }
 
     fn run(
@@ -176,15 +182,14 @@ impl NcclBackend {
                 )
             }
         };
-        self.guarded(watch, |watch| {
-            self.launch(&plan::steps(collective, shape, input, region), &placement, None, watch)
-        })?;
+        self.launch(&plan::steps(collective, shape, input, region), &placement, None, watch)?;
         let staged = placement.staged.iter().find(|staged| writes && staged.region == region);
         Ok(staged.zip(output.host()).map_or(Ok(()), |(staged, bytes)| staged.download(bytes))?)
     }
 
     fn vet_device(&self, view: View<'_>) -> Result<(), Refusal> {
         match view.location() {
+            Location::Device { ordinal: FOREIGN, .. } => Err(Refusal::Invalid("the buffer is not in its device's primary context; make it with `CudaContext::new`".into())),
             Location::Device { ordinal, .. } if ordinal != self.job.ordinal => {
                 Err(Refusal::Invalid(format!(
                     "the buffer is on device {ordinal}, and the group on device {}; see the builder's `device`",
@@ -284,7 +289,7 @@ impl Backend for NcclBackend {
         }
         steps.retain(|step| !plan::is_empty(step));
         let peers = messages.iter().filter_map(|message| message.peer).collect();
-        self.guarded(watch, |watch| self.launch(&steps, &placement, Some(peers), watch))
+        self.launch(&steps, &placement, Some(peers), watch)
     }
 
     fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket {

@@ -8,6 +8,9 @@ use std::{fmt, ptr};
 use c10d_core::{Buffer, BufferMut, Element, Memory};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
+/// The ordinal of memory in a context that no group uses, and whose streams would order nothing.
+pub(crate) const FOREIGN: usize = usize::MAX;
+
 /// Device memory of a framework other than cudarc, with the stream that orders its use.
 #[derive(Debug)]
 pub struct RawDevice<T> {
@@ -35,7 +38,11 @@ impl<T: Element> RawDevice<T> {
         Self {
             address: address as usize,
             len,
-            ordinal: stream.context().ordinal(),
+            ordinal: if stream.context().is_primary() {
+                stream.context().ordinal()
+            } else {
+                FOREIGN
+            },
             stream: stream.cu_stream().addr(),
             elements: PhantomData,
         }

@@ -24,9 +24,12 @@ const TICK: Duration = Duration::from_millis(10);
 /// NCCL's error is often the echo of a peer's death or failure, so that news gets a moment to come.
 const NEWS_DELAY: Duration = Duration::from_millis(500);
 /// How long a flush may take before the communicator is aborted instead.
-const FLUSH_LIMIT: Duration = Duration::from_secs(3);
-/// How long anybody waits for the watchdog to end it.
-const END_LIMIT: Duration = Duration::from_secs(5);
+const FLUSH_LIMIT: Duration = Duration::from_secs(600);
+/// How long `close` waits for a flush. That sends what is left at once, but ends only when the
+/// host's other ranks have closed too.
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// How long anybody waits for an abort.
+pub(crate) const END_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(crate) struct Communicator {
@@ -43,6 +46,7 @@ struct Ledger {
     /// The calls that have returned and are still on the device, oldest first.
     running: VecDeque<Running>,
     has_watchdog: bool,
+    is_dozing: bool,
 }
 
 #[derive(Debug)]
@@ -97,14 +101,16 @@ impl Communicator {
         }
     }
 
-    /// NCCL's asynchronous error. A thread that has the communicator sees it itself.
-    fn check_health(&self) -> Result<()> {
+    /// Whether NCCL says that all is well, which it cannot while another thread has it. A kernel
+    /// that NCCL has given up on ends too, so an end counts only with this.
+    fn is_healthy(&self) -> Result<bool> {
+        let handle = self.handle.try_lock();
         // SAFETY: the lock is held, and the handle is live while it is there.
-        self.handle
-            .try_lock()
-            .and_then(|handle| handle.map(|comm| unsafe { self.gpu.is_ready(comm) }))
-            .transpose()
-            .map(drop)
+        handle
+            .as_deref()
+            .copied()
+            .flatten()
+            .map_or(Ok(false), |comm| unsafe { self.gpu.is_ready(comm) })
     }
 
     pub(crate) fn open(
@@ -158,17 +164,16 @@ impl Communicator {
         peers: &Peers,
         watch: &mut Watch,
     ) -> Result<(), Fault> {
-        // In this order, because a kernel that NCCL has given up on may end.
-        self.poll(watch, peers, || {
-            mark.is_reached().and_then(|is_reached| self.check_health().map(|()| is_reached))
-        })
+        self.poll(watch, peers, || Ok(mark.is_reached()? & self.is_healthy()?))
     }
 
     /// Leaves a call that is on the device to the watchdog.
     pub(crate) fn entrust(&self, end: Mark, peers: Peers, watch: &Watch) {
+        // The watchdog cannot while calls follow each other closely. It finds any error again.
+        let _ = self.retire();
         let mut ledger = self.ledger.lock();
         ledger.running.push_back(Running { end, watch: watch.detached(), peers });
-        if ledger.running.len() == 1 {
+        if std::mem::take(&mut ledger.is_dozing) {
             self.changed.notify_all();
         }
     }
@@ -176,13 +181,14 @@ impl Communicator {
     /// Forgets the calls that have ended, and tells whether that was all.
     fn retire(&self) -> Result<bool> {
         let running = &mut self.ledger.lock().running;
-        while running.front().map_or(Ok(false), |oldest| oldest.end.is_reached())? {
-            self.check_health()?;
+        while running.front().map_or(Ok(false), |oldest| oldest.end.is_reached())?
+            && self.is_healthy()?
+        {
             running.pop_front();
             // A call's deadline counts from when those before it have ended.
             running.front_mut().into_iter().for_each(|next| next.watch = next.watch.detached());
         }
-        self.check_health().map(|()| running.is_empty())
+        self.is_healthy().map(|_| running.is_empty())
     }
 
     /// Waits for the calls that are on the device. Each has its own deadline.
@@ -210,10 +216,12 @@ impl Communicator {
     }
 
     pub(crate) fn await_end(&self) {
+        let mut ledger = self.ledger.lock();
+        let is_clean = self.group.failure() == Some(&Cause::Closed) && ledger.running.is_empty();
         self.changed.wait_while_for(
-            &mut self.ledger.lock(),
+            &mut ledger,
             |ledger| ledger.has_watchdog,
-            END_LIMIT,
+            if is_clean { CLOSE_LIMIT } else { END_LIMIT },
         );
     }
 
@@ -221,7 +229,8 @@ impl Communicator {
         loop {
             let mut ledger = self.ledger.lock();
             self.changed.wait_while(&mut ledger, |ledger| {
-                ledger.running.is_empty() && self.group.failure().is_none()
+                ledger.is_dozing = ledger.running.is_empty() && self.group.failure().is_none();
+                ledger.is_dozing
             });
             drop(ledger);
             if self.group.await_failure(TICK).is_some() {
@@ -268,7 +277,9 @@ impl Communicator {
             let Self { group, .. } = self;
             let site = format!("group {}", group.identity.name);
             let reason = cause.unwrap_or(&Cause::Closed).to_error(&site, &group.identity.members);
-            tracing::warn!("aborting the NCCL communicator: {reason}");
+            if !is_clean {
+                tracing::warn!("aborting the NCCL communicator: {reason}");
+            }
             self.gpu.abort(comm)
         }
     }

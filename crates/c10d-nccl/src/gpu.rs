@@ -98,6 +98,9 @@ pub trait Gpu: fmt::Debug + Send + Sync {
     /// Picks the device that all methods below use. It is called once.
     fn select(&self, ordinal: usize) -> Result<()>;
 
+    /// Puts the calling thread on the device for good, unless it is on one.
+    fn adopt_thread(&self) -> Result<()>;
+
     /// Starts to form a communicator.
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm>;
     /// Whether what was last started on it is over, as far as the host goes; or its error.

@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::time::Instant;
 
 use c10d_core::Result;
 use c10d_core::backend::{Fault, Handoff};
-use c10d_core::watch::Watch;
+use c10d_core::watch::{self, NAP, Watch};
 
-use crate::communicator::Communicator;
+use crate::communicator::{Communicator, END_LIMIT};
 use crate::resources::{Lane, Mark};
 
 thread_local! {
@@ -40,6 +41,8 @@ impl Baton {
 impl Handoff for Baton {
     fn begin(&mut self) -> Result<(), Fault> {
         self.has_begun = DEPTH.try_with(|depth| depth.set(depth.get() + 1)).is_ok();
+        // cudarc frees a slice on whatever device its thread is on, and fails if that is none.
+        self.communicator.gpu.adopt_thread()?;
         Ok(self.submitted.as_ref().map_err(Clone::clone)?.hold_back(Lane::PER_THREAD)?)
     }
 
@@ -54,6 +57,14 @@ impl Drop for Baton {
     fn drop(&mut self) {
         if self.has_begun {
             let _ = DEPTH.try_with(|depth| depth.set(depth.get() - 1));
+            // A closure that failed may have left kernels running on what it borrowed.
+            let (end, started) =
+                (Mark::new(&self.communicator.gpu, Lane::PER_THREAD), Instant::now());
+            while end.as_ref().is_ok_and(|end| matches!(end.is_reached(), Ok(false)))
+                && started.elapsed() < END_LIMIT
+            {
+                watch::pause(started, NAP);
+            }
         }
     }
 }

@@ -84,7 +84,8 @@ pub mod mpi {
     use crate::{Builder, ProcessGroup, Result, backends};
 
     /// Makes a group of a communicator's ranks, all of which call this. The group has a copy of
-    /// the communicator, and the builder's other settings.
+    /// the communicator, and the builder's other settings. MPI keeps that copy until it is
+    /// finalised, so wrap a communicator once, and not in a loop.
     ///
     /// ```no_run
     /// use c10d::mpi::rsmpi::{self, Threading};

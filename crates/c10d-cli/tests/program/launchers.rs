@@ -132,3 +132,30 @@ fn pytorch_script_runs_and_restarts_under_ours() {
         assert_eq!(out.matches("--sum 3\n").count(), 2, "{out}");
     });
 }
+
+#[test]
+#[cfg(feature = "mpi")]
+fn bench_and_doctor_run_on_the_mpi_backend() {
+    isolated(|rank| {
+        let mpirun = |words: &str| {
+            let mut mpirun = command("mpirun.openmpi", "--allow-run-as-root --oversubscribe -n 2");
+            succeed(
+                mpirun
+                    .arg(C10D)
+                    .args(words.split(' '))
+                    .env("C10D_BACKEND", "mpi")
+                    .env("TMPDIR", rank.directory()),
+            )
+        };
+        assert_has(&mpirun("doctor"), &["mpi: Open MPI v", "backend: mpi", "within host 0: MPI"]);
+        assert_has(
+            &mpirun("bench reduce_scatter -b 1K -e 1K --iters 1 -d bf16"),
+            &["mpi", "bfloat16"],
+        );
+        let (code, _, err) = run(c10d("bench barrier -n 2")
+            .env("C10D_BACKEND", "mpi")
+            .env("OMPI_MCA_ess_singleton_isolated", "1"));
+        assert_ne!(code, 0);
+        assert_has(&err, &["start the job with the mpirun of Open MPI"]);
+    });
+}

@@ -86,11 +86,15 @@ impl ProcessGroup {
         handoff: Option<Box<dyn Handoff>>,
         work: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let Some(mut handoff) = handoff else { return work(self) };
-        let fail = |fault| self.group().fail(Op::Enqueue.into(), fault);
-        handoff.begin().map_err(fail)?;
-        let value = work(self)?;
-        handoff.end(&mut Watch::new(Op::Enqueue.into(), self.timeout)).map_err(fail)?;
+        let (group, mut handoff) = (self.group(), handoff);
+        let fail = |fault| group.fail(Op::Enqueue.into(), fault);
+        // Even a closure that does not run must drop what it holds in the device's order.
+        handoff.iter_mut().try_for_each(|handoff| handoff.begin()).map_err(fail)?;
+        if group.state.failure().is_some() {
+            return Err(group.failure(&group.site(Op::Enqueue)));
+        }
+        let (value, watch) = (work(self)?, || Watch::new(Op::Enqueue.into(), self.timeout));
+        handoff.iter_mut().try_for_each(|handoff| handoff.end(&mut watch())).map_err(fail)?;
         Ok(value)
     }
 
@@ -121,10 +125,7 @@ impl ProcessGroup {
                 let group = pg.group();
                 let reported = group.reported.load(Ordering::Relaxed);
                 let outcome =
-                    panic::catch_unwind(AssertUnwindSafe(|| match group.state.failure() {
-                        Some(_) => Err(group.failure(&group.site(Op::Enqueue))),
-                        None => pg.run_handed_off(handoff, work),
-                    }));
+                    panic::catch_unwind(AssertUnwindSafe(|| pg.run_handed_off(handoff, work)));
                 // An error that only the closure has seen may yet be lost with a dropped `Work`.
                 group.reported.store(reported, Ordering::Relaxed);
                 match &outcome {

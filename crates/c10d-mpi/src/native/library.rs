@@ -8,17 +8,27 @@ use std::sync::{Arc, OnceLock};
 use c10d_core::process::{self, Exit};
 use c10d_core::{Error, Result};
 use mpi::ffi;
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::RwLock;
 
 use super::{call, check};
 
-/// Whether MPI has been finalised. Every call holds it for reading.
+/// Whether MPI has been finalised. Every call holds it: for writing if MPI takes one at a time.
 static FINALISED: RwLock<bool> = RwLock::new(false);
+static IS_SERIALIZED: AtomicBool = AtomicBool::new(false);
+/// After a failure of MPI itself, any later call might still complete the failed one's transfers.
+pub(super) static IS_BROKEN: AtomicBool = AtomicBool::new(false);
 
-pub(super) fn enter() -> Result<RwLockReadGuard<'static, bool>> {
-    Some(FINALISED.read())
-        .filter(|finalised| !**finalised)
-        .ok_or_else(|| Error::unavailable("MPI has been finalised; close all groups before that"))
+pub(super) fn enter() -> Result<impl Sized> {
+    let is_serialized = IS_SERIALIZED.load(Ordering::Relaxed);
+    let (shared, alone) =
+        ((!is_serialized).then(|| FINALISED.read()), is_serialized.then(|| FINALISED.write()));
+    if shared.as_deref().or(alone.as_deref()) == Some(&true) {
+        return Err(Error::unavailable("MPI has been finalised; close all groups before that"));
+    }
+    if IS_BROKEN.load(Ordering::Relaxed) {
+        return Err(Error::unavailable("MPI has failed earlier, and cannot be used again"));
+    }
+    Ok((shared, alone))
 }
 
 /// `MPI_Finalize` starts by deleting the attributes of `MPI_COMM_SELF`.
@@ -94,9 +104,6 @@ impl Library {
                     ffi::RSMPI_THREAD_MULTIPLE,
                     &mut level
                 ))?;
-                for comm in [ffi::RSMPI_COMM_WORLD, ffi::RSMPI_COMM_SELF] {
-                    call!(MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN))?;
-                }
             }
             call!(MPI_Query_thread(&mut level))?;
             match level {
@@ -105,6 +112,7 @@ impl Library {
                 _ => Threading::Main,
             }
         };
+        IS_SERIALIZED.store(threading == Threading::Serialized, Ordering::Relaxed);
         let library = Arc::new(Self { threading, in_place, is_poisoned: AtomicBool::new(false) });
         // SAFETY: as above.
         unsafe {
@@ -169,7 +177,9 @@ impl Exit for Library {
                 .try_write_for(std::time::Duration::from_secs(1))
                 .is_some_and(|finalised| !*finalised)
         };
-        if !self.is_poisoned.load(Ordering::Relaxed) && Self::allows_this_thread() && is_idle() {
+        let is_sound =
+            !self.is_poisoned.load(Ordering::Relaxed) && !IS_BROKEN.load(Ordering::Relaxed);
+        if is_sound && crate::stall::is_idle() && Self::allows_this_thread() && is_idle() {
             // SAFETY: MPI is running, and `on_finalize` keeps all later calls out.
             let _ = check("MPI_Finalize", unsafe { ffi::MPI_Finalize() });
         }

@@ -9,6 +9,7 @@ mod operator;
 mod wire;
 
 use std::ffi::{CStr, c_int};
+use std::sync::atomic::Ordering;
 
 use c10d_core::{Error, Result};
 use mpi::ffi;
@@ -32,6 +33,19 @@ fn check(name: &str, status: c_int) -> Result<()> {
     if status == ffi::MPI_SUCCESS as c_int {
         return Ok(());
     }
+    let mut class = 0;
+    // SAFETY: the pointer is valid for the write.
+    unsafe { ffi::MPI_Error_class(status, &mut class) };
+    let refusals = [
+        ffi::MPI_ERR_ARG,
+        ffi::MPI_ERR_BUFFER,
+        ffi::MPI_ERR_COMM,
+        ffi::MPI_ERR_COUNT,
+        ffi::MPI_ERR_OP,
+        ffi::MPI_ERR_ROOT,
+        ffi::MPI_ERR_TYPE,
+    ];
+    library::IS_BROKEN.fetch_or(!refusals.contains(&(class as u32)), Ordering::Relaxed);
     let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
     // SAFETY: the buffer is as long as MPI demands.
     unsafe { ffi::MPI_Error_string(status, text.as_mut_ptr().cast(), &mut len) };

@@ -143,7 +143,7 @@ impl Office {
                             message.peer.is_none(),
                         )
                     })?;
-                    absences.check(counter.progress)?;
+                    absences.check(group, counter.mailbox(transfer.mailbox))?;
                 }
                 Ok(())
             });

@@ -24,6 +24,7 @@ impl Wish {
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
+    heard: HashMap<usize, u64>,
     tokens: VecDeque<Packet>,
     /// Messages that no receive has asked for, and the reverse, oldest first.
     unasked: VecDeque<Packet>,
@@ -42,6 +43,7 @@ pub(crate) struct Mailbox {
 impl Mailbox {
     pub(super) fn take_in(&mut self, packet: Packet) {
         let (sender, header) = (packet.sender, packet.header);
+        *self.heard.entry(sender).or_default() += 1;
         match header.kind {
             Kind::Token => self.tokens.push_back(packet),
             Kind::Letter | Kind::Notice => {
@@ -61,6 +63,10 @@ impl Mailbox {
                 *spent = spent.saturating_sub(header.count as usize);
             }
         }
+    }
+
+    pub(crate) fn heard_from(&self, sender: usize) -> u64 {
+        self.heard.get(&sender).copied().unwrap_or(0)
     }
 
     pub(super) fn ask(&mut self, wish: Wish) {

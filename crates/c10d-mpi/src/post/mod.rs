@@ -16,7 +16,7 @@ use c10d_core::Result;
 use parking_lot::{Condvar, Mutex};
 
 use self::background::Posted;
-use self::mailbox::Mailbox;
+pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::packet::{Header, Kind};
 pub(crate) use self::transfer::Transfer;
 use crate::native::{Comm, Wire};
@@ -76,16 +76,16 @@ impl Counter {
         self.wire.has_left(packet)
     }
 
-    /// Sorts a packet that has arrived, if one has.
+    /// Sorts the packets that have arrived, or a good many of them.
     pub(crate) fn poll(&mut self) -> Result<()> {
-        let Some(packet) =
-            self.wire.poll()?.and_then(|(sender, bytes)| packet::Packet::unpack(sender, bytes))
-        else {
-            return Ok(());
-        };
-        self.progress += 1;
-        if !self.closed.contains(&packet.header.mailbox) {
-            self.mailbox(packet.header.mailbox).take_in(packet);
+        for _ in 0..64 {
+            let Some((sender, bytes)) = self.wire.poll()? else { break };
+            self.progress += 1;
+            if let Some(packet) = packet::Packet::unpack(sender, bytes)
+                && !self.closed.contains(&packet.header.mailbox)
+            {
+                self.mailbox(packet.header.mailbox).take_in(packet);
+            }
         }
         Ok(())
     }

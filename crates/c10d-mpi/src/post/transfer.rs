@@ -41,7 +41,7 @@ enum Stage {
 
 #[derive(Debug)]
 pub(crate) struct Transfer {
-    mailbox: u64,
+    pub(super) mailbox: u64,
     number: u64,
     stage: Stage,
 }

@@ -145,6 +145,14 @@ impl Gpu for Cuda {
         Ok(())
     }
 
+    fn adopt_thread(&self) -> Result<()> {
+        let context = self.on_device(|selected| Ok(selected.context))?;
+        let adopt = |current: Option<_>| {
+            current.map_or_else(|| unsafe { result::ctx::set_current(raw(context)) }, |_| Ok(()))
+        };
+        check("to use the device", result::ctx::get_current().and_then(adopt))
+    }
+
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
         self.on_device(|_| self.nccl.open(id, rank, size))
     }

@@ -63,6 +63,7 @@ functions! {
     ncclGetUniqueId(*mut Id) -> Status;
     ncclCommInitRankConfig(*mut Handle, c_int, Id, c_int, *mut Config) -> Status;
     ncclCommGetAsyncError(Handle, *mut Status) -> Status;
+    ncclCommCount(Handle, *mut c_int) -> Status;
     ncclCommFinalize(Handle) -> Status;
     ncclCommDestroy(Handle) -> Status;
     ncclCommAbort(Handle) -> Status;
@@ -186,7 +187,12 @@ impl Nccl {
                 &mut config,
             )
         };
-        self.check("to form a communicator", status).map(|_| Comm(comm))
+        self.check("to form a communicator", status).map(|_| Comm(comm)).inspect_err(|_| {
+            if comm != 0 {
+                // SAFETY: NCCL has made it, and nobody else knows of it.
+                let _ = unsafe { self.abort(Comm(comm)) };
+            }
+        })
     }
 
     pub(super) unsafe fn is_ready(&self, Comm(comm): Comm) -> Result<bool> {
@@ -195,7 +201,13 @@ impl Nccl {
         self.check("to tell its state", unsafe {
             (self.functions.ncclCommGetAsyncError)(comm, &mut state)
         })?;
-        self.check("in the background", state)
+        if !self.check("in the background", state)? {
+            return Ok(false);
+        }
+        // Older versions keep a call's background job in the storage of the thread that made it,
+        // and clear that only in the next call, whichever thread makes it. So that is this one.
+        // SAFETY: as above.
+        self.check("to end a call", unsafe { (self.functions.ncclCommCount)(comm, &mut 0) })
     }
 
     pub(super) unsafe fn submit(

@@ -1,10 +1,11 @@
 //! Starting the MPI backend. MPI gives the rank and the size, and takes the store's place.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::Instant;
 
 use c10d_core::backend::Backend;
+use c10d_core::process::Private;
 use c10d_core::topology::Place;
 use c10d_core::{Error, MAX_WORLD_SIZE, ProcessGroup, Result, Topology};
 use c10d_mpi::rsmpi::topology::Communicator;
@@ -40,25 +41,34 @@ pub(crate) fn init(
     }
     (launch.rank, launch.world_size) = (rank, size);
 
-    let own = (host::place(settings.host_id.clone()), bootstrap::nonce()?);
-    let (places, nonces): (Vec<Place>, Vec<u128>) =
-        decode::<(Place, u128)>(&assembly.all_gather(&encode(&own))?)?.into_iter().unzip();
-    let address = match Topology::new(&places).host_count() {
-        1 if settings.host_id.is_none() => Ipv4Addr::LOCALHOST.into(),
-        _ => interface.unwrap_or_else(net::outward_address),
-    };
     let driver = Box::new(Setup { assembly });
-    let (record, listener) = Record::new(&settings, &*driver, address)?;
-    let records = decode(&driver.assembly.all_gather(&encode(&record))?)?;
-
+    let (generation, records, listener) =
+        introduce(&settings, &driver, interface).inspect_err(|_| driver.assembly.abandon())?;
     let arrival = Arrival {
         store: Arc::new(MemoryStore::new()),
         listener,
-        roster: Roster { generation: nonces[0], records },
+        roster: Roster { generation, records },
     };
     bootstrap::start(&settings, driver, arrival, || {
         settings.timeout.saturating_sub(started.elapsed())
     })
+}
+
+/// Gives the job's number, every rank's record, and this rank's listener.
+fn introduce(
+    settings: &Settings,
+    driver: &Setup,
+    interface: Option<IpAddr>,
+) -> Result<(u128, Vec<Record>, Option<Private<TcpListener>>)> {
+    let own = (host::place(settings.host_id.clone()), bootstrap::nonce()?);
+    let (places, nonces): (Vec<_>, Vec<_>) =
+        decode::<(Place, u128)>(&driver.assembly.all_gather(&encode(&own))?)?.into_iter().unzip();
+    let address = match Topology::new(&places).host_count() {
+        1 if settings.host_id.is_none() => Ipv4Addr::LOCALHOST.into(),
+        _ => interface.unwrap_or_else(net::outward_address),
+    };
+    let (record, listener) = Record::new(settings, driver, address)?;
+    Ok((nonces[0], decode(&driver.assembly.all_gather(&encode(&record))?)?, listener))
 }
 
 struct Setup {

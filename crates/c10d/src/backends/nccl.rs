@@ -34,6 +34,11 @@ impl Setup {
                 "init: NCCL chooses its own order of reduction; unset C10D_REPRODUCIBLE, or use gloo",
             ));
         }
+        if launch::text("NCCL_COMM_BLOCKING")?.is_some_and(|blocking| blocking != "0") {
+            return Err(Error::config(
+                "init: with NCCL_COMM_BLOCKING set, NCCL could outlast any deadline; unset it",
+            ));
+        }
         let gpu = settings
             .gpu
             .clone()

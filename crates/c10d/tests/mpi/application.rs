@@ -68,6 +68,14 @@ fn it_keeps_to_the_thread_level() {
                 level != Threading::Serialized,
                 "{elsewhere:?}"
             );
+            if level == Threading::Serialized {
+                // A thread that waits for a message does not keep out the one that causes it.
+                thread::scope(|threads| {
+                    threads.spawn(|| pg.recv(&mut [0u8], 1 - pg.rank(), 0).unwrap());
+                    sleep_ms(100);
+                    pg.barrier().and_then(|()| pg.send(&[0u8], 1 - pg.rank(), 0)).unwrap();
+                });
+            }
             assert!(!thread_names().contains(&"c10d-progress".into()));
             pg.barrier().and_then(|()| pg.close()).unwrap();
         };

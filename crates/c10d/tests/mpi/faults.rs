@@ -159,6 +159,8 @@ fn a_stall_inside_mpi_ends_the_job_and_names_the_rank() {
         if rank.rank == 1 {
             *BEFORE_BROADCAST.lock().unwrap() = |root| {
                 raise(Signal::SIGSTOP);
+                // Another thread may take the signal, a moment later.
+                sleep_ms(60_000);
                 root
             };
         }
@@ -192,4 +194,30 @@ fn a_poisoned_rank_exits_without_waiting_for_the_others() {
     mpi_job(2)
         .expendable(1)
         .run_and_check(body, |outcome| assert_ne!(outcome.code(0), Some(124), "{outcome}"));
+}
+
+#[test]
+fn f7_a_group_that_a_busy_peer_has_dropped_fails_at_once() {
+    on_mpi(mpi_job(2), true, |pg, rank| {
+        let group = fresh(&pg);
+        let posted = (rank.rank == 0).then(|| group.irecv([0u8], 1, 0));
+        drop(group);
+        let started = std::time::Instant::now();
+        while pg.broadcast_object(posted.as_ref().map(|posted| !posted.is_completed()), 0).unwrap()
+        {
+            assert!(started.elapsed() < PROMPTLY);
+        }
+        posted.into_iter().for_each(|posted| assert_lost(posted.wait().unwrap_err().error(), 1));
+    });
+}
+
+#[test]
+fn a_later_init_keeps_its_deadline_too() {
+    on_mpi(mpi_job(2), true, |_, rank| {
+        let init = || c10d::builder().timeout(SHORT).init();
+        let early = (rank.rank == 0).then(|| failure(init));
+        rank.meet("given-up", 0..2);
+        assert_says(&early.unwrap_or_else(|| failure(init)), "init timed out after 300ms");
+        assert_says(&failure(init), "an earlier init timed out");
+    });
 }

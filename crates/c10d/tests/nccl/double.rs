@@ -308,6 +308,10 @@ impl Gpu for Double {
         Ok(())
     }
 
+    fn adopt_thread(&self) -> Result<()> {
+        self.enter("adopt_thread").map(drop)
+    }
+
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
         let (mut state, id) = (self.enter("open")?, id[127]);
         let comm = Comm(state.handle());

@@ -56,6 +56,12 @@ fn device_buffers(pg: &ProcessGroup) {
 #[ignore = "needs a GPU"]
 fn one_rank() {
     on_gpus(1, |pg, _| {
+        // Before cudarc has a second stream, it does not put a thread on the device by itself.
+        let stream = context(&pg).per_thread_stream();
+        let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
+        pg.enqueue(move |pg| pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum)).wait().unwrap();
+        stream.context().check_err().unwrap();
+
         conformance::all(&pg, &[1 << 20]);
         device_buffers(&pg);
         pg.close().unwrap();

@@ -181,3 +181,22 @@ fn what_nccl_cannot_do_is_refused_and_the_group_goes_on() {
         assert_eq!((pg.last_completed_call(), tensor.read()), (1, vec![3]));
     });
 }
+
+#[test]
+fn a_closure_that_never_runs_frees_its_buffers_after_the_callers_kernels() {
+    on_doubles(1, |pg, gpu| {
+        let (fail, failure) = std::sync::mpsc::channel();
+        let outcome = pg.scope(|scope| {
+            drop(scope.enqueue(move |_| Err::<(), _>(failure.recv().unwrap())));
+            // The double panics if this tensor's kernel finds it freed.
+            let finish = gpu.occupy(Stream::PER_THREAD);
+            let tensor = Tensor::new(gpu, Stream::PER_THREAD, &[5]);
+            let skipped = scope.enqueue(move |pg| pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum));
+            fail.send(Error::unavailable("no data")).unwrap();
+            assert!(!skipped.wait_timeout(Duration::from_millis(200)));
+            finish();
+            skipped.wait()
+        });
+        assert!(matches!(outcome, Err(Error::Aborted { .. })), "{outcome:?}");
+    });
+}
