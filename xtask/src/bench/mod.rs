@@ -17,13 +17,11 @@ use crate::{python, software};
 pub(crate) struct Args {
     #[arg(value_enum, default_value = "collectives")]
     suite: Suite,
-    #[arg(short = 'n', long, default_value = "2")]
-    ranks: usize,
+    /// Of the collectives, those whose name has one of these in it, as in `all_reduce/2/shm`
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
     #[arg(long, default_value = "9", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// Compare over TCP on loopback instead of shared memory
-    #[arg(long)]
-    tcp: bool,
     /// First install the peers
     #[arg(long)]
     install: bool,
@@ -31,7 +29,7 @@ pub(crate) struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Suite {
-    /// All-reduce beside Open MPI
+    /// The collectives beside Open MPI and MPICH
     Collectives,
     /// Launch, init and exit beside `mpirun`
     Startup,

@@ -8,8 +8,10 @@ use crate::shell::{command, output, run, target_directory};
 use crate::software::Need;
 
 pub(super) const NEEDS: &[Need] = &[
-    Need("mpirun.openmpi", "openmpi-bin libopenmpi-dev", "the benchmark"),
+    Need("mpirun.openmpi", "openmpi-bin", "the benchmark"),
+    Need("mpicc.openmpi", "libopenmpi-dev", "the benchmark"),
     Need("mpirun.mpich", "mpich libmpich-dev", "the benchmark"),
+    Need("libclang", "libclang-dev", "the benchmark"),
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,9 +37,13 @@ impl Mpi {
         ))
     }
 
+    pub(super) fn path(self, name: &str) -> Result<String> {
+        Ok(format!("{}/release/{}", target_directory()?, self.program(name)))
+    }
+
     /// Compiles a program of `xtask/peers`, and returns its path.
     pub(super) fn build(self, name: &str) -> Result<String> {
-        let path = format!("{}/release/{}", target_directory()?, self.program(name));
+        let path = self.path(name)?;
         run(command(&self.program("mpicc"), &format!("-O2 xtask/peers/{name}.c -o")).arg(&path))?;
         Ok(path)
     }

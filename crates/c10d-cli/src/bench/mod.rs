@@ -61,6 +61,10 @@ pub(crate) struct Args {
     #[arg(short = 'r', long)]
     root: Option<usize>,
 
+    /// Time only this form of a collective that has both
+    #[arg(long, value_enum)]
+    only: Option<Form>,
+
     /// Print one JSON document instead of the table
     #[arg(long)]
     json: bool,
@@ -85,7 +89,15 @@ enum Collective {
     /// Every rank sends to the next
     #[value(alias = "sendrecv")]
     SendRecv,
+    /// Every even rank sends to the next, which then answers
+    PingPong,
     Barrier,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Form {
+    InPlace,
+    OutOfPlace,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -153,6 +165,10 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
         "the root (-r) must be less than {}",
         pg.world_size()
     );
+    ensure!(
+        args.collective != Collective::PingPong || pg.world_size() % 2 == 0,
+        "ping_pong needs an even number of ranks"
+    );
     if args.launched {
         pin(&pg)?;
     }
@@ -200,8 +216,10 @@ fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
     for size in sizes.take(if args.collective == Collective::Barrier { 1 } else { usize::MAX }) {
         let mut workload = Workload::<T>::new(pg, args, size)?;
         let mut time = |in_place| {
-            workload
-                .has_form(in_place)
+            let is_wanted = args.only.is_none_or(|form| {
+                (form == Form::InPlace) == in_place || !workload.has_form(!in_place)
+            });
+            (is_wanted && workload.has_form(in_place))
                 .then(|| measure::timing(pg, &mut workload, in_place, args))
                 .transpose()
         };

@@ -126,6 +126,7 @@ impl<'a, T: Number> Workload<'a, T> {
             | Collective::Reduce
             | Collective::SendRecv
             | Collective::Barrier => 1.0,
+            Collective::PingPong => 2.0,
             _ => share,
         }
     }
@@ -217,6 +218,13 @@ impl<'a, T: Number> Workload<'a, T> {
                 pg.send_recv(input, (rank + 1) % size, output, (rank + size - 1) % size, 0)
                     .map(drop)
             }
+            (Collective::PingPong, _) if pg.rank() % 2 == 0 => pg
+                .send(input, pg.rank() + 1, 0)
+                .and_then(|()| pg.recv(output, pg.rank() + 1, 0))
+                .map(drop),
+            (Collective::PingPong, _) => {
+                pg.recv(output, pg.rank() - 1, 0).and_then(|_| pg.send(input, pg.rank() - 1, 0))
+            }
             (Collective::Barrier, _) => pg.barrier(),
         }
     }
@@ -267,6 +275,7 @@ impl<'a, T: Number> Workload<'a, T> {
             Collective::AllToAll => each(own.start),
             Collective::Scatter => check(&self.output[..self.block], Some(root), own.start),
             Collective::SendRecv => check(&self.output, Some((rank + size - 1) % size), 0),
+            Collective::PingPong => check(&self.output, Some(rank ^ 1), 0),
             Collective::Barrier => 0,
         };
         wrong as u64

@@ -56,3 +56,15 @@ fn bench_joins_the_launcher_it_runs_under() {
     assert_eq!((code, out.lines().filter(|line| !line.starts_with('#')).count()), (0, 1));
     assert_has(&out, &["ranks: 2", "#wrong", "1024          256     float    sum"]);
 }
+
+#[test]
+fn bench_times_one_form_alone() {
+    for (words, present, absent) in [
+        ("all_gather --only in-place", "in_place", "out_of_place"),
+        ("ping_pong --only in-place", "out_of_place", "in_place"),
+    ] {
+        let out = succeed(&mut c10d(&format!("bench {words} -n 2 -b 4K -e 4K --iters 2 --json")));
+        let row = &serde_json::from_str::<Value>(&out).unwrap()["results"][0];
+        assert!(row[present]["wrong"] == 0 && row[absent].is_null(), "{out}");
+    }
+}

@@ -15,6 +15,7 @@ fn bad_input_gets_a_clear_error() {
         ("bench all_reduce -b 2M -e 1M", "above the largest"),
         ("bench all_reduce -f 1", "2.."),
         ("bench broadcast -r 1", "less than 1"),
+        ("bench ping_pong", "an even number"),
         ("run -n 0 true", "from 1 to 65536"),
         ("run -n 2 /no/such/program", "cannot start /no/such/program"),
         ("run --tee 3 true", "torchrun's --tee is not supported; --log-dir"),
