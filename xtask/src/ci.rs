@@ -104,7 +104,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
     check_facade_switches_off()?;
     check_default_needs_nothing()?;
     // A library is not linked, so this needs no CUDA either.
-    run(cargo(&format!("clippy {BESIDE_CANDLE} --target-dir target -- --deny warnings")))?;
+    run(&mut cargo(&format!("clippy {BESIDE_CANDLE} --target-dir target -- --deny warnings")))?;
     check_example()?;
     println!("all checks passed in {} s", started.elapsed().as_secs());
     Ok(())

@@ -215,7 +215,7 @@ fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
     let mut report = Report::begin(pg, args)?;
     for size in sizes.take(if args.collective == Collective::Barrier { 1 } else { usize::MAX }) {
         let mut workload = Workload::<T>::new(pg, args, size)?;
-        let mut time = |in_place| {
+        let mut time = |in_place: bool| {
             let is_wanted = args.only.is_none_or(|form| {
                 (form == Form::InPlace) == in_place || !workload.has_form(!in_place)
             });
