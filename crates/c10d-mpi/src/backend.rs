@@ -23,6 +23,7 @@ use crate::wait::{Absences, awaited};
 pub(crate) const ON_HOST: &str = "the group lets no device buffer through to this backend";
 pub(crate) const WRONG_THREAD: &str = "MPI was initialised for its main thread alone; call from there, or ask for MPI_THREAD_MULTIPLE";
 
+const GLANCE: Duration = Duration::from_micros(100);
 /// How long a rank that has seen all arrive stays in the meeting, whatever happens.
 const COMMITMENT: Duration = Duration::from_millis(250);
 
@@ -86,7 +87,8 @@ impl MpiBackend {
         mut step: impl FnMut(&mut Counter, &mut Vec<Option<usize>>) -> Result<Option<T>, Fault>,
     ) -> Result<T, Fault> {
         let (group, mut absences, mut lacking) = (&self.group, Absences::default(), Vec::new());
-        let (mut seen, mut since) = (0, Instant::now());
+        let started = Instant::now();
+let (mut seen, mut since) = (0, started);
         loop {
             let mut counter = self.job.office.counter.lock();
             counter.poll()?;
@@ -95,7 +97,8 @@ impl MpiBackend {
                 return Ok(outcome);
             }
             let progress = counter.progress;
-            if committed.is_none_or(|until| until < Instant::now()) {
+            // Most waits are over before anything could be due.
+            if started.elapsed() >= GLANCE && committed.is_none_or(|until| until < Instant::now()) {
                 let ranks = || lacking.iter().flat_map(|&peer| awaited(group, peer)).collect();
                 watch.check(group, || absences.note(group, ranks(), lacking.contains(&None)))?;
                 absences.check(group, counter.mailbox(self.mailbox))?;

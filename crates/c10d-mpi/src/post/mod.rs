@@ -84,7 +84,11 @@ impl Counter {
             if let Some(packet) = packet::Packet::unpack(sender, bytes)
                 && !self.closed.contains(&packet.header.mailbox)
             {
+                let is_urgent = packet.header.kind == Kind::Token;
                 self.mailbox(packet.header.mailbox).take_in(packet);
+                if is_urgent {
+                    break;
+                }
             }
         }
         Ok(())
