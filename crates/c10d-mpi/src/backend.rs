@@ -88,7 +88,7 @@ impl MpiBackend {
     ) -> Result<T, Fault> {
         let (group, mut absences, mut lacking) = (&self.group, Absences::default(), Vec::new());
         let started = Instant::now();
-let (mut seen, mut since) = (0, started);
+        let (mut seen, mut since) = (0, started);
         loop {
             let mut counter = self.job.office.counter.lock();
             counter.poll()?;

@@ -1,6 +1,6 @@
 //! How to wait for another process: spin briefly, then yield, then sleep.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
@@ -12,7 +12,11 @@ const SPINS_PER_LOOK: u32 = 32;
 const YIELD: Duration = Duration::from_millis(1);
 /// A yield that took this long gave a whole time slice to a process that does not give it back.
 const SLOW_YIELD: Duration = Duration::from_micros(600);
-/// After a slow yield, waiters sleep at once for this many times its length, so that trying again
+/// A slow yield counts this much and a quick one takes off 1. A peer that was busy for a moment, as
+/// all are at start-up, must not pass for a stranger who always is.
+const SLOW_WEIGHT: u32 = 16;
+const SUSPICIOUS: u32 = 3 * SLOW_WEIGHT;
+/// After slow yields, waiters sleep at once for this many times its length, so that trying again
 /// costs a few percent at most.
 const SHYNESS: u32 = 32;
 const LONGEST_SHYNESS: Duration = Duration::from_millis(250);
@@ -24,13 +28,19 @@ pub struct Patience {
     epoch: Instant,
     /// Nanoseconds after `epoch` until which yielding is not worth trying.
     shy_until: AtomicU64,
+    suspicion: AtomicU32,
 }
 
 impl Patience {
     /// If `crowded`, the processes outnumber the CPUs, and spinning would only keep the awaited
     /// one from running.
     pub fn new(crowded: bool) -> Self {
-        Self { spin: !crowded, epoch: Instant::now(), shy_until: AtomicU64::new(0) }
+        Self {
+            spin: !crowded,
+            epoch: Instant::now(),
+            shy_until: AtomicU64::new(0),
+            suspicion: AtomicU32::new(0),
+        }
     }
 
     /// Begins a wait.
@@ -61,7 +71,7 @@ impl Backoff<'_> {
     }
 
     fn look(&mut self) -> bool {
-        let Patience { spin, epoch, shy_until } = self.patience;
+        let Patience { spin, epoch, shy_until, suspicion } = self.patience;
         let now = Instant::now();
         let waited = now - *self.started.get_or_insert(now);
         if *spin && waited < SPIN {
@@ -74,7 +84,15 @@ impl Backoff<'_> {
         }
         thread::yield_now();
         let took = now.elapsed();
-        if took >= SLOW_YIELD {
+        // Threads may lose each other's updates, which only delays the verdict.
+        let (before, is_slow) = (suspicion.load(Ordering::Relaxed), took >= SLOW_YIELD);
+        let after = if is_slow {
+            (before + SLOW_WEIGHT).min(2 * SUSPICIOUS)
+        } else {
+            before.saturating_sub(1)
+        };
+        suspicion.store(after, Ordering::Relaxed);
+        if is_slow && after >= SUSPICIOUS {
             let until = now - *epoch + took + (took * SHYNESS).min(LONGEST_SHYNESS);
             shy_until.store(until.as_nanos() as u64, Ordering::Relaxed);
         }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cursor::{Cursor, Mark};
-use lockstep::{Arrival, Bell, Flag, Flags, Lockstep};
+use lockstep::{Arrival, Bell, Flag, Flags, Lockstep, Place};
 use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
@@ -125,7 +125,7 @@ struct Board {
 }
 
 impl Flags for Board {
-    fn flag(&self, member: usize, slot: usize) -> &Flag {
+    fn flag(&self, (member, slot): Place) -> &Flag {
         &self.slots[member][slot].0
     }
 
@@ -138,7 +138,8 @@ impl Board {
     fn run(&self, member: usize, members: usize, steps: usize) {
         let mut lockstep = Lockstep::new(member, members);
         for step in 1..=steps {
-            self.slots[member][lockstep.slots().unwrap().1].1.set(10 * step + member);
+            let (owner, slot) = lockstep.outbox();
+            self.slots[owner][slot].1.set(10 * step + member);
             lockstep.publish(self, [step as u64; 3]);
             loop {
                 match lockstep.poll(self) {
@@ -152,10 +153,8 @@ impl Board {
                 }
             }
             for other in 0..members {
-                assert_eq!(
-                    self.slots[other][lockstep.slots().unwrap().0].1.get(),
-                    10 * step + other
-                );
+                let (owner, slot) = lockstep.inbox(other);
+                assert_eq!(self.slots[owner][slot].1.get(), 10 * step + other);
             }
         }
     }
@@ -176,7 +175,7 @@ fn lockstep_model(preemptions: usize, members: usize, steps: usize) {
 
 #[test]
 fn two_members_reuse_their_slots_safely() {
-    lockstep_model(3, 2, 3);
+    lockstep_model(2, 2, 4);
 }
 
 #[test]

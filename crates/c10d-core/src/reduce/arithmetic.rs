@@ -136,14 +136,19 @@ macro_rules! floats {
 
 floats!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
 
+/// A block is taken as pairs, with the even elements in the first half of the accumulators and the
+/// odd ones in the second. That takes shifts and masks, where keeping the order would take shuffles.
 impl Lane for bf16 {
     type Acc = f32;
 
     #[inline(always)]
     fn load<const N: usize>(block: [Self; N]) -> [f32; N] {
-        let mut wide = [0.0; N];
-        for lane in 0..N {
-            wide[lane] = f32::from_bits(u32::from(block[lane].to_bits()) << 16);
+        let mut wide = [f32::from_bits(u32::from(block[N - 1].to_bits()) << 16); N];
+        for pair in 0..N / 2 {
+            // SAFETY: the pair is within the block.
+            let bits = unsafe { block.as_ptr().cast::<u32>().add(pair).read_unaligned() };
+            (wide[pair], wide[N / 2 + pair]) =
+                (f32::from_bits(bits << 16), f32::from_bits(bits & 0xffff_0000));
         }
         wide
     }
@@ -151,11 +156,12 @@ impl Lane for bf16 {
     /// Rounds to nearest, ties to even. The canonical NaN passes through unchanged.
     #[inline(always)]
     fn store<const N: usize>(block: [f32; N]) -> [Self; N] {
-        let mut narrow = [Self::ZERO; N];
-        for lane in 0..N {
-            let bits = block[lane].to_bits();
-            narrow[lane] =
-                Self::from_bits((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16);
+        let round = |wide: f32| wide.to_bits().wrapping_add(0x7fff + ((wide.to_bits() >> 16) & 1));
+        let mut narrow = [Self::from_bits((round(block[N - 1]) >> 16) as u16); N];
+        for pair in 0..N / 2 {
+            let bits = round(block[pair]) >> 16 | round(block[N / 2 + pair]) & 0xffff_0000;
+            // SAFETY: as in `load`.
+            unsafe { narrow.as_mut_ptr().cast::<u32>().add(pair).write_unaligned(bits) };
         }
         narrow
     }

@@ -119,6 +119,15 @@ unsafe fn run<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
     // A local copy, which the stores below cannot alias, so that its fields stay in registers.
     let pass = Pass { output, copy, sources, len, divisor };
     let mut at = 0;
+    // With their number known, two sources need no inner loop and stay in registers.
+    if let [first, second] = *sources {
+        let pair = Pass { sources: &[first, second], ..pass };
+        while len - at >= size_of::<[T; N]>() {
+            // SAFETY: a whole block is left.
+            unsafe { block::<T, C, N>(&pair, at) };
+            at += size_of::<[T; N]>();
+        }
+    }
     while len - at >= size_of::<[T; N]>() {
         // SAFETY: a whole block is left.
         unsafe { block::<T, C, N>(&pass, at) };

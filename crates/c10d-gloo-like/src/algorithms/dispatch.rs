@@ -19,6 +19,8 @@ use super::{
 pub(crate) struct Runner {
     choices: Choices,
     sizes: Sizes,
+    /// For each kind of collective, worked out by the first call.
+    reaches: Option<Box<[Reach]>>,
     /// Made by the first call that sends messages. As a mapping of its own it takes memory only as
     /// far as calls touch it, and gives all of it back.
     scratch: Option<MmapMut>,
@@ -62,7 +64,7 @@ fn scratch(memory: &mut Option<MmapMut>, sizes: Sizes) -> Result<Scratch<'_>, Er
 
 impl Runner {
     pub(crate) fn new(choices: Choices, sizes: Sizes) -> Self {
-        Self { choices, sizes, scratch: None }
+        Self { choices, sizes, reaches: None, scratch: None }
     }
 
     /// Runs a collective on elements of `unit` bytes.
@@ -89,7 +91,13 @@ impl Runner {
             _ => Reach::Flat,
         };
         // Whether an algorithm uses the board never depends on the size or type of the buffer.
-        let reach = |kind| choices.pick(&case(kind, size, 0, None), available).reach();
+        let reaches = self.reaches.get_or_insert_with(|| {
+            Kind::ALL
+                .iter()
+                .map(|&kind| choices.pick(&case(kind, size, 0, None), available).reach())
+                .collect()
+        });
+        let reach = |kind: Kind| reaches[kind as usize];
         let (mut storage, mut more_storage) = (Offsets::new(), Offsets::new());
 
         match collective {

@@ -33,8 +33,11 @@ impl Cells {
         self.len * self.seats
     }
 
-    fn at(self, seat: usize, len: usize) -> Range<usize> {
-        seat * self.len..seat * self.len + len
+    /// The start of the cell in which seat `from` publishes for seat `to`. Cells go by the distance
+    /// between the two, so that a pair, which trades outboxes, writes the very lines it has read.
+    fn at(self, from: usize, to: usize, len: usize) -> Range<usize> {
+        let start = self.len * if to < from { to + self.seats - from } else { to - from };
+        start..start + len
     }
 }
 
@@ -104,23 +107,30 @@ pub(super) fn two_shot(
     let (seat, seats, len) = (board.seat(), board.seats(), data.len());
     let collects = root.is_none_or(|root| root == seat);
     let cells = Cells::new(board, len.div_ceil(seats));
-    let slice = |chunk: usize, seat: usize| clip(&cells.at(chunk * seats + seat, cells.len), len);
+    let slice = |chunk: usize, seat: usize| {
+        let start = (chunk * seats + seat) * cells.len;
+        clip(&(start..start + cells.len), len)
+    };
     let chunks = windows(len, cells.total()).count();
 
     for chunk in 0..=chunks {
         let (others, outbox) = (other_seats(board), board.outbox(cells.total())?);
         for other in others {
             let input = &data.input()[slice(chunk, other)];
-            copy(&mut outbox[cells.at(other, input.len())], input);
+            copy(&mut outbox[cells.at(seat, other, input.len())], input);
         }
         board.step()?;
 
         let (others, (outbox, inbox)) = (other_seats(board), board.boxes());
         let mut own = data.slice(slice(chunk, seat));
-        let cell = cells.at(seat, own.len());
+        let (count, cell) = (own.len(), cells.at(seat, seat, own.len()));
         let sources = |input| {
             (0..seats).map(move |other| (other, input)).map(|(other, input)| {
-                if other == seat { input } else { Bytes(&inbox(other)[cell.clone()]) }
+                if other == seat {
+                    input
+                } else {
+                    Bytes(&inbox(other)[cells.at(other, seat, count)])
+                }
             })
         };
         if collects {
@@ -135,7 +145,7 @@ pub(super) fn two_shot(
         }
         for other in others.filter(|_| collects && chunk > 0) {
             let output = &mut data.output()[slice(chunk - 1, other)];
-            copy(output, &inbox(other)[cells.at(other, output.len())]);
+            copy(output, &inbox(other)[cells.at(other, other, output.len())]);
         }
     }
     Ok(())
@@ -152,13 +162,17 @@ pub(super) fn reduce_scatter(
     for window in others.blocks.windows(cells.len) {
         publish_cells(board, cells, |other| others.piece(other, &window))?;
         let mut own = own.slice(clip(&window, own.len()));
-        let cell = cells.at(seat, own.len());
+        let count = own.len();
         let ((output, input), (_, inbox)) = (own.parts(), board.boxes());
         reducer.fold(
             output,
-            (0..seats).map(
-                |other| if other == seat { input } else { Bytes(&inbox(other)[cell.clone()]) },
-            ),
+            (0..seats).map(|other| {
+                if other == seat {
+                    input
+                } else {
+                    Bytes(&inbox(other)[cells.at(other, seat, count)])
+                }
+            }),
         );
     }
     Ok(())
@@ -170,9 +184,9 @@ fn publish_cells<'a>(
     cells: Cells,
     piece: impl Fn(usize) -> &'a [u8],
 ) -> Outcome {
-    let (others, outbox) = (other_seats(board), board.outbox(cells.total())?);
+    let (seat, others, outbox) = (board.seat(), other_seats(board), board.outbox(cells.total())?);
     for (other, piece) in others.map(|other| (other, piece(other))) {
-        copy(&mut outbox[cells.at(other, piece.len())], piece);
+        copy(&mut outbox[cells.at(seat, other, piece.len())], piece);
     }
     board.step()
 }
@@ -225,7 +239,7 @@ pub(super) fn scatter(
             copy(&mut output[own], &input[blocks.piece(seat, &window)]);
         } else {
             board.step()?;
-            copy(&mut output[own.clone()], &board.boxes().1(root)[cells.at(seat, own.len())]);
+            copy(&mut output[own.clone()], &board.boxes().1(root)[cells.at(root, seat, own.len())]);
         }
     }
     Ok(())
@@ -248,7 +262,7 @@ pub(super) fn all_to_all(
         publish_cells(board, cells, |other| &input[send.piece(other, &window)])?;
         let (others, (_, inbox)) = (other_seats(board), board.boxes());
         for (other, piece) in others.map(|other| (other, recv.piece(other, &window))) {
-            copy(&mut output[piece.clone()], &inbox(other)[cells.at(seat, piece.len())]);
+            copy(&mut output[piece.clone()], &inbox(other)[cells.at(other, seat, piece.len())]);
         }
     }
     Ok(())

@@ -4,6 +4,10 @@
 //! that slot's flag, waits for everyone's flag, and reads their slots. It writes that slot again
 //! for step `n + 2`, after seeing everyone's flag for `n + 1`, which nobody raises while still
 //! reading step `n`. So one flag per step both publishes data and frees the other slot.
+//!
+//! Two members also trade slots after every second step, so that each writes the lines that it has
+//! last read. Between cores that share no cache, that is up to three times as fast as taking them
+//! back from the reader.
 
 use std::time::Duration;
 
@@ -58,9 +62,12 @@ impl Bell {
     }
 }
 
+/// A slot: whose it is at first, and which of the two.
+pub(crate) type Place = (usize, usize);
+
 /// Where the shared words are.
 pub(crate) trait Flags {
-    fn flag(&self, member: usize, slot: usize) -> &Flag;
+    fn flag(&self, place: Place) -> &Flag;
     fn bell(&self) -> &Bell;
 }
 
@@ -91,19 +98,36 @@ impl Lockstep {
         Self { members, member, step: 0, note: Note::default(), seen: members }
     }
 
-    /// Once a step is complete: the slot to read from everyone, and our slot to fill next.
+    /// Where a member publishes in a step.
     #[inline]
-    pub(crate) fn slots(&self) -> Option<(usize, usize)> {
-        let slot = self.step as usize % 2;
-        (self.seen == self.members).then_some((slot, 1 - slot))
+    fn place(&self, member: usize, step: u32) -> Place {
+        let is_traded = self.members == 2 && step & 2 != 0;
+        (member ^ usize::from(is_traded), step as usize % 2)
+    }
+
+    #[inline]
+    pub(crate) fn is_complete(&self) -> bool {
+        self.seen == self.members
+    }
+
+    /// The slot that we fill next. The last step must be complete.
+    #[inline]
+    pub(crate) fn outbox(&self) -> Place {
+        assert!(self.is_complete());
+        self.place(self.member, self.step.wrapping_add(1))
+    }
+
+    /// The slot in which a member publishes the current step, or has published the last.
+    #[inline]
+    pub(crate) fn inbox(&self, member: usize) -> Place {
+        self.place(member, self.step)
     }
 
     /// Begins the next step. The previous one must be complete.
     #[inline]
     pub(crate) fn publish(&mut self, flags: &impl Flags, note: Note) {
-        let (_, slot) = self.slots().expect("the previous step is complete");
+        let flag = flags.flag(self.outbox());
         (self.step, self.note, self.seen) = (self.step.wrapping_add(1), note, 0);
-        let flag = flags.flag(self.member, slot);
         for (word, value) in flag.note.iter().zip(note) {
             word.store(value, Ordering::Relaxed);
         }
@@ -113,7 +137,7 @@ impl Lockstep {
 
     #[inline]
     pub(crate) fn has_published(&self, flags: &impl Flags, member: usize) -> bool {
-        flags.flag(member, self.step as usize % 2).step.load(Ordering::Acquire) == self.step
+        flags.flag(self.inbox(member)).step.load(Ordering::Acquire) == self.step
     }
 
     #[inline]
@@ -125,7 +149,7 @@ impl Lockstep {
                     return Arrival::Awaiting(self.seen);
                 }
                 let note = flags
-                    .flag(self.seen, self.step as usize % 2)
+                    .flag(self.inbox(self.seen))
                     .note
                     .each_ref()
                     .map(|word| word.load(Ordering::Relaxed));

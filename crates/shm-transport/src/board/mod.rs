@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{io, slice};
 
 pub use self::lockstep::{Arrival, Note};
-use self::lockstep::{Bell, Flag, Flags, Lockstep};
+use self::lockstep::{Bell, Flag, Flags, Lockstep, Place};
 use crate::lifeline::Lifeline;
 use crate::segment::Segment;
 
@@ -34,15 +34,15 @@ impl Layout {
     }
 
     #[inline]
-    fn slot(&self, member: usize, slot: usize) -> usize {
+    fn slot(&self, (member, slot): Place) -> usize {
         assert!(member < self.members);
         Self::slot_at(self.members, self.capacity, member, slot)
     }
 
     #[inline]
-    fn bytes(&self, member: usize, slot: usize, len: usize) -> *mut u8 {
+    fn bytes(&self, place: Place, len: usize) -> *mut u8 {
         assert!(len <= self.capacity);
-        self.segment.at(self.slot(member, slot) + size_of::<Flag>(), len)
+        self.segment.at(self.slot(place) + size_of::<Flag>(), len)
     }
 
     fn line(&self, member: usize) -> usize {
@@ -58,9 +58,9 @@ impl Layout {
 
 impl Flags for Layout {
     #[inline]
-    fn flag(&self, member: usize, slot: usize) -> &Flag {
+    fn flag(&self, place: Place) -> &Flag {
         // SAFETY: a flag is atomics, and the slot's bytes start after it.
-        unsafe { self.segment.shared(self.slot(member, slot)) }
+        unsafe { self.segment.shared(self.slot(place)) }
     }
 
     #[inline]
@@ -88,7 +88,7 @@ pub struct Board {
 #[derive(Clone, Copy, Debug)]
 pub struct Inboxes<'a> {
     layout: &'a Layout,
-    slot: usize,
+    lockstep: &'a Lockstep,
 }
 
 impl<'a> Inboxes<'a> {
@@ -96,9 +96,9 @@ impl<'a> Inboxes<'a> {
     #[inline]
     pub fn of(self, member: usize) -> &'a [u8] {
         let len = self.layout.capacity;
-        // SAFETY: the member rewrites this slot only after our next `publish`, which needs the
+        // SAFETY: this slot is rewritten only after our next `publish`, which needs the
         // `&mut Board` that `'a` borrows. Our outbox is the other slot.
-        unsafe { slice::from_raw_parts(self.layout.bytes(member, self.slot, len), len) }
+        unsafe { slice::from_raw_parts(self.layout.bytes(self.lockstep.inbox(member), len), len) }
     }
 }
 
@@ -150,8 +150,10 @@ impl Board {
     pub fn reserve(&mut self, len: usize) -> io::Result<()> {
         if len > self.reserved && self.reserved < self.capacity() {
             let len = len.next_power_of_two().min(self.capacity());
-            for slot in 0..2 {
-                let start = self.layout.slot(self.member, slot);
+            // A pair trades its slots.
+            let owners = if self.members() == 2 { 0..2 } else { self.member..self.member + 1 };
+            for place in owners.flat_map(|owner| [(owner, 0), (owner, 1)]) {
+                let start = self.layout.slot(place);
                 self.layout.segment.reserve(start..start + size_of::<Flag>() + len)?;
             }
             self.reserved = len;
@@ -166,13 +168,12 @@ impl Board {
     /// If the last step is not complete.
     #[inline]
     pub fn boxes(&mut self) -> (&mut [u8], Inboxes<'_>) {
-        let (last, next) = self.lockstep.slots().expect("the last step is complete");
+        let next = self.lockstep.outbox();
         let len = self.capacity();
         // SAFETY: everyone has published the last step, so nobody still reads this slot, and
         // nobody will before our next `publish`.
-        let outbox =
-            unsafe { slice::from_raw_parts_mut(self.layout.bytes(self.member, next, len), len) };
-        (outbox, Inboxes { layout: &self.layout, slot: last })
+        let outbox = unsafe { slice::from_raw_parts_mut(self.layout.bytes(next, len), len) };
+        (outbox, Inboxes { layout: &self.layout, lockstep: &self.lockstep })
     }
 
     /// Publishes the outbox. Then [`poll`](Self::poll) until the step is complete.
@@ -185,8 +186,8 @@ impl Board {
     #[inline]
     pub fn poll(&mut self) -> Arrival {
         let arrival = self.lockstep.poll(&self.layout);
-        if let Some((_, next)) = self.lockstep.slots() {
-            prefetch_for_writing(self.layout.flag(self.member, next));
+        if self.lockstep.is_complete() {
+            prefetch_for_writing(self.layout.flag(self.lockstep.outbox()));
         }
         arrival
     }
