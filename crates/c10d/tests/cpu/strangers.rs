@@ -86,8 +86,10 @@ fn a_job_on_one_host_listens_on_loopback_only() {
     job_on_hosts(&[0, 0]).env("LOCAL_WORLD_SIZE", 2).run(|_| {
         let pg = c10d::init().unwrap();
         let ports = listeners();
+        // The store is on the loopback of IPv4 and on that of IPv6.
+        let numbers: std::collections::BTreeSet<_> = ports.iter().map(|port| port.port()).collect();
         assert!(
-            ports.len() == 2 - pg.rank() && ports.iter().all(|port| port.ip().is_loopback()),
+            numbers.len() == 2 - pg.rank() && ports.iter().all(|port| port.ip().is_loopback()),
             "{ports:?}"
         );
         pg.barrier().unwrap();
