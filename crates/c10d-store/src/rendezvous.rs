@@ -200,7 +200,7 @@ impl Meeting<'_> {
         self.join(generation)?;
         self.store.set(ANNOUNCEMENT, &generation.to_le_bytes())?;
         let mut reminder = Reminder::start();
-        let (verdict, outcome) = loop {
+        let (mut verdict, outcome) = loop {
             is_still_on()?;
             let seems_full = self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
             let announced = self.announced()?;
@@ -219,6 +219,12 @@ impl Meeting<'_> {
                 thread::sleep(self.left().min(POLL / 10));
             }
         };
+        if matches!(outcome, Err(Error::Config { .. })) {
+            // Ranks that followed a rival, or are just coming, should hear the cause too. It comes
+            // before their entries, so they change nothing.
+            thread::sleep(self.left().min(POLL * 4));
+            verdict.entries = self.list(generation)?.len();
+        }
         // First, so that a rank that goes straight on to another `init` waits for a new one.
         self.store.delete(ANNOUNCEMENT)?;
         self.store.set(&key(generation, "verdict"), &encode(&verdict)?)?;

@@ -206,7 +206,7 @@ fn s5_a_rank_out_of_range_or_claimed_twice_is_named_on_all() {
             }
         });
     }
-    plain_job(3).env("C10D_TIMEOUT", "3s").rank_env(2, "RANK", 0).run_and_check(
+    plain_job(3).env("C10D_TIMEOUT", "20s").rank_env(2, "RANK", 0).run_and_check(
         |rank| {
             rank.meet("started", 0..3);
             println!("{}", failure(c10d::init));
