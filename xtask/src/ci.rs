@@ -23,7 +23,7 @@ const NEEDS: &[Need] = &[
     Need("mpirun.openmpi", "openmpi-bin", "the tests under Open MPI"),
     Need("mpicc.openmpi", "libopenmpi-dev", "the MPI backend"),
     Need("libclang", "libclang-dev", "the MPI backend"),
-    Need("mpirun.mpich", "mpich", "the tests under MPICH"),
+    Need("mpirun.mpich", "mpich libmpich-dev", "the tests under MPICH"),
     Need("strace", "strace", "the test of system calls"),
 ];
 
