@@ -8,18 +8,15 @@ if [ -z "${C10D_NCCL_LIBRARY:-}" ]; then
     find_wheel='import nvidia.nccl as nccl; print(list(nccl.__path__)[0] + "/lib/libnccl.so.2")'
     C10D_NCCL_LIBRARY=$(python3 -c "$find_wheel" 2> /dev/null || true)
 fi
-export C10D_NCCL_LIBRARY C10D_BACKEND=nccl NCCL_SOCKET_IFNAME=lo NCCL_MULTI_RANK_GPU_ENABLE=1
+export C10D_NCCL_LIBRARY C10D_BACKEND=nccl NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1
 
 ./c10d doctor
-./gpu-tests --ignored gpu::one_rank
+./gpu-tests --ignored --test-threads=1 gpu::
 ./c10d bench all_reduce -n 1 -f 16
 
-# Only newer versions of NCCL let two ranks share a GPU, and the others say so.
-if ! report=$(NCCL_DEBUG=WARN ./c10d run -n 2 ./c10d doctor 2>&1); then
-    echo "$report"
-    grep -qi 'duplicate gpu\|same.*device' <<< "$report"
-    echo "SKIPPED two ranks: there is one GPU, and this NCCL will not share it"
-    exit
+# NCCL lets two ranks share a GPU only if it takes them for two hosts.
+if [ "$(nvidia-smi --list-gpus | wc -l)" -lt 2 ]; then
+    ./c10d run -n 2 sh -c 'NCCL_HOSTID=$RANK exec ./c10d bench all_reduce -f 16 -e 16M'
+else
+    ./c10d bench all_reduce -n 2 -f 16
 fi
-./gpu-tests --ignored --test-threads=1 gpu::two_ranks
-./c10d bench all_reduce -n 2 -f 16

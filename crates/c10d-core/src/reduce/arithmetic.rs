@@ -185,28 +185,39 @@ impl Lane for f16 {
     }
 }
 
-/// An `f16` that converts with F16C instructions. Only the AVX2 kernels may use it.
+/// An `f16` that converts in hardware. Only the AVX2 kernels may use it, and only the AVX-512 ones
+/// its `WIDE` form.
 #[cfg(target_arch = "x86_64")]
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct F16c(u16);
+pub(super) struct F16c<const WIDE: bool>(u16);
 
 #[cfg(target_arch = "x86_64")]
-impl Lane for F16c {
+impl<const WIDE: bool> F16c<WIDE> {
+    const LANES: usize = if WIDE { 16 } else { 8 };
+}
+
+#[cfg(target_arch = "x86_64")]
+impl<const WIDE: bool> Lane for F16c<WIDE> {
     type Acc = f32;
 
     #[inline(always)]
     fn load<const N: usize>(block: [Self; N]) -> [f32; N] {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm256_cvtph_ps, _mm256_storeu_ps};
-        if !N.is_multiple_of(8) {
+        use std::arch::x86_64::*;
+        if !N.is_multiple_of(Self::LANES) {
             return block.map(|lane| f16::from_bits(lane.0).to_f32());
         }
         let mut wide = [0.0; N];
-        for vector in 0..N / 8 {
-            // SAFETY: both arrays hold eight lanes from here, and the caller runs with F16C.
+        for vector in 0..N / Self::LANES {
+            // SAFETY: both arrays hold a vector's lanes from here, and the caller has the instructions.
             unsafe {
-                let halves = _mm_loadu_si128(block.as_ptr().add(vector * 8).cast());
-                _mm256_storeu_ps(wide.as_mut_ptr().add(vector * 8), _mm256_cvtph_ps(halves));
+                let at = vector * Self::LANES;
+                let (from, to) = (block.as_ptr().add(at), wide.as_mut_ptr().add(at));
+                if WIDE {
+                    _mm512_storeu_ps(to, _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
+                } else {
+                    _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
+                }
             }
         }
         wide
@@ -214,20 +225,22 @@ impl Lane for F16c {
 
     #[inline(always)]
     fn store<const N: usize>(block: [f32; N]) -> [Self; N] {
-        use std::arch::x86_64::{
-            _MM_FROUND_TO_NEAREST_INT, _mm_storeu_si128, _mm256_cvtps_ph, _mm256_loadu_ps,
-        };
-        if !N.is_multiple_of(8) {
+        use std::arch::x86_64::*;
+        const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+        if !N.is_multiple_of(Self::LANES) {
             return block.map(|lane| Self(f16::from_f32(lane).to_bits()));
         }
         let mut narrow = [Self(0); N];
-        for vector in 0..N / 8 {
+        for vector in 0..N / Self::LANES {
             // SAFETY: as in `load`.
             unsafe {
-                let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm256_loadu_ps(
-                    block.as_ptr().add(vector * 8),
-                ));
-                _mm_storeu_si128(narrow.as_mut_ptr().add(vector * 8).cast(), halves);
+                let at = vector * Self::LANES;
+                let (from, to) = (block.as_ptr().add(at), narrow.as_mut_ptr().add(at));
+                if WIDE {
+                    _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(from)));
+                } else {
+                    _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<NEAREST>(_mm256_loadu_ps(from)));
+                }
             }
         }
         narrow

@@ -6,6 +6,8 @@ use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
 use super::ReduceOp;
+#[cfg(target_arch = "x86_64")]
+use super::arithmetic::F16c;
 use super::arithmetic::{Accumulator, Add, And, Combine, Lane, Max, Min, Mul, Or, Xor};
 use crate::DType;
 
@@ -30,6 +32,9 @@ pub(super) enum Isa {
     /// AVX2 with F16C.
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    /// Only 16-bit floats use it. The other types wait for memory, not for arithmetic.
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
 }
 
 impl Isa {
@@ -37,9 +42,22 @@ impl Isa {
     pub(super) fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
-            return Self::Avx2;
+            return if is_x86_feature_detected!("avx512bw") { Self::Avx512 } else { Self::Avx2 };
         }
         Self::Portable
+    }
+
+    /// Every set that this processor can run.
+    #[cfg(test)]
+    pub(super) fn usable() -> impl Iterator<Item = Self> {
+        let all = [
+            Self::Portable,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512,
+        ];
+        all.into_iter().filter(|&isa| isa as u8 <= Self::detect() as u8)
     }
 }
 
@@ -80,7 +98,11 @@ pub(super) fn select(isa: Isa, dtype: DType, op: ReduceOp) -> Option<Kernel> {
         DType::U64 => integer!(u64, 16),
         DType::I64 => integer!(i64, 16),
         #[cfg(target_arch = "x86_64")]
-        DType::F16 if isa == Isa::Avx2 => float!(super::arithmetic::F16c, 32),
+        DType::F16 if isa == Isa::Avx512 => wide::<F16c<true>>(op),
+        #[cfg(target_arch = "x86_64")]
+        DType::Bf16 if isa == Isa::Avx512 => wide::<bf16>(op),
+        #[cfg(target_arch = "x86_64")]
+        DType::F16 if isa == Isa::Avx2 => float!(F16c<false>, 32),
         DType::F16 => float!(f16, 32),
         DType::Bf16 => float!(bf16, 32),
         DType::F32 => float!(f32, 32),
@@ -106,7 +128,25 @@ fn compiled<T: Lane, C: Combine<T::Acc>, const N: usize>(isa: Isa) -> Kernel {
     match isa {
         Isa::Portable => run::<T, C, N>,
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx2 => avx2::<T, C, N>,
+        Isa::Avx2 | Isa::Avx512 => avx2::<T, C, N>,
+    }
+}
+
+/// The AVX-512 kernel of a 16-bit float.
+#[cfg(target_arch = "x86_64")]
+fn wide<T: Lane<Acc = f32>>(op: ReduceOp) -> Option<Kernel> {
+    #[target_feature(enable = "avx512bw,f16c")]
+    unsafe fn avx512<T: Lane, C: Combine<T::Acc>>(pass: &Pass<'_>) {
+        // SAFETY: the caller upholds `Pass`.
+        unsafe { run::<T, C, 64>(pass) }
+    }
+
+    match op {
+        ReduceOp::Sum | ReduceOp::Avg => Some(avx512::<T, Add>),
+        ReduceOp::Product => Some(avx512::<T, Mul>),
+        ReduceOp::Min => Some(avx512::<T, Min>),
+        ReduceOp::Max => Some(avx512::<T, Max>),
+        ReduceOp::BitAnd | ReduceOp::BitOr | ReduceOp::BitXor => None,
     }
 }
 

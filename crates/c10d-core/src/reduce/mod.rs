@@ -205,7 +205,7 @@ impl Reducer {
 #[inline]
 pub fn copy(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
-    if from.len() > 1024 && to.len() == from.len() && Isa::detect() == Isa::Avx2 {
+    if from.len() > 1024 && to.len() == from.len() && is_x86_feature_detected!("avx2") {
         // SAFETY: the processor has AVX2, and the slices are equally long and long enough.
         return unsafe { kernel::copy_avx2(to, from) };
     }

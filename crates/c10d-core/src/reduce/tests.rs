@@ -147,7 +147,7 @@ proptest! {
 
     #[test]
     fn kernels_match_scalar_arithmetic_at_every_alignment_and_length(inputs in prop::collection::vec(awkward_bytes(), 1..6)) {
-        for isa in [Isa::Portable, Isa::detect()] {
+        for isa in Isa::usable() {
             for &dtype in DType::REDUCIBLE {
                 for op in ReduceOp::ALL {
                     check(isa, dtype, op, &inputs);

@@ -5,17 +5,29 @@ use std::time::Duration;
 use c10d::nccl::cudarc::driver::CudaContext;
 use c10d::nccl::{device, device_ref};
 use c10d::{ProcessGroup, ReduceOp};
-use c10d_testkit::{Rank, conformance};
+use c10d_testkit::{Job, Rank, conformance};
 
 use crate::support::*;
 
-/// With too few GPUs the ranks share one, if NCCL allows it.
-fn on_gpus(size: usize, body: impl FnOnce(ProcessGroup, Rank)) {
+/// NCCL refuses two ranks of one host on one GPU. With too few GPUs it is told that each rank has a
+/// host of its own, and then connects them by sockets.
+fn gpu_job(size: usize) -> Job {
     let job = plain_job(size)
-        .env("C10D_NCCL_LIBRARY", std::env::var("C10D_NCCL_LIBRARY").unwrap_or_default());
-    job.env("NCCL_MULTI_RANK_GPU_ENABLE", 1).env("NCCL_SOCKET_IFNAME", "lo").run(|rank| {
+        .env("C10D_NCCL_LIBRARY", std::env::var("C10D_NCCL_LIBRARY").unwrap_or_default())
+        .env("NCCL_SOCKET_IFNAME", "lo")
+        .env("NCCL_IB_DISABLE", 1);
+    let sharing = if (CudaContext::device_count().unwrap() as usize) < size { size } else { 0 };
+    (0..sharing).fold(job, |job, rank| job.rank_env(rank, "NCCL_HOSTID", rank))
+}
+
+fn on_gpus(size: usize, body: impl FnOnce(ProcessGroup, Rank)) {
+    in_job(gpu_job(size), body);
+}
+
+fn in_job(job: Job, body: impl FnOnce(ProcessGroup, Rank)) {
+    job.run(|rank| {
         let pg = c10d::builder().backend("nccl").timeout(Duration::from_secs(60)).init().unwrap();
-        rank.meet("init", 0..size);
+        rank.meet("init", 0..pg.world_size());
         body(pg, rank);
     });
 }
@@ -101,5 +113,24 @@ fn two_ranks_and_a_deadline() {
             stream.synchronize().unwrap();
         }
         rank.meet("failed", 0..2);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_death_frees_the_device_and_the_survivors_go_on() {
+    in_job(gpu_job(3).expendable(1), |pg, rank| {
+        let stream = context(&pg).default_stream();
+        let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
+        pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum).and_then(|()| pg.barrier()).unwrap();
+        let queued = (rank.rank != 1).then(|| pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum));
+        rank.meet("queued", 0..3);
+        let Some(queued) = queued else { die() };
+
+        assert_lost(&failure(|| queued.and_then(|()| pg.synchronize())), 1);
+        stream.synchronize().unwrap();
+        let survivors = pg.shrink().unwrap();
+        device_buffers(&survivors);
+        survivors.close().unwrap();
     });
 }
