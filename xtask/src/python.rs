@@ -5,9 +5,9 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::shell::{command, run};
-use crate::software::is_installed;
+use crate::software::{conda, is_installed};
 
-const HOME: &str = "target/python";
+pub(crate) const HOME: &str = "target/python";
 /// The first with the store's barrier.
 const PYTORCH: &str = ">=2.13";
 /// Changes whenever what is installed does, so that an older environment is made anew.
@@ -25,12 +25,7 @@ pub(crate) fn provide(install: bool) -> Result<Option<String>> {
         }
         // conda-forge's build has no CUDA in it, and is a third of the size of PyPI's.
         if is_installed("micromamba") {
-            let packages = format!("pytorch-cpu{PYTORCH} numpy ruff pip");
-            run(command(
-                "micromamba",
-                &format!("create --yes --quiet --channel conda-forge {packages} --prefix"),
-            )
-            .arg(std::path::absolute(HOME)?))?;
+            conda(HOME, &format!("pytorch-cpu{PYTORCH} numpy ruff pip"))?;
         } else {
             run(&mut command("python3", &format!("-m venv {HOME}")))?;
             run(&mut tool("python", &format!("-m pip install --quiet torch{PYTORCH} numpy ruff")))?;

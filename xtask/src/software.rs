@@ -54,3 +54,9 @@ pub(crate) fn provide(needs: &[Need], install: bool) -> Result<Vec<String>> {
         })
         .collect())
 }
+
+/// Makes an environment of conda-forge's packages.
+pub(crate) fn conda(home: &str, packages: &str) -> Result<()> {
+    let words = format!("create --yes --quiet --channel conda-forge {packages} --prefix");
+    run(command("micromamba", &words).arg(std::path::absolute(home)?))
+}

@@ -118,6 +118,15 @@ impl Backend for CpuBackend {
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
+        if let [message] = messages {
+            let (peer, unit) = (message.peer, message.view().dtype().size());
+            let len = self.endpoint.express(&self.group, &mut self.order(message.reborrow()));
+            if let Some((peer, len)) = peer.zip(len) {
+                let status = Status::new(peer, message.tag, len.checked_div(unit).unwrap_or(0));
+                message.status = (!matches!(message.payload, Payload::Send(_))).then_some(status);
+                return Ok(());
+            }
+        }
         let mut received = SmallVec::<[(usize, usize); 8]>::new();
         let orders = messages.iter_mut().map(|message| self.order(message.reborrow()));
         self.endpoint

@@ -62,6 +62,12 @@ impl Connection {
         self.finish(moved)
     }
 
+    /// Whether a write of `len` bytes is certain to be taken whole.
+    #[inline]
+    pub fn has_room(&mut self, len: usize) -> bool {
+        !self.peer_closed && self.writer.has(len)
+    }
+
     /// Reads what is there into a buffer that is not empty. It fails with `WouldBlock` if nothing
     /// is, and returns 0 once a closed peer's bytes have all been read.
     pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

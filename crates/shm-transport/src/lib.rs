@@ -12,6 +12,7 @@ mod address;
 mod board;
 mod connection;
 mod lifeline;
+mod prefetch;
 mod ring;
 mod segment;
 mod socket;

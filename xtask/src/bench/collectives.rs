@@ -1,62 +1,59 @@
-//! The collectives here and in native MPI.
+//! The collectives here, in native MPI and in PyTorch's Gloo.
 
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use super::mpi::Mpi;
-use super::{Args, median};
+use super::report::{self, SIZES, Series, Table};
+use super::{Args, median, pytorch};
 use crate::shell::{cargo, command, output, run};
-
-const SIZES: [(&str, usize); 6] = [
-    ("8 B", 8),
-    ("1 KiB", 1 << 10),
-    ("64 KiB", 64 << 10),
-    ("1 MiB", 1 << 20),
-    ("16 MiB", 16 << 20),
-    ("128 MiB", 128 << 20),
-];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Via {
     Shm,
     Tcp,
-    /// Our MPI backend, on Open MPI.
+    /// Our MPI backend, on the system's Open MPI.
     Mpi,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Work {
     collective: &'static str,
     ranks: usize,
     via: Via,
-    peers: &'static [Mpi],
 }
 
-const fn work(collective: &'static str, ranks: usize, via: Via, peers: &'static [Mpi]) -> Work {
-    Work { collective, ranks, via, peers }
+const fn work(collective: &'static str, ranks: usize, via: Via) -> Work {
+    Work { collective, ranks, via }
 }
 
-const BOTH: &[Mpi] = &[Mpi::Open, Mpi::Mpich];
-/// MPICH spins, which with more ranks than cores takes a time slice a step.
-const OPEN: &[Mpi] = &[Mpi::Open];
+/// The work that is plotted, and that Gloo and the 16-bit floats join.
+const HEADLINE: Work = work("all_reduce", 2, Via::Shm);
 
 const WORKS: &[Work] = &[
-    work("all_reduce", 2, Via::Shm, BOTH),
-    work("all_reduce", 4, Via::Shm, OPEN),
-    work("all_reduce", 8, Via::Shm, OPEN),
-    work("reduce_scatter", 2, Via::Shm, BOTH),
-    // MPICH 4.0 crashes in a reduction in place for any root but 0.
-    work("reduce", 2, Via::Shm, OPEN),
-    work("broadcast", 2, Via::Shm, BOTH),
-    work("all_gather", 2, Via::Shm, BOTH),
-    work("all_to_all", 2, Via::Shm, BOTH),
-    work("ping_pong", 2, Via::Shm, BOTH),
-    work("barrier", 2, Via::Shm, BOTH),
-    work("barrier", 4, Via::Shm, BOTH),
-    work("all_reduce", 2, Via::Tcp, OPEN),
-    work("all_reduce", 4, Via::Tcp, OPEN),
-    work("all_reduce", 2, Via::Mpi, OPEN),
+    HEADLINE,
+    work("all_reduce", 4, Via::Shm),
+    work("all_reduce", 8, Via::Shm),
+    work("reduce_scatter", 2, Via::Shm),
+    work("reduce", 2, Via::Shm),
+    work("broadcast", 2, Via::Shm),
+    work("all_gather", 2, Via::Shm),
+    work("all_to_all", 2, Via::Shm),
+    work("ping_pong", 2, Via::Shm),
+    work("barrier", 2, Via::Shm),
+    work("barrier", 4, Via::Shm),
+    work("all_reduce", 2, Via::Tcp),
+    work("all_reduce", 4, Via::Tcp),
+    work("all_reduce", 2, Via::Mpi),
 ];
+
+#[derive(Clone, Copy)]
+enum Contestant {
+    /// This library, on a type.
+    Ours(&'static str),
+    Native(Mpi),
+}
 
 impl Work {
     fn name(&self) -> String {
@@ -68,10 +65,19 @@ impl Work {
         format!("{}/{}/{via}", self.collective, self.ranks)
     }
 
-    fn ours(&self, program: &str, size: usize) -> Result<Command> {
+    /// MPICH spins, which with more ranks than cores takes a time slice a step.
+    fn is_run_by(&self, mpi: Mpi) -> bool {
+        match self.via {
+            Via::Shm => mpi.is_open || self.ranks == 2,
+            Via::Tcp => mpi.is_open,
+            Via::Mpi => mpi == Mpi::OPEN,
+        }
+    }
+
+    fn ours(&self, program: &str, datatype: &str, size: usize) -> Result<Command> {
         let is_apart = ["reduce_scatter", "all_to_all", "ping_pong"].contains(&self.collective);
         let words = format!(
-            "bench {} --json -b {size} -e {size} --only {}",
+            "bench {} --json -d {datatype} -b {size} -e {size} --only {}",
             self.collective,
             if is_apart { "out-of-place" } else { "in-place" }
         );
@@ -80,50 +86,77 @@ impl Work {
             Via::Shm => ours.env("C10D_TRANSPORT", "shm"),
             Via::Tcp => ours.env("C10D_TRANSPORT", "tcp"),
             Via::Mpi => {
-                ours = Mpi::Open.launcher(self.ranks, false)?;
+                ours = Mpi::OPEN.launcher(self.ranks, false)?;
                 ours.arg(program).args(words.split(' ')).env("C10D_BACKEND", "mpi")
             }
         };
         Ok(ours)
     }
 
-    /// Our median time and each peer's, in microseconds.
-    fn measure(&self, program: &str, size: usize, rounds: u32) -> Result<Vec<f64>> {
-        let mut times = vec![Vec::new(); 1 + self.peers.len()];
-        for _ in 0..rounds {
-            let report: serde_json::Value =
-                serde_json::from_str(&output(&mut self.ours(program, size)?)?)?;
-            let time = |form: &str| report["results"][0][form]["time_us"].as_f64();
-            times[0]
-                .push(time("in_place").or(time("out_of_place")).context("the report has no time")?);
-            for (peer, times) in self.peers.iter().zip(&mut times[1..]) {
-                let mut launcher = peer.launcher(self.ranks, self.via == Via::Tcp)?;
-                times.push(
-                    output(launcher.args([
-                        &peer.path("collectives")?,
-                        self.collective,
-                        &size.to_string(),
-                    ]))?
-                    .trim()
-                    .parse()?,
-                );
+    /// One run's figure, in microseconds.
+    fn time(&self, contestant: Contestant, program: &str, size: usize) -> Result<f64> {
+        match contestant {
+            Contestant::Ours(datatype) => {
+                let report: serde_json::Value =
+                    serde_json::from_str(&output(&mut self.ours(program, datatype, size)?)?)?;
+                let time = |form: &str| report["results"][0][form]["time_us"].as_f64();
+                time("in_place").or(time("out_of_place")).context("the report has no time")
+            }
+            Contestant::Native(mpi) => {
+                let mut launcher = mpi.launcher(self.ranks, self.via == Via::Tcp)?;
+                launcher.args([&mpi.path("collectives")?, self.collective, &size.to_string()]);
+                Ok(output(&mut launcher)?.trim().parse()?)
             }
         }
-        Ok(times.into_iter().map(median).collect())
+    }
+
+    /// Adds the work's rows to the table.
+    fn measure(&self, program: &str, peers: &[Mpi], args: &Args, table: &mut Table) -> Result<()> {
+        let sizes = if self.collective == "barrier" { &SIZES[..1] } else { &SIZES };
+        let narrow: &[_] = if *self == HEADLINE { &["bf16", "f16"] } else { &[] };
+        let peers: Vec<Mpi> = peers.iter().copied().filter(|&mpi| self.is_run_by(mpi)).collect();
+        let mut contestants = vec![("c10d".to_owned(), Contestant::Ours("f32"))];
+        contestants
+            .extend(narrow.iter().map(|name| (format!("c10d, `{name}`"), Contestant::Ours(name))));
+        for &mpi in &peers {
+            contestants.push((mpi.version()?, Contestant::Native(mpi)));
+        }
+
+        let mut samples = vec![vec![Vec::new(); sizes.len()]; contestants.len()];
+        let mut gloo = Vec::new();
+        for _ in 0..args.rounds {
+            for (column, &(_, size)) in sizes.iter().enumerate() {
+                for ((_, contestant), samples) in contestants.iter().zip(&mut samples) {
+                    samples[column].push(self.time(*contestant, program, size)?);
+                }
+            }
+            // PyTorch takes seconds to start, so it does all sizes in one run.
+            if *self == HEADLINE {
+                gloo.push(pytorch::all_reduce(program, "gloo", sizes)?);
+            }
+        }
+        let mut series: Vec<Series> = (contestants.into_iter().zip(samples))
+            .map(|((name, _), samples)| Series {
+                name,
+                times: samples.into_iter().map(median).collect(),
+            })
+            .collect();
+        let ratios = series[0].lead_over(&series[1 + narrow.len()..]);
+        if *self == HEADLINE {
+            series.push(Series::of_rounds(format!("Gloo, {}", pytorch::version()?), &gloo));
+            let plotted = [&series[0]].into_iter().chain(&series[1 + narrow.len()..]);
+            table.plot = Some(report::plot("All-reduce of f32 on 2 ranks", plotted)?);
+        }
+        table.add(&format!("`{}`", self.name()), &series, &ratios);
+        Ok(())
     }
 }
 
-fn microseconds(time: f64) -> String {
-    format!("{time:.0$}", if time < 10.0 { 2 } else { usize::from(time < 100.0) })
-}
-
-pub(super) fn main(ours: &str, args: &Args) -> Result<()> {
-    let works: Vec<_> = WORKS
-        .iter()
-        .filter(|work| {
-            args.only.is_empty() || args.only.iter().any(|part| work.name().contains(part))
-        })
-        .collect();
+pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
+    let is_wanted = |work: &&Work| {
+        args.only.is_empty() || args.only.iter().any(|part| work.name().contains(part))
+    };
+    let works: Vec<_> = WORKS.iter().filter(is_wanted).collect();
     ensure!(
         !works.is_empty(),
         "--only matches none of {}",
@@ -133,43 +166,10 @@ pub(super) fn main(ours: &str, args: &Args) -> Result<()> {
         run(cargo("build --release --package c10d-cli --features mpi")
             .env("MPICC", "mpicc.openmpi"))?;
     }
-    BOTH.iter().try_for_each(|peer| peer.build("collectives").map(drop))?;
+    let peers = Mpi::all(args.install)?;
+    peers.iter().try_for_each(|peer| peer.build("collectives").map(drop))?;
 
-    println!(
-        "\nMicroseconds; medians of {} rounds. The ratio is the fastest peer's time over ours.\n",
-        args.rounds
-    );
-    println!(
-        "| Work | | {} | Geometric mean |\n{}|",
-        SIZES.map(|(name, _)| name).join(" | "),
-        "|---".repeat(SIZES.len() + 3)
-    );
-    for work in works {
-        let sizes = if work.collective == "barrier" { &SIZES[..1] } else { &SIZES };
-        let times = sizes
-            .iter()
-            .map(|&(_, size)| work.measure(ours, size, args.rounds))
-            .collect::<Result<Vec<_>>>()?;
-        let row = |first: &str, label: &str, mut cells: Vec<String>, last: &str| {
-            cells.resize(SIZES.len(), String::new());
-            println!("| {first} | {label} | {} | {last} |", cells.join(" | "));
-        };
-        let column = |index: usize| times.iter().map(|times| microseconds(times[index])).collect();
-        row(&format!("`{}`", work.name()), "c10d", column(0), "");
-        for (index, peer) in work.peers.iter().enumerate() {
-            row("", &peer.version()?, column(1 + index), "");
-        }
-        let ratios: Vec<f64> = times
-            .iter()
-            .map(|times| times[1..].iter().copied().fold(f64::MAX, f64::min) / times[0])
-            .collect();
-        let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
-        row(
-            "",
-            "Ratio",
-            ratios.iter().map(|ratio| format!("{ratio:.2}")).collect(),
-            &format!("{mean:.2}"),
-        );
-    }
-    Ok(())
+    let mut table = Table::of_sizes(&SIZES);
+    works.into_iter().try_for_each(|work| work.measure(ours, &peers, args, &mut table))?;
+    Ok(table)
 }

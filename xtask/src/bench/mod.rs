@@ -5,32 +5,39 @@
 
 mod collectives;
 mod mpi;
+mod pytorch;
+mod report;
 mod startup;
 mod store;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 
-use crate::shell::{cargo, run, target_directory};
+use self::report::Table;
+use crate::shell::{cargo, output, run, target_directory};
 use crate::{python, software};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    #[arg(value_enum, default_value = "collectives")]
-    suite: Suite,
-    /// Of the collectives, those whose name has one of these in it, as in `all_reduce/2/shm`
-    #[arg(long, value_delimiter = ',')]
+    /// Each suite rewrites its table in docs/performance.md [default: all]
+    #[arg(value_enum)]
+    suites: Vec<Suite>,
+    /// Only print the collectives whose name has one of these in it, as in `all_reduce/2/shm`
+    #[arg(long, value_delimiter = ',', conflicts_with = "suites")]
     only: Vec<String>,
-    #[arg(long, default_value = "9", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value = "7", value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// First install the peers
     #[arg(long)]
     install: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, ValueEnum)]
 enum Suite {
-    /// The collectives beside Open MPI and MPICH
+    /// The collectives beside Open MPI, MPICH and Gloo
     Collectives,
+    /// Host-aware beside flat, and `enqueue` beside a blocking call
+    Scenes,
     /// Launch, init and exit beside `mpirun`
     Startup,
     /// The store with 10,000 clients beside PyTorch's
@@ -38,18 +45,36 @@ enum Suite {
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
-    let unmet = match args.suite {
-        Suite::Store => Vec::from_iter(python::provide(args.install)?),
-        _ => software::provide(mpi::NEEDS, args.install)?,
-    };
-    ensure!(unmet.is_empty(), "cannot run {}", unmet.join("\n"));
+    let mut unmet = software::provide(mpi::NEEDS, args.install)?;
+    unmet.extend(python::provide(args.install)?);
+    ensure!(
+        unmet.is_empty(),
+        "cannot run {}",
+        unmet.join(
+            "
+"
+        )
+    );
     run(&mut cargo("build --release --package c10d-cli"))?;
     let ours = format!("{}/release/c10d", target_directory()?);
-    match args.suite {
-        Suite::Collectives => collectives::main(&ours, args),
-        Suite::Startup => startup::main(&ours, args),
-        Suite::Store => store::main(&ours, args),
+    if !args.only.is_empty() {
+        return collectives::main(&ours, args).map(drop);
     }
+    for suite in if args.suites.is_empty() { Suite::value_variants() } else { &args.suites } {
+        let table = match suite {
+            Suite::Collectives => collectives::main(&ours, args)?,
+            Suite::Scenes => Table::printed(
+                &output(&mut cargo(
+                    "test --release --package c10d --bench scenes -- --nocapture --test-threads=1",
+                ))?,
+                &["Scene", "Milliseconds", "Milliseconds", "Ratio"],
+            ),
+            Suite::Startup => startup::main(&ours, args)?,
+            Suite::Store => store::main(&ours, args)?,
+        };
+        table.publish(suite.to_possible_value().unwrap_or_default().get_name())?;
+    }
+    Ok(())
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {

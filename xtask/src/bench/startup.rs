@@ -5,17 +5,18 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::mpi::Mpi;
+use super::report::Table;
 use super::{Args, median};
 use crate::shell::{command, output};
 
-pub(super) fn main(ours: &str, args: &Args) -> Result<()> {
+pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
     let own = |ranks: usize, work: &str| {
         let mut launcher = command(ours, &format!("run -n {ranks}"));
         launcher.arg(ours).args(format!("bench {work} --iters 1 -w 0").split(' '));
         launcher
     };
     let mut jobs = vec![("4 ranks, barrier: `c10d run`".to_owned(), own(4, "barrier"), Vec::new())];
-    for mpi in [Mpi::Open, Mpi::Mpich] {
+    for mpi in [Mpi::OPEN, Mpi::MPICH] {
         let mut launcher = mpi.launcher(4, false)?;
         launcher.arg(mpi.build("barrier")?);
         jobs.push((
@@ -37,10 +38,8 @@ pub(super) fn main(ours: &str, args: &Args) -> Result<()> {
             times.push(started.elapsed().as_secs_f64() * 1e3);
         }
     }
-    println!(
-        "\nLaunch, init, the call and exit; medians of {} rounds\n\n| Job | Milliseconds |\n|---|---|",
-        args.rounds
-    );
-    jobs.into_iter().for_each(|(name, _, times)| println!("| {name} | {:.0} |", median(times)));
-    Ok(())
+    let mut table = Table::new(&["Job", "Milliseconds"]);
+    jobs.into_iter()
+        .for_each(|(name, _, times)| table.row(&[name, format!("{:.0}", median(times))]));
+    Ok(table)
 }

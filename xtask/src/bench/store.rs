@@ -12,6 +12,7 @@ use std::{fs, iter};
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use super::report::{Table, figure};
 use super::{Args, median};
 use crate::python;
 use crate::shell::command;
@@ -109,7 +110,7 @@ fn measure(server: &mut Command) -> Result<[f64; 4]> {
     Ok([count / seconds, cpu / count * 1e6, peak, peak - idle])
 }
 
-pub(super) fn main(ours: &str, args: &Args) -> Result<()> {
+pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
     ensure!(
         hard > CLIENTS as u64 + 100,
@@ -125,14 +126,17 @@ pub(super) fn main(ours: &str, args: &Args) -> Result<()> {
             figures.push(measure(server)?);
         }
     }
-    println!("\n{CLIENTS} clients; medians of {} rounds\n", args.rounds);
-    println!(
-        "| Server | Requests a second | CPU µs a request | Peak MiB | Of those, for the clients |\n|---|---|---|---|---|"
-    );
+    let mut table = Table::new(&[
+        "Server",
+        "Requests a second",
+        "CPU µs a request",
+        "Peak MiB",
+        "Of those, for the clients",
+    ]);
     for (name, _, figures) in servers {
-        let [rate, cpu, peak, rise] =
-            [0, 1, 2, 3].map(|column| median(figures.iter().map(|row| row[column]).collect()));
-        println!("| {name} | {rate:.0} | {cpu:.1} | {peak:.0} | {rise:.0} |");
+        let [rate, cpu, peak, rise] = [0, 1, 2, 3]
+            .map(|column| figure(median(figures.iter().map(|row| row[column]).collect())));
+        table.row(&[name, &rate, &cpu, &peak, &rise]);
     }
-    Ok(())
+    Ok(table)
 }

@@ -14,6 +14,12 @@ pub(super) trait Lane: Copy {
 
     fn load<const N: usize>(block: [Self; N]) -> [Self::Acc; N];
     fn store<const N: usize>(block: [Self::Acc; N]) -> [Self; N];
+
+    /// `false` only if the block has no NaN, where asking is cheaper than making it canonical.
+    #[inline(always)]
+    fn may_hold_nan<const N: usize>(_block: &[Self::Acc; N]) -> bool {
+        true
+    }
 }
 
 pub(super) trait Accumulator: Copy {
@@ -237,12 +243,36 @@ impl<const WIDE: bool> Lane for F16c<WIDE> {
                 let at = vector * Self::LANES;
                 let (from, to) = (block.as_ptr().add(at), narrow.as_mut_ptr().add(at));
                 if WIDE {
-                    _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(from)));
+                    _mm256_storeu_si256(
+                        to.cast(),
+                        _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(from)),
+                    );
                 } else {
                     _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<NEAREST>(_mm256_loadu_ps(from)));
                 }
             }
         }
         narrow
+    }
+
+    #[inline(always)]
+    fn may_hold_nan<const N: usize>(block: &[f32; N]) -> bool {
+        use std::arch::x86_64::*;
+        if WIDE || N != 32 {
+            return true;
+        }
+        // SAFETY: the block has four vectors, and the caller has the instructions.
+        unsafe {
+            let lanes = block.as_ptr();
+            let low = _mm256_cmp_ps::<_CMP_UNORD_Q>(
+                _mm256_loadu_ps(lanes),
+                _mm256_loadu_ps(lanes.add(8)),
+            );
+            let high = _mm256_cmp_ps::<_CMP_UNORD_Q>(
+                _mm256_loadu_ps(lanes.add(16)),
+                _mm256_loadu_ps(lanes.add(24)),
+            );
+            _mm256_movemask_ps(_mm256_or_ps(low, high)) != 0
+        }
     }
 }

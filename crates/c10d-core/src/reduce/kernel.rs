@@ -201,8 +201,10 @@ unsafe fn block<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>, at
                 acc[lane] = acc[lane].divide(pass.divisor);
             }
         }
-        for lane in 0..N {
-            acc[lane] = acc[lane].canonical();
+        if T::may_hold_nan(&acc) {
+            for lane in 0..N {
+                acc[lane] = acc[lane].canonical();
+            }
         }
         let result = T::store(acc);
         pass.output.add(at).cast::<[T; N]>().write_unaligned(result);

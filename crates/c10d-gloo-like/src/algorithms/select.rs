@@ -86,11 +86,18 @@ fn few(case: &Case) -> Option<usize> {
     ALWAYS.filter(|_| case.ranks <= if case.narrow { 32 } else { 8 })
 }
 
+/// Over two halves, doubling saves L = log₂ P steps and sends (L − 2 + 2/P) N bytes more. A pair
+/// sends no more, but folds twice as much.
+fn doubling(&Case { ranks, .. }: &Case) -> Option<usize> {
+    let steps = ranks.next_power_of_two().ilog2() as usize;
+    Some(if ranks <= 2 { 512 * KIB } else { 64 * KIB * steps * ranks / ((steps - 2) * ranks + 2) })
+}
+
 /// The first row that a group can run, and whose limit covers the buffer, wins; failing that, the
 /// last that it can run.
 ///
-/// The limits weigh a step against the bytes that can move in the same time: about 4 KiB through
-/// shared memory and 64 KiB through TCP.
+/// The limits weigh a step against the bytes that can move in the same time: about 16 KiB
+/// through shared memory and 64 KiB through TCP, from where the algorithms cross at 2 to 8 ranks.
 #[rustfmt::skip]
 fn table(kind: Kind) -> &'static [(Algorithm, Limit)] {
     match kind {
@@ -106,16 +113,16 @@ fn table(kind: Kind) -> &'static [(Algorithm, Limit)] {
             (Chain,         |_| ALWAYS),
         ],
         Kind::AllReduce => &[
-            (OneShot,       |case| Some(16 * KIB / case.ranks)),
+            (OneShot,       |case| Some(32 * KIB / case.ranks)),
             (TwoShot,       |_| ALWAYS),
             (Hierarchical,  |_| ALWAYS),
-            (Doubling,      |_| Some(64 * KIB)),
+            (Doubling,      doubling),
             (Direct,        few),
             (Bruck,         |case| Some(case.ranks * 64 * KIB)),
             (Ring,          |_| ALWAYS),
         ],
         Kind::Reduce => &[
-            (OneShot,       |case| if case.ranks <= 3 { ALWAYS } else { Some(16 * KIB / case.ranks) }),
+            (OneShot,       |case| if case.ranks <= 3 { ALWAYS } else { Some(32 * KIB / case.ranks) }),
             (TwoShot,       |_| ALWAYS),
             (Hierarchical,  |_| ALWAYS),
             (Tree,          |case| Some(case.ranks * 256 * KIB)),

@@ -98,6 +98,24 @@ impl Engine {
             || self.ledger.groups.get(&group).is_some_and(|closed| closed.contains(&rank))
     }
 
+    /// The link to a rank, if it is a ring on which no request or frame is waiting its turn.
+    #[inline]
+    pub(super) fn idle_ring(
+        &mut self,
+        rank: usize,
+        group: u64,
+    ) -> Option<(&mut dyn Link, &mut Inbound, &mut Outbound)> {
+        if self.has_left(rank, group) || !self.ledger.faulted.is_empty() {
+            return None;
+        }
+        let Peer { wire: Wire::Up { link, .. }, inbound, outbound, .. } =
+            self.peers[rank].as_deref_mut()?
+        else {
+            return None;
+        };
+        (!link.is_socket() && !outbound.has_output()).then_some((&mut **link, inbound, outbound))
+    }
+
     pub(super) fn start(&mut self, order: Order<'static>, is_posted: bool) -> usize {
         let (address, is_send, named) = (order.address, order.is_send(), order.peer);
         let time = self.ledger.tick();

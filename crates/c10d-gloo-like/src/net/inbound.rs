@@ -1,13 +1,13 @@
 //! The receiving half of a link: parsing frames, and matching messages with receives.
 
 use std::collections::VecDeque;
-use std::io;
 use std::ops::Range;
+use std::{hint, io};
 
 use super::frame::{Address, Envelope, Frame, HEADER, Lane, violation};
 use super::link::{Link, ready};
 use super::outbound::{BUDGET, Outbound, charge};
-use super::request::{Ledger, Outcome};
+use super::request::{Ledger, Order, Outcome};
 
 /// How much is read along with a header, so that a small message takes one system call.
 const READ_AHEAD: usize = 4096;
@@ -250,6 +250,40 @@ impl Inbound {
         ) {
             self.free(arriving.len, outbound);
         }
+    }
+
+    /// Receives a whole message with no request, if it is the next thing to come within `looks`.
+    /// Anything else that was read is left for `pump`, which the order's request then calls.
+    #[inline]
+    pub(super) fn express(
+        &mut self,
+        link: &mut dyn Link,
+        outbound: &mut Outbound,
+        order: &mut Order<'_>,
+        looks: u32,
+    ) -> Option<usize> {
+        const { assert!(HEADER + super::express::LONGEST <= READ_AHEAD) };
+        let is_idle = self.unparsed.is_empty() && self.chunk_left == 0 && self.arriving.is_none();
+        if !is_idle || !self.early.is_empty() {
+            return None;
+        }
+        let room = &mut self.ahead[..HEADER + order.buffer.bytes().len()];
+        let read =
+            (0..looks).find_map(|_| link.read(room).inspect_err(|_| hint::spin_loop()).ok())?;
+        self.unparsed = 0..read;
+
+        let (&header, payload) = room[..read].split_first_chunk()?;
+        let Ok((Frame::Eager(envelope), chunk)) = Frame::decode(header) else { return None };
+        let used = self.used + charge(payload.len());
+        let is_whole = chunk == payload.len() && chunk == envelope.len && used <= self.allowance;
+        if !is_whole || envelope.address != order.address || !order.fits(&envelope) {
+            return None;
+        }
+        order.buffer.landing()[..chunk].copy_from_slice(payload);
+        (self.unparsed, self.used) = (0..0, used);
+        // If this makes a note of credit, the link is no longer idle, and the next call sends it.
+        self.free(chunk, outbound);
+        Some(chunk)
     }
 
     /// Reads while input is awaited, or all there is if `drain`. Tells whether it read anything,

@@ -13,6 +13,11 @@ pub(crate) trait Link: Send {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize>;
     fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize>;
 
+    /// Whether a write of `len` bytes is certain to be taken whole.
+    fn has_room(&mut self, _len: usize) -> bool {
+        false
+    }
+
     /// What to poll while asleep.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 

@@ -11,6 +11,7 @@
 mod dial;
 mod endpoint;
 mod engine;
+mod express;
 pub(crate) mod frame;
 mod garbage;
 mod inbound;

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::frame::{CHUNK, Frame, HEADER};
 use super::link::{Link, ready};
-use super::request::{Ledger, Outcome};
+use super::request::{Ledger, Order, Outcome};
 
 /// The most bytes moved on one link in one direction before others get a turn.
 pub(super) const BUDGET: usize = 1 << 20;
@@ -122,6 +122,20 @@ impl Outbound {
         {
             writing.chunk = Chunk::Kept(ledger.order(id).buffer.bytes()[range.clone()].to_vec());
         }
+    }
+
+    /// Sends a whole message with no request, if credit and room allow. There must be no output.
+    #[inline]
+    pub(super) fn express(&mut self, link: &mut dyn Link, order: &Order<'_>) -> Option<usize> {
+        let payload = order.buffer.bytes();
+        let left = self.credit.checked_sub(charge(payload.len()))?;
+        if self.closed || !link.has_room(HEADER + payload.len()) {
+            return None;
+        }
+        let header = Frame::Eager(order.envelope()).encode(payload.len());
+        link.write(&[IoSlice::new(&header), IoSlice::new(payload)]).ok()?;
+        self.credit = left;
+        Some(payload.len())
     }
 
     /// Writes what the link takes, and tells whether it took anything.

@@ -50,6 +50,9 @@ impl State {
     }
 
     pub(super) fn collect_ended(&mut self) {
+        if self.engine.ledger.ended.is_empty() {
+            return;
+        }
         for ticket in std::mem::take(&mut self.engine.ledger.ended) {
             let Some(Posted { request: Some(id), group, watch, .. }) = self.posted.get(&ticket)
             else {

@@ -1,6 +1,6 @@
 //! Sends and receives in flight, and the tables that both directions of every link share.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use c10d_core::backend::Fault;
 use c10d_core::cause::{Cause, Subject};
@@ -141,7 +141,7 @@ pub(super) struct Ledger {
     /// Unmatched receives from anyone, oldest first.
     pub(super) any: VecDeque<usize>,
     /// The groups that are open here, each with the peers that have closed it.
-    pub(super) groups: HashMap<u64, HashSet<usize>>,
+    pub(super) groups: BTreeMap<u64, HashSet<usize>>,
     /// The groups from which a request was withdrawn for a fault. Until their failure is declared
     /// nothing of theirs may complete, or a message would land in the receive after its own.
     pub(super) faulted: HashSet<u64>,

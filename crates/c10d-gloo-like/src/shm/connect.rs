@@ -24,6 +24,10 @@ impl Link for Private<Connection> {
         Connection::write(self, slices)
     }
 
+    fn has_room(&mut self, len: usize) -> bool {
+        Connection::has_room(self, len)
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.as_fd())
     }

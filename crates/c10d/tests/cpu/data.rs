@@ -131,3 +131,25 @@ fn d6_rounding_is_the_same_everywhere() {
         });
     }
 }
+
+#[test]
+#[cfg(feature = "shm")]
+fn between_two_hosts_an_all_reduce_sends_its_buffer_once() {
+    const BYTES: usize = 16 << 20;
+    let sent = || {
+        let table = std::fs::read_to_string("/proc/self/net/dev").unwrap();
+        let (_, counters) = table.split_once("eth0:").unwrap();
+        counters.split_whitespace().nth(8).unwrap().parse::<usize>().unwrap()
+    };
+    job_on_hosts(&[0, 0, 1, 1]).run(|rank| {
+        let (pg, mut buffer) = (c10d::init().unwrap(), vec![1f32; BYTES / 4]);
+        let before = sent();
+        rank.meet("counted", 0..4);
+        pg.all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
+        rank.meet("reduced", 0..4);
+        // Headers, acknowledgements, and what TCP sends again to a receiver that was kept waiting.
+        let on_link = sent() - before;
+        assert!((BYTES..BYTES + BYTES / 10).contains(&on_link), "{on_link}");
+        assert!(buffer.iter().all(|&sum| sum == 4.0));
+    });
+}

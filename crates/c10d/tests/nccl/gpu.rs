@@ -123,7 +123,8 @@ fn a_death_frees_the_device_and_the_survivors_go_on() {
         let stream = context(&pg).default_stream();
         let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
         pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum).and_then(|()| pg.barrier()).unwrap();
-        let queued = (rank.rank != 1).then(|| pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum));
+        let queued =
+            (rank.rank != 1).then(|| pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum));
         rank.meet("queued", 0..3);
         let Some(queued) = queued else { die() };
 

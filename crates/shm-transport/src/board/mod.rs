@@ -12,6 +12,7 @@ use std::{io, slice};
 pub use self::lockstep::{Arrival, Note};
 use self::lockstep::{Bell, Flag, Flags, Lockstep, Place};
 use crate::lifeline::Lifeline;
+use crate::prefetch;
 use crate::segment::Segment;
 
 const LINE: usize = 128;
@@ -187,7 +188,9 @@ impl Board {
     pub fn poll(&mut self) -> Arrival {
         let arrival = self.lockstep.poll(&self.layout);
         if self.lockstep.is_complete() {
-            prefetch_for_writing(self.layout.flag(self.lockstep.outbox()));
+            // The others still have our next flag's line in their caches. Taking it back now, while
+            // the caller does other things, leaves one transfer on the next step's path, not two.
+            prefetch::for_writing(self.layout.flag(self.lockstep.outbox()));
         }
         arrival
     }
@@ -219,19 +222,6 @@ impl Board {
     /// The lifeline that the member may hold, and the others watch.
     pub fn lifeline(&self, member: usize) -> Lifeline {
         Lifeline::new(self.layout.segment.clone(), self.layout.line(member) + LIFELINE)
-    }
-}
-
-/// The others still have our next flag's line in their caches. Taking it back now, while the caller
-/// does other things, leaves one transfer between cores on the next step's path instead of two.
-#[inline]
-fn prefetch_for_writing(flag: &Flag) {
-    // SAFETY: a prefetch has no effect on the program's state.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) flag, options(readonly, nostack, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) flag, options(readonly, nostack, preserves_flags));
     }
 }
 

@@ -9,6 +9,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use self::cursor::{Corrupt, Cursor, Mark};
+use crate::prefetch;
 use crate::segment::{Segment, invalid};
 
 /// Bytes are handed over at least this often, so that both sides copy at once.
@@ -85,6 +86,13 @@ impl End {
         cursor.publish(ours, theirs)
     }
 
+    /// Whether `len` bytes can be moved now.
+    #[inline]
+    pub(crate) fn has(&mut self, len: usize) -> bool {
+        let (cursor, _, theirs) = self.parts();
+        cursor.available(theirs, len) == Ok(len)
+    }
+
     /// Writes as much as fits. Only for a writer.
     pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<Moved> {
         let (mut moved, mut published, mut wake) = (0, 0, false);
@@ -110,6 +118,9 @@ impl End {
     /// Reads as much as is there. Only for a reader.
     pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<Moved> {
         let (mut moved, mut wake) = (0, false);
+        // So that the first bytes travel together with the news of them, and not after it.
+        let next = self.segment.at(self.bytes + self.cursor.offset(), 0);
+        [0, 63].into_iter().for_each(|ahead| prefetch::for_reading(next.wrapping_add(ahead)));
         while moved < buffer.len() {
             let (start, len) = self.claim(buffer.len() - moved)?;
             if len == 0 {

@@ -1,0 +1,38 @@
+//! A short cut for one small message on an idle ring, which would otherwise spend longer becoming a
+//! request than crossing to the other process.
+//!
+//! The frames and the credit are the same, so each side may take either way. Whatever is unusual
+//! makes the short cut step aside, and nothing fails here.
+
+use c10d_core::state::GroupState;
+
+use super::endpoint::Endpoint;
+use super::request::Order;
+
+/// Longer messages gain nothing, and with its header this fits what a link reads ahead.
+pub(super) const LONGEST: usize = 2048;
+/// How often a receive looks for its message, with the engine locked: a few microseconds.
+const LOOKS: u32 = 128;
+
+impl Endpoint {
+    /// Completes the order at once, and returns the length of its message; or does nothing.
+    #[inline]
+    pub(crate) fn express(&self, group: &GroupState, order: &mut Order<'_>) -> Option<usize> {
+        let rank = order.peer.filter(|_| order.buffer.bytes().len() <= LONGEST)?;
+        let state = &mut *self.state.try_lock()?;
+        if state.callers > 0
+            || !state.posted.is_empty()
+            || state.stopped
+            || group.failure().is_some()
+        {
+            return None;
+        }
+        state.visits += 1;
+        let (link, inbound, outbound) = state.engine.idle_ring(rank, order.address.group)?;
+        if order.is_send() {
+            return outbound.express(link, order);
+        }
+        let looks = if self.directory.crowded { 1 } else { LOOKS };
+        inbound.express(link, outbound, order, looks)
+    }
+}

@@ -1,0 +1,102 @@
+//! Measurements that need a scene and have no native peer. `cargo xtask bench scenes` runs them.
+//!
+//! They are written as tests because the test kit starts ranks by a test's name.
+
+#![cfg(all(feature = "gloo", feature = "shm"))]
+
+#[path = "../tests/support/mod.rs"]
+#[allow(dead_code)]
+mod support;
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use c10d::{ProcessGroup, ReduceOp};
+use c10d_testkit::Rank;
+
+use crate::support::*;
+
+const ROUNDS: usize = 21;
+/// Every so many elements of a result are checked.
+const SAMPLE: usize = 1021;
+
+/// For each way, the median over alternating rounds of the slowest rank's milliseconds.
+fn race<const N: usize>(
+    pg: &ProcessGroup,
+    bytes: usize,
+    ways: [&dyn Fn(&mut [f32]); N],
+) -> [f64; N] {
+    let mut buffer = vec![0f32; bytes / 4];
+    let mut times = [[0.0; ROUNDS]; N];
+    for round in 0..ROUNDS {
+        for (way, times) in ways.iter().zip(&mut times) {
+            buffer.fill(1.0);
+            pg.barrier().unwrap();
+            let started = Instant::now();
+            way(&mut buffer);
+            times[round] = started.elapsed().as_secs_f64() * 1e3;
+            assert!(buffer.iter().step_by(SAMPLE).all(|&sum| sum == pg.world_size() as f32));
+        }
+    }
+    pg.all_reduce(times.as_flattened_mut(), ReduceOp::Max).unwrap();
+    times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1)
+}
+
+fn report(rank: &Rank, scene: &str, plain: f64, better: f64) {
+    if rank.rank == 0 {
+        println!("\n| {scene} | {plain:.2} | {better:.2} | {:.2} |", plain / better);
+    }
+}
+
+#[test]
+fn host_aware_beside_flat() {
+    let body = |rank: Rank| {
+        let init = |name| c10d::builder().algorithm(format!("all_reduce={name}")).init().unwrap();
+        let groups = ["hierarchical", "direct", "ring"].map(init);
+        let [aware, direct, ring] = groups
+            .each_ref()
+            .map(|pg| move |buffer: &mut [f32]| pg.all_reduce(buffer, ReduceOp::Sum).unwrap());
+        for mebibytes in [1, 16, 128] {
+            let [aware, direct, ring] = race(&groups[0], mebibytes << 20, [&aware, &direct, &ring]);
+            let scene = format!(
+                "2 hosts of 2 ranks, {mebibytes} MiB: the best flat algorithm, then host-aware"
+            );
+            report(&rank, &scene, direct.min(ring), aware);
+        }
+    };
+    job_on_hosts(&[0, 0, 1, 1]).run_and_check(body, |outcome| println!("{}", outcome.output(0)));
+}
+
+fn compute(steps: u64) {
+    black_box((0..steps).fold(1.0f64, |value, _| black_box(value).sqrt() + 1.0));
+}
+
+#[test]
+fn enqueue_beside_blocking() {
+    let body = |rank: Rank| {
+        let pg = c10d::init().unwrap();
+        let reduce = |buffer: &mut [f32]| pg.all_reduce(buffer, ReduceOp::Sum).unwrap();
+        // Two workers and two callers would need four CPUs, so only one rank has work of its own.
+        let own_work = || compute(if rank.rank == 0 { 1_000_000 } else { 0 });
+        let alone = |buffer: &mut [f32]| {
+            own_work();
+            buffer.iter_mut().step_by(SAMPLE).for_each(|sum| *sum = 2.0);
+        };
+        let in_turn = |buffer: &mut [f32]| {
+            reduce(buffer);
+            own_work();
+        };
+        let at_once = |buffer: &mut [f32]| {
+            pg.scope(|scope| {
+                let work = scope.enqueue(|pg| pg.all_reduce(buffer, ReduceOp::Sum));
+                own_work();
+                work.wait()
+            })
+            .unwrap();
+        };
+        let [alone, in_turn, at_once] = race(&pg, 16 << 20, [&alone, &in_turn, &at_once]);
+        let scene = format!("16 MiB and {alone:.1} ms of computing: blocking, then `enqueue`d");
+        report(&rank, &scene, in_turn, at_once);
+    };
+    plain_job(2).run_and_check(body, |outcome| println!("{}", outcome.output(0)));
+}

@@ -1,0 +1,167 @@
+//! Tables and the plot, and their places in `docs/performance.md`.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use plotters::prelude::*;
+
+use super::median;
+
+const PAGE: &str = "docs/performance.md";
+const PLOT: &str = "docs/all-reduce.svg";
+
+pub(super) type Size = (&'static str, usize);
+
+pub(super) const SIZES: [Size; 6] = [
+    ("8 B", 8),
+    ("1 KiB", 1 << 10),
+    ("64 KiB", 64 << 10),
+    ("1 MiB", 1 << 20),
+    ("16 MiB", 16 << 20),
+    ("128 MiB", 128 << 20),
+];
+
+/// A contestant's microseconds at each size.
+pub(super) struct Series {
+    pub(super) name: String,
+    pub(super) times: Vec<f64>,
+}
+
+impl Series {
+    /// The medians of rounds that each have a time for every size.
+    pub(super) fn of_rounds(name: String, rounds: &[Vec<f64>]) -> Self {
+        let column = |index: usize| median(rounds.iter().map(|times| times[index]).collect());
+        Self { name, times: (0..rounds[0].len()).map(column).collect() }
+    }
+
+    /// At each size, the fastest peer's time over this one's.
+    pub(super) fn lead_over(&self, peers: &[Self]) -> Vec<f64> {
+        let best =
+            |index: usize| peers.iter().map(|peer| peer.times[index]).fold(f64::MAX, f64::min);
+        self.times.iter().enumerate().map(|(index, time)| best(index) / time).collect()
+    }
+}
+
+/// Markdown, which is printed as it grows.
+#[derive(Default)]
+pub(super) struct Table {
+    text: String,
+    columns: usize,
+    /// SVG.
+    pub(super) plot: Option<String>,
+}
+
+impl Table {
+    pub(super) fn new(headings: &[&str]) -> Self {
+        let mut table = Self { columns: headings.len(), ..Self::default() };
+        println!();
+        table.row(headings);
+        table.line(&format!("{}|", "|---".repeat(headings.len())));
+        table
+    }
+
+    pub(super) fn of_sizes(sizes: &[Size]) -> Self {
+        let names = sizes.iter().map(|&(name, _)| name);
+        Self::new(&["Work", ""].into_iter().chain(names).chain(["Mean"]).collect::<Vec<_>>())
+    }
+
+    /// The rows that a program of its own has printed.
+    pub(super) fn printed(output: &str, headings: &[&str]) -> Self {
+        let mut table = Self::new(headings);
+        output.lines().filter(|line| line.starts_with('|')).for_each(|line| table.line(line));
+        table
+    }
+
+    fn line(&mut self, line: &str) {
+        println!("{line}");
+        self.text += &format!("{line}\n");
+    }
+
+    pub(super) fn row(&mut self, cells: &[impl AsRef<str>]) {
+        let cell = |index: usize| cells.get(index).map_or("", AsRef::as_ref);
+        self.line(&format!("| {} |", (0..self.columns).map(cell).collect::<Vec<_>>().join(" | ")));
+    }
+
+    /// A row for each series, and one of ratios that ends in their geometric mean.
+    pub(super) fn add(&mut self, work: &str, series: &[Series], ratios: &[f64]) {
+        for (index, Series { name, times }) in series.iter().enumerate() {
+            let labels = [if index == 0 { work } else { "" }, name].map(str::to_owned);
+            self.row(
+                &labels.into_iter().chain(times.iter().copied().map(figure)).collect::<Vec<_>>(),
+            );
+        }
+        let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
+        let mut cells = vec![String::new(), "**Ratio**".into()];
+        cells.extend(ratios.iter().map(|&ratio| format!("**{}**", figure(ratio))));
+        cells.resize(self.columns - 1, String::new());
+        cells.push(format!("**{}**", figure(mean)));
+        self.row(&cells);
+    }
+
+    /// Replaces what stands between the page's two markers for `suite`.
+    pub(super) fn publish(&self, suite: &str) -> Result<()> {
+        let (page, marker) = (fs::read_to_string(PAGE)?, format!("<!-- {suite} -->\n"));
+        let (before, after) = (page.split_once(&marker))
+            .and_then(|(before, rest)| Some((before, rest.split_once(&marker)?.1)))
+            .with_context(|| format!("{PAGE} lacks a pair of {marker}"))?;
+        fs::write(PAGE, format!("{before}{marker}\n{}\n{marker}{after}", self.text))?;
+        Ok(self.plot.as_ref().map_or(Ok(()), |plot| fs::write(PLOT, plot))?)
+    }
+}
+
+/// Three significant digits, or all that stand before the point.
+pub(super) fn figure(value: f64) -> String {
+    format!("{value:.0$}", if value < 10.0 { 2 } else { usize::from(value < 100.0) })
+}
+
+/// Time against size, both on logarithmic scales.
+pub(super) fn plot<'a>(title: &str, series: impl Iterator<Item = &'a Series>) -> Result<String> {
+    const COLOURS: [RGBColor; 5] = [
+        RGBColor(213, 94, 0),
+        RGBColor(0, 114, 178),
+        RGBColor(86, 180, 233),
+        RGBColor(0, 158, 115),
+        RGBColor(110, 110, 110),
+    ];
+    let mut svg = String::new();
+    {
+        let area = SVGBackend::with_string(&mut svg, (720, 440)).into_drawing_area();
+        area.fill(&WHITE)?;
+        let bits = SIZES.map(|(_, size)| size.ilog2());
+        let mut chart = ChartBuilder::on(&area)
+            .caption(title, ("sans-serif", 22))
+            .margin(20)
+            .x_label_area_size(30)
+            .y_label_area_size(70)
+            .build_cartesian_2d(
+                (bits[0]..bits[5]).with_key_points(bits.into()),
+                (0.1..1e6f64).log_scale(),
+            )?;
+        let name = |at: &u32| {
+            SIZES.iter().find(|(_, size)| size.ilog2() == *at).map_or("", |size| size.0).to_owned()
+        };
+        chart
+            .configure_mesh()
+            .light_line_style(WHITE)
+            .label_style(("sans-serif", 15))
+            .x_label_formatter(&name)
+            .y_label_formatter(&|time| format!("{}", (time * 10.0).round() / 10.0))
+            .y_desc("Microseconds")
+            .draw()?;
+        for (Series { name, times }, colour) in series.zip(COLOURS) {
+            let style = colour.stroke_width(2);
+            chart
+                .draw_series(LineSeries::new(bits.into_iter().zip(times.iter().copied()), style))?
+                .label(name)
+                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+        }
+        chart
+            .configure_series_labels()
+            .position(SeriesLabelPosition::LowerRight)
+            .label_font(("sans-serif", 15))
+            .background_style(WHITE)
+            .draw()?;
+        area.present()?;
+    }
+    Ok(svg)
+}
