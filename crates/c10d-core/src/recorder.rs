@@ -96,7 +96,7 @@ impl Recorder {
     }
 
     /// Notes the start of a call, and returns its number for [`end`](Self::end).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn begin(
         &self,
         group: &Arc<Identity>,

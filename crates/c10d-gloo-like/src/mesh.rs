@@ -54,32 +54,32 @@ impl Transport for Mesh<'_> {
 }
 
 impl Board for Mesh<'_> {
-    #[inline]
+    #[inline(always)]
     fn seat(&self) -> usize {
         self.table.as_ref().map_or(0, |table| table.seat())
     }
 
-    #[inline]
+    #[inline(always)]
     fn seats(&self) -> usize {
         self.table.as_ref().map_or(1, |table| table.ranks().len())
     }
 
-    #[inline]
+    #[inline(always)]
     fn capacity(&self) -> usize {
         shm::capacity(self.seats())
     }
 
-    #[inline]
+    #[inline(always)]
     fn outbox(&mut self, len: usize) -> Result<&mut [u8], Fault> {
         self.table.as_mut().expect(SEATED).outbox(len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn step(&mut self) -> Outcome {
         self.table.as_mut().expect(SEATED).step(self.stamp, self.endpoint, self.group, self.watch)
     }
 
-    #[inline]
+    #[inline(always)]
     fn boxes<'a>(&'a mut self) -> (&'a mut [u8], impl Fn(usize) -> &'a [u8]) {
         self.table.as_mut().expect(SEATED).boxes()
     }

@@ -247,7 +247,7 @@ impl ProcessGroup {
         self.run(Op::AllToAllV, collective, Some(View::of(input)), Target::of(output))
     }
 
-    #[inline]
+    #[inline(always)]
     fn reducer<T: Reducible>(&self, call: Op, op: ReduceOp) -> Result<Reducer> {
         let dtype = DType::of::<T>();
         Reducer::new(dtype, op, self.world_size()).ok_or_else(|| {
@@ -300,7 +300,7 @@ impl ProcessGroup {
 
 impl Group {
     /// Checks the arguments against each other, and extracts what the ranks must agree on.
-    #[inline]
+    #[inline(always)]
     fn validate<'a>(
         &self,
         op: Op,

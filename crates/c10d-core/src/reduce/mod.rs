@@ -83,11 +83,12 @@ pub struct Reducer {
 
 impl Reducer {
     /// The reduction over `ranks` ranks, or `None` if `op` has no meaning for `dtype`.
-    #[inline]
+    #[inline(always)]
     pub fn new(dtype: DType, op: ReduceOp, ranks: usize) -> Option<Self> {
         Self::on(Isa::detect(), dtype, op, ranks)
     }
 
+    #[inline(always)]
     fn on(isa: Isa, dtype: DType, op: ReduceOp, ranks: usize) -> Option<Self> {
         let divisor = if op == ReduceOp::Avg { ranks as f64 } else { 1.0 };
         Some(Self { dtype, op, divisor, kernel: kernel::select(isa, dtype, op)? })

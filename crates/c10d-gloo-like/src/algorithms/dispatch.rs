@@ -68,6 +68,7 @@ impl Runner {
     }
 
     /// Runs a collective on elements of `unit` bytes.
+    #[inline(always)]
     pub(crate) fn run<M: Transport + Board>(
         &mut self,
         mesh: &mut M,

@@ -237,7 +237,7 @@ impl Choices {
     }
 
     /// A forced algorithm that the group cannot run gives way to the table.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pick(&self, case: &Case, reach: Reach) -> Algorithm {
         let ordered = self.reproducible && case.kind.reduces();
         let possible = |algorithm: &Algorithm| {
