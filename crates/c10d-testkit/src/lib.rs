@@ -7,6 +7,7 @@
 pub mod conformance;
 mod job;
 mod network;
+pub mod process;
 mod rank;
 
 use std::io::Write;

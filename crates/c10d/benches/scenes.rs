@@ -9,7 +9,7 @@
 mod support;
 
 use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use c10d::{ProcessGroup, ReduceOp};
 use c10d_testkit::Rank;
@@ -20,12 +20,10 @@ const ROUNDS: usize = 21;
 /// Every so many elements of a result are checked.
 const SAMPLE: usize = 1021;
 
+type Way<'a> = &'a dyn Fn(&mut [f32]);
+
 /// For each way, the median over alternating rounds of the slowest rank's milliseconds.
-fn race<const N: usize>(
-    pg: &ProcessGroup,
-    bytes: usize,
-    ways: [&dyn Fn(&mut [f32]); N],
-) -> [f64; N] {
+fn race<const N: usize>(pg: &ProcessGroup, bytes: usize, ways: [Way<'_>; N]) -> [f64; N] {
     let mut buffer = vec![0f32; bytes / 4];
     let mut times = [[0.0; ROUNDS]; N];
     for round in 0..ROUNDS {

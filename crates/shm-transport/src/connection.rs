@@ -5,15 +5,42 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use nix::errno::Errno;
-use nix::sys::socket::{self, MsgFlags};
-
+use crate::doorbell::{self, Heard};
 use crate::ring::{End, Moved};
-use crate::segment::Segment;
+use crate::segment::{Handle, Segment};
 
 /// Bytes in each direction: enough to keep both sides copying, and small enough to stay in cache.
 const CAPACITY: usize = 256 << 10;
 const RING: usize = End::footprint(CAPACITY);
+
+/// One process's ends of the two rings in a segment. The side that makes them writes to the first.
+#[derive(Debug)]
+pub struct Rings {
+    pub(crate) reader: End,
+    pub(crate) writer: End,
+}
+
+impl Rings {
+    pub(crate) const LEN: usize = 2 * RING;
+
+    pub(crate) fn create() -> io::Result<(Self, Handle)> {
+        let (segment, handle) = Segment::create(Self::LEN)?;
+        segment.reserve(0..Self::LEN)?;
+        Ok((Self::new(segment, RING, 0), handle))
+    }
+
+    pub(crate) fn accepted(segment: Segment) -> Self {
+        Self::new(segment, 0, RING)
+    }
+
+    fn new(segment: Segment, inward: usize, outward: usize) -> Self {
+        let segment = Arc::new(segment);
+        Self {
+            reader: End::reader(segment.clone(), inward, CAPACITY),
+            writer: End::writer(segment, outward, CAPACITY),
+        }
+    }
+}
 
 /// A non-blocking stream to another process.
 ///
@@ -32,24 +59,18 @@ impl Connection {
     /// Makes the rings and sends them to the peer, which must [`accept`](Self::accept) them.
     ///
     /// Until the first `doze` or write on either side, the socket can still carry other bytes.
-    pub fn offer(socket: impl AsFd) -> io::Result<Segment> {
-        let (segment, descriptor) = Segment::create(2 * RING)?;
-        segment.reserve(0..2 * RING)?;
-        Segment::send(socket, descriptor)?;
-        Ok(segment)
+    pub fn offer(socket: impl AsFd) -> io::Result<Rings> {
+        let (rings, handle) = Rings::create()?;
+        Segment::send(socket, &handle).map(|()| rings)
     }
 
     /// Receives the rings. It fails with `WouldBlock` until the socket is readable.
-    pub fn accept(socket: impl AsFd) -> io::Result<Segment> {
-        Segment::receive(socket, 2 * RING)
+    pub fn accept(socket: impl AsFd) -> io::Result<Rings> {
+        Segment::receive(socket, Rings::LEN).map(Rings::accepted)
     }
 
-    /// Joins a non-blocking socket to the rings that this side `offered`, or else accepted.
-    pub fn new(socket: UnixStream, rings: Segment, offered: bool) -> Self {
-        let (rings, (outward, inward)) =
-            (Arc::new(rings), if offered { (0, RING) } else { (RING, 0) });
-        let (writer, reader) =
-            (End::writer(rings.clone(), outward, CAPACITY), End::reader(rings, inward, CAPACITY));
+    /// Joins a socket to the rings that went over it.
+    pub fn new(socket: UnixStream, Rings { reader, writer }: Rings) -> Self {
         Self { socket, writer, reader, peer_closed: false }
     }
 
@@ -79,12 +100,7 @@ impl Connection {
 
     fn finish(&self, (len, wake): Moved) -> io::Result<usize> {
         if wake {
-            // A full socket wakes the peer anyway, and a closed one shows in `acknowledge`.
-            let _ = socket::send(
-                self.as_raw_fd(),
-                &[0],
-                MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT,
-            );
+            doorbell::ring(&self.socket);
         }
         if len == 0 { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(len) }
     }
@@ -103,10 +119,7 @@ impl Connection {
 
     /// Consumes wake-ups from the descriptor, and notices if the peer has closed.
     pub fn acknowledge(&mut self) {
-        match socket::recv(self.as_raw_fd(), &mut [0; 64], MsgFlags::MSG_DONTWAIT) {
-            Ok(1..) | Err(Errno::EAGAIN | Errno::EINTR) => {}
-            Ok(0) | Err(_) => self.peer_closed = true,
-        }
+        self.peer_closed |= matches!(doorbell::listen(&self.socket), Heard::Closed);
     }
 }
 

@@ -1,34 +1,72 @@
-//! Connections between processes of one Linux host, over shared memory.
+//! Byte streams between processes of one Linux host, over shared memory.
+//!
+//! ```
+//! use std::io::{Read, Write};
+//!
+//! use shm_transport::{Listener, Stream};
+//!
+//! let listener = Listener::bind()?;
+//! let address = listener.local_addr().to_string(); // as in shm://00a3f; pass it to the other process
+//!
+//! let mut client = Stream::connect(&address.parse()?)?;
+//! client.write_all(b"hello")?;
+//! drop(client);
+//!
+//! let mut greeting = String::new();
+//! listener.accept()?.read_to_string(&mut greeting)?;
+//! assert_eq!(greeting, "hello");
+//! # Ok::<(), std::io::Error>(())
+//! ```
 //!
 //! Processes meet on an abstract UNIX socket whose name the kernel picks, and only if they run as
-//! the same user. They then pass sealed `memfd` segments, which have no name and vanish with the
-//! last process that maps them. Nothing read from a segment is used as a length or index unchecked.
+//! the same user; a [`Domain`] tells beforehand whether they can. They then share a sealed `memfd`
+//! segment, which has no name and vanishes with the last process that maps it. Nothing read from it
+//! is used as a length or index unchecked.
 //!
-//! Without the `shm` feature this crate is empty.
+//! While both sides are busy, bytes cross with no system call. A side that has waited for 100 µs
+//! sleeps in the kernel, and at once if its last wait was long, so an idle stream uses no CPU. A
+//! stream takes 512 KiB, and two descriptors on each side.
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `shm` | yes | Everything here. Without it the crate is empty |
+//! | `tokio` | no | The module `tokio` |
+//! | `named-segments` | no | Segments in `/dev/shm` where `memfd_create` is denied. Both sides need it. Those cannot be sealed, so a peer could crash this process by shrinking one |
 
 #![cfg(feature = "shm")]
 
 mod address;
 mod board;
 mod connection;
+mod domain;
+mod doorbell;
+mod handshake;
 mod lifeline;
+#[cfg(feature = "named-segments")]
+mod named;
 mod prefetch;
 mod ring;
 mod segment;
 mod socket;
+mod stream;
 mod sync;
 mod wait;
 
 pub use address::Address;
-pub use socket::Listener;
+pub use domain::Domain;
+#[cfg(feature = "tokio")]
+pub use stream::tokio;
+pub use stream::{Listener, ReadHalf, Stream, WriteHalf};
 
 /// Non-blocking building blocks, for event loops of our own. They may change in any release.
 #[doc(hidden)]
 pub mod raw {
     pub use crate::board::{Arrival, Board, Inboxes, Note, Ringer};
-    pub use crate::connection::Connection;
+    pub use crate::connection::{Connection, Rings};
     pub use crate::lifeline::Lifeline;
-    pub use crate::segment::Segment;
+    pub use crate::segment::{Handle, Segment};
     pub use crate::socket::{check_user, connect};
     pub use crate::wait::{Backoff, Patience};
 }

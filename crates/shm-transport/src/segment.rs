@@ -1,21 +1,31 @@
-//! Anonymous shared memory, and passing it over a socket.
+//! Anonymous shared memory.
 
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
 
-/// The bytes that travel with a segment's descriptor. The last is the version of all layouts.
-const GREETING: [u8; 8] = *b"shmseg\0\x01";
-/// The most descriptors that Linux lets one message carry.
-const MOST_DESCRIPTORS: usize = 253;
+/// What it takes to [`send`](Segment::send) a segment.
+#[derive(Debug)]
+pub struct Handle {
+    pub(crate) file: File,
+    /// It is from `/dev/shm`, where files cannot be sealed.
+    pub(crate) was_named: bool,
+}
+
+impl Handle {
+    /// Whether it is a `memfd`, and not the fallback.
+    pub fn is_sealed(&self) -> bool {
+        !self.was_named
+    }
+}
 
 /// A mapping of a `memfd` whose size is sealed, so that no peer can make it fault.
 #[derive(Debug)]
@@ -26,74 +36,57 @@ pub(crate) fn invalid(message: impl Into<String>) -> io::Error {
 }
 
 impl Segment {
-    /// Makes `len` zeroed bytes. The descriptor is needed only to [`send`](Self::send) them.
-    pub fn create(len: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = File::from(memfd_create(
-            c"shm-transport",
-            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
-        )?);
-        file.set_len(len as u64)?;
-        fcntl(
-            &file,
-            FcntlArg::F_ADD_SEALS(
-                SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL,
-            ),
-        )?;
-        Ok((Self(MmapOptions::new().len(len).map_raw(&file)?), file.into()))
-    }
-
-    /// Passes a segment's descriptor to the peer.
-    pub fn send(socket: impl AsFd, segment: impl AsFd) -> io::Result<()> {
-        let rights = [segment.as_fd().as_raw_fd()];
-        let (data, control) = ([IoSlice::new(&GREETING)], [ControlMessage::ScmRights(&rights)]);
-        sendmsg::<()>(socket.as_fd().as_raw_fd(), &data, &control, MsgFlags::MSG_NOSIGNAL, None)?;
-        Ok(())
-    }
-
-    /// Maps the segment that the peer sent, which must be sealed and `len` bytes long.
-    pub fn receive(socket: impl AsFd, len: usize) -> io::Result<Self> {
-        let mut greeting = [0; GREETING.len()];
-        let mut data = [IoSliceMut::new(&mut greeting)];
-        // With room for every descriptor that may come, none is left open unseen.
-        let mut control = nix::cmsg_space!([i32; MOST_DESCRIPTORS]);
-        let message = recvmsg::<()>(
-            socket.as_fd().as_raw_fd(),
-            &mut data,
-            Some(&mut control),
-            MsgFlags::MSG_CMSG_CLOEXEC,
-        )?;
-        // So the list is cut short only if this process could not take a descriptor.
-        let controls = message.cmsgs().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))?;
-        let mut files = Vec::new();
-        for control in controls {
-            if let ControlMessageOwned::ScmRights(descriptors) = control {
-                // SAFETY: the kernel has just opened these for us.
-                files.extend(
-                    descriptors
-                        .into_iter()
-                        .map(|descriptor| unsafe { File::from_raw_fd(descriptor) }),
-                );
+    /// Makes `len` zeroed bytes.
+    pub fn create(len: usize) -> io::Result<(Self, Handle)> {
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+        let handle = match memfd_create(c"shm-transport", flags).map(File::from) {
+            Ok(file) => {
+                file.set_len(len as u64)?;
+                let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+                fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
+                Handle { file, was_named: false }
             }
-        }
-        if message.bytes == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let ([file], GREETING) = (&files[..], greeting) else {
-            return Err(invalid(
-                "the peer did not offer one segment in this version of the protocol",
-            ));
+            Err(errno @ (Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM)) => {
+                return Err(errno.into());
+            }
+            #[cfg(feature = "named-segments")]
+            Err(_) => Handle { file: crate::named::create(len)?, was_named: true },
+            #[cfg(not(feature = "named-segments"))]
+            Err(errno) => {
+                let problem = format!(
+                    "`memfd_create` is denied ({errno}); allow it, or use the `named-segments` feature"
+                );
+                return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
+            }
         };
+        Ok((Self::map(&handle, len)?, handle))
+    }
+
+    /// Maps a file that may be a peer's, if it is safe to and `len` bytes long.
+    pub(crate) fn map(Handle { file, was_named }: &Handle, len: usize) -> io::Result<Self> {
         let seals = fcntl(file, FcntlArg::F_GET_SEALS)
             .map_or(SealFlag::empty(), SealFlag::from_bits_truncate);
-        if !seals.contains(SealFlag::F_SEAL_SHRINK) {
-            return Err(invalid("the peer's segment is not sealed against shrinking"));
+        if *was_named && !cfg!(feature = "named-segments") {
+            return Err(invalid(
+                "a segment from /dev/shm needs the `named-segments` feature on both sides",
+            ));
         }
-        match file.metadata()?.len() {
-            actual if actual == len as u64 => Ok(Self(MmapOptions::new().len(len).map_raw(file)?)),
-            actual => {
-                Err(invalid(format!("the peer's segment has {actual} bytes instead of {len}")))
-            }
+        if !was_named && !seals.contains(SealFlag::F_SEAL_SHRINK) {
+            return Err(invalid("the segment is not sealed against shrinking"));
         }
+        // A hole in a file of huge pages is a `SIGBUS` whenever the pool has run dry.
+        if fstatfs(file)?.filesystem_type() == HUGETLBFS_MAGIC {
+            return Err(invalid("the segment is not of ordinary memory"));
+        }
+        let actual = file.metadata()?.len();
+        if actual != len as u64 {
+            return Err(invalid(format!("the segment has {actual} bytes instead of {len}")));
+        }
+        MmapOptions::new().len(len).map_raw(file).map(Self).map_err(|error| match error.kind() {
+            // The limit on locked memory is reached, which waiting does not mend.
+            io::ErrorKind::WouldBlock => Errno::ENOMEM.into(),
+            _ => error,
+        })
     }
 
     /// Allocates the pages of a range now, so that a shortage is an error and not a `SIGBUS`.

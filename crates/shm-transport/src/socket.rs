@@ -1,62 +1,26 @@
 //! Abstract UNIX sockets between processes of one user.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
 use nix::unistd::geteuid;
 
 use crate::Address;
+use crate::segment::invalid;
 
-/// A socket on which processes of the same user can connect.
-#[derive(Debug)]
-pub struct Listener {
-    socket: UnixListener,
-    address: Address,
-}
+/// A caller in the backlog has two descriptors in flight, and Linux lets a user have only as many in
+/// flight as a process may have open, often 1024. Further callers wait and try again.
+const BACKLOG: i32 = 128;
 
-impl Listener {
-    /// Listens on an address of the kernel's choice, which no other listener can have.
-    ///
-    /// # Errors
-    ///
-    /// If the process is out of descriptors, or may not use UNIX sockets.
-    pub fn bind() -> io::Result<Self> {
-        let socket = new_socket()?;
-        socket::bind(socket.as_raw_fd(), &UnixAddr::new_unnamed())?;
-        socket::listen(&socket, Backlog::MAXALLOWABLE)?;
-        let bound: UnixAddr = socket::getsockname(socket.as_raw_fd())?;
-        Ok(Self {
-            address: Address::from_name(bound.as_abstract().unwrap_or_default())?,
-            socket: socket.into(),
-        })
-    }
-
-    /// The address that the kernel chose.
-    pub fn local_addr(&self) -> &Address {
-        &self.address
-    }
-}
-
-/// The listening socket, non-blocking. Whoever accepts on it must check the peer's user.
-#[doc(hidden)]
-impl From<Listener> for UnixListener {
-    fn from(listener: Listener) -> Self {
-        listener.socket
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
-impl AsRawFd for Listener {
-    fn as_raw_fd(&self) -> RawFd {
-        self.socket.as_raw_fd()
-    }
+/// A non-blocking listener on an address of the kernel's choice.
+pub(crate) fn bind() -> io::Result<(UnixListener, Address)> {
+    let socket = new_socket()?;
+    socket::bind(socket.as_raw_fd(), &UnixAddr::new_unnamed())?;
+    socket::listen(&socket, Backlog::new(BACKLOG)?)?;
+    let bound: UnixAddr = socket::getsockname(socket.as_raw_fd())?;
+    Ok((socket.into(), Address::from_name(bound.as_abstract().unwrap_or_default())?))
 }
 
 /// Connects a non-blocking socket. It fails with `WouldBlock` if the listener's backlog is full.
@@ -74,6 +38,20 @@ fn new_socket() -> io::Result<OwnedFd> {
         SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
         None,
     )?)
+}
+
+/// For a descriptor that a peer has sent. Only a stream tells when its other end has gone.
+pub(crate) fn check_stream(socket: &impl AsFd) -> io::Result<()> {
+    match socket::getsockopt(socket, sockopt::SockType)? {
+        SockType::Stream => check_user(socket),
+        _ => Err(invalid("the offer's socket is not a stream")),
+    }
+}
+
+/// Lets in as many callers as the system allows, for those who send no descriptor unasked.
+pub(crate) fn widen_backlog(listener: &UnixListener) {
+    // It cannot fail on a socket that listens already.
+    let _ = socket::listen(listener, Backlog::MAXALLOWABLE);
 }
 
 /// Abstract sockets have no permissions, so both ends look at who is there.

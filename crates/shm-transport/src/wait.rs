@@ -8,7 +8,6 @@ use std::{hint, thread};
 const SPIN: Duration = Duration::from_micros(50);
 /// Spins between two looks at the clock.
 const SPINS_PER_LOOK: u32 = 32;
-/// When yielding gives way to sleeping.
 const YIELD: Duration = Duration::from_millis(1);
 /// A yield that took this long gave a whole time slice to a process that does not give it back.
 const SLOW_YIELD: Duration = Duration::from_micros(600);
@@ -25,6 +24,8 @@ const LONGEST_SHYNESS: Duration = Duration::from_millis(250);
 #[derive(Debug)]
 pub struct Patience {
     spin: bool,
+    /// When yielding gives way to sleeping.
+    limit: Duration,
     epoch: Instant,
     /// Nanoseconds after `epoch` until which yielding is not worth trying.
     shy_until: AtomicU64,
@@ -37,10 +38,15 @@ impl Patience {
     pub fn new(crowded: bool) -> Self {
         Self {
             spin: !crowded,
+            limit: YIELD,
             epoch: Instant::now(),
             shy_until: AtomicU64::new(0),
             suspicion: AtomicU32::new(0),
         }
+    }
+
+    pub(crate) fn at_most(self, limit: Duration) -> Self {
+        Self { limit, ..self }
     }
 
     /// Begins a wait.
@@ -71,14 +77,15 @@ impl Backoff<'_> {
     }
 
     fn look(&mut self) -> bool {
-        let Patience { spin, epoch, shy_until, suspicion } = self.patience;
+        let Patience { spin, limit, epoch, shy_until, suspicion } = self.patience;
         let now = Instant::now();
         let waited = now - *self.started.get_or_insert(now);
         if *spin && waited < SPIN {
             self.spins = SPINS_PER_LOOK;
             return true;
         }
-        if waited >= YIELD || now - *epoch < Duration::from_nanos(shy_until.load(Ordering::Relaxed))
+        if waited >= *limit
+            || now - *epoch < Duration::from_nanos(shy_until.load(Ordering::Relaxed))
         {
             return false;
         }

@@ -42,14 +42,15 @@ fn shared_memory(findings: &mut Findings) {
 
 #[cfg(feature = "shm")]
 fn shared_memory(findings: &mut Findings) {
-    use shm_transport::{Listener, raw};
+    use shm_transport::{Domain, Listener, raw};
 
     let fallback = "so ranks fall back to TCP, which is slower";
     match raw::Segment::create(1 << 20) {
-        Ok(_) => findings.ok("sealed memfd segments work; the size of /dev/shm does not matter"),
-        Err(error) => findings.problem(format!(
-            "cannot make a segment ({error}), {fallback}; allow memfd_create in the sandbox"
-        )),
+        Ok((_, handle)) if handle.is_sealed() => {
+            findings.ok("sealed memfd segments work; the size of /dev/shm does not matter");
+        }
+        Ok(_) => findings.note("`memfd_create` is denied, so segments take room in /dev/shm"),
+        Err(error) => findings.problem(format!("cannot make a segment, {fallback}: {error}")),
     }
     match Listener::bind().and_then(|listener| raw::connect(listener.local_addr())) {
         Ok(_) => findings.ok("abstract UNIX sockets work"),
@@ -57,10 +58,8 @@ fn shared_memory(findings: &mut Findings) {
             "cannot use an abstract UNIX socket ({error}), {fallback}; allow AF_UNIX in the sandbox"
         )),
     }
-    for path in ["/proc/sys/kernel/random/boot_id", "/proc/self/ns/net"] {
-        if let Err(error) = fs::File::open(path) {
-            findings.problem(format!("cannot read {path} ({error}), {fallback}; mount /proc"));
-        }
+    if let Err(error) = Domain::current() {
+        findings.problem(format!("{error}, {fallback}; mount /proc"));
     }
 }
 

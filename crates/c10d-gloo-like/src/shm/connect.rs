@@ -7,7 +7,7 @@ use std::sync::Arc;
 use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::net::persist;
 use c10d_core::process::{self, Private};
-use shm_transport::raw::{Connection, Segment, check_user, connect};
+use shm_transport::raw::{Connection, Rings, Segment, check_user, connect};
 use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
@@ -56,12 +56,8 @@ async fn call(
     Ok(stream)
 }
 
-fn join(
-    stream: Private<UnixStream>,
-    rings: Segment,
-    offered: bool,
-) -> io::Result<Private<Connection>> {
-    stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings, offered)))
+fn join(stream: Private<UnixStream>, rings: Rings) -> io::Result<Private<Connection>> {
+    stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings)))
 }
 
 /// Opens a link, unless the peer's own call stands.
@@ -75,7 +71,7 @@ pub(crate) async fn dial(
         _ => Failure::Fatal(error),
     })?;
     Ok(match Verdict::read(&mut *stream).await? {
-        Verdict::Taken => Some(Box::new(join(stream, rings, true)?)),
+        Verdict::Taken => Some(Box::new(join(stream, rings)?)),
         Verdict::Crossed => None,
     })
 }
@@ -106,11 +102,11 @@ async fn answer(
                     .send_with_flags(&[verdict as u8], nix::libc::MSG_NOSIGNAL)
                     .map(drop)
             };
-            endpoint.admit(rank, join(stream, rings, false)?, tell);
+            endpoint.admit(rank, join(stream, rings)?, tell);
         }
         Purpose::Segment(group) => {
             let offer = endpoint.neighbourhood.offers.lock().get(&group).cloned();
-            offer.map_or(Ok(()), |segment| Segment::send(&*stream, &*segment))?;
+            offer.map_or(Ok(()), |segment| Segment::send(&*stream, &segment))?;
         }
         Purpose::Gossip | Purpose::Query => {}
     }

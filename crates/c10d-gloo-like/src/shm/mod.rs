@@ -5,12 +5,12 @@ mod table;
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 use c10d_core::control::Control;
 use c10d_core::process::Private;
 use parking_lot::Mutex;
+use shm_transport::raw::Handle;
 pub(crate) use shm_transport::raw::{Lifeline, Patience};
 
 pub(crate) use self::connect::{dial, serve};
@@ -35,7 +35,7 @@ impl Listener {
 #[derive(Debug, Default)]
 pub(crate) struct Neighbourhood {
     /// The segments of the groups that this rank is forming as a leader, by group id.
-    offers: Mutex<HashMap<u64, Arc<OwnedFd>>>,
+    offers: Mutex<HashMap<u64, Arc<Handle>>>,
     /// The neighbours' lifelines, by rank in the job.
     lifelines: OnceLock<Vec<(usize, Lifeline)>>,
 }

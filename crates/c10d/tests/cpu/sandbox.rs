@@ -123,30 +123,6 @@ fn f11_a_rank_of_another_user_is_refused_shared_memory_and_uses_tcp() {
     });
 }
 
-/// Makes some system calls fail with `EPERM` in this thread and those it starts.
-#[allow(unsafe_code)]
-fn deny(calls: &[libc::c_long]) {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let refuse = |&call: &libc::c_long| {
-        [
-            step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
-            step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        ]
-    };
-    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-    filter.extend(calls.iter().flat_map(refuse).chain([step(
-        libc::BPF_RET,
-        0,
-        libc::SECCOMP_RET_ALLOW,
-    )]));
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    nix::sys::prctl::set_no_new_privs().unwrap();
-    // SAFETY: the program outlives the call, which copies it.
-    let status =
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
-    assert_eq!(status, 0);
-}
-
 #[test]
 fn f11_denied_system_calls() {
     let check = |pg: &ProcessGroup, shares: bool| {
@@ -159,11 +135,11 @@ fn f11_denied_system_calls() {
     });
     plain_job(3).run(|_| {
         deny(&[libc::SYS_memfd_create]);
-        check(&c10d::init().unwrap(), false);
-        assert_says(
-            &failure(|| c10d::builder().transport(c10d::Transport::Shm).init()),
-            "not permitted",
-        );
+        check(&c10d::init().unwrap(), cfg!(feature = "named-segments"));
+        if !cfg!(feature = "named-segments") {
+            let insisting = c10d::builder().transport(c10d::Transport::Shm);
+            assert_says(&failure(|| insisting.init()), "`memfd_create` is denied");
+        }
     });
 }
 

@@ -8,9 +8,8 @@ use std::{fs, thread};
 
 use c10d::store::{TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d::{Builder, Error, ProcessGroup, Result};
+pub(crate) use c10d_testkit::process::*;
 use c10d_testkit::{Job, Rank, Variables};
-use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage, setrlimit};
-use nix::sys::time::TimeValLike;
 
 /// The guarantees say one second. Tests share their cores, and `cargo xtask soak` has the real times.
 pub(crate) const PROMPTLY: Duration = Duration::from_secs(10);
@@ -116,17 +115,6 @@ pub(crate) fn assert_says(error: &Error, text: &str) {
     assert!(error.to_string().contains(text), "expected {text:?} in: {error}");
 }
 
-pub(crate) fn raise(signal: nix::sys::signal::Signal) {
-    nix::sys::signal::kill(nix::unistd::getpid(), signal).unwrap();
-}
-
-pub(crate) fn die() -> ! {
-    raise(nix::sys::signal::Signal::SIGKILL);
-    loop {
-        thread::park();
-    }
-}
-
 pub(crate) fn sleep_ms(millis: u64) {
     thread::sleep(Duration::from_millis(millis));
 }
@@ -152,15 +140,10 @@ pub(crate) fn memory(name: &str) -> usize {
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
 }
 
-/// The CPU time of all threads so far.
-pub(crate) fn cpu_time() -> Duration {
-    let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
-    Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64)
-}
-
 /// How many shared segments are mapped.
 pub(crate) fn segments() -> usize {
-    fs::read_to_string("/proc/self/maps").unwrap().matches("memfd:shm-transport").count()
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.matches("memfd:shm-transport").chain(maps.matches("/dev/shm/shmem_")).count()
 }
 
 pub(crate) fn thread_names() -> Vec<String> {
@@ -168,11 +151,6 @@ pub(crate) fn thread_names() -> Vec<String> {
         Some(fs::read_to_string(task.path().join("comm")).ok()?.trim().to_owned())
     };
     fs::read_dir("/proc/self/task").unwrap().flatten().filter_map(name).collect()
-}
-
-pub(crate) fn limit_descriptors(limit: u64) {
-    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, limit.min(hard), hard).unwrap();
 }
 
 /// A time that means the same in all processes.

@@ -117,17 +117,40 @@ impl End {
 
     /// Reads as much as is there. Only for a reader.
     pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<Moved> {
+        // SAFETY: the slice is good for its length.
+        unsafe { self.read_to(buffer.as_mut_ptr(), buffer.len()) }
+    }
+
+    /// The same for a buffer that need not be initialised.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn fill(&mut self, buffer: &mut tokio::io::ReadBuf<'_>) -> io::Result<Moved> {
+        // SAFETY: `read_to` only writes bytes, as many as it says.
+        let moved = unsafe {
+            let room = buffer.unfilled_mut();
+            let moved = self.read_to(room.as_mut_ptr().cast(), room.len())?;
+            buffer.assume_init(moved.0);
+            moved
+        };
+        buffer.advance(moved.0);
+        Ok(moved)
+    }
+
+    /// # Safety
+    ///
+    /// `to` must be good for writing `room` bytes.
+    #[inline]
+    unsafe fn read_to(&mut self, to: *mut u8, room: usize) -> io::Result<Moved> {
         let (mut moved, mut wake) = (0, false);
         // So that the first bytes travel together with the news of them, and not after it.
         let next = self.segment.at(self.bytes + self.cursor.offset(), 0);
         [0, 63].into_iter().for_each(|ahead| prefetch::for_reading(next.wrapping_add(ahead)));
-        while moved < buffer.len() {
-            let (start, len) = self.claim(buffer.len() - moved)?;
+        while moved < room {
+            let (start, len) = self.claim(room - moved)?;
             if len == 0 {
                 break;
             }
             // SAFETY: as in `write`.
-            unsafe { ptr::copy_nonoverlapping(start, buffer[moved..].as_mut_ptr(), len) };
+            unsafe { ptr::copy_nonoverlapping(start, to.add(moved), len) };
             (moved, wake) = (moved + len, self.publish() | wake);
         }
         Ok((moved, wake))

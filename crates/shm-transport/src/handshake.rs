@@ -1,0 +1,77 @@
+//! The one message that passes shared memory to a peer: a greeting, with descriptors.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+// `nix` hides the descriptors of a message that was cut short, which would leak them.
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use crate::segment::{Handle, Segment, invalid};
+
+/// The greeting ends with whether the segment had a name, and the version of all layouts.
+const MAGIC: [u8; 6] = *b"shmseg";
+const VERSION: u8 = 1;
+/// Room for the most descriptors that Linux lets one message carry.
+const ROOM: usize = rustix::cmsg_space!(ScmRights(253));
+
+impl Segment {
+    /// Passes a segment to the peer.
+    pub fn send(socket: impl AsFd, segment: &Handle) -> io::Result<()> {
+        send(socket.as_fd(), segment, [])
+    }
+
+    /// Maps the segment that the peer sent, which must be `len` bytes long. It fails with
+    /// `WouldBlock` until the socket is readable.
+    pub fn receive(socket: impl AsFd, len: usize) -> io::Result<Self> {
+        receive(socket.as_fd(), len).map(|(segment, [])| segment)
+    }
+}
+
+pub(crate) fn send<const N: usize>(
+    socket: BorrowedFd<'_>,
+    segment: &Handle,
+    extras: [BorrowedFd<'_>; N],
+) -> io::Result<()> {
+    let greeting = [&MAGIC[..], &[u8::from(segment.was_named), VERSION]].concat();
+    let rights = [&[segment.file.as_fd()][..], &extras].concat();
+    let mut room = [MaybeUninit::uninit(); ROOM];
+    let mut control = SendAncillaryBuffer::new(&mut room);
+    control.push(SendAncillaryMessage::ScmRights(&rights));
+    sendmsg(socket, &[IoSlice::new(&greeting)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+pub(crate) fn receive<const N: usize>(
+    socket: BorrowedFd<'_>,
+    len: usize,
+) -> io::Result<(Segment, [OwnedFd; N])> {
+    let mut greeting = [0; MAGIC.len() + 2];
+    let mut room = [MaybeUninit::uninit(); ROOM];
+    let mut control = RecvAncillaryBuffer::new(&mut room);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let message = recvmsg(socket, &mut [IoSliceMut::new(&mut greeting)], &mut control, flags)?;
+    let mut descriptors = Vec::new();
+    for control in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = control {
+            descriptors.extend(rights);
+        }
+    }
+    // There was room for all, so this process could not take a descriptor.
+    if message.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(io::Error::from_raw_os_error(libc::EMFILE));
+    }
+    if message.bytes == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    let extras = descriptors.split_off(descriptors.len().min(1));
+    match (greeting.split_first_chunk(), descriptors.pop(), extras.try_into()) {
+        (Some((&MAGIC, &[named @ (0 | 1), VERSION])), Some(file), Ok(extras)) => {
+            Ok((Segment::map(&Handle { file: file.into(), was_named: named == 1 }, len)?, extras))
+        }
+        _ => Err(invalid("the peer did not offer one segment in this version of the protocol")),
+    }
+}

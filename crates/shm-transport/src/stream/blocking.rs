@@ -1,0 +1,248 @@
+//! The blocking stream and its halves.
+
+use std::io::{self, IoSlice, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::LazyLock;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::side::{Offer, QUICK, REDIAL, Side, Sides, VIGIL};
+use crate::Address;
+use crate::wait::Patience;
+
+static PATIENCE: LazyLock<Patience> = LazyLock::new(|| {
+    Patience::new(thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1)).at_most(VIGIL)
+});
+
+/// A two-way byte stream to another process of this host, like a `UnixStream`.
+///
+/// Once the peer has closed or died, reading gives the bytes that it wrote and then the end of the
+/// stream. Writing fails with `BrokenPipe`, at the latest a millisecond later. Either fails with
+/// `InvalidData` if the peer has corrupted the ring. Nothing is buffered, so `flush` does nothing.
+#[derive(Debug)]
+pub struct Stream {
+    reader: ReadHalf,
+    writer: WriteHalf,
+}
+
+/// The reading half of a [`Stream`]. Dropping it makes the peer's writes fail.
+#[derive(Debug)]
+pub struct ReadHalf(Waiter);
+
+/// The writing half of a [`Stream`]. Dropping it ends the stream that the peer reads.
+#[derive(Debug)]
+pub struct WriteHalf(Waiter);
+
+#[derive(Debug)]
+struct Waiter {
+    side: Side,
+    timeout: Duration,
+    was_quick: bool,
+}
+
+/// Tells whether the descriptor is readable. It may return early.
+pub(super) fn await_readable(descriptor: impl AsFd, limit: Duration) -> io::Result<bool> {
+    let limit = PollTimeout::try_from(limit.as_micros().div_ceil(1000)).unwrap_or(PollTimeout::MAX);
+    match poll(&mut [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)], limit) {
+        Err(Errno::EINTR) => Ok(false),
+        outcome => Ok(outcome? > 0),
+    }
+}
+
+impl Waiter {
+    fn new(side: Side) -> Self {
+        Self { side, timeout: Duration::MAX, was_quick: true }
+    }
+
+    fn set_timeout(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        if timeout == Some(Duration::ZERO) {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "a timeout must not be zero"));
+        }
+        self.timeout = timeout.unwrap_or(Duration::MAX);
+        Ok(())
+    }
+
+    #[inline]
+    fn repeat(
+        &mut self,
+        mut attempt: impl FnMut(&mut Side) -> io::Result<Option<usize>>,
+    ) -> io::Result<usize> {
+        let mut backoff = PATIENCE.backoff();
+        loop {
+            if let Some(len) = attempt(&mut self.side)? {
+                return Ok(len);
+            }
+            if !(self.was_quick && backoff.snooze()) {
+                break;
+            }
+        }
+        let started = Instant::now();
+        let mut left = self.timeout;
+        loop {
+            if self.side.doze() && await_readable(&self.side, left)? {
+                self.side.listen();
+            }
+            self.side.rise();
+            let (outcome, waited) = (attempt(&mut self.side)?, started.elapsed());
+            self.was_quick = outcome.is_some() && waited < QUICK;
+            if let Some(len) = outcome {
+                return Ok(len);
+            }
+            left = self.timeout.checked_sub(waited).ok_or(io::ErrorKind::TimedOut)?;
+        }
+    }
+}
+
+impl Stream {
+    /// Connects to a listener of either kind. Like a socket, it does not wait to be accepted; if
+    /// the listener then refuses, the first read tells why, as `ConnectionRefused`.
+    ///
+    /// # Errors
+    ///
+    /// `ConnectionRefused` if nobody listens there, and `PermissionDenied` if another user does or
+    /// this process may not make shared memory.
+    pub fn connect(address: &Address) -> io::Result<Self> {
+        Self::connect_timeout(address, Duration::MAX)
+    }
+
+    /// [`connect`](Self::connect) that waits for at most `timeout` while the backlog is full.
+    ///
+    /// # Errors
+    ///
+    /// The same, and `TimedOut`.
+    pub fn connect_timeout(address: &Address, timeout: Duration) -> io::Result<Self> {
+        let (started, offer) = (Instant::now(), Offer::new(address)?);
+        loop {
+            if let Some(socket) = offer.dial(address)? {
+                return Ok(Self::new(offer.sent_on(socket)));
+            }
+            let left = timeout.checked_sub(started.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
+            thread::sleep(left.min(REDIAL));
+        }
+    }
+
+    pub(super) fn new(Sides { reader, writer }: Sides) -> Self {
+        Self { reader: ReadHalf(Waiter::new(reader)), writer: WriteHalf(Waiter::new(writer)) }
+    }
+
+    /// See [`ReadHalf::set_timeout`].
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for zero.
+    pub fn set_read_timeout(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.reader.set_timeout(timeout)
+    }
+
+    /// See [`WriteHalf::set_timeout`].
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for zero.
+    pub fn set_write_timeout(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.writer.set_timeout(timeout)
+    }
+
+    /// Ends one direction or both. What was written before is still delivered.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses to shut a socket down.
+    pub fn shutdown(&mut self, how: Shutdown) -> io::Result<()> {
+        if how != Shutdown::Write {
+            self.reader.0.side.shut_down()?;
+        }
+        if how != Shutdown::Read {
+            self.writer.shutdown()?;
+        }
+        Ok(())
+    }
+
+    /// Borrows the halves, as for scoped threads.
+    pub fn split(&mut self) -> (&mut ReadHalf, &mut WriteHalf) {
+        (&mut self.reader, &mut self.writer)
+    }
+
+    /// Parts the halves, which share no lock and can go to different threads.
+    pub fn into_split(self) -> (ReadHalf, WriteHalf) {
+        (self.reader, self.writer)
+    }
+}
+
+impl ReadHalf {
+    /// After how long with nothing to read a call fails with `TimedOut`. That loses no bytes.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for zero.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.0.set_timeout(timeout)
+    }
+}
+
+impl WriteHalf {
+    /// After how long with no room a call fails with `TimedOut`. It has then written nothing.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for zero.
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        self.0.set_timeout(timeout)
+    }
+
+    /// Ends the stream that the peer reads, after what was written.
+    ///
+    /// # Errors
+    ///
+    /// If the kernel refuses to shut the socket down.
+    pub fn shutdown(&mut self) -> io::Result<()> {
+        self.0.side.shut_down()
+    }
+}
+
+impl Read for ReadHalf {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        self.0.repeat(|side| side.try_read(|end| end.read(buffer)))
+    }
+}
+
+impl Write for WriteHalf {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.repeat(|side| side.try_write(slices))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for Stream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(buffer)
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writer.write(bytes)
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.writer.write_vectored(slices)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

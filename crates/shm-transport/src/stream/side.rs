@@ -1,0 +1,178 @@
+//! One end of one direction of a stream. Nothing here blocks.
+
+use std::io::{self, IoSlice};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use crate::connection::Rings;
+use crate::doorbell::{self, Heard};
+use crate::ring::{End, Moved};
+use crate::segment::Handle;
+use crate::{Address, handshake, socket};
+
+/// A wait that was shorter than this makes the next one look for a while before it sleeps. It is
+/// above the cost of two wake-ups, so that two sleepers who answer each other find their way back.
+pub(super) const QUICK: Duration = Duration::from_micros(250);
+/// For how long it looks.
+pub(super) const VIGIL: Duration = Duration::from_micros(100);
+/// How long a caller waits before it tries a full backlog again.
+pub(super) const REDIAL: Duration = Duration::from_millis(2);
+/// A writer that never has to wait still asks this often whether the reader is there.
+const CHECK: Duration = Duration::from_millis(1);
+
+#[derive(Debug)]
+pub(super) struct Side {
+    socket: UnixStream,
+    end: End,
+    state: State,
+    checked: Option<Instant>,
+}
+
+#[derive(Debug)]
+enum State {
+    Open,
+    Closed,
+    Refused(String),
+}
+
+/// The two sides that a process has of one stream.
+pub(super) struct Sides {
+    pub(super) reader: Side,
+    pub(super) writer: Side,
+}
+
+/// An offer that is ready before the call is made, so that the listener need not wait for it.
+pub(super) struct Offer {
+    rings: Rings,
+    handle: Handle,
+    ours: UnixStream,
+    theirs: UnixStream,
+}
+
+fn cannot_connect(address: &Address, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("cannot connect to {address}: {error}"))
+}
+
+impl Offer {
+    pub(super) fn new(address: &Address) -> io::Result<Self> {
+        let prepare = || {
+            let ((rings, handle), (ours, theirs)) = (Rings::create()?, UnixStream::pair()?);
+            Ok(Self { rings, handle, ours, theirs })
+        };
+        prepare().map_err(|error| cannot_connect(address, error))
+    }
+
+    /// Calls a listener, which need not answer yet. `None` means that its backlog is full.
+    pub(super) fn dial(&self, address: &Address) -> io::Result<Option<UnixStream>> {
+        let sent = match socket::connect(address) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            outcome => outcome.and_then(|socket| {
+                handshake::send(socket.as_fd(), &self.handle, [self.theirs.as_fd()])
+                    .map(|()| socket)
+            }),
+        };
+        sent.map(Some).map_err(|error| cannot_connect(address, error))
+    }
+
+    /// A refusal comes back on the socket that was dialled, where reading finds it.
+    pub(super) fn sent_on(self, socket: UnixStream) -> Sides {
+        Sides::new(self.rings, socket, self.ours)
+    }
+}
+
+impl Sides {
+    /// Takes a caller's offer. It fails with `WouldBlock` until that has come.
+    pub(super) fn offer_on(
+        socket: &UnixStream,
+    ) -> io::Result<impl FnOnce(UnixStream) -> Self + use<>> {
+        let (segment, [second]) = handshake::receive(socket.as_fd(), Rings::LEN)?;
+        socket::check_stream(&second)?;
+        Ok(move |socket| Self::new(Rings::accepted(segment), second.into(), socket))
+    }
+
+    fn new(Rings { reader, writer }: Rings, inward: UnixStream, outward: UnixStream) -> Self {
+        let side = |socket, end| Side { socket, end, state: State::Open, checked: None };
+        Self { reader: side(inward, reader), writer: side(outward, writer) }
+    }
+}
+
+impl Side {
+    /// Has `read` take what is there into a buffer that is not empty. `None` means "not now".
+    #[inline]
+    pub(super) fn try_read(
+        &mut self,
+        read: impl FnOnce(&mut End) -> io::Result<Moved>,
+    ) -> io::Result<Option<usize>> {
+        match (read(&mut self.end)?, &self.state) {
+            ((0, _), State::Closed) => Ok(Some(0)),
+            ((0, _), State::Refused(reason)) => Err(io::Error::new(
+                io::ErrorKind::ConnectionRefused,
+                format!("the listener refused the connection: {reason}"),
+            )),
+            (moved, _) => Ok(self.finish(moved)),
+        }
+    }
+
+    /// Writes what fits. `None` means "not now".
+    #[inline]
+    pub(super) fn try_write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<Option<usize>> {
+        let now = Instant::now();
+        if self.checked.is_none_or(|checked| now - checked >= CHECK) {
+            self.checked = Some(now);
+            // Wake-ups that were no longer needed may stand before the end.
+            _ = self.listen() && self.listen();
+        }
+        if !matches!(self.state, State::Open) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        let moved = self.end.write(slices)?;
+        Ok(self.finish(moved).or_else(|| slices.iter().all(|slice| slice.is_empty()).then_some(0)))
+    }
+
+    fn finish(&self, (len, wake): Moved) -> Option<usize> {
+        if wake {
+            doorbell::ring(&self.socket);
+        }
+        (len > 0).then_some(len)
+    }
+
+    /// Asks the peer to make the socket readable when bytes can move. Returns `false` if they can.
+    pub(super) fn doze(&mut self) -> bool {
+        matches!(self.state, State::Open) && self.end.doze()
+    }
+
+    pub(super) fn rise(&mut self) {
+        self.end.rise();
+    }
+
+    /// Takes news from the socket, and tells whether there was any.
+    pub(super) fn listen(&mut self) -> bool {
+        match doorbell::listen(&self.socket) {
+            Heard::Nothing => return false,
+            Heard::Refusal(reason) => self.state = State::Refused(reason),
+            Heard::Closed if matches!(self.state, State::Open) => self.state = State::Closed,
+            Heard::Ring | Heard::Closed => {}
+        }
+        true
+    }
+
+    /// Ends the direction, even if a forked child still has the socket.
+    pub(super) fn shut_down(&mut self) -> io::Result<()> {
+        self.state = State::Closed;
+        self.socket.shutdown(Shutdown::Both)
+    }
+}
+
+impl AsFd for Side {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl AsRawFd for Side {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}
