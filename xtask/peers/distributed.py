@@ -29,7 +29,7 @@ def measure(prepare: Callable[[], object], call: Callable[[], object]) -> float:
             spent += time.perf_counter_ns() - started
         mean = torch.tensor([spent / 1e9 / calls], dtype=torch.float64)
         dist.all_reduce(mean, dist.ReduceOp.MAX)
-        return mean.item()
+        return float(mean.item())
 
     batch(2)
     calls = max(2, min(MOST_CALLS, int(BATCH_TIME / batch(2))))

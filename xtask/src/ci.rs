@@ -6,9 +6,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::python;
-use crate::shell::{cargo, command, metadata, output, run, target_directory};
+use crate::shell::{cargo, metadata, output, run};
 use crate::software::{self, Need};
+use crate::{examples, python, wheel};
 
 const MATRIX: &str = "ci/matrix.txt";
 const FUZZ: &str = "--manifest-path ci/fuzz/Cargo.toml";
@@ -68,6 +68,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
     if no_python.is_none() {
         run(&mut python::tool("ruff", "check"))?;
         run(&mut python::tool("ruff", "format --check"))?;
+        run(&mut python::tool("mypy", ""))?;
     }
     run(&mut cargo("fmt --all --check"))?;
     for manifest in [FUZZ, BESIDE_CANDLE] {
@@ -105,7 +106,10 @@ pub(crate) fn main(install: bool) -> Result<()> {
     check_default_needs_nothing()?;
     // A library is not linked, so this needs no CUDA either.
     run(&mut cargo(&format!("clippy {BESIDE_CANDLE} --target-dir target -- --deny warnings")))?;
-    check_example()?;
+    examples::check()?;
+    if no_python.is_none() {
+        wheel::test(None, &[])?;
+    }
     println!("all checks passed in {} s", started.elapsed().as_secs());
     Ok(())
 }
@@ -134,8 +138,9 @@ fn check_coverage(legs: &[Leg<'_>]) -> Result<()> {
     let features = facade
         .and_then(|facade| facade["features"].as_object())
         .context("the facade has no features")?;
-    let features: Vec<&str> =
-        features.keys().map(String::as_str).filter(|&name| name != "default").collect();
+    // No code of the facade depends on `named-segments`, which it only passes on.
+    let is_free = |name: &&str| !["default", "named-segments"].contains(name);
+    let features: Vec<&str> = features.keys().map(String::as_str).filter(is_free).collect();
     let of_facade = legs.iter().filter(|leg| leg.action == "lint" && leg.package == "c10d");
     let listed: Vec<BTreeSet<&str>> = of_facade
         .map(|leg| leg.features.split(',').filter(|&name| name != "none").collect())
@@ -173,34 +178,11 @@ fn check_facade_switches_off() -> Result<()> {
     Ok(())
 }
 
-/// `cargo build --workspace` must work where there is no MPI and no CUDA.
+/// `cargo build --workspace` must work where there is no MPI, CUDA or Python.
 fn check_default_needs_nothing() -> Result<()> {
     let tree = output(&mut cargo("tree --locked --workspace --edges normal,build --prefix none"))?;
     let probing = tree.lines().find(|line| {
-        ["mpi-sys ", "cudarc ", "clang-sys "].iter().any(|name| line.starts_with(name))
+        ["mpi-sys ", "cudarc ", "clang-sys ", "pyo3"].iter().any(|name| line.starts_with(name))
     });
     probing.map_or(Ok(()), |line| bail!("the default build needs {line}"))
-}
-
-/// Training must reach the same weights whether or not a rank is killed on the way.
-fn check_example() -> Result<()> {
-    run(&mut cargo("build --locked --workspace --bins --examples"))?;
-    let debug = format!("{}/debug", target_directory()?);
-    let train = |launch: &str, victim: &[&str]| {
-        output(
-            command(&format!("{debug}/c10d"), launch)
-                .arg(format!("{debug}/examples/survive"))
-                .args(victim),
-        )
-    };
-    let (alone, survivors) =
-        (train("run -n 1", &[])?, train("run -n 4 --on-failure continue", &["2"])?);
-    print!("{survivors}");
-    ensure!(
-        alone.starts_with("after")
-            && survivors.contains("on 3 ranks")
-            && survivors.ends_with(&alone),
-        "one process reached: {alone}"
-    );
-    Ok(())
 }

@@ -2,10 +2,12 @@
 
 mod bench;
 mod ci;
+mod examples;
 mod gpu_bundle;
 mod python;
 mod shell;
 mod software;
+mod wheel;
 
 use std::process::ExitCode;
 use std::time::SystemTime;
@@ -22,6 +24,8 @@ enum Task {
         #[arg(long)]
         install: bool,
     },
+    /// Build the wheel of the PyTorch backend, and test it
+    Python(wheel::Args),
     /// The slow tests, then faults at random moments, with a report of how they were detected
     Soak {
         /// How many faults to inject
@@ -52,6 +56,7 @@ fn perform() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Ci { install } => ci::main(install),
         Task::Bench(args) => bench::main(&args),
+        Task::Python(args) => wheel::main(&args),
         Task::GpuBundle => gpu_bundle::main(),
         Task::Soak { faults, seed } => {
             let seed = seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs());

@@ -4,17 +4,21 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{command, run};
+use crate::shell::{command, forget_package, run};
 use crate::software::{conda, is_installed};
 
 pub(crate) const HOME: &str = "target/python";
 /// The first with the store's barrier.
 const PYTORCH: &str = ">=2.13";
+const TOOLS: &str = "maturin mypy numpy pytest ruff";
 /// Changes whenever what is installed does, so that an older environment is made anew.
-const STAMP: &str = "target/python/complete-2";
+const STAMP: &str = "target/python/complete-3";
 
 pub(crate) fn tool(name: &str, words: &str) -> Command {
-    command(&format!("{HOME}/bin/{name}"), words)
+    let mut tool = command(&format!("{HOME}/bin/{name}"), words);
+    // maturin runs cargo.
+    forget_package(&mut tool);
+    tool
 }
 
 /// Makes the environment if asked to, and returns a line if it is still missing.
@@ -25,10 +29,10 @@ pub(crate) fn provide(install: bool) -> Result<Option<String>> {
         }
         // conda-forge's build has no CUDA in it, and is a third of the size of PyPI's.
         if is_installed("micromamba") {
-            conda(HOME, &format!("pytorch-cpu{PYTORCH} numpy ruff pip"))?;
+            conda(HOME, &format!("pytorch-cpu{PYTORCH} pip {TOOLS}"))?;
         } else {
             run(&mut command("python3", &format!("-m venv {HOME}")))?;
-            run(&mut tool("python", &format!("-m pip install --quiet torch{PYTORCH} numpy ruff")))?;
+            run(&mut tool("python", &format!("-m pip install --quiet torch{PYTORCH} {TOOLS}")))?;
         }
         run(&mut tool(
             "python",
@@ -37,5 +41,5 @@ pub(crate) fn provide(install: bool) -> Result<Option<String>> {
         std::fs::write(STAMP, "")?;
     }
     Ok((!std::fs::exists(STAMP)?)
-        .then(|| format!("what needs PyTorch, NCCL or ruff: {HOME} is missing; pass --install")))
+        .then(|| format!("what needs Python: {HOME} is missing; pass --install")))
 }

@@ -14,15 +14,19 @@ pub(crate) fn command(program: &str, words: &str) -> Command {
 
 pub(crate) fn cargo(words: &str) -> Command {
     let mut cargo = command(&env::var("CARGO").unwrap_or("cargo".into()), words);
-    // `cargo run` describes this package in variables that build scripts would take for their own.
+    forget_package(&mut cargo);
+    cargo
+}
+
+/// `cargo run` describes this package in variables that build scripts would take for their own.
+pub(crate) fn forget_package(command: &mut Command) {
     for (name, _) in env::vars_os().filter(|(name, _)| {
         name.to_str().is_some_and(|name| {
             name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
         })
     }) {
-        cargo.env_remove(name);
+        command.env_remove(name);
     }
-    cargo
 }
 
 fn describe(command: &Command) -> String {

@@ -1,4 +1,4 @@
-//! What the library does to the process: its threads, and its hooks into `fork` and `exit`.
+//! What the library does to the process: its threads, and its hooks into `fork`, `exit` and waits.
 
 #![allow(unsafe_code)]
 
@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 use std::{cell::RefCell, panic};
@@ -78,6 +78,20 @@ pub fn explain(error: &io::Error) -> String {
         );
     }
     error.to_string()
+}
+
+static BETWEEN_NAPS: OnceLock<fn()> = OnceLock::new();
+
+/// Has a thread that waits in a call of the CPU backend run `hook` after each sleep, so at least
+/// ten times a second. This is how an interpreter sees its signals. The hook may abort the group
+/// and use others, but must not make a call on it. Only the first hook counts.
+pub fn run_between_naps(hook: fn()) {
+    BETWEEN_NAPS.get_or_init(|| hook);
+}
+
+/// The hook, for a backend to run while it holds no lock that another group needs.
+pub fn between_naps() -> Option<fn()> {
+    BETWEEN_NAPS.get().copied()
 }
 
 /// Something to finish before the process exits.

@@ -132,7 +132,7 @@ impl Work {
             }
             // PyTorch takes seconds to start, so it does all sizes in one run.
             if *self == HEADLINE {
-                gloo.push(pytorch::all_reduce(program, "gloo", sizes)?);
+                gloo.push(pytorch::gloo(program)?);
             }
         }
         let mut series: Vec<Series> = (contestants.into_iter().zip(samples))

@@ -38,6 +38,10 @@ enum Suite {
     Collectives,
     /// Host-aware beside flat, and `enqueue` beside a blocking call
     Scenes,
+    /// The PyTorch backend beside Gloo, from Python
+    Pytorch,
+    /// The streams of `shm-transport` beside `UnixStream`
+    Streams,
     /// Launch, init and exit beside `mpirun`
     Startup,
     /// The store with 10,000 clients beside PyTorch's
@@ -47,14 +51,7 @@ enum Suite {
 pub(crate) fn main(args: &Args) -> Result<()> {
     let mut unmet = software::provide(mpi::NEEDS, args.install)?;
     unmet.extend(python::provide(args.install)?);
-    ensure!(
-        unmet.is_empty(),
-        "cannot run {}",
-        unmet.join(
-            "
-"
-        )
-    );
+    ensure!(unmet.is_empty(), "cannot run {}", unmet.join("\n"));
     run(&mut cargo("build --release --package c10d-cli"))?;
     let ours = format!("{}/release/c10d", target_directory()?);
     if !args.only.is_empty() {
@@ -68,6 +65,13 @@ pub(crate) fn main(args: &Args) -> Result<()> {
                     "test --release --package c10d --bench scenes -- --nocapture --test-threads=1",
                 ))?,
                 &["Scene", "Milliseconds", "Milliseconds", "Ratio"],
+            ),
+            Suite::Pytorch => pytorch::main(&ours, args)?,
+            Suite::Streams => Table::printed(
+                &output(&mut cargo(
+                    "bench --package shm-transport --features tokio --bench stream",
+                ))?,
+                &["Work", "`shm-transport`", "`UnixStream`", "Ratio"],
             ),
             Suite::Startup => startup::main(&ours, args)?,
             Suite::Store => store::main(&ours, args)?,

@@ -176,14 +176,28 @@ impl ProcessGroup {
         src: usize,
         tag: u32,
     ) -> Work<(B, Status), TransferError<B>> {
+        self.post_receive(buffer, Some(src), tag)
+    }
+
+    /// [`irecv`](Self::irecv) from whichever rank sends first.
+    pub fn irecv_any<B: BufferMut + Send + 'static>(
+        &self,
+        buffer: B,
+        tag: u32,
+    ) -> Work<(B, Status), TransferError<B>> {
+        self.post_receive(buffer, None, tag)
+    }
+
+    fn post_receive<B: BufferMut + Send + 'static>(
+        &self,
+        buffer: B,
+        src: Option<usize>,
+        tag: u32,
+    ) -> Work<(B, Status), TransferError<B>> {
         // SAFETY: as in `isend`.
         let (held, view) = unsafe { Held::for_writing(buffer) };
-        self.post(
-            Op::Irecv,
-            held,
-            Message::new(Some(src), tag, Payload::Recv(view)),
-            |buffer, status| (buffer, status),
-        )
+        let message = Message::new(src, tag, Payload::Recv(view));
+        self.post(Op::Irecv, held, message, |buffer, status| (buffer, status))
     }
 
     fn receive(

@@ -243,6 +243,7 @@ impl Endpoint {
                 let nap = check(state)?;
                 if !state.engine.ledger.changed {
                     self.sleep(state, Some(nap));
+                    process::between_naps().inspect(|hook| MutexGuard::unlocked(state, hook));
                 }
             } else {
                 is_drowsy = !MutexGuard::unlocked(state, || backoff.snooze());

@@ -47,8 +47,8 @@ impl Attachment {
         group: &GroupState,
         seats: usize,
     ) -> io::Result<Self> {
-        let (segment, descriptor) = Segment::create(segment_len(seats))?;
-        endpoint.neighbourhood.offers.lock().insert(group.identity.id, Arc::new(descriptor));
+        let (segment, handle) = Segment::create(segment_len(seats))?;
+        endpoint.neighbourhood.offers.lock().insert(group.identity.id, Arc::new(handle));
         Ok(Self { segment, _offer: Some(Offer(endpoint.clone(), group.identity.id)) })
     }
 
@@ -184,6 +184,7 @@ impl Table {
             return Err(Suspicion::Gone(self.ranks[seat]).into());
         }
         self.board.sleep(awaited, nap, || group.failure().is_some());
+        c10d_core::process::between_naps().inspect(|hook| hook());
         Ok(())
     }
 }

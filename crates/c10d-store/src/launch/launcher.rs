@@ -125,7 +125,13 @@ impl Launch {
         // A launcher of another number of processes has started some other job around this one.
         let launcher =
             outer.filter(|&(.., size)| size == world_size).map(|(launcher, ..)| launcher);
-        let local_size = match (number("LOCAL_WORLD_SIZE", A_SIZE)?, launcher) {
+        // So has one whose `WORLD_SIZE` differs: this group's ranks may be one on each host.
+        let is_whole = number("WORLD_SIZE", A_SIZE)
+            .ok()
+            .flatten()
+            .is_none_or(|size: usize| size == world_size);
+        let local_size = number("LOCAL_WORLD_SIZE", A_SIZE)?.filter(|_| is_whole);
+        let local_size = match (local_size, launcher) {
             (None, Some(&SLURM)) => slurm::local_size()?,
             (None, Some(Launcher { local_size: Some(name), .. })) => number(name, A_SIZE)?,
             (size, _) => size,

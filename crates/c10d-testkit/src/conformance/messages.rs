@@ -58,9 +58,15 @@ fn from_anyone(pg: &ProcessGroup) {
     let sends = [0, 1].map(|round| pg.isend([pg.rank(), round], 0, 3));
     if pg.rank() == 0 {
         let mut rounds = vec![0; pg.world_size()];
-        for _ in 0..2 * pg.world_size() {
-            let mut message = [0usize; 2];
-            let source = pg.recv_any(&mut message, 3).unwrap().source;
+        for turn in 0..2 * pg.world_size() {
+            let (mut message, status);
+            if turn % 2 == 0 {
+                (message, status) = pg.irecv_any([0usize; 2], 3).wait().unwrap();
+            } else {
+                message = [0; 2];
+                status = pg.recv_any(&mut message, 3).unwrap();
+            }
+            let source = status.source;
             assert_eq!(message, [source, rounds[source]]);
             rounds[source] += 1;
         }

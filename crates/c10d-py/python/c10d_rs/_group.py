@@ -1,0 +1,295 @@
+"""The process group: PyTorch's methods, each turned into calls of the native group."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _native
+from ._futures import Courier
+from ._tensors import Outputs, inputs
+from ._work import Work
+
+if TYPE_CHECKING:
+    from ._native import _Call
+
+NAME = "c10d_rs"
+_OPS: dict[object, str] = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_UNSET = timedelta(milliseconds=-1)
+# One of PyTorch's classes such as `AllreduceOptions`, which have no common base.
+Options = Any
+
+
+def create(settings: Options, _: object) -> ProcessGroup:
+    """Within a default group of ours, a new group shares its connections and threads."""
+    store, ranks, timeout = settings.store, settings.global_ranks_in_group, settings.timeout
+    rank, size, world = settings.group_rank, settings.group_size, dist.group.WORLD
+    if ranks and isinstance(world, ProcessGroup):
+        return ProcessGroup(world._native.subgroup(ranks, timeout), store, rank, size)
+    base = store._underlying_non_prefix_store
+    server = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
+    return ProcessGroup(_native.Group(store, server, rank, size, timeout), store, rank, size)
+
+
+def _op(opts: Options) -> str:
+    if opts is None:
+        return "SUM"
+    # PyTorch's methods also take a bare operator for the options.
+    op = getattr(opts, "reduceOp", opts)
+    return _OPS[getattr(op, "op", op)]
+
+
+def _root(opts: Options) -> int:
+    return int(getattr(opts, "rootRank", opts or 0))
+
+
+def _list(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _only(items: Any) -> Any:
+    """A list form has one entry for each device of the rank; PyTorch also takes the entry alone."""
+    if isinstance(items, Tensor):
+        return items
+    if len(items) != 1:
+        raise ValueError(f"a rank takes part with one tensor, and not with {len(items)}")
+    return items[0]
+
+
+def _blocks(lists: Any) -> Sequence[Tensor]:
+    is_nested = lists and not isinstance(lists[0], Tensor)
+    return list(_only(lists) if is_nested else lists)
+
+
+class ProcessGroup(dist.ProcessGroup):
+    # PyTorch asks a group for the backend behind it, and then for these. This is its own.
+    supports_coalescing = False
+    supports_splitting = True
+
+    def __init__(self, native: _native.Group, store: dist.Store, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self._native, self._store = native, store
+        self._name = self._description = ""
+        self._courier = Courier()
+        self._undelivered: deque[Work] = deque()
+
+    def _submit(self, calls: list[_Call], outputs: Outputs, opts: Options) -> Work:
+        timeout = getattr(opts, "timeout", _UNSET)
+        timeout = None if timeout == _UNSET else timeout
+        if getattr(opts, "asyncOp", True):
+            work = Work(self._native.start(calls, timeout), outputs, self._courier)
+            if outputs.stand_ins:
+                self._undelivered.append(work)
+        else:
+            self._native.run(calls, timeout)
+            outputs.deliver()
+            work = Work(None, outputs, self._courier)
+        # A program may rely on a later call, and never wait for an earlier one.
+        while self._undelivered and self._undelivered[0].is_completed():
+            self._undelivered.popleft()
+        return work
+
+    def _in_place(self, name: str, tensors: Sequence[Tensor], opts: Options, *rest: object) -> Work:
+        outputs = Outputs()
+        calls: list[_Call] = [
+            (name, (), outputs.add([tensor], in_place=True), *rest) for tensor in tensors
+        ]
+        return self._submit(calls, outputs, opts)
+
+    def _apart(
+        self,
+        name: str,
+        targets: Sequence[Tensor | Sequence[Tensor]],
+        sources: Sequence[Tensor | Sequence[Tensor]],
+        opts: Options,
+        *rest: object,
+    ) -> Work:
+        """One call for each pair of an output and an input."""
+        outputs = Outputs()
+        calls: list[_Call] = [
+            (name, inputs(_list(source)), outputs.add(_list(target)), *rest)
+            for target, source in zip(targets, sources, strict=True)
+        ]
+        return self._submit(calls, outputs, opts)
+
+    def barrier(self, opts: Options = None) -> Work:
+        return self._submit([("barrier", (), ())], Outputs(), opts)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Any barrier names all the ranks that are missing."""
+        self._native.run([("barrier", (), ())], timeout)
+
+    def broadcast(self, tensors: Any, opts: Options = None) -> Work:
+        return self._in_place("broadcast", [_only(tensors)], opts, _root(opts))
+
+    def allreduce(self, tensors: Any, opts: Options = None) -> Work:
+        return self._in_place("all_reduce", [_only(tensors)], opts, _op(opts))
+
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Options = None) -> Work:
+        return self._in_place("all_reduce", tensors, opts, _op(opts))
+
+    def reduce(self, tensors: Any, opts: Options = None, op: Options = None) -> Work:
+        op = _op(opts if hasattr(opts, "reduceOp") else op)
+        return self._in_place("reduce", [_only(tensors)], opts, op, _root(opts))
+
+    def allgather(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
+        return self._apart("all_gather", [_blocks(outputs)], [_only(tensors)], opts)
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor], opts: Options = None
+    ) -> Work:
+        return self._apart("all_gather", list(zip(*outputs, strict=True)), tensors, opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
+        return self._apart("all_gather_single", [output], [tensor], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Options = None
+    ) -> Work:
+        return self._apart("all_gather_single", outputs, tensors, opts)
+
+    def gather(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
+        return self._apart("gather", [_blocks(outputs)], [_only(tensors)], opts, _root(opts))
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
+        outputs = [output] if _root(opts) == self.rank() else []
+        return self._apart("gather_single", [outputs], [tensor], opts, _root(opts))
+
+    def scatter(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
+        return self._apart("scatter", [_only(outputs)], [_blocks(tensors)], opts, _root(opts))
+
+    def reduce_scatter(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
+        return self._apart("reduce_scatter", [_only(outputs)], [_blocks(tensors)], opts, _op(opts))
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
+        return self._apart("reduce_scatter_single", [output], [tensor], opts, _op(opts))
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Options = None
+    ) -> Work:
+        return self._apart("reduce_scatter_single", outputs, tensors, opts, _op(opts))
+
+    def alltoall(
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Options = None
+    ) -> Work:
+        return self._apart("all_to_all", [outputs], [tensors], opts)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Options = None,
+    ) -> Work:
+        sent, received = self._split(tensor, input_splits), self._split(output, output_splits)
+        return self._apart("all_to_all_single", [output], [tensor], opts, sent, received)
+
+    def _split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        """The bytes in each rank's rows."""
+        rows = rows or [len(tensor) // self.size()] * self.size()
+        if sum(rows) != len(tensor) or min(rows) < 0:
+            raise ValueError(f"all_to_all_single: {len(tensor)} rows do not split into {rows}")
+        return [count * math.prod(tensor.shape[1:]) * tensor.itemsize for count in rows]
+
+    # The names in older versions.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    gather_into_tensor = gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
+        return Work(self._native.send(inputs([_only(tensors)])[0], peer, tag), Outputs(), None)
+
+    def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
+        outputs = Outputs()
+        return Work(self._native.recv(outputs.add([_only(tensors)])[0], peer, tag), outputs, None)
+
+    def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
+        return self.recv(tensors, None, tag)
+
+    recvAnysource = recv_anysource
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        **_: object,
+    ) -> ProcessGroup | None:
+        if self.rank() not in ranks:
+            return None
+        native = self._native.subgroup(ranks, timeout or dist.default_pg_timeout)
+        store = dist.PrefixStore(f"{group_name}/", self._store)
+        group = ProcessGroup(native, store, ranks.index(self.rank()), len(ranks))
+        group._name, group._description = group_name or "", group_desc or ""
+        return group
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._native.set_timeout(timeout)
+
+    def abort(self) -> None:
+        self._native.abort("the program aborted the group")
+        self._courier.close()
+
+    def shutdown(self) -> None:
+        """Only warns of a failure, since PyTorch has yet to forget the group."""
+        try:
+            self._native.close()
+        except dist.DistBackendError as error:
+            warnings.warn(f"the group had failed unnoticed: {error}", stacklevel=3)
+        finally:
+            self._courier.close()
+        while self._undelivered:
+            self._undelivered.popleft().is_completed()
+
+    # PyTorch's class keeps all the following in its C++ backends, of which this group has none.
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """While PyTorch sets a group up, it takes a device as leave to hook into C++ backends."""
+        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+
+    def _get_backend(self, device: torch.device) -> ProcessGroup:
+        if device.type != "cpu":
+            raise NotImplementedError(f"the c10d_rs backend takes only CPU tensors, not {device}")
+        return self
+
+    get_backend = _get_backend
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """The ranks have connected already."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._native.completed_calls()

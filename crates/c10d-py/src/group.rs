@@ -1,0 +1,167 @@
+//! The group that the Python class wraps.
+
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use c10d::{Error, ProcessGroup};
+use c10d_core::process::{self, DEFAULT_STACK_SIZE};
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::call::Call;
+use crate::error::{backend_error, raise};
+use crate::signals;
+use crate::store::TorchStore;
+use crate::tensor::{Owned, Tensor, with_type};
+use crate::work::Work;
+
+#[pyclass(frozen, module = "c10d_rs._native")]
+pub(crate) struct Group {
+    /// `None` once closed.
+    group: Mutex<Option<ProcessGroup>>,
+    /// Each queued call holds a clone until it has run.
+    queued: Arc<()>,
+}
+
+fn peer_and_tag(pg: &ProcessGroup, peer: i64, tag: i64) -> PyResult<(usize, u32)> {
+    let size = pg.world_size();
+    match (usize::try_from(peer), u32::try_from(tag)) {
+        (Ok(peer), Ok(tag)) if peer < size => Ok((peer, tag)),
+        (_, Ok(_)) => {
+            Err(PyValueError::new_err(format!("peer {peer} is not a rank of this group of {size}")))
+        }
+        _ => {
+            Err(PyValueError::new_err(format!("the tag is {tag}, but must be from 0 to 2^32 - 1")))
+        }
+    }
+}
+
+impl Group {
+    fn of(group: ProcessGroup) -> Self {
+        Self { group: Mutex::new(Some(group)), queued: Arc::default() }
+    }
+
+    fn open(&self) -> PyResult<ProcessGroup> {
+        if signals::is_in_handler() {
+            return Err(PyRuntimeError::new_err(
+                "a signal handler cannot communicate while the call that it interrupted is waiting",
+            ));
+        }
+        self.group.lock().clone().ok_or_else(|| backend_error("the group has been destroyed"))
+    }
+
+    fn prepare(&self, calls: &[Call], timeout: Option<Duration>) -> PyResult<ProcessGroup> {
+        let pg = self.open()?;
+        calls.iter().try_for_each(|call| call.check(pg.rank(), pg.world_size())).map_err(raise)?;
+        Ok(timeout.map(|timeout| pg.with_timeout(timeout)).unwrap_or(pg))
+    }
+
+    fn queue(&self, py: Python<'_>, pg: &ProcessGroup, calls: Vec<Call>) -> Work {
+        let token = self.queued.clone();
+        let run = move |pg: &ProcessGroup| {
+            let _token = token;
+            calls.iter().try_for_each(|call| call.run(pg))
+        };
+        Work::new(py.detach(|| pg.enqueue(run)), |()| None)
+    }
+}
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        store: Py<PyAny>,
+        server: Option<(String, u16)>,
+        rank: usize,
+        size: usize,
+        timeout: Duration,
+    ) -> PyResult<Self> {
+        let store = Arc::new(store);
+        let builder = c10d::builder().backend("gloo").rank(rank).world_size(size).timeout(timeout);
+        let init = || builder.store(TorchStore::new(&store, server)).init();
+        signals::block(py, None, init).map(Self::of)
+    }
+
+    fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, timeout: Duration) -> PyResult<Self> {
+        let pg = self.open()?.with_timeout(timeout);
+        signals::block(py, Some(&pg), || pg.new_group(&ranks)).map(Self::of)
+    }
+
+    fn run(&self, py: Python<'_>, calls: Vec<Call>, timeout: Option<Duration>) -> PyResult<()> {
+        let pg = self.prepare(&calls, timeout)?;
+        // Several calls are queued so that they stay together, and a wait behind queued calls
+        // would see no signal.
+        if let ([call], 1) = (&calls[..], Arc::strong_count(&self.queued)) {
+            return signals::block(py, Some(&pg), || call.run(&pg));
+        }
+        let work = self.queue(py, &pg, calls);
+        work.wait(py, None).inspect_err(|raised| signals::abort(py, &pg, raised))?;
+        work.outcome(py).map(drop)
+    }
+
+    fn start(&self, py: Python<'_>, calls: Vec<Call>, timeout: Option<Duration>) -> PyResult<Work> {
+        Ok(self.queue(py, &self.prepare(&calls, timeout)?, calls))
+    }
+
+    fn send(&self, py: Python<'_>, tensor: Tensor, peer: i64, tag: i64) -> PyResult<Work> {
+        let pg = self.open()?;
+        let (peer, tag) = peer_and_tag(&pg, peer, tag)?;
+        Ok(py.detach(|| {
+            with_type!(tensor.moved_as(), T => {
+                Work::new(pg.isend(Owned::<T>::new(tensor), peer, tag), |_| None)
+            })
+        }))
+    }
+
+    fn recv(&self, py: Python<'_>, tensor: Tensor, peer: Option<i64>, tag: i64) -> PyResult<Work> {
+        let pg = self.open()?;
+        let (source, tag) = peer_and_tag(&pg, peer.unwrap_or(0), tag)?;
+        Ok(py.detach(|| {
+            with_type!(tensor.moved_as(), T => {
+                let buffer = Owned::<T>::new(tensor);
+                let work = match peer {
+                    Some(_) => pg.irecv(buffer, source, tag),
+                    None => pg.irecv_any(buffer, tag),
+                };
+                Work::new(work, |(_, status)| Some(status.source))
+            })
+        }))
+    }
+
+    fn completed_calls(&self) -> PyResult<u64> {
+        Ok(self.open()?.last_completed_call())
+    }
+
+    fn set_timeout(&self, timeout: Duration) {
+        let mut group = self.group.lock();
+        *group = group.as_ref().map(|pg| pg.with_timeout(timeout));
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        let group = self.group.lock().clone();
+        py.detach(|| group.map(|pg| pg.abort(reason)));
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let group = self.group.lock().take();
+        // A handler would wait for the very call that it interrupted, which closes the group as it
+        // lets go of it.
+        let Some(pg) = group.filter(|_| !signals::is_in_handler()) else { return Ok(()) };
+        let ((report, reported), closing) = (mpsc::channel(), pg.clone());
+        let close = move || drop(report.send(closing.close()));
+        process::spawn("c10d-close", DEFAULT_STACK_SIZE, close).map_err(raise)?;
+        let mut outcome = Ok(());
+        let slot = &mut outcome;
+        signals::wait(py, Duration::MAX, move |nap| {
+            let received = reported.recv_timeout(nap).map(|outcome| *slot = outcome);
+            received != Err(mpsc::RecvTimeoutError::Timeout)
+        })
+        .inspect_err(|raised| signals::abort(py, &pg, raised))?;
+        match outcome {
+            Err(Error::Closed { .. }) => Ok(()),
+            outcome => outcome.map_err(raise),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Waiting without the GIL, while Python's signal handlers still run.
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use c10d::ProcessGroup;
+use c10d_core::watch::NAP;
+use pyo3::prelude::*;
+
+use crate::error::raise;
+
+/// A blocking call that this thread is in.
+struct Blocked {
+    /// What to abort if a handler raises, since a collective cannot be left half done.
+    group: Option<ProcessGroup>,
+    looked: Option<Instant>,
+    raised: Option<PyErr>,
+}
+
+thread_local! {
+    static BLOCKED: RefCell<Option<Blocked>> = const { RefCell::new(None) };
+}
+
+/// Whether the caller is a signal handler that has interrupted a blocking call.
+pub(crate) fn is_in_handler() -> bool {
+    BLOCKED.with_borrow(Option::is_some)
+}
+
+pub(crate) fn has_raised() -> bool {
+    BLOCKED.with_borrow(|blocked| blocked.as_ref().is_some_and(|blocked| blocked.raised.is_some()))
+}
+
+pub(crate) fn abort(py: Python<'_>, group: &ProcessGroup, raised: &PyErr) {
+    let name = raised.get_type(py).name().map(|name| name.to_string()).unwrap_or_default();
+    py.detach(|| group.abort(format_args!("its call was interrupted by {name}")));
+}
+
+/// Makes a blocking call, and raises what a signal handler raised meanwhile.
+pub(crate) fn block<T: Send>(
+    py: Python<'_>,
+    group: Option<&ProcessGroup>,
+    call: impl FnOnce() -> c10d::Result<T> + Send,
+) -> PyResult<T> {
+    struct Restore(Option<Blocked>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            BLOCKED.set(self.0.take());
+        }
+    }
+    let blocked = Blocked { group: group.cloned(), looked: None, raised: None };
+    let _restore = Restore(BLOCKED.replace(Some(blocked)));
+    let outcome = py.detach(call);
+    match BLOCKED.take().and_then(|blocked| blocked.raised) {
+        Some(raised) => Err(raised),
+        None => outcome.map_err(raise),
+    }
+}
+
+/// Runs the handlers of pending signals, if this thread has been in [`block`] for a while.
+pub(crate) fn look() {
+    let is_due = |blocked: &mut Blocked| {
+        let since = *blocked.looked.get_or_insert_with(Instant::now);
+        let is_due = blocked.raised.is_none() && since.elapsed() >= NAP / 2;
+        is_due.then(|| blocked.looked = Some(Instant::now())).map(|()| blocked.group.clone())
+    };
+    // The library also waits while the process exits, when the variable may be gone.
+    let due = BLOCKED.try_with(|blocked| blocked.try_borrow_mut().ok()?.as_mut().and_then(is_due));
+    let Ok(Some(group)) = due else { return };
+    Python::try_attach(|py| {
+        let Err(raised) = py.check_signals() else { return };
+        group.inspect(|group| abort(py, group, &raised));
+        BLOCKED.with_borrow_mut(|blocked| blocked.as_mut().map(|it| it.raised = Some(raised)));
+    });
+}
+
+/// Repeats `wait` with short limits until it is `true`. Returns `false` if `timeout` passes first.
+pub(crate) fn wait(
+    py: Python<'_>,
+    timeout: Duration,
+    mut wait: impl FnMut(Duration) -> bool + Send,
+) -> PyResult<bool> {
+    let started = Instant::now();
+    while !py.detach(|| wait(timeout.saturating_sub(started.elapsed()).min(NAP))) {
+        py.check_signals()?;
+        if started.elapsed() >= timeout {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,179 @@
+"""Tensors and arguments on which Gloo fails or is wrong, against what they should give."""
+
+import gc
+import resource
+import weakref
+
+import jobs
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from jobs import data
+
+
+def disguises(values):
+    """Tensors that equal `values`, which is a matrix, and are not plain."""
+    yield values.t().contiguous().t()
+    yield torch.stack([values, values], 2)[:, :, 1]
+    yield torch.complex(values, -values).conj().imag
+    yield torch.complex(-values, values).conj().imag.contiguous().neg()
+    yield values.neg()._neg_view()
+    yield torch.nn.Parameter(values.t().contiguous().t())
+    yield values.clone().requires_grad_()
+    crooked = torch.frombuffer(bytearray(values.nbytes + 1), dtype=values.dtype, offset=1)
+    yield crooked.view_as(values).copy_(values)
+    yield functional.AsyncCollectiveTensor(values.clone())
+    with torch.inference_mode():
+        inferred = values.t().contiguous().t()
+    yield inferred
+
+
+def odd_tensors(rank, size):
+    own, other = data(rank, 4, 6), data(1 - rank, 4, 6)
+    both, mine = [data(it, 4, 6) for it in range(size)], slice(2 * rank, 2 * rank + 2)
+    for index in range(len(list(disguises(own)))):
+
+        def odd(values, index=index):
+            # Rank 1 stays plain, so that memory in the wrong order would show.
+            return values.clone() if rank else list(disguises(values))[index]
+
+        dist.all_reduce(tensor := odd(own))
+        assert torch.equal(tensor, own + other), index
+        dist.broadcast(tensor := odd(own), 1, async_op=True).wait()
+        assert torch.equal(tensor, both[1]), index
+        dist.all_gather(outputs := [odd(own), odd(own)], odd(own))
+        assert all(map(torch.equal, outputs, both)), index
+        dist.all_to_all_single(tensor := odd(own), odd(own))
+        assert torch.equal(tensor, torch.cat([it[mine] for it in both])), index
+        works = [dist.isend(odd(own), 1 - rank), dist.irecv(tensor := odd(own), 1 - rank)]
+        assert all(work.wait() for work in works) and torch.equal(tensor, other), index
+
+    dist.all_reduce(tensor := own.clone().t(), async_op=True)
+    dist.barrier()
+    assert torch.equal(tensor, (own + other).t())
+
+    dist.all_reduce(tensor := own[:1].clone().expand(3, 6))
+    assert torch.equal(tensor, (own + other)[:1].expand(3, 6))
+    with pytest.raises(ValueError, match="expanded"):
+        dist.all_gather_into_tensor(torch.zeros(1).expand(2), torch.tensor([1.0 + rank]))
+
+    dist.reduce(tensor := torch.complex(own, own + 1).conj(), 0)
+    assert rank or torch.equal(tensor, torch.complex(own + other, -(own + other + 2)))
+    dist.broadcast(flags := torch.tensor([0, 7], dtype=torch.uint8).view(torch.bool), 0)
+    assert flags.view(torch.uint8).tolist() == [0, 7]
+
+
+def test_any_dense_tensor_gives_the_right_result():
+    jobs.run(odd_tensors)
+
+
+def overlapping(rank, size):
+    length = 300_000
+    both = [data(it, 2 * length) for it in range(size)]
+    dist.all_to_all_single(tensor := both[rank].clone(), tensor)
+    assert torch.equal(tensor, torch.cat([it.chunk(2)[rank] for it in both]))
+    tensor = both[rank].clone()
+    dist.all_gather_into_tensor(tensor, tensor[5 : 5 + length])
+    assert torch.equal(tensor, torch.cat([it[5 : 5 + length] for it in both]))
+    tensor = both[rank].clone()
+    dist.reduce_scatter(tensor[5 : 5 + length], list(tensor.chunk(2)))
+    assert torch.equal(tensor[5 : 5 + length], sum(both).chunk(2)[rank])
+
+
+def test_an_output_may_overlap_its_input():
+    jobs.run(overlapping)
+
+
+def uneven(rank, size):
+    lengths = [300_000, 0, 7]
+    outputs = [torch.empty(length) for length in lengths]
+    dist.all_gather(outputs, data(rank, lengths[rank]))
+    assert all(torch.equal(outputs[it], data(it, lengths[it])) for it in range(size))
+    dist.reduce_scatter(outputs[rank], [data(rank, length) for length in lengths])
+    assert torch.equal(outputs[rank], sum(data(it, lengths[rank]) for it in range(size)))
+    outputs = [torch.empty(3 * peer + rank) for peer in range(size)]
+    dist.all_to_all(outputs, [data(rank, 3 * rank + peer) for peer in range(size)])
+    assert all(torch.equal(outputs[it], data(it, 3 * it + rank)) for it in range(size))
+
+
+def test_the_tensors_of_a_list_may_differ_in_length():
+    jobs.run(uneven, 3)
+
+
+def refusals(rank, size):
+    tensor, freed = torch.ones(4), torch.ones(4)
+    freed.untyped_storage().resize_(0)
+    for later in [False, True]:
+        for call, arguments, kind, text in [
+            (dist.all_reduce, [tensor.to_sparse()], NotImplementedError, "sparse"),
+            (dist.all_reduce, [tensor.to("meta")], NotImplementedError, "only CPU tensors"),
+            (dist.all_reduce, [tensor.to(torch.float8_e5m2)], NotImplementedError, "dtype"),
+            (dist.all_reduce, [tensor, dist._make_nccl_premul_sum(2.0)], RuntimeError, "PREMUL"),
+            (dist.all_reduce, [tensor, dist.ReduceOp.BOR], ValueError, "no meaning"),
+            (dist.all_reduce, [freed], ValueError, "freed"),
+            (dist.broadcast, [tensor, 2], ValueError, "root 2"),
+            (dist.all_gather, [[tensor], tensor], ValueError, "needs 2 output"),
+            (dist.all_gather_into_tensor, [torch.ones(7), tensor], ValueError, "7 elements"),
+            (dist.reduce_scatter_tensor, [tensor, torch.ones(8).int()], ValueError, "one dtype"),
+            (dist.all_to_all_single, [torch.ones(3), torch.ones(3)], ValueError, "do not split"),
+        ]:
+            with pytest.raises(kind, match=text):
+                call(*arguments, async_op=later)
+    with pytest.raises(ValueError, match="tag"):
+        dist.isend(tensor, 1 - rank, tag=-1)
+    with pytest.raises(ValueError, match="peer 5"):
+        dist.irecv(tensor, 5)
+    dist.all_reduce(tensor)
+    assert tensor.tolist() == [2] * 4
+
+
+def test_what_cannot_work_is_refused_at_once_and_harms_nothing():
+    jobs.run(refusals)
+
+
+def large(rank, size):
+    whole, shard = torch.ones(size, 16 << 20), torch.ones(16 << 20)
+    others = torch.ones_like(whole)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    dist.all_reduce(shard)
+    dist.all_gather_into_tensor(whole.view(-1), whole[rank])
+    dist.all_gather(list(whole), shard)
+    dist.reduce_scatter(shard, list(whole), async_op=True).wait()
+    dist.all_to_all(list(others), list(whole))
+    dist.gather(shard, None if rank else list(whole))
+    (dist.recv if rank else dist.send)(shard, 1 - rank)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
+
+
+def test_contiguous_tensors_are_not_copied():
+    """A copy of one would be 64 MiB."""
+    assert max(jobs.run(large)) < 32
+
+
+def lifetimes(rank, size):
+    gc.disable()
+    if rank:
+        jobs.await_file("dropped")
+    tensor = torch.ones(1 << 20)
+    storage, view = weakref.ref(tensor.untyped_storage()), tensor.untyped_storage().data_ptr()
+    dist.all_reduce(tensor, async_op=True)
+    tensor.set_(torch.zeros(1))
+    if not rank:
+        assert storage().data_ptr() == view
+        open("dropped", "w").close()
+    dist.barrier()
+    assert storage() is None
+
+    tensor = torch.ones(4)
+    storage = weakref.ref(tensor.untyped_storage())
+    dist.all_reduce(tensor, async_op=True).get_future().wait()
+    del tensor
+    # By the time of the next future, the thread that completes them has let go of the last.
+    dist.barrier(async_op=True).get_future().then(lambda _: None).wait()
+    while storage() is not None:
+        dist.group.WORLD._get_sequence_number_for_group()
+
+
+def test_memory_lives_as_long_as_its_call_and_no_longer():
+    jobs.run(lifetimes)
