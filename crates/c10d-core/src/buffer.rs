@@ -63,6 +63,35 @@ pub unsafe trait Buffer {
 
 /// Contiguous elements that a call can overwrite.
 ///
+/// ```
+/// # use c10d::ReduceOp;
+/// # c10d::run_on_threads(3, |pg| {
+/// use c10d::{Buffer, BufferMut, Memory};
+///
+/// struct Matrix(Vec<f32>);
+///
+/// // SAFETY: borrowing the matrix borrows its elements.
+/// unsafe impl Buffer for Matrix {
+///     type Element = f32;
+///
+///     fn memory(&self) -> Memory<f32> {
+///         Memory::host(self.0.as_ptr(), self.0.len())
+///     }
+/// }
+///
+/// // SAFETY: the same holds for a mutable borrow.
+/// unsafe impl BufferMut for Matrix {
+///     fn memory_mut(&mut self) -> Memory<f32> {
+///         Memory::host(self.0.as_mut_ptr(), self.0.len())
+///     }
+/// }
+///
+/// let mut matrix = Matrix(vec![1.0; 4]);
+/// pg.all_reduce(&mut matrix, ReduceOp::Sum)?;
+/// assert_eq!(matrix.0, [3.0; 4]);
+/// # Ok(()) }).unwrap();
+/// ```
+///
 /// # Safety
 ///
 /// As for [`Buffer`], and the elements that [`memory_mut`](Self::memory_mut) describes must be

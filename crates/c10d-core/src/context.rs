@@ -68,6 +68,14 @@ impl fmt::Display for Labels {
 ///
 /// Labels show in errors, logs and the flight record. They nest, and an inner label hides an outer
 /// one with the same key.
+///
+/// ```
+/// # c10d::run_on_threads(3, |pg| {
+/// let _step = c10d::label("step", 42);
+/// let error = pg.broadcast(&mut [0u8], 9).unwrap_err();
+/// assert!(error.to_string().contains("[step=42]"));
+/// # Ok(()) }).unwrap();
+/// ```
 pub fn label(key: impl Into<String>, value: impl fmt::Display) -> LabelGuard {
     let label = Label { key: key.into(), value: value.to_string(), outer: Labels::current() };
     Labels(Some(Arc::new(label))).install()

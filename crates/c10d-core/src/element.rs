@@ -13,6 +13,21 @@ use serde::{Deserialize, Serialize};
 /// Every number, `bool`, `char` and every [`bytemuck::Pod`] type is an element, so a struct of your
 /// own needs only `#[repr(C)]` and `#[derive(Clone, Copy, Pod, Zeroable)]`. Ranks compare the
 /// [`Reducible`] types by name and all others by size.
+///
+/// ```
+/// # c10d::run_on_threads(3, |pg| {
+/// #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+/// #[repr(C)]
+/// struct Particle {
+///     position: [f32; 3],
+///     owner: u32,
+/// }
+///
+/// let (own, mut all) = (Particle::default(), [Particle::default(); 3]);
+/// pg.all_gather(&[Particle { owner: pg.rank() as u32, ..own }], &mut all)?;
+/// assert_eq!(all[2].owner, 2);
+/// # Ok(()) }).unwrap();
+/// ```
 pub trait Element: NoUninit + CheckedBitPattern + Zeroable + Send + Sync {}
 
 impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Element for T {}

@@ -13,6 +13,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// `Mismatch`, `PeerLost`, `Timeout` and `Aborted` poison the group on every rank: later calls fail
 /// at once with the same cause. Ranks in fields are ranks of the group that the call was made on.
 /// Each `message` names the group, the call and the ranks, and says what to try.
+///
+/// ```
+/// # use c10d::{Error, ReduceOp};
+/// # c10d::run_on_threads(3, |pg| {
+/// let mut grads = vec![0f32; if pg.rank() == 2 { 5 } else { 4 }];
+/// let outcome = pg.all_reduce(&mut grads, ReduceOp::Sum);
+/// assert!(matches!(outcome, Err(Error::Mismatch { rank: 2, field: c10d::Field::Length, .. })));
+/// # Ok(()) }).unwrap();
+/// ```
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant describes its fields")]
@@ -103,7 +112,17 @@ impl Error {
         Self::Unavailable { message: message.into() }
     }
 
+    /// An [`Error::Unsupported`], for implementations of [`Store`](crate::Store).
+    pub fn unsupported(message: impl Into<String>) -> Self {
+        Self::Unsupported { message: message.into() }
+    }
+
     /// An [`Error::Io`] that says what was being done, as in "cannot read the data set".
+    ///
+    /// ```
+    /// let read = |path| std::fs::read(path).map_err(|it| c10d::Error::io("cannot read the data", it));
+    /// assert!(read("").unwrap_err().to_string().starts_with("cannot read the data: "));
+    /// ```
     pub fn io(context: impl fmt::Display, source: io::Error) -> Self {
         Self::Io {
             message: format!("{context}: {}", crate::process::explain(&source)),
@@ -114,11 +133,6 @@ impl Error {
     #[doc(hidden)]
     pub fn config(message: impl Into<String>) -> Self {
         Self::Config { message: message.into() }
-    }
-
-    #[doc(hidden)]
-    pub fn unsupported(message: impl Into<String>) -> Self {
-        Self::Unsupported { message: message.into() }
     }
 
     #[doc(hidden)]

@@ -29,6 +29,8 @@ pub mod control;
 #[doc(hidden)]
 pub mod process;
 #[doc(hidden)]
+pub mod procfs;
+#[doc(hidden)]
 pub mod record;
 #[doc(hidden)]
 pub mod recorder;

@@ -1,6 +1,6 @@
 //! A call's deadline, and what the call does while it waits.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -32,6 +32,9 @@ pub fn pause(since: Instant, at_most: Duration) {
     }
 }
 
+/// The moment from which a deadline counts. Until it is set, there is none.
+pub type Start = Arc<OnceLock<Instant>>;
+
 /// Accompanies one call. A backend consults it before every sleep.
 #[derive(Debug)]
 pub struct Watch {
@@ -40,6 +43,8 @@ pub struct Watch {
     pub roll_call: bool,
     timeout: Duration,
     started: Roughly,
+    /// Takes the place of `started` for the deadline.
+    deferred: Option<Start>,
     next_probe: Duration,
     /// Whether a thread is stuck in the call. A posted transfer holds nobody up.
     blocking: bool,
@@ -56,6 +61,7 @@ impl Watch {
             roll_call: false,
             timeout,
             started: Roughly::now(),
+            deferred: None,
             next_probe: NAP,
             blocking: true,
             has_reminded: false,
@@ -65,6 +71,10 @@ impl Watch {
 
     pub(crate) fn posted(self) -> Self {
         Self { blocking: false, ..self }
+    }
+
+    pub(crate) fn counted_from(self, deferred: Option<Start>) -> Self {
+        Self { deferred, ..self }
     }
 
     /// For a part of the call that goes on after the call has returned. Its time starts now.
@@ -82,7 +92,12 @@ impl Watch {
 
     /// The time until the deadline.
     pub fn remaining(&self) -> Duration {
-        self.timeout.saturating_sub(self.started.elapsed())
+        match &self.deferred {
+            None => self.timeout.saturating_sub(self.started.elapsed()),
+            Some(start) => {
+                start.get().map_or(Duration::MAX, |at| self.timeout.saturating_sub(at.elapsed()))
+            }
+        }
     }
 
     /// Tells how long the call may sleep, or why it must stop.
@@ -99,8 +114,8 @@ impl Watch {
         {
             return Err(Fault::Poisoned);
         }
-        let elapsed = self.started.elapsed();
-        if elapsed >= self.timeout {
+        let (elapsed, remaining) = (self.started.elapsed(), self.remaining());
+        if remaining.is_zero() {
             let waiting_on = waiting_on();
             self.publish(group, &waiting_on);
             return Err(Suspicion::Expired {
@@ -129,7 +144,7 @@ impl Watch {
                 group.control.investigate(group.clone(), self.subject, Suspicion::Slow(rank));
             }
         }
-        Ok((self.next_probe.min(self.timeout) - elapsed).min(NAP))
+        Ok((self.next_probe - elapsed).min(remaining).min(NAP))
     }
 
     fn publish(&self, group: &GroupState, waiting_on: &[usize]) {

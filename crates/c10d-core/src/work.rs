@@ -71,6 +71,13 @@ impl<T, E> Work<T, E> {
 
     /// Waits for the result.
     ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let work = pg.enqueue(|pg| pg.all_gather_object(&pg.rank()));
+    /// assert_eq!(work.wait()?, [0, 1, 2]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
     /// # Errors
     ///
     /// Whatever the work failed with; or [`Error::InvalidArgument`] if a queued closure waits for
@@ -91,6 +98,16 @@ impl<T, E> Work<T, E> {
 
     /// Waits for at most `timeout`, and tells whether the work has ended. Running out of time
     /// harms neither the work nor the group.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let work = pg.enqueue(|pg| pg.barrier());
+    /// while !work.wait_timeout(std::time::Duration::from_secs(1)) {
+    ///     eprintln!("still waiting");
+    /// }
+    /// assert!(work.is_completed());
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         let until = Instant::now().checked_add(timeout);
         self.drive(until);
@@ -101,6 +118,16 @@ impl<T, E> Work<T, E> {
     }
 
     /// Whether the work has ended, well or badly, so that [`wait`](Self::wait) will not block.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let receiving = pg.irecv([0u8], (pg.rank() + 2) % 3, 0);
+    /// assert!(!receiving.is_completed());
+    /// pg.barrier()?;
+    /// pg.send(&[1u8], (pg.rank() + 1) % 3, 0)?;
+    /// assert_eq!(receiving.wait()?.0, [1]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn is_completed(&self) -> bool {
         !self.slot.state.lock().is_pending()
     }
@@ -109,6 +136,17 @@ impl<T, E> Work<T, E> {
     ///
     /// The work then ends with [`Error::Cancelled`] and gives its buffer back. Sends and queued
     /// closures cannot be cancelled.
+    ///
+    /// ```
+    /// # use c10d::Error;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let receiving = pg.irecv_any(vec![0u8; 1024], 0);
+    /// assert!(receiving.cancel());
+    /// let (error, buffer) = receiving.wait().unwrap_err().into_parts();
+    /// assert!(matches!(error, Error::Cancelled { .. }) && buffer.len() == 1024);
+    /// # pg.barrier()?;
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn cancel(&self) -> bool {
         matches!(self.source, Source::Posted(ticket, _) if self.group.live_backend().is_some_and(|backend| backend.cancel(ticket)))
     }

@@ -7,6 +7,7 @@
 
 #![cfg(feature = "gloo")]
 
+#[doc(hidden)]
 mod algorithms;
 mod backend;
 mod formation;

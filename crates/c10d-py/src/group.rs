@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use c10d::{Error, ProcessGroup};
 use c10d_core::process::{self, DEFAULT_STACK_SIZE};
+use c10d_core::watch::Start;
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -43,7 +44,7 @@ impl Group {
     }
 
     fn open(&self) -> PyResult<ProcessGroup> {
-        if signals::is_in_handler() {
+        if signals::has_interrupted_call() {
             return Err(PyRuntimeError::new_err(
                 "a signal handler cannot communicate while the call that it interrupted is waiting",
             ));
@@ -120,12 +121,9 @@ impl Group {
         let (source, tag) = peer_and_tag(&pg, peer.unwrap_or(0), tag)?;
         Ok(py.detach(|| {
             with_type!(tensor.moved_as(), T => {
-                let buffer = Owned::<T>::new(tensor);
-                let work = match peer {
-                    Some(_) => pg.irecv(buffer, source, tag),
-                    None => pg.irecv_any(buffer, tag),
-                };
-                Work::new(work, |(_, status)| Some(status.source))
+                let (buffer, start) = (Owned::<T>::new(tensor), Start::default());
+                let work = pg.post_receive(buffer, peer.map(|_| source), tag, Some(start.clone()));
+                Work::new(work, |(_, status)| Some(status.source)).counted_from(start)
             })
         }))
     }
@@ -146,8 +144,8 @@ impl Group {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let group = self.group.lock().take();
-        // A handler would wait for the very call that it interrupted, which closes the group as it
-        // lets go of it.
+        // A handler would wait for the very call that it interrupted. The group closes when that
+        // call, or its work, lets go of it.
         let Some(pg) = group.filter(|_| !signals::is_in_handler()) else { return Ok(()) };
         let ((report, reported), closing) = (mpsc::channel(), pg.clone());
         let close = move || drop(report.send(closing.close()));

@@ -1,6 +1,6 @@
 //! Waiting without the GIL, while Python's signal handlers still run.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use c10d::ProcessGroup;
@@ -13,17 +13,28 @@ use crate::error::raise;
 struct Blocked {
     /// What to abort if a handler raises, since a collective cannot be left half done.
     group: Option<ProcessGroup>,
+    /// Only there do handlers run. Any other thread that asked for the GIL as the interpreter ends
+    /// would be stopped for good, holding the call's locks.
+    is_main_thread: bool,
     looked: Option<Instant>,
     raised: Option<PyErr>,
 }
 
 thread_local! {
     static BLOCKED: RefCell<Option<Blocked>> = const { RefCell::new(None) };
+    /// Whether this thread is running handlers in the middle of a [`wait`].
+    static PAUSED: Cell<bool> = const { Cell::new(false) };
+    static IS_MAIN: Cell<Option<bool>> = const { Cell::new(None) };
 }
 
 /// Whether the caller is a signal handler that has interrupted a blocking call.
-pub(crate) fn is_in_handler() -> bool {
+pub(crate) fn has_interrupted_call() -> bool {
     BLOCKED.with_borrow(Option::is_some)
+}
+
+/// Whether it has interrupted that, or a wait for queued work.
+pub(crate) fn is_in_handler() -> bool {
+    has_interrupted_call() || PAUSED.get()
 }
 
 pub(crate) fn has_raised() -> bool {
@@ -33,6 +44,15 @@ pub(crate) fn has_raised() -> bool {
 pub(crate) fn abort(py: Python<'_>, group: &ProcessGroup, raised: &PyErr) {
     let name = raised.get_type(py).name().map(|name| name.to_string()).unwrap_or_default();
     py.detach(|| group.abort(format_args!("its call was interrupted by {name}")));
+}
+
+fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
+    if let Some(known) = IS_MAIN.get() {
+        return Ok(known);
+    }
+    let threading = py.import("threading")?;
+    let main = threading.call_method0("main_thread")?.getattr("ident")?;
+    main.eq(threading.call_method0("get_ident")?).inspect(|&is_main| IS_MAIN.set(Some(is_main)))
 }
 
 /// Makes a blocking call, and raises what a signal handler raised meanwhile.
@@ -47,7 +67,8 @@ pub(crate) fn block<T: Send>(
             BLOCKED.set(self.0.take());
         }
     }
-    let blocked = Blocked { group: group.cloned(), looked: None, raised: None };
+    let is_main_thread = is_main_thread(py)?;
+    let blocked = Blocked { group: group.cloned(), is_main_thread, looked: None, raised: None };
     let _restore = Restore(BLOCKED.replace(Some(blocked)));
     let outcome = py.detach(call);
     match BLOCKED.take().and_then(|blocked| blocked.raised) {
@@ -60,7 +81,8 @@ pub(crate) fn block<T: Send>(
 pub(crate) fn look() {
     let is_due = |blocked: &mut Blocked| {
         let since = *blocked.looked.get_or_insert_with(Instant::now);
-        let is_due = blocked.raised.is_none() && since.elapsed() >= NAP / 2;
+        let is_due =
+            blocked.is_main_thread && blocked.raised.is_none() && since.elapsed() >= NAP / 2;
         is_due.then(|| blocked.looked = Some(Instant::now())).map(|()| blocked.group.clone())
     };
     // The library also waits while the process exits, when the variable may be gone.
@@ -81,7 +103,10 @@ pub(crate) fn wait(
 ) -> PyResult<bool> {
     let started = Instant::now();
     while !py.detach(|| wait(timeout.saturating_sub(started.elapsed()).min(NAP))) {
-        py.check_signals()?;
+        let outer = PAUSED.replace(true);
+        let handled = py.check_signals();
+        PAUSED.set(outer);
+        handled?;
         if started.elapsed() >= timeout {
             return Ok(false);
         }

@@ -55,17 +55,15 @@ impl TorchStore {
         method: &str,
         arguments: impl for<'py> PyCallArgs<'py>,
     ) -> Result<T> {
-        let store = self.store.upgrade().ok_or_else(only_for_meeting)?;
+        let store = (self.store.upgrade()).ok_or_else(|| {
+            Error::unavailable("PyTorch's store serves only for the ranks to meet")
+        })?;
         let outcome = Python::attach(|py| {
             store.call_method1(py, method, arguments)?.extract(py).map_err(Into::<PyErr>::into)
         });
         outcome
             .map_err(|error| Error::unavailable(format!("init: PyTorch's store failed: {error}")))
     }
-}
-
-fn only_for_meeting() -> Error {
-    Error::unavailable("PyTorch's store serves only for the ranks to meet")
 }
 
 impl Store for TorchStore {
@@ -108,22 +106,6 @@ impl Store for TorchStore {
             );
         }
         Ok(true)
-    }
-
-    fn keys(&self) -> Result<Vec<String>> {
-        Err(only_for_meeting())
-    }
-
-    fn queue_push(&self, _: &str, _: &[u8]) -> Result<()> {
-        Err(only_for_meeting())
-    }
-
-    fn queue_pop(&self, _: &str, _: Duration) -> Result<Option<Vec<u8>>> {
-        Err(only_for_meeting())
-    }
-
-    fn queue_len(&self, _: &str) -> Result<usize> {
-        Err(only_for_meeting())
     }
 
     fn route(&self) -> Option<Route> {

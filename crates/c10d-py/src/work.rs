@@ -1,8 +1,9 @@
 //! A call that runs in the background.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use c10d::{Error, Result};
+use c10d_core::watch::Start;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
 
@@ -31,14 +32,22 @@ impl<T: Send, E: Send + Into<Error>> Ongoing for (c10d::Work<T, E>, fn(T) -> Opt
 
 /// Several threads may wait for it, and each may ask for the outcome.
 #[pyclass(frozen, module = "c10d_rs._native")]
-pub(crate) struct Work(RwLock<(Option<Box<dyn Ongoing>>, Outcome)>);
+pub(crate) struct Work {
+    state: RwLock<(Option<Box<dyn Ongoing>>, Outcome)>,
+    /// As on Gloo, a receive may stand for any time before somebody waits for it.
+    start: Option<Start>,
+}
 
 impl Work {
     pub(crate) fn new<T: Send + 'static, E: Send + Into<Error> + 'static>(
         work: c10d::Work<T, E>,
         source: fn(T) -> Option<usize>,
     ) -> Self {
-        Self(RwLock::new((Some(Box::new((work, source))), Ok(None))))
+        Self { state: RwLock::new((Some(Box::new((work, source))), Ok(None))), start: None }
+    }
+
+    pub(crate) fn counted_from(self, start: Start) -> Self {
+        Self { start: Some(start), ..self }
     }
 }
 
@@ -48,14 +57,19 @@ impl Work {
     pub(crate) fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         signals::wait(py, timeout.unwrap_or(Duration::MAX), |nap| {
-            self.0.read().0.as_ref().is_none_or(|work| work.wait_timeout(nap))
+            self.state.read().0.as_ref().is_none_or(|work| work.wait_timeout(nap))
         })
     }
 
+    fn start_deadline(&self) {
+        self.start.as_ref().map(|start| start.get_or_init(Instant::now));
+    }
+
     pub(crate) fn outcome(&self, py: Python<'_>) -> PyResult<Option<usize>> {
+        self.start_deadline();
         self.wait(py, None)?;
         let outcome = py.detach(|| {
-            let (ongoing, outcome) = &mut *self.0.write();
+            let (ongoing, outcome) = &mut *self.state.write();
             if let Some(work) = ongoing.take() {
                 *outcome = work.finish();
             }

@@ -184,6 +184,13 @@ def coalesced(rank, size, later):
 
 
 @case(**BOTH)
+def tied(rank, size, later):
+    tensor = data(rank, 3, 4)
+    call(dist.all_reduce_coalesced, [tensor, tensor[1], tensor], later=later)
+    return tensor
+
+
+@case(**BOTH)
 def coalescing_manager(rank, size, later):
     shards = [data(rank, length) for length in (3, 50)]
     wholes = [torch.empty(size * len(shard)) for shard in shards]
@@ -241,7 +248,12 @@ def methods_of_the_group(rank, size):
     group.allreduce(first, ReduceOp.MAX).wait()
     group.broadcast(second, 1).wait()
     group.allgather(gathered := blocks(9, size, [4]), first).wait()
-    group.barrier().wait()
+    group.allreduce(first, op=ReduceOp.PRODUCT).wait()
+    group.broadcast(second.mul_(rank), root=2).wait()
+    group.reduce(third := data(rank, 6), 1, ReduceOp.MIN).wait()
+    group.broadcast(third, 1).wait()
+    group.barrier(timeout=dist.default_pg_timeout).wait()
+    first = torch.cat([first, third])
     return first, second, gathered, group.rank(), group.size(), group.group_name, group.group_desc
 
 

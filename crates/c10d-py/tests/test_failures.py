@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from datetime import timedelta
 from functools import partial
 
@@ -15,6 +16,9 @@ WAYS = {
     "blocking": dist.all_reduce,
     "work": lambda tensor: dist.all_reduce(tensor, async_op=True).wait(),
     "future": lambda tensor: dist.all_reduce(tensor, async_op=True).get_future().wait(),
+    "callback": lambda tensor: (
+        dist.all_reduce(tensor, async_op=True).get_future().then(lambda it: it.value()).wait()
+    ),
     "list": lambda tensor: dist.all_gather([tensor.clone() for _ in range(3)], tensor),
 }
 
@@ -92,6 +96,27 @@ def lateness(rank, size):
 
 def test_a_timeout_names_the_rank_and_spares_other_groups():
     jobs.run(lateness, 3)
+
+
+def standing(rank, size):
+    group = dist.new_group()
+    group.set_timeout(SOON)
+    if rank == 0:
+        work = dist.irecv(tensor := torch.zeros(1), 1, group)
+        time.sleep(3 * SOON.total_seconds())
+        assert not work.is_completed()
+        jobs.meet("stood", rank, size)
+        while not work.is_completed():
+            time.sleep(0.001)
+        assert work.wait() and tensor.item() == 1
+    else:
+        jobs.meet("stood", rank, size)
+        group.set_timeout(dist.default_pg_timeout)
+        dist.send(torch.ones(1), 0, group)
+
+
+def test_the_deadline_of_a_receive_counts_from_the_wait():
+    jobs.run(standing)
 
 
 def absence(rank, size):

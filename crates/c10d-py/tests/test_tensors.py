@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import time
 import weakref
 
 import jobs
@@ -66,6 +67,23 @@ def odd_tensors(rank, size):
 
 def test_any_dense_tensor_gives_the_right_result():
     jobs.run(odd_tensors)
+
+
+def unawaited(rank, size):
+    own = data(0, 4, 6)
+    for first, second in [(torch.t, torch.t), (torch.t, torch.detach), (torch.detach, torch.t)]:
+        tensor = own.clone()
+        if rank:
+            # So that rank 0's first call is still running when it makes the second.
+            time.sleep(0.05)
+        dist.all_reduce(first(tensor), async_op=True)
+        dist.all_reduce(second(tensor), async_op=True).wait()
+        dist.barrier()
+        assert torch.equal(tensor, 4 * own)
+
+
+def test_a_call_sees_the_results_of_queued_ones():
+    jobs.run(unawaited)
 
 
 def overlapping(rank, size):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -52,6 +53,22 @@ def test_other_threads_run_during_a_wait():
     assert jobs.run(released) == [2, 2]
 
 
+def crossed(rank, size):
+    if rank == 1:
+        jobs.await_file("chained")
+    first = dist.barrier(async_op=True).get_future()
+    second = dist.barrier(async_op=True).get_future().then(lambda _: rank)
+    both = first.then(lambda _: second.wait())
+    Path("chained").touch()
+    while not both.done():
+        time.sleep(0.001)
+    return both.value()
+
+
+def test_a_callback_may_wait_for_a_later_future():
+    assert jobs.run(crossed) == [0, 1]
+
+
 def signal_soon(number=signal.SIGINT):
     threading.Timer(0.3, os.kill, [os.getpid(), number]).start()
 
@@ -73,6 +90,7 @@ WAITS = {
     "closing": (closing, True),
     "work": (lambda: dist.barrier(async_op=True).wait(), False),
     "future": (lambda: dist.barrier(async_op=True).get_future().wait(), False),
+    "callback": (lambda: dist.barrier(async_op=True).get_future().then(id).wait(), False),
     "receive": (lambda: dist.recv(torch.ones(1), 1), False),
     "backward": (None, False),
 }
@@ -114,7 +132,7 @@ def test_ctrl_c_interrupts_init():
     jobs.run(alone, 1, backend=None)
 
 
-def handlers(rank, size):
+def handlers(wait, rank, size):
     def note(*_):
         with pytest.raises(RuntimeError, match="signal handler"):
             dist.barrier()
@@ -134,26 +152,40 @@ def handlers(rank, size):
     signal.signal(signal.SIGTERM, leave)
     signal_soon(signal.SIGTERM)
     with pytest.raises(SystemExit):
-        dist.barrier()
+        WAITS[wait][0]()
     Path("left").touch()
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_handler_may_let_the_call_go_on_or_destroy_the_group(transport):
-    jobs.run(handlers, env={"C10D_TRANSPORT": transport})
+@pytest.mark.parametrize("wait", ["collective", "work"])
+def test_a_handler_may_let_the_call_go_on_or_destroy_the_group(wait, transport):
+    jobs.run(partial(handlers, wait), env={"C10D_TRANSPORT": transport})
 
 
 PENDING = """
-import sys, threading, time, torch, torch.distributed as dist, c10d_rs
+import atexit, ctypes
+# This keeps the GIL until the interpreter ends, and so stops any thread that asks for it.
+atexit.register(ctypes.PyDLL(None).usleep, 300_000)
+import jobs, sys, threading, time, torch, torch.distributed as dist, c10d_rs
 rank = int(sys.argv[1])
 dist.init_process_group("c10d_rs", f"file://{sys.argv[2]}/store", rank=rank, world_size=2)
-other = dist.new_group()
+other, nested, blocked = (dist.new_group() for _ in range(3))
 if rank == 1:
+    jobs.await_file(f"{sys.argv[2]}/chained")
+    dist.barrier(nested)
+    dist.barrier(blocked)
     time.sleep(0.5)
     dist.all_reduce(tensor := torch.ones(1 << 20))
     print(tensor.sum().item(), flush=True)
     sys.stdin.read()
 else:
+    def future(group):
+        return dist.barrier(group, async_op=True).get_future()
+
+    future(nested).then(lambda _: future(nested).wait())
+    future(blocked).then(lambda _: dist.barrier(blocked))
+    open(f"{sys.argv[2]}/chained", "w").close()
+    time.sleep(0.3)
     dist.irecv(torch.ones(5), 1).get_future()
     threading.Thread(target=dist.barrier, args=[other], daemon=True).start()
     dist.all_reduce(torch.ones(1 << 20), async_op=True)
@@ -164,7 +196,8 @@ else:
 def test_the_interpreter_exits_cleanly_with_work_pending(tmp_path):
     pipes = {name: subprocess.PIPE for name in ["stdin", "stdout", "stderr"]}
     command = [sys.executable, "-c", PENDING]
-    ranks = [subprocess.Popen([*command, rank, tmp_path], text=True, **pipes) for rank in "01"]
+    options = {"text": True, "cwd": Path(__file__).parent, "env": os.environ | jobs.LOOPBACK}
+    ranks = [subprocess.Popen([*command, rank, tmp_path], **options, **pipes) for rank in "01"]
     try:
         outputs = [rank.communicate(timeout=jobs.DEADLINE) for rank in ranks]
     finally:

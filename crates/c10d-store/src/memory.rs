@@ -15,11 +15,24 @@ pub struct MemoryStore(Arc<(Mutex<Table>, Condvar)>);
 
 impl MemoryStore {
     /// An empty store that holds up to 4 GiB.
+    ///
+    /// ```
+    /// # use c10d_store::{MemoryStore, Store};
+    /// let store = MemoryStore::new();
+    /// store.clone().set("key", b"value")?;
+    /// assert!(store.check(&["key"])?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn new() -> Self {
         Self::with_capacity(DEFAULT_CAPACITY)
     }
 
     /// An empty store that holds up to `bytes`.
+    ///
+    /// ```
+    /// # use c10d_store::{MemoryStore, Store};
+    /// assert!(MemoryStore::with_capacity(1000).set("key", &[0; 2000]).is_err());
+    /// ```
     pub fn with_capacity(bytes: usize) -> Self {
         Self(Arc::new((Mutex::new(Table::new(bytes)), Condvar::new())))
     }

@@ -14,8 +14,16 @@ pub struct PrefixStore {
 
 impl PrefixStore {
     /// The part of `inner` under `prefix`.
-    pub fn new(prefix: impl Into<String>, inner: Arc<dyn Store>) -> Self {
-        Self { prefix: prefix.into(), inner }
+    ///
+    /// ```
+    /// # use c10d_store::{MemoryStore, PrefixStore, Store};
+    /// let store = MemoryStore::new();
+    /// PrefixStore::new("job-1", store.clone()).set("port", b"29500")?;
+    /// assert_eq!(store.keys()?, ["job-1/port"]);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn new(prefix: impl Into<String>, inner: impl Store + 'static) -> Self {
+        Self { prefix: prefix.into(), inner: Arc::new(inner) }
     }
 
     fn key(&self, key: &str) -> String {

@@ -4,6 +4,8 @@
 //! This crate depends on `c10d-core` alone, so it switches no backend on. A test makes its own
 //! group, and hands it in.
 
+#![allow(clippy::missing_errors_doc, reason = "only tests call it")]
+
 pub mod conformance;
 mod job;
 mod network;

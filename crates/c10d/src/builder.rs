@@ -21,7 +21,8 @@ pub enum Transport {
     Tcp,
 }
 
-/// The settings of a group. Each wins over the environment variable named beside it.
+/// The settings of a group. Each wins over the environment variable named beside it. A bad
+/// one is reported by [`init`](Self::init), and [`builder`](crate::builder()) shows them all in use.
 ///
 /// There is no global group: a process may hold many, and its threads may be the ranks of one.
 ///

@@ -7,11 +7,9 @@ use c10d_core::topology::Place;
 
 /// What cannot be read is left out, and the rank then shares memory with no other.
 pub(crate) fn place(host_id: Option<String>) -> Place {
-    let boot_id =
-        fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|id| id.trim().to_owned());
     Place {
         host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-        boot_id: boot_id.filter(|id| !id.is_empty()),
+        boot_id: c10d_core::procfs::boot_id(),
         network: fs::metadata("/proc/thread-self/ns/net")
             .ok()
             .map(|namespace| (namespace.dev(), namespace.ino())),

@@ -31,6 +31,12 @@
 //! | `named-segments` | no | Shared memory through `/dev/shm` where `memfd_create` is denied |
 //! | `nccl` | no | NVIDIA GPUs, and the module `nccl`. It needs no CUDA to build |
 //! | `mpi` | no | The system's MPI, and the module `mpi`. It needs MPI and libclang to build |
+//!
+//! # Compatibility
+//!
+//! It needs Linux and Rust 1.95. A program that uses only what is documented here keeps working in
+//! every later release. Enums and records marked `non_exhaustive` may grow, and so may the provided
+//! methods of traits. The wording of messages may change. All ranks of a job run the same release.
 
 // With no backend that meets through a store, `init` uses little of what it prepares.
 #![cfg_attr(not(any(feature = "gloo", feature = "nccl")), allow(dead_code))]
@@ -40,6 +46,7 @@ mod bootstrap;
 mod builder;
 mod host;
 mod settings;
+mod threads;
 
 pub use backends::{BackendInfo, backends};
 pub use builder::{Builder, Transport};
@@ -48,6 +55,7 @@ pub use c10d_core::{
     Memory, ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, Status, Topology, Transfer,
     TransferError, Work, bf16, f16, label,
 };
+pub use threads::run_on_threads;
 
 /// The key-value stores through which ranks find each other.
 pub mod store {
@@ -114,6 +122,14 @@ pub mod mpi {
 /// Joins the job that the launcher's environment describes. With no launcher, it makes a group of
 /// one. It is short for `builder().init()`.
 ///
+/// ```
+/// # #[cfg(feature = "gloo")] {
+/// let pg = c10d::init()?;
+/// assert!(pg.rank() < pg.world_size());
+/// # }
+/// # Ok::<(), c10d::Error>(())
+/// ```
+///
 /// # Errors
 ///
 /// See [`Builder::init`].
@@ -122,6 +138,31 @@ pub fn init() -> Result<ProcessGroup> {
 }
 
 /// Starts to describe a group. What is not set comes from the environment, or else is the default.
+///
+/// ```
+/// # #[cfg(feature = "gloo")] {
+/// let pg = c10d::builder()
+///     .backend("gloo")
+///     .init_method("env://")
+///     .job_id("sweep-7")
+///     .timeout(std::time::Duration::from_secs(60))
+///     .transport(c10d::Transport::Tcp)
+///     .socket_ifname("lo")
+///     .host_id("rack-1")
+///     .algorithm("all_reduce=direct")
+///     .reproducible(true)
+///     .checked(true)
+///     .trace_dir(std::env::temp_dir())
+///     .secret("a long random value")
+///     .device(0)
+///     .nccl_library("libnccl.so.2")
+///     .object_limit(1 << 20)
+///     .stack_size(8 << 20)
+///     .init()?;
+/// assert_eq!(pg.timeout().as_secs(), 60);
+/// # }
+/// # Ok::<(), c10d::Error>(())
+/// ```
 pub fn builder() -> Builder {
     Builder::default()
 }

@@ -38,17 +38,22 @@
 #![cfg(feature = "shm")]
 
 mod address;
+#[doc(hidden)]
 mod board;
+#[doc(hidden)]
 mod connection;
 mod domain;
 mod doorbell;
+#[doc(hidden)]
 mod handshake;
 mod lifeline;
 #[cfg(feature = "named-segments")]
 mod named;
 mod prefetch;
 mod ring;
+#[doc(hidden)]
 mod segment;
+#[doc(hidden)]
 mod socket;
 mod stream;
 mod sync;

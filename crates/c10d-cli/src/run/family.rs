@@ -37,9 +37,8 @@ impl End {
 
     /// That of a process which is on its way out. Freeing much memory takes seconds.
     pub(super) fn coming(pid: Pid) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        after_name.split_whitespace().nth(49)?.parse().ok().map(Self)
+        const EXIT_CODE: usize = 52;
+        c10d_core::procfs::stat_field(pid.as_raw() as u32, EXIT_CODE).map(Self)
     }
 }
 

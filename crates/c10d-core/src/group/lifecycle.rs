@@ -177,6 +177,16 @@ impl ProcessGroup {
     /// Fails every pending and later call on this group, on every rank, with [`Error::Aborted`].
     ///
     /// Other groups of the job go on. If the group has failed already, its first cause stays.
+    ///
+    /// ```
+    /// # use c10d::Error;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// if pg.rank() == 1 {
+    ///     pg.abort("the loss is NaN");
+    /// }
+    /// assert!(matches!(pg.barrier(), Err(Error::Aborted { rank: 1, .. })));
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn abort(&self, reason: impl fmt::Display) {
         if !self.group().birth.is_inherited() {
             self.group().abort(reason);
@@ -184,6 +194,14 @@ impl ProcessGroup {
     }
 
     /// Waits for everything that was queued so far, device work included.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let work = pg.enqueue(|pg| pg.barrier());
+    /// pg.synchronize()?;
+    /// assert!(work.is_completed());
+    /// # Ok(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     ///
@@ -204,6 +222,14 @@ impl ProcessGroup {
     /// It does not wait for the other ranks to close. Receives that are still posted fail with
     /// [`Error::Closed`]. Dropping the last handle, or exiting, does the same quietly, but gives
     /// unfinished work only five seconds.
+    ///
+    /// ```
+    /// let pg = c10d::init()?;
+    /// let other = pg.clone();
+    /// pg.close()?;
+    /// assert!(matches!(other.barrier(), Err(c10d::Error::Closed { .. })));
+    /// # Ok::<(), c10d::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -226,6 +252,14 @@ impl ProcessGroup {
     ///
     /// The record holds the last 2,000 calls on this group and its relatives. It goes into
     /// `directory`, or with `None` into the one set by `C10D_TRACE_DIR`.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let path = pg.write_trace(Some(&std::env::temp_dir()))?;
+    /// assert!(path.is_file());
+    /// # std::fs::remove_file(path).unwrap();
+    /// # Ok(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     ///

@@ -4,6 +4,7 @@ mod collectives;
 mod lifecycle;
 mod objects;
 mod point_to_point;
+mod posted;
 mod queue;
 mod shrink;
 mod subgroups;
@@ -37,6 +38,8 @@ use crate::{Error, Location, Result, Topology};
 /// collective calls in the same order; calls on one group run in the order of their submission.
 /// Point-to-point calls stand outside that order. Counts are in elements.
 ///
+/// In the examples, `pg` is each of the three ranks of `c10d::run_on_threads(3, |pg| ...)`.
+///
 /// # Errors
 ///
 /// Any call that communicates may fail with [`Error::Mismatch`], [`Error::PeerLost`],
@@ -44,7 +47,10 @@ use crate::{Error, Location, Result, Topology};
 /// fail at once with the same cause, and what the call's `&mut` buffers hold is unspecified.
 /// [`shrink`](Self::shrink) forms a new group of the survivors.
 ///
-/// [`Error::InvalidArgument`] comes before anything is sent, and leaves the group usable.
+/// [`Error::InvalidArgument`] and [`Error::Unsupported`], for what the backend lacks, come before
+/// anything is sent, and leave the group usable. It also stays usable after [`Error::InvalidData`],
+/// for received bytes that are no value of a type such as `char`. After [`close`](Self::close), and
+/// in a forked child, every call fails with [`Error::Closed`].
 #[derive(Clone)]
 pub struct ProcessGroup {
     handle: Arc<lifecycle::Handle>,
@@ -77,33 +83,71 @@ struct Group {
 
 impl ProcessGroup {
     /// This process's rank in the group, from 0.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.all_gather_object(&pg.rank())?, [0, 1, 2]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[inline]
     pub fn rank(&self) -> usize {
         self.group().state.rank()
     }
 
     /// The number of ranks in the group.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.world_size(), 3);
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[inline]
     pub fn world_size(&self) -> usize {
         self.group().state.size()
     }
 
     /// This rank's index among the group's ranks on its host.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.local_rank(), pg.rank()); // on one host
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn local_rank(&self) -> usize {
         self.topology().ranks()[self.rank()].local_rank
     }
 
     /// The hosts and devices of the group's ranks.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let host = pg.topology().ranks()[pg.rank()].host;
+    /// let neighbours = pg.split(Some(host as u32), 0)?.unwrap();
+    /// assert_eq!(neighbours.topology().host_count(), 1);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn topology(&self) -> &Topology {
         &self.group().topology
     }
 
     /// The name under which the group appears in errors and flight records.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.name(), "world");
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn name(&self) -> &str {
         &self.group().state.identity.name
     }
 
     /// The name of the backend that runs the group.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.backend(), "gloo");
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn backend(&self) -> &'static str {
         self.group().capabilities.name
     }
@@ -117,17 +161,40 @@ impl ProcessGroup {
     /// The number of the last collective that succeeded on this rank, or 0.
     ///
     /// Collectives are numbered from 1, alike on every rank. An object collective takes two numbers.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// pg.barrier()?;
+    /// pg.all_gather_object(&())?;
+    /// assert_eq!(pg.last_completed_call(), 3);
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn last_completed_call(&self) -> u64 {
         self.group().state.completed()
     }
 
     /// The deadline of each call on this handle.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.split(Some(0), 0)?.unwrap().timeout(), pg.timeout());
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn timeout(&self) -> Duration {
         self.timeout
     }
 
     /// A handle on the same group with another deadline, counted from when each call starts to
     /// run. With [`Duration::MAX`] there is none, and deaths are still noticed.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// // While rank 0 writes a checkpoint, say.
+    /// let patient = pg.with_timeout(std::time::Duration::from_secs(3600));
+    /// patient.barrier()?;
+    /// assert_eq!(patient.timeout().as_secs(), 3600);
+    /// # Ok(()) }).unwrap();
+    /// ```
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { handle: self.handle.clone(), timeout }

@@ -17,9 +17,20 @@ use crate::{Error, Result};
 impl ProcessGroup {
     /// Returns `root`'s value on every rank. The others pass `None`; a value there is ignored.
     ///
-    /// Like all object calls, it fails with [`Error::InvalidArgument`] if the value cannot be
-    /// serialised or exceeds the object limit, and with [`Error::InvalidData`] if what arrives is
-    /// not a `T`. Values travel as CBOR, in which `Some(None)` and `Some(())` read back as `None`.
+    /// Values travel as CBOR, in which `Some(None)` and `Some(())` read back as `None`.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let path = (pg.rank() == 0).then(|| String::from("runs/42"));
+    /// assert_eq!(pg.broadcast_object(path, 0)?, "runs/42");
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `root` is not a rank or passes `None`, or the value cannot be
+    /// serialised or exceeds the object limit; `InvalidData` if what arrives is not a `T`; and
+    /// [those of any call](Self#errors).
     pub fn broadcast_object<T: Serialize + DeserializeOwned>(
         &self,
         value: Option<T>,
@@ -44,11 +55,33 @@ impl ProcessGroup {
     }
 
     /// Returns all ranks' values, in rank order, on every rank.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.all_gather_object(&"x".repeat(pg.rank()))?, ["", "x", "xx"]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`broadcast_object`](Self::broadcast_object).
     pub fn all_gather_object<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         Ok(self.collect_objects(Op::AllGatherObject, value, None)?.unwrap_or_default())
     }
 
     /// Returns all ranks' values, in rank order, on `root`, and `None` elsewhere.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// if let Some(all) = pg.gather_object(&"x".repeat(pg.rank()), 0)? {
+    ///     assert_eq!(all, ["", "x", "xx"]);
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`broadcast_object`](Self::broadcast_object).
     pub fn gather_object<T: Serialize + DeserializeOwned>(
         &self,
         value: &T,
@@ -59,6 +92,21 @@ impl ProcessGroup {
     }
 
     /// Sends a value to rank `dst`, in order with this rank's other messages of that tag.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// match pg.rank() {
+    ///     0 => pg.send_object("stop", 1, 0)?,
+    ///     1 => assert_eq!(pg.recv_object::<String>(0, 0)?, "stop"),
+    ///     _ => {}
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `dst` is not a rank, or the value cannot be serialised or exceeds the
+    /// object limit; and [those of any call](Self#errors).
     pub fn send_object<T: Serialize + ?Sized>(
         &self,
         value: &T,
@@ -75,6 +123,22 @@ impl ProcessGroup {
     }
 
     /// Receives the value that rank `src` passed to [`send_object`](Self::send_object).
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// if pg.rank() == 0 {
+    ///     let (step, losses): (u32, Vec<f32>) = pg.recv_object(2, 0)?;
+    ///     assert_eq!((step, losses.len()), (7, 2));
+    /// } else if pg.rank() == 2 {
+    ///     pg.send_object(&(7, vec![0.5, 0.25]), 0, 0)?;
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `src` is not a rank; `InvalidData` if the value is not a `T`; and
+    /// [those of any call](Self#errors).
     pub fn recv_object<T: DeserializeOwned>(&self, src: usize, tag: u32) -> Result<T> {
         let op = Op::RecvObject;
         let mut notice = [0u64; 2];

@@ -1,22 +1,15 @@
 //! Tagged messages between two ranks.
 
-#![allow(unsafe_code)]
-
-use std::sync::Arc;
-
-use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::{Group, ProcessGroup};
-use crate::backend::{Fault, Request};
+use crate::backend::Request;
 use crate::call::{Message, Payload};
-use crate::context::Labels;
 use crate::recorder::Address;
 use crate::signature::{Op, Signature};
-use crate::view::{Held, Target, View};
+use crate::view::{Target, View};
 use crate::watch::Watch;
-use crate::work::{Slot, Source};
-use crate::{Buffer, BufferMut, Error, Result, TransferError, Work};
+use crate::{Buffer, BufferMut, Result};
 
 /// What a receive got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +72,20 @@ impl ProcessGroup {
     /// It returns once the buffer may be reused. That is before the matching receive if `dst` has
     /// room to hold the message, but a correct program does not count on it: for an exchange, use
     /// [`send_recv`](Self::send_recv).
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// match pg.rank() {
+    ///     0 => pg.send(&[1.5f32, 2.5], 1, 7)?,
+    ///     1 => assert_eq!(pg.recv(&mut [0f32; 2], 0, 7)?.len, 2),
+    ///     _ => {}
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `dst` is not a rank; and [those of any call](Self#errors).
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, dst: usize, tag: u32) -> Result<()> {
         self.exchange(
             Op::Send,
@@ -88,6 +95,23 @@ impl ProcessGroup {
 
     /// Fills `buffer` with the next message from rank `src` that has this tag. A message of another
     /// length or element type is a mismatch.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut sum = [0u32];
+    /// if pg.rank() > 0 {
+    ///     pg.recv(&mut sum, pg.rank() - 1, 0)?;
+    /// }
+    /// match pg.rank() {
+    ///     2 => assert_eq!(sum, [20]),
+    ///     rank => pg.send(&[sum[0] + 10], rank + 1, 0)?,
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `src` is not a rank; and [those of any call](Self#errors).
     pub fn recv<B: BufferMut + ?Sized>(
         &self,
         buffer: &mut B,
@@ -98,11 +122,45 @@ impl ProcessGroup {
     }
 
     /// [`recv`](Self::recv) from whichever rank sends first.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut result = [10 * pg.rank()];
+    /// if pg.rank() == 0 {
+    ///     for _ in 1..pg.world_size() {
+    ///         let status = pg.recv_any(&mut result, 0)?;
+    ///         assert_eq!(result, [10 * status.source]);
+    ///     }
+    /// } else {
+    ///     pg.send(&result, 0, 0)?;
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Only [those of any call](Self#errors).
     pub fn recv_any<B: BufferMut + ?Sized>(&self, buffer: &mut B, tag: u32) -> Result<Status> {
         self.receive(Target::of(buffer), None, tag, true)
     }
 
     /// [`recv`](Self::recv) that accepts a shorter message, and leaves the rest of `buffer` alone.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// if pg.rank() == 0 {
+    ///     pg.send(b"hello", 1, 0)?;
+    /// } else if pg.rank() == 1 {
+    ///     let mut room = [0u8; 100];
+    ///     let status = pg.recv_up_to(&mut room, 0, 0)?;
+    ///     assert_eq!(&room[..status.len], b"hello");
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `src` is not a rank; and [those of any call](Self#errors).
     pub fn recv_up_to<B: BufferMut + ?Sized>(
         &self,
         buffer: &mut B,
@@ -116,6 +174,18 @@ impl ProcessGroup {
     ///
     /// A peer of `None` is the edge of a grid: that half does nothing, and with no `src` there is
     /// no status.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let (next, previous, mut got) = ((pg.rank() + 1) % 3, (pg.rank() + 2) % 3, [0]);
+    /// pg.send_recv(&[pg.rank()], next, &mut got, previous, 0)?;
+    /// assert_eq!(got, [previous]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if a peer is not a rank; and [those of any call](Self#errors).
     pub fn send_recv<I, O>(
         &self,
         input: &I,
@@ -140,6 +210,25 @@ impl ProcessGroup {
     /// Runs several sends and receives at once, and returns when all are complete.
     ///
     /// The result has an entry for each transfer, which is a status if it received something.
+    ///
+    /// ```
+    /// # use c10d::Transfer;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let (left, right) = (pg.rank().checked_sub(1), Some(pg.rank() + 1).filter(|&it| it < 3));
+    /// let (own, mut from_left, mut from_right) = ([pg.rank()], [9], [9]);
+    /// pg.batch([
+    ///     Transfer::send(&own, left, 0),
+    ///     Transfer::send(&own, right, 0),
+    ///     Transfer::recv(&mut from_left, left, 0),
+    ///     Transfer::recv(&mut from_right, right, 0),
+    /// ])?;
+    /// assert_eq!((from_left, from_right), ([left.unwrap_or(9)], [right.unwrap_or(9)]));
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if a peer is not a rank; and [those of any call](Self#errors).
     pub fn batch<'a>(
         &self,
         transfers: impl IntoIterator<Item = Transfer<'a>>,
@@ -148,56 +237,6 @@ impl ProcessGroup {
         let mut statuses = vec![None; transfers.len()];
         self.run_batch(Op::Batch, &mut transfers, &mut statuses)?;
         Ok(statuses)
-    }
-
-    /// Starts a [`send`](Self::send) that progresses by itself. The work gives the buffer back,
-    /// after a failure too.
-    pub fn isend<B: Buffer + Send + 'static>(
-        &self,
-        buffer: B,
-        dst: usize,
-        tag: u32,
-    ) -> Work<B, TransferError<B>> {
-        // SAFETY: `post` releases the buffer only when the backend is done with the message.
-        let (held, view) = unsafe { Held::for_reading(buffer) };
-        self.post(
-            Op::Isend,
-            held,
-            Message::new(Some(dst), tag, Payload::Send(view)),
-            |buffer, _| buffer,
-        )
-    }
-
-    /// Starts a [`recv`](Self::recv) that progresses by itself. The work gives the buffer back,
-    /// after a failure too, and can be [cancelled](Work::cancel) until a message matches it.
-    pub fn irecv<B: BufferMut + Send + 'static>(
-        &self,
-        buffer: B,
-        src: usize,
-        tag: u32,
-    ) -> Work<(B, Status), TransferError<B>> {
-        self.post_receive(buffer, Some(src), tag)
-    }
-
-    /// [`irecv`](Self::irecv) from whichever rank sends first.
-    pub fn irecv_any<B: BufferMut + Send + 'static>(
-        &self,
-        buffer: B,
-        tag: u32,
-    ) -> Work<(B, Status), TransferError<B>> {
-        self.post_receive(buffer, None, tag)
-    }
-
-    fn post_receive<B: BufferMut + Send + 'static>(
-        &self,
-        buffer: B,
-        src: Option<usize>,
-        tag: u32,
-    ) -> Work<(B, Status), TransferError<B>> {
-        // SAFETY: as in `isend`.
-        let (held, view) = unsafe { Held::for_writing(buffer) };
-        let message = Message::new(src, tag, Payload::Recv(view));
-        self.post(Op::Irecv, held, message, |buffer, status| (buffer, status))
     }
 
     fn receive(
@@ -263,60 +302,15 @@ impl ProcessGroup {
         watch.end(&group.state);
         Ok(())
     }
-
-    fn post<B, T>(
-        &self,
-        op: Op,
-        held: Held<B>,
-        message: Message<'static>,
-        output: fn(B, Status) -> T,
-    ) -> Work<T, TransferError<B>>
-    where
-        B: Send + 'static,
-        T: Send + 'static,
-    {
-        let (group, slot) = (Arc::clone(&self.handle.0), Slot::new());
-        if let Err(error) = group
-            .check_usable_later(op)
-            .and_then(|()| group.check_message(op, &message))
-            .and_then(|()| group.vet(op, Request::Post(&message)))
-        {
-            slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
-            return Work::new(slot, self.clone(), Source::Refused);
-        }
-        let watch = Watch::new(op.into(), self.timeout).posted();
-        let (entry, labels, result) = (group.record(op, &message), Labels::current(), slot.clone());
-        let held = Arc::new(Mutex::new(Some(held)));
-        let copy = held.clone();
-        let reclaim = move |error| {
-            Some(TransferError { error, buffer: copy.try_lock()?.take()?.release().0 })
-        };
-        let done = move |outcome: Result<Status, Fault>| {
-            group.recorder.end(entry, outcome.is_ok());
-            let Some((buffer, valid)) = held.lock().take().map(Held::release) else { return };
-            let site = || group.site_with(op.into(), &labels);
-            let error = match outcome {
-                Ok(status) if valid => return result.fill(Ok(Ok(output(buffer, status)))),
-                Ok(_) => Group::invalid_data(&site()),
-                Err(Fault::Cancelled) => {
-                    Error::Cancelled { message: format!("{}: the receive was cancelled", site()) }
-                }
-                Err(_) => group.failure(&site()),
-            };
-            result.fill(Ok(Err(TransferError { error, buffer })));
-        };
-        let ticket = self.group().backend.post(message, watch, Box::new(done));
-        Work::new(slot, self.clone(), Source::Posted(ticket, Box::new(reclaim)))
-    }
 }
 
 impl Group {
-    fn check_message(&self, op: Op, message: &Message<'_>) -> Result<()> {
+    pub(super) fn check_message(&self, op: Op, message: &Message<'_>) -> Result<()> {
         message.peer.map_or(Ok(()), |peer| self.check_rank(op, "peer", peer))?;
         self.check_location(op, message.view())
     }
 
-    fn record(&self, op: Op, message: &Message<'_>) -> usize {
+    pub(super) fn record(&self, op: Op, message: &Message<'_>) -> usize {
         let op = match (op, &message.payload) {
             (Op::SendRecv | Op::Batch, Payload::Send(_)) => Op::Send,
             (Op::SendRecv | Op::Batch, _) => Op::Recv,

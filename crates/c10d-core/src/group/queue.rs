@@ -43,6 +43,23 @@ impl ProcessGroup {
     /// calls on any handle of this group run at once. If it returns an error or panics, the group
     /// is poisoned on every rank, because the others would otherwise wait for calls that never
     /// come. On a poisoned group it does not run.
+    ///
+    /// ```
+    /// # use c10d::ReduceOp;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut grads = vec![1f32; 1024];
+    /// let work = pg.enqueue(move |pg| {
+    ///     pg.all_reduce(&mut grads, ReduceOp::Sum)?;
+    ///     Ok(grads)
+    /// });
+    /// // ... compute meanwhile ...
+    /// assert_eq!(work.wait()?[0], 3.0);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work fails with the closure's error, or with the group's failure.
     pub fn enqueue<T, F>(&self, work: F) -> Work<T>
     where
         T: Send + 'static,
@@ -56,6 +73,20 @@ impl ProcessGroup {
     }
 
     /// Calls `body` with a scope whose queued closures may borrow, and waits for them all.
+    ///
+    /// ```
+    /// # use c10d::ReduceOp;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut grads = vec![1f32; 1024];
+    /// pg.scope(|scope| {
+    ///     for bucket in grads.chunks_mut(256) {
+    ///         drop(scope.enqueue(|pg| pg.all_reduce(bucket, ReduceOp::Sum)));
+    ///     }
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(grads, [3.0; 1024]);
+    /// # Ok(()) }).unwrap();
+    /// ```
     ///
     /// # Errors
     ///
@@ -155,6 +186,18 @@ fn describe(payload: &(dyn Any + Send)) -> &str {
 
 impl<'scope> Scope<'scope, '_> {
     /// [`ProcessGroup::enqueue`] for a closure that borrows from outside the scope.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let name = format!("rank {}", pg.rank());
+    /// let names = pg.scope(|scope| scope.enqueue(|pg| pg.all_gather_object(&name)).wait())?;
+    /// assert_eq!(names[pg.rank()], name);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The same, and the scope fails too.
     pub fn enqueue<T, F>(&'scope self, work: F) -> Work<T>
     where
         T: Send + 'scope,

@@ -61,6 +61,19 @@ impl ProcessGroup {
     /// agree on who is left even if more die meanwhile, and keep their order. See
     /// [`parent_ranks`](Self::parent_ranks) and [`last_common_call`](Self::last_common_call).
     ///
+    /// ```
+    /// # use c10d::Error;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// if pg.rank() == 1 {
+    ///     return pg.clone().close(); // or it dies
+    /// }
+    /// assert!(matches!(pg.barrier(), Err(Error::PeerLost { rank: 1, .. })));
+    /// let survivors = pg.shrink()?;
+    /// survivors.barrier()?;
+    /// assert_eq!(survivors.parent_ranks(), Some(&[0, 2][..]));
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Excluded`] if the others went on without this rank. [`Error::Unavailable`] if the
@@ -142,12 +155,26 @@ impl ProcessGroup {
     }
 
     /// For a group made by [`shrink`](Self::shrink), each rank's rank in the old group.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.parent_ranks(), None);
+    /// assert_eq!(pg.shrink()?.parent_ranks(), Some(&[0, 1, 2][..]));
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn parent_ranks(&self) -> Option<&[usize]> {
         self.group().origin.as_ref().map(|origin| &origin.ranks[..])
     }
 
     /// For a group made by [`shrink`](Self::shrink), the last call on the old group that every
     /// survivor completed, as [`last_completed_call`](Self::last_completed_call) numbers them.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.last_common_call(), None);
+    /// assert_eq!(pg.shrink()?.last_common_call(), Some(0));
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub fn last_common_call(&self) -> Option<u64> {
         self.group().origin.as_ref().map(|origin| origin.last_common_call)
     }

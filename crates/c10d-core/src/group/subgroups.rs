@@ -18,6 +18,17 @@ use crate::{Error, Result};
 impl ProcessGroup {
     /// Divides the group. All ranks call it, and those that pass the same `color` get a group,
     /// ordered by `key` and then by their rank here. A rank that passes `None` gets none.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let alike = pg.split(Some(pg.rank() as u32 % 2), 0)?.unwrap();
+    /// assert_eq!(alike.world_size(), [2, 1, 2][pg.rank()]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Only [those of any call](Self#errors).
     pub fn split(&self, color: Option<u32>, key: usize) -> Result<Option<ProcessGroup>> {
         let (group, op) = (self.group(), Op::Split);
         group.check_usable(op)?;
@@ -43,6 +54,20 @@ impl ProcessGroup {
     ///
     /// Only the members call it, each with the same list. It takes no place in this group's order
     /// of collectives. If it fails for want of a member, this group is poisoned too.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// if pg.rank() != 1 {
+    ///     let ends = pg.new_group(&[2, 0])?;
+    ///     assert_eq!(ends.all_gather_object(&pg.rank())?, [2, 0]);
+    /// }
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the list lacks this rank, repeats one, or has one that does not exist;
+    /// and [those of any call](Self#errors).
     pub fn new_group(&self, ranks: &[usize]) -> Result<ProcessGroup> {
         let (group, op) = (self.group(), Op::NewGroup);
         group.check_usable(op)?;

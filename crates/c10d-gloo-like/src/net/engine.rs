@@ -167,7 +167,8 @@ impl Engine {
     /// Takes a receive out if no message has matched it, which harms nothing else.
     pub(super) fn cancel(&mut self, id: usize) -> bool {
         let peer = self.ledger.order(id).peer.and_then(|rank| self.peers[rank].as_ref());
-        let is_unmatched = peer.is_some_and(|peer| peer.inbound.is_unmatched(id));
+        let is_unmatched =
+            self.ledger.any.contains(&id) || peer.is_some_and(|peer| peer.inbound.is_unmatched(id));
         if is_unmatched {
             self.withdraw(id);
             self.ledger.requests.remove(id);

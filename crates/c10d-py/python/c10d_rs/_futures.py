@@ -9,56 +9,99 @@ import atexit
 import queue
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
+from torch.distributed import DistBackendError
 
 if TYPE_CHECKING:
+    from . import _native
     from ._work import Work
 
 _NAP = 0.1
+_LINGER = 5
 _EXITING = threading.Event()
 _COURIERS: weakref.WeakSet[Courier] = weakref.WeakSet()
 
 
-class Future(torch.futures.Future):
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        self.work = work
-        self._claim = threading.Lock()
+def _persist(wait: Callable[[float], bool]) -> bool:
+    """Repeats `wait` until it is true, but a courier gives up when the interpreter exits."""
+    while not wait(_NAP):
+        if _EXITING.is_set() and threading.current_thread().daemon:
+            return False
+    return True
 
-    def settle(self) -> None:
-        """Waits for the work, and completes the future unless another thread does."""
-        while not self.work.has_ended(_NAP):
-            if _EXITING.is_set() and threading.current_thread().daemon:
-                return
-        error = self.work.exception()
-        if self._claim.acquire(blocking=False):
-            if error is None:
-                self.set_result(self.work.result())
-            else:
-                self.set_exception(error)
+
+class Future(torch.futures.Future):
+    """Unlike PyTorch's own, its wait sees signals, and does the work of a courier that is busy."""
+
+    def settle(self) -> bool:
+        """Tells whether the future is complete, or some thread is completing it."""
+        raise NotImplementedError
 
     def wait(self) -> object:
-        # PyTorch's own wait sees no signal.
-        self.settle()
+        if not self.settle():
+            raise DistBackendError("the interpreter is exiting")
         return super().wait()
+
+    def then(self, callback: Callable[[Future], object]) -> Future:
+        return Sequel(self, callback)
+
+    def complete(self, compute: Callable[[], object]) -> None:
+        try:
+            value = compute()
+        except Exception as error:
+            self.set_exception(error)
+        except BaseException as error:
+            self.set_exception(RuntimeError(f"it was interrupted by {error!r}"))
+            raise
+        else:
+            self.set_result(value)
+
+
+class Outcome(Future):
+    """The future of a work."""
+
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self._work, self._claim = work, threading.Lock()
+
+    def settle(self) -> bool:
+        has_ended = _persist(self._work.has_ended)
+        if has_ended and self._claim.acquire(blocking=False):
+            self.complete(self._work.result)
+        return has_ended
+
+
+class Sequel(Future):
+    """The future of a callback."""
+
+    def __init__(self, parent: Future, callback: Callable[[Future], object]) -> None:
+        super().__init__()
+        self._parent, self._has_run = parent, threading.Event()
+
+        def run() -> object:
+            try:
+                return callback(parent)
+            finally:
+                self._has_run.set()
+
+        parent.add_done_callback(lambda _: self.complete(run))
+
+    def settle(self) -> bool:
+        return self._parent.settle() and _persist(self._has_run.wait)
 
 
 class Courier:
     """Completes futures in the order that it takes them. Its thread starts with the first."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: _native.Group) -> None:
+        self._group = group
         self._futures: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="c10d_rs-futures", daemon=True)
         self._unstarted = threading.Lock()
         self._is_closed = False
-
-    def __enter__(self) -> Courier:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def take(self, future: Future) -> None:
         # A callback may wait for a future of its own making.
@@ -69,6 +112,12 @@ class Courier:
         if self._unstarted.acquire(blocking=False):
             _COURIERS.add(self)
             self._thread.start()
+
+    def take_apart(self, future: Future) -> None:
+        """For a future that must hold up no other."""
+        courier = Courier(self._group)
+        courier.take(future)
+        courier.close()
 
     def _run(self) -> None:
         while (future := self._futures.get()) is not None:
@@ -82,6 +131,10 @@ class Courier:
     def join(self) -> None:
         self.close()
         if self._thread.is_alive():
+            self._thread.join(_LINGER)
+        if self._thread.is_alive():
+            # A callback may be in a blocking call.
+            self._group.abort("the interpreter exited")
             self._thread.join()
 
 

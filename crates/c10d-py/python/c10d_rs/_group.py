@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import _native
 from ._futures import Courier
-from ._tensors import Outputs, inputs
+from ._tensors import Operands
 from ._work import Work
 
 if TYPE_CHECKING:
@@ -37,6 +37,11 @@ def create(settings: Options, _: object) -> ProcessGroup:
     base = store._underlying_non_prefix_store
     server = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
     return ProcessGroup(_native.Group(store, server, rank, size, timeout), store, rank, size)
+
+
+def _options(root: int = 0, op: Options = dist.ReduceOp.SUM, timeout: Options = None) -> Options:
+    """Some of PyTorch's methods take these in place of their options."""
+    return SimpleNamespace(rootRank=root, reduceOp=op, timeout=timeout)
 
 
 def _op(opts: Options) -> str:
@@ -78,31 +83,36 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self._native, self._store = native, store
         self._name = self._description = ""
-        self._courier = Courier()
-        self._undelivered: deque[Work] = deque()
+        self._courier = Courier(native)
+        # The last queued call; and the same as `_undelivered` if it writes to stand-ins.
+        self._last: _native.Work | None = None
+        self._undelivered: Work | None = None
 
-    def _submit(self, calls: list[_Call], outputs: Outputs, opts: Options) -> Work:
+    def _begin(self) -> Operands:
+        """A call sees the results of those before it, even if the program never waits for them."""
+        if (work := self._undelivered) is not None:
+            work.has_ended(math.inf)
+            work.exception()
+            self._undelivered = None
+        return Operands(self._last)
+
+    def _submit(self, calls: list[_Call], operands: Operands, opts: Options) -> Work:
         timeout = getattr(opts, "timeout", _UNSET)
         timeout = None if timeout == _UNSET else timeout
-        if getattr(opts, "asyncOp", True):
-            work = Work(self._native.start(calls, timeout), outputs, self._courier)
-            if outputs.stand_ins:
-                self._undelivered.append(work)
-        else:
+        if not getattr(opts, "asyncOp", True):
             self._native.run(calls, timeout)
-            outputs.deliver()
-            work = Work(None, outputs, self._courier)
-        # A program may rely on a later call, and never wait for an earlier one.
-        while self._undelivered and self._undelivered[0].is_completed():
-            self._undelivered.popleft()
+            operands.deliver()
+            return Work(None, operands, self._courier)
+        self._last = native = self._native.start(calls, timeout)
+        work = Work(native, operands, self._courier)
+        if operands.stand_ins:
+            self._undelivered = work
         return work
 
     def _in_place(self, name: str, tensors: Sequence[Tensor], opts: Options, *rest: object) -> Work:
-        outputs = Outputs()
-        calls: list[_Call] = [
-            (name, (), outputs.add([tensor], in_place=True), *rest) for tensor in tensors
-        ]
-        return self._submit(calls, outputs, opts)
+        operands = self._begin()
+        spans = operands.write(tensors, in_place=True)
+        return self._submit([(name, (), [span], *rest) for span in spans], operands, opts)
 
     def _apart(
         self,
@@ -113,34 +123,37 @@ class ProcessGroup(dist.ProcessGroup):
         *rest: object,
     ) -> Work:
         """One call for each pair of an output and an input."""
-        outputs = Outputs()
+        operands = self._begin()
         calls: list[_Call] = [
-            (name, inputs(_list(source)), outputs.add(_list(target)), *rest)
+            (name, operands.read(_list(source)), operands.write(_list(target)), *rest)
             for target, source in zip(targets, sources, strict=True)
         ]
-        return self._submit(calls, outputs, opts)
+        return self._submit(calls, operands, opts)
 
-    def barrier(self, opts: Options = None) -> Work:
-        return self._submit([("barrier", (), ())], Outputs(), opts)
+    def barrier(self, opts: Options = None, **named: Any) -> Work:
+        return self._submit([("barrier", (), ())], self._begin(), opts or _options(**named))
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Any barrier names all the ranks that are missing."""
-        self._native.run([("barrier", (), ())], timeout)
+        self.barrier(SimpleNamespace(timeout=timeout, asyncOp=False))
 
-    def broadcast(self, tensors: Any, opts: Options = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Options = None, **named: Any) -> Work:
+        opts = _options(**named) if opts is None else opts
         return self._in_place("broadcast", [_only(tensors)], opts, _root(opts))
 
-    def allreduce(self, tensors: Any, opts: Options = None) -> Work:
+    def allreduce(self, tensors: Any, opts: Options = None, **named: Any) -> Work:
+        opts = _options(**named) if opts is None else opts
         return self._in_place("all_reduce", [_only(tensors)], opts, _op(opts))
 
     def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Options = None) -> Work:
         return self._in_place("all_reduce", tensors, opts, _op(opts))
 
-    def reduce(self, tensors: Any, opts: Options = None, op: Options = None) -> Work:
-        op = _op(opts if hasattr(opts, "reduceOp") else op)
-        return self._in_place("reduce", [_only(tensors)], opts, op, _root(opts))
+    def reduce(self, tensors: Any, opts: Options = None, *rest: Any, **named: Any) -> Work:
+        if not hasattr(opts, "reduceOp"):
+            opts = _options(**named) if opts is None else _options(opts, *rest, **named)
+        return self._in_place("reduce", [_only(tensors)], opts, _op(opts), _root(opts))
 
     def allgather(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
         return self._apart("all_gather", [_blocks(outputs)], [_only(tensors)], opts)
@@ -211,11 +224,14 @@ class ProcessGroup(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
-        return Work(self._native.send(inputs([_only(tensors)])[0], peer, tag), Outputs(), None)
+        operands = Operands()
+        native = self._native.send(operands.read([_only(tensors)])[0], peer, tag)
+        return Work(native, operands, self._courier, is_ordered=False)
 
     def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
-        outputs = Outputs()
-        return Work(self._native.recv(outputs.add([_only(tensors)])[0], peer, tag), outputs, None)
+        operands = Operands()
+        native = self._native.recv(operands.write([_only(tensors)])[0], peer, tag)
+        return Work(native, operands, self._courier, is_ordered=False)
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -253,8 +269,9 @@ class ProcessGroup(dist.ProcessGroup):
             warnings.warn(f"the group had failed unnoticed: {error}", stacklevel=3)
         finally:
             self._courier.close()
-        while self._undelivered:
-            self._undelivered.popleft().is_completed()
+        if self._undelivered is not None:
+            self._undelivered.exception()
+        self._last = self._undelivered = None
 
     # PyTorch's class keeps all the following in its C++ backends, of which this group has none.
 

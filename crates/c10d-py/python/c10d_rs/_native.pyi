@@ -17,6 +17,9 @@ class Work:
     def wait(self, seconds: float | None = None) -> bool:
         """Tells whether the work has ended, well or badly."""
 
+    def start_deadline(self) -> None:
+        """That of a receive counts from here, or from `outcome`."""
+
     def outcome(self) -> int | None:
         """Waits, and raises the work's error or gives the sender of a received message."""
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
+    from . import _native
     from ._native import _Span
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -47,13 +49,6 @@ def _span(tensor: Tensor) -> _Span | None:
     return None if address % tensor.itemsize else (storage, address, size, _NAMES[tensor.dtype])
 
 
-def _stand_in(tensor: Tensor, *, filled: bool) -> tuple[Tensor, _Span]:
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    if filled:
-        copy.copy_(tensor.detach())
-    return copy, (copy.untyped_storage(), copy.data_ptr(), copy.nbytes, _NAMES[copy.dtype])
-
-
 def _copy_back(tensor: Tensor, copy: Tensor) -> None:
     """An expanded tensor repeats its elements, so it can only hold a result that does too."""
     once = tuple(slice(None if stride else 1) for stride in tensor.stride())
@@ -66,28 +61,44 @@ def _copy_back(tensor: Tensor, copy: Tensor) -> None:
     tensor.data.copy_(copy)
 
 
-def inputs(tensors: Sequence[Tensor]) -> list[_Span]:
-    return [_span(tensor) or _stand_in(tensor, filled=True)[1] for tensor in tensors]
+def _overlap(spans: Sequence[_Span]) -> bool:
+    ranges = sorted((address, address + size) for _, address, size, _ in spans if size)
+    return any(start < end for (_, end), (start, _) in pairwise(ranges))
 
 
-class Outputs:
-    """The tensors that a call writes to."""
+class Operands:
+    """The tensors of one call. A copy of one is made only after the `earlier` work has ended."""
 
-    __slots__ = ("stand_ins", "tensors")
+    __slots__ = ("_earlier", "outputs", "stand_ins")
 
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
+    def __init__(self, earlier: _native.Work | None = None) -> None:
+        self._earlier = earlier
+        self.outputs: list[Tensor] = []
         self.stand_ins: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, tensors: Sequence[Tensor], *, in_place: bool = False) -> list[_Span]:
+    def _stand_in(self, tensor: Tensor, *, filled: bool) -> tuple[Tensor, _Span]:
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        if filled:
+            if self._earlier is not None:
+                self._earlier.wait()
+            copy.copy_(tensor.detach())
+        return copy, (copy.untyped_storage(), copy.data_ptr(), copy.nbytes, _NAMES[copy.dtype])
+
+    def read(self, tensors: Sequence[Tensor]) -> list[_Span]:
+        return [_span(tensor) or self._stand_in(tensor, filled=True)[1] for tensor in tensors]
+
+    def write(self, tensors: Sequence[Tensor], *, in_place: bool = False) -> list[_Span]:
+        own = [_span(tensor) for tensor in tensors]
+        # Tied weights in one coalesced call would be reduced twice.
+        if in_place and len(own) > 1 and _overlap([span for span in own if span]):
+            own = [None] * len(own)
         spans = []
-        for tensor in tensors:
-            span = _span(tensor)
+        for tensor, span in zip(tensors, own, strict=True):
             if span is None:
-                copy, span = _stand_in(tensor, filled=in_place)
+                copy, span = self._stand_in(tensor, filled=in_place)
                 self.stand_ins.append((tensor, copy))
             spans.append(span)
-        self.tensors += tensors
+        self.outputs += tensors
         return spans
 
     def deliver(self) -> None:

@@ -8,18 +8,23 @@ import torch
 import torch.distributed as dist
 
 from . import _native
-from ._futures import Courier, Future
-from ._tensors import Outputs
+from ._futures import Courier, Outcome
+from ._tensors import Operands
 
 
 class Work(dist.Work):
-    """With no `native` work, the call has ended already. A transfer has no `courier`."""
+    """With no `native` work, the call has ended already. Transfers end in any order."""
 
     def __init__(
-        self, native: _native.Work | None, outputs: Outputs, courier: Courier | None
+        self,
+        native: _native.Work | None,
+        operands: Operands,
+        courier: Courier,
+        is_ordered: bool = True,
     ) -> None:
         super().__init__()
-        self._native, self._outputs, self._courier = native, outputs, courier
+        self._native, self._operands, self._courier = native, operands, courier
+        self._is_ordered = is_ordered
 
     def has_ended(self, seconds: float) -> bool:
         return self._native is None or self._native.wait(seconds)
@@ -30,7 +35,7 @@ class Work(dist.Work):
             if timeout and not self._native.wait(timeout.total_seconds()):
                 raise dist.DistBackendError(f"the wait timed out after {timeout}; the work goes on")
             self._native.outcome()
-        self._outputs.deliver()
+        self._operands.deliver()
         return True
 
     def synchronize(self) -> None:
@@ -47,7 +52,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         has_ended = self.has_ended(0)
         # Whoever sees it complete may read the tensors, and need not wait.
-        if has_ended and self._outputs.stand_ins:
+        if has_ended and self._operands.stand_ins:
             self.exception()
         return has_ended
 
@@ -56,7 +61,7 @@ class Work(dist.Work):
 
     def result(self) -> list[torch.Tensor]:
         self.wait()
-        return self._outputs.tensors
+        return self._operands.outputs
 
     def source_rank(self) -> int:
         source = None if self._native is None else self._native.outcome()
@@ -67,11 +72,10 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        future = Future(self)
-        if self._courier is None:
-            # Transfers end in any order.
-            with Courier() as courier:
-                courier.take(future)
+        future = Outcome(self)
+        if self._native is not None and not self._is_ordered:
+            self._native.start_deadline()
+            self._courier.take_apart(future)
             return future
         self._courier.take(future)
         if torch._C._current_graph_task_id() == -1:
@@ -80,4 +84,4 @@ class Work(dist.Work):
         # an exception set from Python for a value. So the pass ends with our own wait, before
         # DDP's; and a callback's failure is one that C++ knows.
         torch.autograd.Variable._execution_engine.queue_callback(self.wait)
-        return future.then(torch.futures.Future.value)
+        return torch.futures.Future.then(future, torch.futures.Future.value)

@@ -58,6 +58,15 @@ fn poll<T>(timeout: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result
 impl FileStore {
     /// Opens the store in the file at `path`, or starts one there. The file stays afterwards.
     ///
+    /// ```
+    /// # use c10d_store::{FileStore, Store};
+    /// # let directory = tempfile::tempdir()?;
+    /// # let path = directory.path().join("store");
+    /// FileStore::open(&path)?.set("key", b"value")?;
+    /// assert_eq!(FileStore::open(&path)?.get("key")?.unwrap(), b"value");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Io`] if the file cannot be written or locked, or holds something else, which is
@@ -75,6 +84,17 @@ impl FileStore {
     }
 
     /// Has the last to close the file remove it, once at least `workers` have closed it.
+    ///
+    /// ```
+    /// # use c10d_store::FileStore;
+    /// # let directory = tempfile::tempdir()?;
+    /// # let path = directory.path().join("store");
+    /// drop(FileStore::open(&path)?.remove_after(2));
+    /// assert!(path.exists());
+    /// drop(FileStore::open(&path)?.remove_after(2));
+    /// assert!(!path.exists());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[must_use]
     pub fn remove_after(mut self, workers: usize) -> Self {
         self.workers = Some(workers);

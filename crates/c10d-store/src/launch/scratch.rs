@@ -9,18 +9,15 @@ use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+use c10d_core::procfs::{boot_id, stat_field};
 use c10d_core::{Error, Result};
 use nix::unistd::geteuid;
 
 use super::Launcher;
 
-/// A process's parent, and its start time, which tells it from a later one with its id.
-fn ancestry(pid: u32) -> Option<(u32, u64)> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    let fields: Vec<&str> = after_name.split_whitespace().collect();
-    Some((fields.get(1)?.parse().ok()?, fields.get(19)?.parse().ok()?))
-}
+/// Fields of a process's `stat`. Its start time tells it from a later one with its id.
+const PARENT: usize = 4;
+const STARTED: usize = 22;
 
 /// The nearest ancestor that was not started as this rank, as a wrapper script would have been.
 fn launching_process(launcher: &Launcher) -> u32 {
@@ -31,7 +28,7 @@ fn launching_process(launcher: &Launcher) -> u32 {
         let all = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         own.iter().all(|own| all.split(|&byte| byte == 0).any(|entry| entry == own.as_bytes()))
     };
-    let mut ancestors = std::iter::successors(Some(parent_id()), |&pid| Some(ancestry(pid)?.0));
+    let mut ancestors = std::iter::successors(Some(parent_id()), |&pid| stat_field(pid, PARENT));
     ancestors.find(|&pid| !is_this_rank(pid)).unwrap_or(0)
 }
 
@@ -71,11 +68,11 @@ pub(super) fn path(launcher: &Launcher) -> Result<PathBuf> {
         Error::io(context, error)
     })?;
     // Other hosts and containers may share the directory, and their process ids mean nothing here.
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let boot = boot_id().unwrap_or_default();
     let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
-    let prefix = format!("{}-{namespace}-", boot.trim());
+    let prefix = format!("{boot}-{namespace}-");
     sweep(&directory, &prefix);
     let pid = launching_process(launcher);
-    let (_, started) = ancestry(pid).unwrap_or_default();
+    let started: u64 = stat_field(pid, STARTED).unwrap_or_default();
     Ok(directory.join(format!("{prefix}{pid}-{started}")))
 }

@@ -41,6 +41,19 @@ pub struct TcpStore {
 impl TcpStore {
     /// Connects, and keeps trying until the timeout if the server is not up yet.
     ///
+    /// ```
+    /// # use c10d_store::{Store, TcpStore, TcpStoreOptions, TcpStoreServer};
+    /// let options = TcpStoreOptions::default()
+    ///     .timeout(std::time::Duration::from_secs(30))
+    ///     .secret("a long random value")
+    ///     .capacity(1 << 20)
+    ///     .stack_size(1 << 20);
+    /// let server = TcpStoreServer::bind("127.0.0.1:0".parse()?, &options)?;
+    /// let store = TcpStore::connect(server.local_addr(), &options)?;
+    /// assert_eq!(store.add("visits", 1)?, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Unavailable`] if the timeout passes, and [`Error::Io`] if the server refuses this

@@ -39,6 +39,13 @@ impl TcpStoreServer {
     /// Serves an empty store on a thread of its own. With port 0 the kernel picks the port, and
     /// `[::]` stands for every IPv4 and IPv6 address.
     ///
+    /// ```
+    /// # use c10d_store::{TcpStoreOptions, TcpStoreServer};
+    /// let server = TcpStoreServer::bind("127.0.0.1:0".parse()?, &TcpStoreOptions::default())?;
+    /// assert_ne!(server.local_addr().port(), 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// [`Error::Io`] if the address is taken or not this host's.

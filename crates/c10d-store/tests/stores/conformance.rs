@@ -1,7 +1,6 @@
 //! What every store does alike.
 
 use std::net::Ipv4Addr;
-use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,7 +17,7 @@ pub(crate) fn tcp(options: &TcpStoreOptions) -> (TcpStoreServer, TcpStore) {
 
 fn on_bounded_stores(capacity: usize, test: impl Fn(&dyn Store)) {
     test(&MemoryStore::with_capacity(capacity));
-    test(&PrefixStore::new("job", Arc::new(MemoryStore::with_capacity(capacity))));
+    test(&PrefixStore::new("job", MemoryStore::with_capacity(capacity)));
     test(&tcp(&TcpStoreOptions::default().capacity(capacity)).1);
     test(&tcp(&TcpStoreOptions::default().capacity(capacity).secret("key")).1);
 }
@@ -172,6 +171,6 @@ fn a_full_store_refuses_more_and_keeps_what_it_has() {
 #[test]
 fn a_prefix_is_joined_with_a_slash() {
     let inner = MemoryStore::new();
-    PrefixStore::new("0/", Arc::new(inner.clone())).set("k", b"v").unwrap();
+    PrefixStore::new("0/", inner.clone()).set("k", b"v").unwrap();
     assert_eq!(inner.get("0//k").unwrap().unwrap(), b"v");
 }

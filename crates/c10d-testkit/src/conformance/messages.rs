@@ -113,10 +113,11 @@ fn along_a_line(pg: &ProcessGroup) {
 
 fn cancellation(pg: &ProcessGroup) {
     let (previous, next) = neighbours(pg);
-    let unmatched = pg.irecv(vec![7u32], previous, 6);
-    assert!(unmatched.cancel());
-    let (error, buffer) = unmatched.wait().unwrap_err().into_parts();
-    assert!(matches!(error, Error::Cancelled { .. }) && buffer == [7]);
+    for unmatched in [pg.irecv(vec![7u32], previous, 6), pg.irecv_any(vec![7u32], 6)] {
+        assert!(unmatched.cancel());
+        let (error, buffer) = unmatched.wait().unwrap_err().into_parts();
+        assert!(matches!(error, Error::Cancelled { .. }) && buffer == [7]);
+    }
     pg.barrier().unwrap();
 
     // The cancelled receive does not take the next message.

@@ -45,6 +45,12 @@ fn switched_off(name: &str) -> String {
 /// Every backend of this release, and whether it is compiled in and usable here.
 ///
 /// With the `nccl` feature this starts CUDA's driver, which a child forked afterwards cannot use.
+///
+/// ```
+/// for backend in c10d::backends() {
+///     println!("{}: {}", backend.name, backend.problem.as_deref().unwrap_or("usable"));
+/// }
+/// ```
 pub fn backends() -> Vec<BackendInfo> {
     let describe = |name| {
         let (compiled, (library, problem)) = match name {

@@ -122,3 +122,22 @@ fn s4_leftovers_of_a_crashed_init_are_ignored() {
         join(0).init().unwrap().barrier().unwrap();
     });
 }
+
+#[test]
+fn ranks_on_threads_give_the_first_error_or_panic() {
+    Job::new(1).run(|_| {
+        let one_fails = |pg: &c10d::ProcessGroup| match pg.rank() {
+            1 => Err(Error::unavailable("no data")),
+            _ => pg.barrier(),
+        };
+        assert_eq!(c10d::run_on_threads(3, one_fails).unwrap_err().to_string(), "no data");
+        assert_says(&c10d::run_on_threads(0, one_fails).unwrap_err(), "world size is 0");
+
+        let one_panics = |pg: &c10d::ProcessGroup| match pg.rank() {
+            2 => std::panic::panic_any(7u8),
+            _ => pg.barrier(),
+        };
+        let payload = std::panic::catch_unwind(|| c10d::run_on_threads(3, one_panics));
+        assert_eq!(payload.unwrap_err().downcast_ref(), Some(&7u8));
+    });
+}

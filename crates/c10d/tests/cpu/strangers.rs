@@ -97,6 +97,14 @@ fn a_job_on_one_host_listens_on_loopback_only() {
 }
 
 #[test]
+fn a_group_of_one_rank_from_each_host_is_not_taken_for_one_host() {
+    job_on_hosts(&[0, 1]).env("WORLD_SIZE", 4).env("LOCAL_WORLD_SIZE", 2).run(|_| {
+        let pg = c10d::builder().world_size(2).init().unwrap();
+        assert_eq!(pg.topology().host_count(), 2);
+    });
+}
+
+#[test]
 fn the_secret_guards_the_store_and_the_links() {
     job_on_hosts(&[0, 1]).env("C10D_SECRET", "open sesame").run(|rank| {
         let pg = c10d::init().unwrap();

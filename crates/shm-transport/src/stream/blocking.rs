@@ -101,6 +101,16 @@ impl Stream {
     /// Connects to a listener of either kind. Like a socket, it does not wait to be accepted; if
     /// the listener then refuses, the first read tells why, as `ConnectionRefused`.
     ///
+    /// ```
+    /// # use std::io::Write;
+    /// # use shm_transport::{Listener, Stream};
+    /// let listener = Listener::bind()?;
+    /// let address = listener.local_addr().to_string();
+    /// let mut stream = Stream::connect(&address.parse()?)?;
+    /// stream.write_all(b"hello")?;
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `ConnectionRefused` if nobody listens there, and `PermissionDenied` if another user does or
@@ -110,6 +120,13 @@ impl Stream {
     }
 
     /// [`connect`](Self::connect) that waits for at most `timeout` while the backlog is full.
+    ///
+    /// ```
+    /// # use shm_transport::{Listener, Stream};
+    /// let listener = Listener::bind()?;
+    /// Stream::connect_timeout(listener.local_addr(), std::time::Duration::from_secs(1))?;
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -131,6 +148,16 @@ impl Stream {
 
     /// See [`ReadHalf::set_timeout`].
     ///
+    /// ```
+    /// # use std::io::{Read, Write};
+    /// # let listener = shm_transport::Listener::bind()?;
+    /// # let mut client = shm_transport::Stream::connect(listener.local_addr())?;
+    /// # let mut server = listener.accept()?;
+    /// client.set_read_timeout(Some(std::time::Duration::from_millis(1)))?;
+    /// assert_eq!(client.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `InvalidInput` for zero.
@@ -140,6 +167,17 @@ impl Stream {
 
     /// See [`WriteHalf::set_timeout`].
     ///
+    /// ```
+    /// # use std::io::{Read, Write};
+    /// # let listener = shm_transport::Listener::bind()?;
+    /// # let mut client = shm_transport::Stream::connect(listener.local_addr())?;
+    /// # let mut server = listener.accept()?;
+    /// client.set_write_timeout(Some(std::time::Duration::from_millis(1)))?;
+    /// let unread = client.write_all(&vec![0; 1 << 20]);
+    /// assert_eq!(unread.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// `InvalidInput` for zero.
@@ -148,6 +186,18 @@ impl Stream {
     }
 
     /// Ends one direction or both. What was written before is still delivered.
+    ///
+    /// ```
+    /// # use std::io::{Read, Write};
+    /// # let listener = shm_transport::Listener::bind()?;
+    /// # let mut client = shm_transport::Stream::connect(listener.local_addr())?;
+    /// # let mut server = listener.accept()?;
+    /// client.write_all(b"question")?;
+    /// client.shutdown(std::net::Shutdown::Write)?;
+    /// assert_eq!(std::io::read_to_string(&mut server)?, "question");
+    /// server.write_all(b"answer")?;
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
@@ -163,11 +213,34 @@ impl Stream {
     }
 
     /// Borrows the halves, as for scoped threads.
+    ///
+    /// ```
+    /// # use std::io::{Read, Write};
+    /// # let listener = shm_transport::Listener::bind()?;
+    /// # let mut client = shm_transport::Stream::connect(listener.local_addr())?;
+    /// # let mut server = listener.accept()?;
+    /// client.write_all(b"echo")?;
+    /// client.shutdown(std::net::Shutdown::Write)?;
+    /// let (reader, writer) = server.split();
+    /// assert_eq!(std::io::copy(reader, writer)?, 4);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
     pub fn split(&mut self) -> (&mut ReadHalf, &mut WriteHalf) {
         (&mut self.reader, &mut self.writer)
     }
 
     /// Parts the halves, which share no lock and can go to different threads.
+    ///
+    /// ```
+    /// # use std::io::{Read, Write};
+    /// # let listener = shm_transport::Listener::bind()?;
+    /// # let mut client = shm_transport::Stream::connect(listener.local_addr())?;
+    /// # let mut server = listener.accept()?;
+    /// let (_reader, mut writer) = client.into_split();
+    /// std::thread::spawn(move || writer.write_all(b"hello"));
+    /// assert_eq!(std::io::read_to_string(server)?, "hello");
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
     pub fn into_split(self) -> (ReadHalf, WriteHalf) {
         (self.reader, self.writer)
     }

@@ -23,6 +23,13 @@ pub struct Listener {
 impl Listener {
     /// Listens on an address of the kernel's choice, which no other listener can have.
     ///
+    /// ```
+    /// # use shm_transport::Listener;
+    /// let listener = Listener::bind()?;
+    /// assert!(listener.local_addr().to_string().starts_with("shm://"));
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// If the process is out of descriptors, or may not use UNIX sockets.
@@ -41,6 +48,15 @@ impl Listener {
     /// A caller that is another user's, makes a bad offer or makes none within 5 s is sent away
     /// with an error of its own. It neither fails nor delays this call.
     ///
+    /// ```
+    /// # use std::io::Write;
+    /// # use shm_transport::{Listener, Stream};
+    /// let listener = Listener::bind()?;
+    /// Stream::connect(listener.local_addr())?.write_all(b"hello")?;
+    /// assert_eq!(std::io::read_to_string(listener.accept()?)?, "hello");
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// If the process is out of descriptors or memory. The listener stays usable.
@@ -49,6 +65,13 @@ impl Listener {
     }
 
     /// [`accept`](Self::accept) that waits for at most `timeout`.
+    ///
+    /// ```
+    /// # use shm_transport::Listener;
+    /// let nobody = Listener::bind()?.accept_timeout(std::time::Duration::from_millis(1));
+    /// assert_eq!(nobody.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
     ///
     /// # Errors
     ///

@@ -12,7 +12,10 @@
 //! let listener = Listener::bind()?;
 //! let mut client = Stream::connect(listener.local_addr()).await?;
 //! client.write_u32(7).await?;
-//! assert_eq!(listener.accept().await?.read_u32().await?, 7);
+//! let (mut reader, mut writer) = listener.accept().await?.into_split();
+//! tokio::spawn(async move { tokio::io::copy(&mut reader, &mut writer).await });
+//! let (reader, _writer) = client.split();
+//! assert_eq!(reader.read_u32().await?, 7);
 //! # Ok(())
 //! # }
 //! ```

@@ -1,0 +1,165 @@
+//! The collectives on whole buffers, and the path that all collectives take.
+
+mod blocks;
+mod validate;
+
+use super::{Group, ProcessGroup};
+use crate::backend::Request;
+use crate::call::{Buffers, Call, Collective};
+use crate::cause::Subject;
+use crate::recorder::Address;
+use crate::reduce::Reducer;
+use crate::signature::Op;
+use crate::view::{Target, View};
+use crate::watch::Watch;
+use crate::{Buffer, BufferMut, DType, ReduceOp, Reducible, Result};
+
+impl ProcessGroup {
+    /// Returns once every rank has called it.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// pg.barrier()?;
+    /// assert_eq!(pg.last_completed_call(), 1);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Only [those of any call](Self#errors).
+    pub fn barrier(&self) -> Result<()> {
+        self.run(Op::Barrier, Collective::Barrier, None, Target::of(&mut [0u8; 0]))
+    }
+
+    /// Copies `root`'s buffer into every other rank's.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut seed = [10 * pg.rank()];
+    /// pg.broadcast(&mut seed, 2)?;
+    /// assert_eq!(seed, [20]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `root` is not a rank; and [those of any call](Self#errors).
+    pub fn broadcast<B: BufferMut + ?Sized>(&self, buffer: &mut B, root: usize) -> Result<()> {
+        self.run(Op::Broadcast, Collective::Broadcast { root }, None, Target::of(buffer))
+    }
+
+    /// Replaces every rank's buffer by the element-wise reduction of all of them.
+    ///
+    /// All ranks get the same bits, and so does every run with the same layout of ranks on hosts.
+    ///
+    /// ```
+    /// # use c10d::ReduceOp;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut grads = vec![pg.rank() as f32, 4.0];
+    /// pg.all_reduce(&mut grads, ReduceOp::Avg)?;
+    /// assert_eq!(grads, [1.0, 4.0]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `op` has no meaning for the type; and [those of any call](Self#errors).
+    pub fn all_reduce<B>(&self, buffer: &mut B, op: ReduceOp) -> Result<()>
+    where
+        B: BufferMut<Element: Reducible> + ?Sized,
+    {
+        let reducer = self.reducer::<B::Element>(Op::AllReduce, op)?;
+        self.run(Op::AllReduce, Collective::AllReduce { reducer }, None, Target::of(buffer))
+    }
+
+    /// [`all_reduce`](Self::all_reduce) that leaves `input` as it is. The buffers are equally long.
+    ///
+    /// ```
+    /// # use c10d::ReduceOp;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut most = [0];
+    /// pg.all_reduce_into(&[pg.rank() as u32], &mut most, ReduceOp::Max)?;
+    /// assert_eq!(most, [2]);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the lengths differ, or `op` has no meaning for the type; and [those of
+    /// any call](Self#errors).
+    pub fn all_reduce_into<I, O>(&self, input: &I, output: &mut O, op: ReduceOp) -> Result<()>
+    where
+        I: Buffer<Element: Reducible> + ?Sized,
+        O: BufferMut<Element = I::Element> + ?Sized,
+    {
+        let reducer = self.reducer::<I::Element>(Op::AllReduce, op)?;
+        self.run(
+            Op::AllReduce,
+            Collective::AllReduce { reducer },
+            Some(View::of(input)),
+            Target::of(output),
+        )
+    }
+
+    /// Replaces `root`'s buffer by the reduction of all ranks' buffers, and leaves the others alone.
+    ///
+    /// ```
+    /// # use c10d::ReduceOp;
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let mut count = [5u64];
+    /// pg.reduce(&mut count, ReduceOp::Sum, 0)?;
+    /// assert_eq!(count, if pg.rank() == 0 { [15] } else { [5] });
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if `root` is not a rank, or `op` has no meaning for the type; and [those
+    /// of any call](Self#errors).
+    pub fn reduce<B>(&self, buffer: &mut B, op: ReduceOp, root: usize) -> Result<()>
+    where
+        B: BufferMut<Element: Reducible> + ?Sized,
+    {
+        let reducer = self.reducer::<B::Element>(Op::Reduce, op)?;
+        self.run(Op::Reduce, Collective::Reduce { reducer, root }, None, Target::of(buffer))
+    }
+
+    #[inline(always)]
+    fn reducer<T: Reducible>(&self, call: Op, op: ReduceOp) -> Result<Reducer> {
+        let dtype = DType::of::<T>();
+        Reducer::new(dtype, op, self.world_size()).ok_or_else(|| {
+            self.group().invalid(call, format_args!("{op} has no meaning for {dtype}"))
+        })
+    }
+
+    /// Validates, numbers, records and executes a collective. With no `input` it is in place.
+    pub(super) fn run(
+        &self,
+        op: Op,
+        collective: Collective<'_>,
+        input: Option<View<'_>>,
+        mut output: Target<'_>,
+    ) -> Result<()> {
+        let group = self.group();
+        group.check_usable(op)?;
+        let (signature, counts) = group.validate(op, collective, input, output.view())?;
+        group.vet(op, Request::Collective { collective, input, output: output.view() })?;
+
+        let _turn = group.turn(op)?;
+        let (seq, stamp) = group.state.enter(signature, counts);
+        let subject = Subject { op, seq: Some(seq) };
+        let mut watch = Watch::new(subject, self.timeout);
+        let entry =
+            group.recorder.begin(&group.state.identity, Address::Collective { seq }, signature);
+        let buffers = match input {
+            Some(input) => Buffers::Apart(input, output.lend()),
+            None => Buffers::InPlace(output.lend()),
+        };
+        let outcome = group.backend.execute(Call { collective, buffers, stamp }, &mut watch);
+        group.recorder.end(entry, outcome.is_ok());
+        outcome.map_err(|fault| group.fail(subject, fault))?;
+        watch.end(&group.state);
+        group.state.complete(seq);
+        if output.settle() { Ok(()) } else { Err(Group::invalid_data(&group.site(subject))) }
+    }
+}

@@ -1,0 +1,159 @@
+//! Sends and receives that own their buffers and progress by themselves.
+
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Group, ProcessGroup};
+use crate::backend::{Fault, Request};
+use crate::call::{Message, Payload};
+use crate::context::Labels;
+use crate::signature::Op;
+use crate::view::Held;
+use crate::watch::{Start, Watch};
+use crate::work::{Slot, Source};
+use crate::{Buffer, BufferMut, Error, Result, Status, TransferError, Work};
+
+impl ProcessGroup {
+    /// Starts a [`send`](Self::send) that progresses by itself. The work gives the buffer back,
+    /// after a failure too.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let sending = pg.isend(vec![7u8; 1024], (pg.rank() + 1) % 3, 0);
+    /// pg.recv(&mut [0u8; 1024], (pg.rank() + 2) % 3, 0)?;
+    /// assert_eq!(sending.wait()?.len(), 1024);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work fails as [`send`](Self::send) does.
+    pub fn isend<B: Buffer + Send + 'static>(
+        &self,
+        buffer: B,
+        dst: usize,
+        tag: u32,
+    ) -> Work<B, TransferError<B>> {
+        // SAFETY: `post` releases the buffer only when the backend is done with the message.
+        let (held, view) = unsafe { Held::for_reading(buffer) };
+        self.post(
+            Op::Isend,
+            None,
+            held,
+            Message::new(Some(dst), tag, Payload::Send(view)),
+            |buffer, _| buffer,
+        )
+    }
+
+    /// Starts a [`recv`](Self::recv) that progresses by itself. The work gives the buffer back,
+    /// after a failure too, and can be [cancelled](Work::cancel) until a message matches it.
+    ///
+    /// The deadline counts from now, so post a standing receive on a handle that has
+    /// [none](Self::with_timeout).
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let receiving = pg.irecv(vec![0u8; 2], (pg.rank() + 2) % 3, 0);
+    /// pg.send(b"hi", (pg.rank() + 1) % 3, 0)?;
+    /// let (greeting, _status) = receiving.wait()?;
+    /// assert_eq!(greeting, b"hi");
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work fails as [`recv`](Self::recv) does, or with `Cancelled`.
+    pub fn irecv<B: BufferMut + Send + 'static>(
+        &self,
+        buffer: B,
+        src: usize,
+        tag: u32,
+    ) -> Work<(B, Status), TransferError<B>> {
+        self.post_receive(buffer, Some(src), tag, None)
+    }
+
+    /// [`irecv`](Self::irecv) from whichever rank sends first.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let receiving = pg.irecv_any([0u8; 2], 0);
+    /// pg.send(b"hi", (pg.rank() + 1) % 3, 0)?;
+    /// assert_eq!(receiving.wait()?.1.source, (pg.rank() + 2) % 3);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work fails as [`recv_any`](Self::recv_any) does, or with `Cancelled`.
+    pub fn irecv_any<B: BufferMut + Send + 'static>(
+        &self,
+        buffer: B,
+        tag: u32,
+    ) -> Work<(B, Status), TransferError<B>> {
+        self.post_receive(buffer, None, tag, None)
+    }
+
+    /// With a `start`, the deadline counts from that, as PyTorch's does from the wait.
+    #[doc(hidden)]
+    pub fn post_receive<B: BufferMut + Send + 'static>(
+        &self,
+        buffer: B,
+        src: Option<usize>,
+        tag: u32,
+        start: Option<Start>,
+    ) -> Work<(B, Status), TransferError<B>> {
+        // SAFETY: as in `isend`.
+        let (held, view) = unsafe { Held::for_writing(buffer) };
+        let message = Message::new(src, tag, Payload::Recv(view));
+        self.post(Op::Irecv, start, held, message, |buffer, status| (buffer, status))
+    }
+
+    fn post<B, T>(
+        &self,
+        op: Op,
+        start: Option<Start>,
+        held: Held<B>,
+        message: Message<'static>,
+        output: fn(B, Status) -> T,
+    ) -> Work<T, TransferError<B>>
+    where
+        B: Send + 'static,
+        T: Send + 'static,
+    {
+        let (group, slot) = (Arc::clone(&self.handle.0), Slot::new());
+        if let Err(error) = group
+            .check_usable_later(op)
+            .and_then(|()| group.check_message(op, &message))
+            .and_then(|()| group.vet(op, Request::Post(&message)))
+        {
+            slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
+            return Work::new(slot, self.clone(), Source::Refused);
+        }
+        let watch = Watch::new(op.into(), self.timeout).posted().counted_from(start);
+        let (entry, labels, result) = (group.record(op, &message), Labels::current(), slot.clone());
+        let held = Arc::new(Mutex::new(Some(held)));
+        let copy = held.clone();
+        let reclaim = move |error| {
+            Some(TransferError { error, buffer: copy.try_lock()?.take()?.release().0 })
+        };
+        let done = move |outcome: Result<Status, Fault>| {
+            group.recorder.end(entry, outcome.is_ok());
+            let Some((buffer, valid)) = held.lock().take().map(Held::release) else { return };
+            let site = || group.site_with(op.into(), &labels);
+            let error = match outcome {
+                Ok(status) if valid => return result.fill(Ok(Ok(output(buffer, status)))),
+                Ok(_) => Group::invalid_data(&site()),
+                Err(Fault::Cancelled) => {
+                    Error::Cancelled { message: format!("{}: the receive was cancelled", site()) }
+                }
+                Err(_) => group.failure(&site()),
+            };
+            result.fill(Ok(Err(TransferError { error, buffer })));
+        };
+        let ticket = self.group().backend.post(message, watch, Box::new(done));
+        Work::new(slot, self.clone(), Source::Posted(ticket, Box::new(reclaim)))
+    }
+}
