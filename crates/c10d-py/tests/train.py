@@ -1,6 +1,7 @@
 """Trains a small model in each way on the backend that is named, and prints rank 0's losses."""
 
 import json
+import os
 import sys
 
 import torch
@@ -55,3 +56,7 @@ if dist.get_rank() == 0:
     print(json.dumps(losses))
 dist.barrier()
 dist.destroy_process_group()
+if backend == "gloo":
+    # Its threads now and then abort the process as the interpreter ends.
+    sys.stdout.flush()
+    os._exit(0)

@@ -210,11 +210,10 @@ impl ProcessGroup {
         let (group, op) = (self.group(), Op::Synchronize);
         group.check_process(op)?;
         let _turn = group.order.turn();
-        group.check_usable(op)?;
-        group
-            .backend
-            .synchronize(&mut Watch::new(op.into(), self.timeout))
-            .map_err(|fault| group.fail(op.into(), fault))
+        // Also on a failed group, so that a device has let go of all buffers when this returns.
+        let waited = group.backend.synchronize(&mut Watch::new(op.into(), self.timeout));
+        waited.map_err(|fault| group.fail(op.into(), fault))?;
+        group.check_usable(op)
     }
 
     /// Waits for queued work and posted sends, then frees the group, for all its handles.

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ._native import _Call
 
 NAME = "c10d_rs"
-_OPS: dict[object, str] = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_OPS: dict[int, str] = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _UNSET = timedelta(milliseconds=-1)
 # One of PyTorch's classes such as `AllreduceOptions`, which have no common base.
 Options = Any
@@ -49,7 +49,7 @@ def _op(opts: Options) -> str:
         return "SUM"
     # PyTorch's methods also take a bare operator for the options.
     op = getattr(opts, "reduceOp", opts)
-    return _OPS[getattr(op, "op", op)]
+    return _OPS[int(getattr(op, "op", op))]
 
 
 def _root(opts: Options) -> int:

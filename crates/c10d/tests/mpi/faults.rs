@@ -29,8 +29,10 @@ unsafe extern "C" fn MPI_Bcast(
     root: c_int,
     comm: ffi::MPI_Comm,
 ) -> c_int {
+    // The lock must be free during the call, or two threads' broadcasts could deadlock.
+    let before = *BEFORE_BROADCAST.lock().unwrap();
     // SAFETY: the arguments are the caller's, and MPI checks the root.
-    unsafe { ffi::PMPI_Bcast(buffer, count, dtype, BEFORE_BROADCAST.lock().unwrap()(root), comm) }
+    unsafe { ffi::PMPI_Bcast(buffer, count, dtype, before(root), comm) }
 }
 
 fn fresh(pg: &ProcessGroup) -> ProcessGroup {
