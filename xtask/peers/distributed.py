@@ -5,6 +5,7 @@ training step. Prints microseconds per call, a line for each.
 """
 
 import importlib
+import os
 import statistics
 import sys
 import time
@@ -71,6 +72,10 @@ def main() -> None:
         if dist.get_rank() == 0:
             print(seconds * 1e6)
     dist.destroy_process_group()
+    if backend == "gloo":
+        # Its threads now and then abort the process as the interpreter ends.
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::shell::{cargo, metadata, output, run};
 use crate::software::{self, Need};
-use crate::{examples, python, wheel};
+use crate::{examples, layout, manual, python, wheel};
 
 const MATRIX: &str = "ci/matrix.txt";
 const FUZZ: &str = "--manifest-path ci/fuzz/Cargo.toml";
@@ -24,6 +24,7 @@ const NEEDS: &[Need] = &[
     Need("mpicc.openmpi", "libopenmpi-dev", "the MPI backend"),
     Need("libclang", "libclang-dev", "the MPI backend"),
     Need("mpirun.mpich", "mpich libmpich-dev", "the tests under MPICH"),
+    Need("git", "git", "the downstream check"),
     Need("strace", "strace", "the test of system calls"),
 ];
 
@@ -63,6 +64,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
     let matrix = fs::read_to_string(MATRIX)?;
     let legs = parse(&matrix)?;
     check_coverage(&legs)?;
+    layout::check()?;
     let all = if has_mpi { "--all-features" } else { "--features c10d-cli/nccl" };
 
     if no_python.is_none() {
@@ -71,7 +73,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
         run(&mut python::tool("mypy", ""))?;
     }
     run(&mut cargo("fmt --all --check"))?;
-    for manifest in [FUZZ, BESIDE_CANDLE] {
+    for manifest in [FUZZ, BESIDE_CANDLE, examples::CANDLE] {
         run(&mut cargo(&format!("fmt {manifest} --check")))?;
     }
     run(&mut cargo(&format!(
@@ -107,9 +109,9 @@ pub(crate) fn main(install: bool) -> Result<()> {
     // A library is not linked, so this needs no CUDA either.
     run(&mut cargo(&format!("clippy {BESIDE_CANDLE} --target-dir target -- --deny warnings")))?;
     examples::check()?;
-    if no_python.is_none() {
-        wheel::test(None, &[])?;
-    }
+    let site = no_python.is_none().then(|| wheel::install("dev")).transpose()?;
+    site.iter().try_for_each(|site| wheel::test(site, None, &[]))?;
+    manual::check(site.as_deref())?;
     println!("all checks passed in {} s", started.elapsed().as_secs());
     Ok(())
 }

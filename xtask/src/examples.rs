@@ -7,12 +7,49 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{cargo, command, output, run, target_directory};
 
+pub(crate) const CANDLE: &str = "--manifest-path crates/c10d/examples/candle/Cargo.toml";
+
 pub(crate) fn check() -> Result<()> {
     let debug = format!("{}/debug", target_directory()?);
     run(&mut cargo("build --locked --workspace --bins --examples"))?;
     survive(&debug)?;
+    for name in ["tensor_parallel", "halo", "sample_sort"] {
+        let [alone, three, four] = on_ranks(&debug, &format!("{debug}/examples/{name}"))?;
+        ensure!(
+            !alone.is_empty() && alone == three && alone == four,
+            "{name} depends on the ranks"
+        );
+    }
+    candle(&debug)?;
     run(&mut cargo("build --locked --package shm-transport --features tokio --example rpc"))?;
     rpc(&format!("{debug}/examples/rpc"))
+}
+
+/// What a program prints on one rank, on three and on four.
+fn on_ranks(debug: &str, program: &str) -> Result<[String; 3]> {
+    let launch = |ranks: usize| {
+        output(command(&format!("{debug}/c10d"), &format!("run -n {ranks}")).arg(program))
+            .inspect(|printed| print!("{printed}"))
+    };
+    Ok([launch(1)?, launch(3)?, launch(4)?])
+}
+
+/// Several ranks must reach the losses of one process, but for the order of their sums.
+fn candle(debug: &str) -> Result<()> {
+    let target = format!("{}/candle", target_directory()?);
+    run(cargo(&format!("build {CANDLE}")).env("CARGO_TARGET_DIR", &target))?;
+    run(cargo(&format!("clippy {CANDLE} -- --deny warnings")).env("CARGO_TARGET_DIR", &target))?;
+    let [alone, together @ ..] =
+        on_ranks(debug, &format!("{target}/debug/c10d-candle"))?.map(|it| {
+            it.lines()
+                .filter_map(|line| line.rsplit(' ').next()?.parse().ok())
+                .collect::<Vec<f64>>()
+        });
+    ensure!(matches!(alone[..], [first, .., last] if last < first / 5.0), "it learns nothing");
+    let is_close = |(loss, expected): (&f64, &f64)| (loss / expected - 1.0).abs() < 1e-4;
+    let agrees = |run: &Vec<f64>| run.len() == alone.len() && run.iter().zip(&alone).all(is_close);
+    ensure!(together.iter().all(agrees), "the losses depend on the ranks");
+    Ok(())
 }
 
 /// Training must reach the same weights whether or not a rank is killed on the way.

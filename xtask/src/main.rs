@@ -1,9 +1,13 @@
 //! The project's own commands, run as `cargo xtask <command>`.
 
+mod aarch64;
 mod bench;
 mod ci;
+mod downstream;
 mod examples;
 mod gpu_bundle;
+mod layout;
+mod manual;
 mod python;
 mod shell;
 mod software;
@@ -18,12 +22,16 @@ use crate::shell::{cargo, run};
 
 #[derive(Parser)]
 enum Task {
-    /// Formatting, lints, docs, the feature matrix and all tests
+    /// Formatting, lints, docs, the feature matrix, all tests, the examples and the manual
     Ci {
         /// First install the system packages and the Python environment that some tests need
         #[arg(long)]
         install: bool,
     },
+    /// Run the examples, and check their results
+    Examples,
+    /// Run the manual's snippets, from a project outside the workspace
+    Manual,
     /// Build the wheel of the PyTorch backend, and test it
     Python(wheel::Args),
     /// The slow tests, then faults at random moments, with a report of how they were detected
@@ -39,6 +47,12 @@ enum Task {
     Bench(bench::Args),
     /// Pack the GPU tests and the benchmark for a machine that has a GPU and no Rust
     GpuBundle,
+    /// Build for aarch64, and run the tests of the kernels and rings under an emulator
+    Aarch64 {
+        /// First install the compiler, the linker and the emulator
+        #[arg(long)]
+        install: bool,
+    },
 }
 
 fn main() -> ExitCode {
@@ -57,6 +71,12 @@ fn perform() -> anyhow::Result<()> {
         Task::Ci { install } => ci::main(install),
         Task::Bench(args) => bench::main(&args),
         Task::Python(args) => wheel::main(&args),
+        Task::Examples => examples::check(),
+        Task::Manual => {
+            let site = python::provide(false)?.is_none().then(|| wheel::install("dev"));
+            manual::check(site.transpose()?.as_deref())
+        }
+        Task::Aarch64 { install } => aarch64::main(install),
         Task::GpuBundle => gpu_bundle::main(),
         Task::Soak { faults, seed } => {
             let seed = seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs());

@@ -38,8 +38,7 @@ pub(crate) fn install(profile: &str) -> Result<PathBuf> {
     Ok(site)
 }
 
-pub(crate) fn test(python: Option<&Path>, rest: &[String]) -> Result<()> {
-    let site = install("dev")?;
+pub(crate) fn test(site: &Path, python: Option<&Path>, rest: &[String]) -> Result<()> {
     run(&mut cargo("build --locked --workspace --bins"))?;
     let usual = Path::new(python::HOME).join("bin/python");
     let python = absolute(python.unwrap_or(&usual))?.display().to_string();
@@ -53,5 +52,5 @@ pub(crate) fn test(python: Option<&Path>, rest: &[String]) -> Result<()> {
 pub(crate) fn main(args: &Args) -> Result<()> {
     let unmet = python::provide(args.install)?;
     ensure!(unmet.is_none(), "cannot run {}", unmet.unwrap_or_default());
-    test(args.with.as_deref(), &args.rest)
+    test(&install("dev")?, args.with.as_deref(), &args.rest)
 }
