@@ -48,7 +48,7 @@ def _op(opts: Options) -> str:
     if opts is None:
         return "SUM"
     # PyTorch's methods also take a bare operator for the options.
-    op = getattr(opts, "reduceOp", opts)
+    op: Options = getattr(opts, "reduceOp", opts)
     return _OPS[int(getattr(op, "op", op))]
 
 
