@@ -14,7 +14,10 @@ const HOME: &str = "target/rust-aarch64";
 /// Lets Rust 1.94 use what 1.95 made stable and our dependencies need.
 const AS_OF_NEXT_VERSION: [(&str, &str); 2] = [
     ("RUSTC_BOOTSTRAP", "1"),
-    ("RUSTFLAGS", "-Zcrate-attr=feature(cfg_select,ptr_as_ref_unchecked) -Astable-features"),
+    (
+        "RUSTFLAGS",
+        "-Zcrate-attr=feature(atomic_try_update,cfg_select,cold_path,ptr_as_ref_unchecked) -Awarnings",
+    ),
 ];
 const NEEDS: &[Need] = &[
     Need("qemu-aarch64", "qemu-user", "the tests"),

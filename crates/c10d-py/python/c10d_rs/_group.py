@@ -49,7 +49,8 @@ def _op(opts: Options) -> str:
         return "SUM"
     # PyTorch's methods also take a bare operator for the options.
     op: Options = getattr(opts, "reduceOp", opts)
-    return _OPS[int(getattr(op, "op", op))]
+    kind: Options = getattr(op, "op", op)
+    return _OPS[int(kind)]
 
 
 def _root(opts: Options) -> int:
