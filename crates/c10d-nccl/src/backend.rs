@@ -66,7 +66,9 @@ impl<'a> Placement<'a> {
             (None, bytes) => {
                 let staged = Staged::new(stream, view.size())?;
                 bytes.filter(|_| reads).map_or(Ok(()), |bytes| staged.upload(bytes))?;
-                Ok(self.staged.push_mut(staged).region)
+                let region = staged.region;
+                self.staged.push(staged);
+                Ok(region)
             }
         }
     }

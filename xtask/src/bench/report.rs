@@ -125,12 +125,13 @@ pub(super) fn plot<'a>(title: &str, series: impl Iterator<Item = &'a Series>) ->
     ];
     let mut svg = String::new();
     {
-        let area = SVGBackend::with_string(&mut svg, (720, 440)).into_drawing_area();
+        let area = SVGBackend::with_string(&mut svg, (740, 440)).into_drawing_area();
         area.fill(&WHITE)?;
         let bits = SIZES.map(|(_, size)| size.ilog2());
         let mut chart = ChartBuilder::on(&area)
             .caption(title, ("sans-serif", 22))
             .margin(20)
+            .margin_right(40)
             .x_label_area_size(30)
             .y_label_area_size(70)
             .build_cartesian_2d(

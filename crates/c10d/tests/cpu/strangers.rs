@@ -116,10 +116,16 @@ fn the_secret_guards_the_store_and_the_links() {
     });
     // This store asks for no secret, as PyTorch's does not.
     for &layout in LAYOUTS {
-        job(2, layout).rank_env(0, "C10D_SECRET", "open sesame").env("C10D_TIMEOUT", "3").run(
-            |rank| {
-                let error = failure(c10d::init);
-                (rank.rank == 0).then(|| assert_says(&error, "C10D_SECRET"));
+        let job = job(2, layout).rank_env(0, "C10D_SECRET", "open sesame").env("C10D_TIMEOUT", "3");
+        // Only a caller finds out, and it may be gone before the other rank has called too.
+        job.run_and_check(
+            |_| println!("{}", failure(c10d::init)),
+            |outcome| {
+                assert!((0..2).all(|rank| outcome.code(rank) == Some(0)), "{outcome}");
+                assert!(
+                    (0..2).any(|rank| outcome.output(rank).contains("C10D_SECRET")),
+                    "{outcome}"
+                );
             },
         );
     }
