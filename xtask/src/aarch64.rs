@@ -16,7 +16,7 @@ const AS_OF_NEXT_VERSION: [(&str, &str); 2] = [
     ("RUSTC_BOOTSTRAP", "1"),
     (
         "RUSTFLAGS",
-        "-Zcrate-attr=feature(atomic_try_update,cfg_select,ptr_as_ref_unchecked) -Awarnings",
+        "-Zcrate-attr=feature(atomic_try_update,cfg_select,cold_path,ptr_as_ref_unchecked) -Awarnings",
     ),
 ];
 const NEEDS: &[Need] = &[

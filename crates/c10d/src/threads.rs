@@ -1,6 +1,6 @@
 //! A job whose ranks are threads.
 
-use std::sync::{OnceLock, mpsc};
+use std::sync::{Barrier, OnceLock, mpsc};
 use std::{panic, thread};
 
 use c10d_core::{Error, MAX_WORLD_SIZE, ProcessGroup, Result};
@@ -40,10 +40,13 @@ pub fn run_on_threads<T: Send>(
         return Err(Error::config(problem));
     }
     let builder = crate::builder().backend("gloo").store(MemoryStore::new()).world_size(world_size);
-    let first = OnceLock::new();
+    let (first, met) = (OnceLock::new(), Barrier::new(world_size));
     let note = |error: &Error| drop(first.set(error.clone()));
     let run = |rank| {
-        let pg = builder.clone().rank(rank).init().inspect_err(note).ok()?;
+        let pg = builder.clone().rank(rank).init().inspect_err(note);
+        // Otherwise a fast rank that fails the group could fail a slow one's `init`.
+        met.wait();
+        let pg = pg.ok()?;
         let value = body(&pg).inspect_err(note).inspect_err(|error| pg.abort(error)).ok()?;
         pg.close().inspect_err(note).ok().map(|()| value)
     };
