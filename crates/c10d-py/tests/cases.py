@@ -253,7 +253,10 @@ def methods_of_the_group(rank, size):
     group.reduce(third := data(rank, 6), 1, ReduceOp.MIN).wait()
     group.broadcast(third, 1).wait()
     group.barrier(timeout=dist.default_pg_timeout).wait()
-    first = torch.cat([first, third])
+    group.allreduce(first, ReduceOp(ReduceOp.MIN), dist.default_pg_timeout).wait()
+    group.gather(gathered if rank == 1 else [], first + rank, root=1).wait()
+    group.scatter(fourth := data(rank, 4), gathered if rank == 1 else [], 1).wait()
+    first = torch.cat([first, third, fourth])
     return first, second, gathered, group.rank(), group.size(), group.group_name, group.group_desc
 
 

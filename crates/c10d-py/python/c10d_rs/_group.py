@@ -15,6 +15,7 @@ from torch import Tensor
 
 from . import _native
 from ._futures import Courier
+from ._options import Options, op_name, options
 from ._tensors import Operands
 from ._work import Work
 
@@ -22,10 +23,7 @@ if TYPE_CHECKING:
     from ._native import _Call
 
 NAME = "c10d_rs"
-_OPS: dict[int, str] = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _UNSET = timedelta(milliseconds=-1)
-# One of PyTorch's classes such as `AllreduceOptions`, which have no common base.
-Options = Any
 
 
 def create(settings: Options, _: object) -> ProcessGroup:
@@ -37,24 +35,6 @@ def create(settings: Options, _: object) -> ProcessGroup:
     base = store._underlying_non_prefix_store
     server = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
     return ProcessGroup(_native.Group(store, server, rank, size, timeout), store, rank, size)
-
-
-def _options(root: int = 0, op: Options = dist.ReduceOp.SUM, timeout: Options = None) -> Options:
-    """Some of PyTorch's methods take these in place of their options."""
-    return SimpleNamespace(rootRank=root, reduceOp=op, timeout=timeout)
-
-
-def _op(opts: Options) -> str:
-    if opts is None:
-        return "SUM"
-    # PyTorch's methods also take a bare operator for the options.
-    op: Options = getattr(opts, "reduceOp", opts)
-    kind: Options = getattr(op, "op", op)
-    return _OPS[int(kind)]
-
-
-def _root(opts: Options) -> int:
-    return int(getattr(opts, "rootRank", opts or 0))
 
 
 def _list(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
@@ -98,9 +78,9 @@ class ProcessGroup(dist.ProcessGroup):
         return Operands(self._last)
 
     def _submit(self, calls: list[_Call], operands: Operands, opts: Options) -> Work:
-        timeout = getattr(opts, "timeout", _UNSET)
+        timeout = opts.timeout
         timeout = None if timeout == _UNSET else timeout
-        if not getattr(opts, "asyncOp", True):
+        if not opts.asyncOp:
             self._native.run(calls, timeout)
             operands.deliver()
             return Work(None, operands, self._courier)
@@ -131,8 +111,9 @@ class ProcessGroup(dist.ProcessGroup):
         ]
         return self._submit(calls, operands, opts)
 
-    def barrier(self, opts: Options = None, **named: Any) -> Work:
-        return self._submit([("barrier", (), ())], self._begin(), opts or _options(**named))
+    def barrier(self, *given: Any, **named: Any) -> Work:
+        opts = options(given, named)
+        return self._submit([("barrier", (), ())], self._begin(), opts)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
@@ -140,62 +121,81 @@ class ProcessGroup(dist.ProcessGroup):
         """Any barrier names all the ranks that are missing."""
         self.barrier(SimpleNamespace(timeout=timeout, asyncOp=False))
 
-    def broadcast(self, tensors: Any, opts: Options = None, **named: Any) -> Work:
-        opts = _options(**named) if opts is None else opts
-        return self._in_place("broadcast", [_only(tensors)], opts, _root(opts))
+    def broadcast(self, tensors: Any, *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "root")
+        return self._in_place("broadcast", [_only(tensors)], opts, opts.rootRank)
 
-    def allreduce(self, tensors: Any, opts: Options = None, **named: Any) -> Work:
-        opts = _options(**named) if opts is None else opts
-        return self._in_place("all_reduce", [_only(tensors)], opts, _op(opts))
+    def allreduce(self, tensors: Any, *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "op")
+        return self._in_place("all_reduce", [_only(tensors)], opts, op_name(opts))
 
-    def allreduce_coalesced(self, tensors: Sequence[Tensor], opts: Options = None) -> Work:
-        return self._in_place("all_reduce", tensors, opts, _op(opts))
+    def allreduce_coalesced(self, tensors: Sequence[Tensor], *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "op")
+        return self._in_place("all_reduce", tensors, opts, op_name(opts))
 
-    def reduce(self, tensors: Any, opts: Options = None, *rest: Any, **named: Any) -> Work:
-        if not hasattr(opts, "reduceOp"):
-            opts = _options(**named) if opts is None else _options(opts, *rest, **named)
-        return self._in_place("reduce", [_only(tensors)], opts, _op(opts), _root(opts))
+    def reduce(self, tensors: Any, *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "root", "op")
+        return self._in_place("reduce", [_only(tensors)], opts, op_name(opts), opts.rootRank)
 
-    def allgather(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
+    def allgather(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
+        opts = options(given, named)
         return self._apart("all_gather", [_blocks(outputs)], [_only(tensors)], opts)
 
     def allgather_coalesced(
-        self, outputs: Sequence[Sequence[Tensor]], tensors: Sequence[Tensor], opts: Options = None
+        self,
+        outputs: Sequence[Sequence[Tensor]],
+        tensors: Sequence[Tensor],
+        *given: Any,
+        **named: Any,
     ) -> Work:
+        opts = options(given, named)
         return self._apart("all_gather", list(zip(*outputs, strict=True)), tensors, opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, *given: Any, **named: Any) -> Work:
+        opts = options(given, named)
         return self._apart("all_gather_single", [output], [tensor], opts)
 
     def all_gather_single_coalesced(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Options = None
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
     ) -> Work:
+        opts = options(given, named)
         return self._apart("all_gather_single", outputs, tensors, opts)
 
-    def gather(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
-        return self._apart("gather", [_blocks(outputs)], [_only(tensors)], opts, _root(opts))
+    def gather(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "root")
+        return self._apart("gather", [_blocks(outputs)], [_only(tensors)], opts, opts.rootRank)
 
-    def gather_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
-        outputs = [output] if _root(opts) == self.rank() else []
-        return self._apart("gather_single", [outputs], [tensor], opts, _root(opts))
+    def gather_single(self, output: Tensor, tensor: Tensor, *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "root")
+        outputs = [output] if opts.rootRank == self.rank() else []
+        return self._apart("gather_single", [outputs], [tensor], opts, opts.rootRank)
 
-    def scatter(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
-        return self._apart("scatter", [_only(outputs)], [_blocks(tensors)], opts, _root(opts))
+    def scatter(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "root")
+        return self._apart("scatter", [_only(outputs)], [_blocks(tensors)], opts, opts.rootRank)
 
-    def reduce_scatter(self, outputs: Any, tensors: Any, opts: Options = None) -> Work:
-        return self._apart("reduce_scatter", [_only(outputs)], [_blocks(tensors)], opts, _op(opts))
+    def reduce_scatter(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
+        opts = options(given, named, "op")
+        return self._apart(
+            "reduce_scatter", [_only(outputs)], [_blocks(tensors)], opts, op_name(opts)
+        )
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options = None) -> Work:
-        return self._apart("reduce_scatter_single", [output], [tensor], opts, _op(opts))
+    def reduce_scatter_single(
+        self, output: Tensor, tensor: Tensor, *given: Any, **named: Any
+    ) -> Work:
+        opts = options(given, named, "op")
+        return self._apart("reduce_scatter_single", [output], [tensor], opts, op_name(opts))
 
     def reduce_scatter_single_coalesced(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Options = None
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
     ) -> Work:
-        return self._apart("reduce_scatter_single", outputs, tensors, opts, _op(opts))
+        opts = options(given, named, "op")
+        return self._apart("reduce_scatter_single", outputs, tensors, opts, op_name(opts))
 
     def alltoall(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], opts: Options = None
+        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
     ) -> Work:
+        opts = options(given, named)
         return self._apart("all_to_all", [outputs], [tensors], opts)
 
     def all_to_all_single(
@@ -204,8 +204,10 @@ class ProcessGroup(dist.ProcessGroup):
         tensor: Tensor,
         output_splits: Sequence[int],
         input_splits: Sequence[int],
-        opts: Options = None,
+        *given: Any,
+        **named: Any,
     ) -> Work:
+        opts = options(given, named)
         sent, received = self._split(tensor, input_splits), self._split(output, output_splits)
         return self._apart("all_to_all_single", [output], [tensor], opts, sent, received)
 
