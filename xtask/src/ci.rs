@@ -109,7 +109,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
     // A library is not linked, so this needs no CUDA either.
     run(&mut cargo(&format!("clippy {BESIDE_CANDLE} --target-dir target -- --deny warnings")))?;
     examples::check()?;
-    let site = no_python.is_none().then(|| wheel::install("dev")).transpose()?;
+    let site = wheel::install_if_possible()?;
     site.iter().try_for_each(|site| wheel::test(site, None, &[]))?;
     manual::check(site.as_deref())?;
     println!("all checks passed in {} s", started.elapsed().as_secs());

@@ -25,13 +25,15 @@ pub(crate) fn check() -> Result<()> {
     rpc(&format!("{debug}/examples/rpc"))
 }
 
+fn launch(debug: &str, flags: &str, program: &str, arguments: &[&str]) -> Result<String> {
+    output(command(&format!("{debug}/c10d"), &format!("run {flags}")).arg(program).args(arguments))
+        .inspect(|printed| print!("{printed}"))
+}
+
 /// What a program prints on one rank, on three and on four.
 fn on_ranks(debug: &str, program: &str) -> Result<[String; 3]> {
-    let launch = |ranks: usize| {
-        output(command(&format!("{debug}/c10d"), &format!("run -n {ranks}")).arg(program))
-            .inspect(|printed| print!("{printed}"))
-    };
-    Ok([launch(1)?, launch(3)?, launch(4)?])
+    let on = |ranks: usize| launch(debug, &format!("-n {ranks}"), program, &[]);
+    Ok([on(1)?, on(3)?, on(4)?])
 }
 
 /// Several ranks must reach the losses of one process, but for the order of their sums.
@@ -54,16 +56,9 @@ fn candle(debug: &str) -> Result<()> {
 
 /// Training must reach the same weights whether or not a rank is killed on the way.
 fn survive(debug: &str) -> Result<()> {
-    let train = |launch: &str, victim: &[&str]| {
-        output(
-            command(&format!("{debug}/c10d"), launch)
-                .arg(format!("{debug}/examples/survive"))
-                .args(victim),
-        )
-    };
-    let (alone, survivors) =
-        (train("run -n 1", &[])?, train("run -n 4 --on-failure continue", &["2"])?);
-    print!("{survivors}");
+    let program = format!("{debug}/examples/survive");
+    let alone = launch(debug, "-n 1", &program, &[])?;
+    let survivors = launch(debug, "-n 4 --on-failure continue", &program, &["2"])?;
     ensure!(
         alone.starts_with("after")
             && survivors.contains("on 3 ranks")

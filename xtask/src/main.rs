@@ -72,10 +72,7 @@ fn perform() -> anyhow::Result<()> {
         Task::Bench(args) => bench::main(&args),
         Task::Python(args) => wheel::main(&args),
         Task::Examples => examples::check(),
-        Task::Manual => {
-            let site = python::provide(false)?.is_none().then(|| wheel::install("dev"));
-            manual::check(site.transpose()?.as_deref())
-        }
+        Task::Manual => manual::check(wheel::install_if_possible()?.as_deref()),
         Task::Aarch64 { install } => aarch64::main(install),
         Task::GpuBundle => gpu_bundle::main(),
         Task::Soak { faults, seed } => {

@@ -38,6 +38,11 @@ pub(crate) fn install(profile: &str) -> Result<PathBuf> {
     Ok(site)
 }
 
+/// A debug build for the checks, unless there is no Python to make it with.
+pub(crate) fn install_if_possible() -> Result<Option<PathBuf>> {
+    python::provide(false)?.is_none().then(|| install("dev")).transpose()
+}
+
 pub(crate) fn test(site: &Path, python: Option<&Path>, rest: &[String]) -> Result<()> {
     run(&mut cargo("build --locked --workspace --bins"))?;
     let usual = Path::new(python::HOME).join("bin/python");
