@@ -31,7 +31,10 @@ const NOT_IN_CORE: &[&str] = &["mio", "nix", "rustix", "socket2", "tokio"];
 /// Each crate's modules that may allow `unsafe`.
 const UNSAFE: &[(&str, &str)] = &[
     ("c10d-cli", "run/family run/keeper run/worker"),
-    ("c10d-core", "buffer clock group/posted group/queue process view"),
+    (
+        "c10d-core",
+        "buffer clock group/posted group/queue process/limits process/registry process/threads view",
+    ),
     ("c10d-core", "reduce/arithmetic reduce/kernel reduce/mod"),
     ("c10d-gloo-like", "net/endpoint"),
     ("c10d-mpi", "native/mod stall"),

@@ -150,3 +150,10 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// Frees the resources of a group that is poisoned or marked as closed. Bounded in time.
     fn close(&self);
 }
+
+/// How many bytes of messages that came before their receive a rank holds for one of `ranks` peers.
+pub fn allowance(ranks: usize) -> usize {
+    const EACH: usize = 64 << 20;
+    const ALL: usize = 1 << 30;
+    EACH.min(ALL / ranks)
+}

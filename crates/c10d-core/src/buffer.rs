@@ -9,6 +9,7 @@ use crate::Element;
 /// Where a buffer's elements are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Location {
     /// Ordinary memory of this process.
     Host,

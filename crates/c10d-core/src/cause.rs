@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::signature::{Difference, Op};
-use crate::{Error, Field};
+use crate::signature::{Difference, Op, Stamp};
+use crate::{Error, Field, reminder};
 
 /// A call, as far as another rank can identify it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -87,9 +87,6 @@ pub enum Lateness {
     Stuck,
 }
 
-/// How many late ranks a message lists; the error's field holds them all.
-const LISTED: usize = 16;
-
 impl Cause {
     /// The error for this cause. `site` names the failed call, and `members` maps the group's
     /// ranks to the job's.
@@ -151,17 +148,13 @@ impl Cause {
                         name(rank)
                     ),
                 };
-                let mut list: Vec<String> = late.iter().take(LISTED).map(describe).collect();
-                if late.len() > LISTED {
-                    list.push(format!("and {} more", late.len() - LISTED));
-                }
                 // The call that timed out may be another than the one that reports it.
                 let call = Some(subject.to_string())
                     .filter(|call| subject.seq.is_none() || !site.contains(call));
                 let call = call.as_deref().unwrap_or("it");
                 let message = format!(
                     "{site}: {call} timed out after {timeout:?}: {}; find what holds it up, or raise C10D_TIMEOUT",
-                    list.join(", ")
+                    reminder::list(late.iter().map(describe))
                 );
                 Error::Timeout { ranks: late.iter().map(|&(rank, _)| rank).collect(), message }
             }
@@ -180,6 +173,19 @@ impl Cause {
         (receiver, expected): (usize, usize),
     ) -> Self {
         let difference = (Field::Length, sent.to_string(), expected.to_string());
+        Self::Mismatch { subject, rank: sender, other: receiver, difference }
+    }
+
+    /// The same for a message's element type, which is all that its stamp holds.
+    pub fn dtype(
+        subject: Subject,
+        (sender, sent): (usize, Stamp),
+        (receiver, expected): (usize, Stamp),
+    ) -> Self {
+        let name = |stamp: Stamp| {
+            stamp.signature().map_or("an unknown type".into(), |it| it.dtype.to_string())
+        };
+        let difference = (Field::DType, name(sent), name(expected));
         Self::Mismatch { subject, rank: sender, other: receiver, difference }
     }
 }

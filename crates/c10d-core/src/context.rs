@@ -11,10 +11,12 @@ pub(crate) struct Labels(Option<Arc<Label>>);
 
 #[derive(Debug)]
 struct Label {
-    key: String,
-    value: String,
+    pair: Pair,
     outer: Labels,
 }
+
+/// A key and its value. Its address tells which guard it belongs to.
+type Pair = Arc<(String, String)>;
 
 thread_local! {
     static LABELS: RefCell<Labels> = const { RefCell::new(Labels(None)) };
@@ -36,18 +38,30 @@ impl Labels {
         }
     }
 
-    /// Makes these the thread's labels until the guard drops.
-    fn install(self) -> LabelGuard {
-        let outer = LABELS.try_with(|labels| labels.replace(self)).unwrap_or_default();
-        LabelGuard { outer, not_send: PhantomData }
+    /// Makes these the thread's labels, unless it is exiting, and returns those that it had.
+    fn install(self) -> Self {
+        LABELS.try_with(|labels| labels.replace(self)).unwrap_or_default()
+    }
+
+    fn with(self, pair: Pair) -> Self {
+        Self(Some(Arc::new(Label { pair, outer: self })))
+    }
+
+    fn without(&self, pair: &Pair) -> Self {
+        match self.0.as_deref() {
+            Some(label) if Arc::ptr_eq(&label.pair, pair) => label.outer.clone(),
+            Some(label) => label.outer.without(pair).with(label.pair.clone()),
+            None => Self(None),
+        }
     }
 
     /// The innermost value of each key, outermost key first.
     pub(crate) fn pairs(&self) -> Vec<(&str, &str)> {
         let mut pairs: Vec<(&str, &str)> = Vec::new();
         for label in std::iter::successors(self.0.as_deref(), |label| label.outer.0.as_deref()) {
-            if pairs.iter().all(|(key, _)| *key != label.key) {
-                pairs.push((&label.key, &label.value));
+            let (key, value) = &*label.pair;
+            if pairs.iter().all(|(inner, _)| inner != key) {
+                pairs.push((key, value));
             }
         }
         pairs.reverse();
@@ -77,22 +91,31 @@ impl fmt::Display for Labels {
 /// # Ok(()) }).unwrap();
 /// ```
 pub fn label(key: impl Into<String>, value: impl fmt::Display) -> LabelGuard {
-    let label = Label { key: key.into(), value: value.to_string(), outer: Labels::current() };
-    Labels(Some(Arc::new(label))).install()
+    let pair = Arc::new((key.into(), value.to_string()));
+    Labels::current().with(pair.clone()).install();
+    LabelGuard { pair, not_send: PhantomData }
 }
 
-/// Restores the labels that the thread had before [`label`] was called.
+/// Ends one [`label`] when it is dropped. Guards may be dropped in any order.
 #[derive(Debug)]
 #[must_use = "the label ends when the guard is dropped"]
 pub struct LabelGuard {
-    outer: Labels,
+    pair: Pair,
     not_send: PhantomData<*const ()>,
 }
 
 impl Drop for LabelGuard {
     fn drop(&mut self) {
-        // The thread's labels are gone if it is exiting, and then there is nothing to restore.
-        let _ = LABELS.try_with(|labels| labels.replace(std::mem::take(&mut self.outer)));
+        Labels::current().without(&self.pair).install();
+    }
+}
+
+/// Gives a thread its own labels back.
+struct Restore(Labels);
+
+impl Drop for Restore {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.0).install();
     }
 }
 
@@ -111,7 +134,24 @@ impl Context {
 
     /// Runs `work` in this context, and restores the thread's own even if it panics.
     pub(crate) fn run<T>(self, work: impl FnOnce() -> T) -> T {
-        let _labels = self.labels.install();
+        let _own = Restore(self.labels.install());
         tracing::dispatcher::with_default(&self.dispatch, || self.span.in_scope(work))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guards_may_be_dropped_in_any_order() {
+        let shown = || Labels::current().to_string();
+        let (epoch, mut step) = (label("epoch", 7), label("step", 0));
+        drop(std::mem::replace(&mut step, label("step", 1)));
+        assert_eq!(shown(), " [epoch=7 step=1]");
+        drop(epoch);
+        assert_eq!(shown(), " [step=1]");
+        drop(step);
+        assert_eq!(shown(), "");
     }
 }

@@ -61,6 +61,7 @@ macro_rules! dtypes {
                 $(if TypeId::of::<T>() == TypeId::of::<$type>() {
                     return DType::$variant;
                 })*
+                const { assert!(size_of::<T>() > 0, "an element has at least one byte") };
                 const { assert!(size_of::<T>() <= u32::MAX as usize, "an element is at most 4 GiB") };
                 DType::Opaque(size_of::<T>() as u32)
             }

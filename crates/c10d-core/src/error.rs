@@ -95,10 +95,10 @@ pub enum Error {
     #[non_exhaustive]
     InvalidData { message: String },
 
-    /// The operating system refused something; `source` is its reason.
+    /// The operating system refused something. The message ends with what `cause` says.
     #[error("{message}")]
     #[non_exhaustive]
-    Io { message: String, source: Arc<io::Error> },
+    Io { message: String, cause: Arc<io::Error> },
 }
 
 impl Error {
@@ -123,10 +123,10 @@ impl Error {
     /// let read = |path| std::fs::read(path).map_err(|it| c10d::Error::io("cannot read the data", it));
     /// assert!(read("").unwrap_err().to_string().starts_with("cannot read the data: "));
     /// ```
-    pub fn io(context: impl fmt::Display, source: io::Error) -> Self {
+    pub fn io(context: impl fmt::Display, cause: io::Error) -> Self {
         Self::Io {
-            message: format!("{context}: {}", crate::process::explain(&source)),
-            source: Arc::new(source),
+            message: format!("{context}: {}", crate::process::explain(&cause)),
+            cause: Arc::new(cause),
         }
     }
 

@@ -70,3 +70,12 @@ pub use work::Work;
 /// The largest number of ranks in a job.
 #[doc(hidden)]
 pub const MAX_WORLD_SIZE: usize = 65_536;
+
+/// Refuses a world size past the limits. `name` is what the user knows it as.
+#[doc(hidden)]
+pub fn check_world_size(name: &str, size: usize) -> Result<()> {
+    if (1..=MAX_WORLD_SIZE).contains(&size) {
+        return Ok(());
+    }
+    Err(Error::config(format!("{name} is {size}, but must be from 1 to {MAX_WORLD_SIZE}")))
+}

@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "c10d-flight-record";
 pub const VERSION: u32 = 1;
+/// How many calls a record holds. Older ones are dropped.
+pub const CAPACITY: usize = 2000;
 
 /// One rank's latest calls. Times are nanoseconds since the Unix epoch, by that rank's clock.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,11 +13,9 @@ use parking_lot::Mutex;
 use crate::cause::Cause;
 use crate::clock::Stopwatch;
 use crate::context::Labels;
-use crate::record::{self, CallRecord, CallState, GroupRecord, Record};
+use crate::record::{self, CAPACITY, CallRecord, CallState, GroupRecord, Record};
 use crate::signature::Signature;
 use crate::state::{GroupState, Identity};
-
-const CAPACITY: usize = 2000;
 
 /// What tells a call from the others of its group.
 #[derive(Clone, Copy, Debug)]

@@ -40,8 +40,10 @@ pub fn say(waited: Duration, whom: &str) {
 
 /// As in "rank 1, rank 4, 30 more".
 pub fn names(noun: &str, ranks: &[usize]) -> String {
-    let mut names: Vec<_> =
-        ranks.iter().take(LISTED).map(|rank| format!("{noun} {rank}")).collect();
-    names.extend((ranks.len() > LISTED).then(|| format!("{} more", ranks.len() - LISTED)));
-    names.join(", ")
+    list(ranks.iter().map(|rank| format!("{noun} {rank}")))
+}
+
+pub(crate) fn list(items: impl ExactSizeIterator<Item = String>) -> String {
+    let rest = (items.len() > LISTED).then(|| format!("{} more", items.len() - LISTED));
+    items.take(LISTED).chain(rest).collect::<Vec<_>>().join(", ")
 }

@@ -39,8 +39,8 @@ use crate::{Error, Result};
 /// # Errors
 ///
 /// Every method fails with [`Error::Unavailable`] or [`Error::Io`] if the store cannot be reached,
-/// and with [`Error::InvalidArgument`] past a limit. Listing and queues are [`Error::Unsupported`]
-/// where a store lacks them.
+/// and with [`Error::InvalidArgument`] past a limit. A server that is full hangs up, which is
+/// `Unavailable` too. Listing and queues are [`Error::Unsupported`] where a store lacks them.
 #[allow(clippy::missing_errors_doc, reason = "they are the same for all methods")]
 pub trait Store: fmt::Debug + Send + Sync {
     /// Stores `value` under `key`.
@@ -117,7 +117,7 @@ pub trait Store: fmt::Debug + Send + Sync {
     }
 
     /// The network route to the store, if it has one. Ranks listen for each other on its local end,
-    /// and without one on loopback.
+    /// and without one on loopback. Across hosts they need this, or `C10D_SOCKET_IFNAME`.
     fn route(&self) -> Option<Route> {
         None
     }

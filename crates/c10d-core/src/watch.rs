@@ -82,6 +82,11 @@ impl Watch {
         Self { roll_call: self.roll_call, ..Self::new(self.subject, self.timeout).posted() }
     }
 
+    /// Counts the deadline from now, for a call that had to let earlier ones end.
+    pub fn restart(&mut self) {
+        self.started = Roughly::now();
+    }
+
     pub fn timeout(&self) -> Duration {
         self.timeout
     }

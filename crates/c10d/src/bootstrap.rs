@@ -97,6 +97,7 @@ pub(crate) fn start(
     let &Settings { launch: Launch { rank, world_size, .. }, stack_size, .. } = settings;
     let Arrival { store, listener, roster: Roster { generation, records } } = arrival;
     check_agreement(&records)?;
+    check_loopback(&records)?;
 
     let store_host = store.route().map_or(Ipv4Addr::LOCALHOST.into(), |route| route.remote);
     let complete = |address: SocketAddr| {
@@ -226,4 +227,18 @@ fn check_agreement(records: &[Record]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A rank on loopback would otherwise look dead to those that have another loopback.
+fn check_loopback(records: &[Record]) -> Result<()> {
+    let is_hidden = |record: &Record| record.address.is_some_and(|at| at.ip().is_loopback());
+    let Some(hidden) = records.iter().position(is_hidden) else { return Ok(()) };
+    let network = |record: &Record| record.place.boot_id.clone().zip(record.place.network);
+    let own = network(&records[hidden]);
+    let is_far = |record| own.is_some() && network(record).is_some_and(|its| Some(its) != own);
+    records.iter().position(is_far).map_or(Ok(()), |far| {
+        Err(Error::config(format!(
+            "init: rank {hidden} listens on loopback, but rank {far} is on another host; set C10D_SOCKET_IFNAME to an interface that joins them"
+        )))
+    })
 }

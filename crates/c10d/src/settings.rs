@@ -4,14 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fmt};
 
-use c10d_core::process::DEFAULT_STACK_SIZE;
+use c10d_core::process::{DEFAULT_STACK_SIZE, check_stack_size};
 use c10d_core::{Error, Result};
 use c10d_store::launch::{self, Launch, Method, flag, text, variable};
 
 use crate::{Builder, Transport};
 
 pub(crate) const NCCL_LIBRARY: &str = "C10D_NCCL_LIBRARY";
-const LEAST_STACK_SIZE: usize = 256 << 10;
 
 /// Bytes that stay out of logs.
 #[derive(Clone, Default)]
@@ -99,11 +98,7 @@ impl Settings {
             (None, url) => Method::resolve(url.as_deref().unwrap_or("env://"), &launch)?,
         };
         let stack_size = builder.stack_size.unwrap_or(DEFAULT_STACK_SIZE);
-        if stack_size < LEAST_STACK_SIZE {
-            return Err(Error::config(format!(
-                "the stack size is {stack_size}, but must be at least {LEAST_STACK_SIZE} bytes"
-            )));
-        }
+        check_stack_size(stack_size)?;
         let timeout =
             or(builder.timeout, || variable("C10D_TIMEOUT", launch::TIMES, launch::parse_time))?;
         let ifname = or(builder.socket_ifname, || text("C10D_SOCKET_IFNAME"))?;

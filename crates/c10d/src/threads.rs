@@ -3,7 +3,7 @@
 use std::sync::{Barrier, OnceLock, mpsc};
 use std::{panic, thread};
 
-use c10d_core::{Error, MAX_WORLD_SIZE, ProcessGroup, Result};
+use c10d_core::{Error, ProcessGroup, Result, check_world_size};
 use c10d_store::MemoryStore;
 
 /// Runs `body` on `world_size` threads that are the ranks of a new group, and returns what each
@@ -35,10 +35,7 @@ pub fn run_on_threads<T: Send>(
     world_size: usize,
     body: impl Fn(&ProcessGroup) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
-    if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
-        let problem = format!("the world size is {world_size}, but must be 1 to {MAX_WORLD_SIZE}");
-        return Err(Error::config(problem));
-    }
+    check_world_size("the world size", world_size)?;
     let builder = crate::builder().backend("gloo").store(MemoryStore::new()).world_size(world_size);
     let (first, met) = (OnceLock::new(), Barrier::new(world_size));
     let note = |error: &Error| drop(first.set(error.clone()));

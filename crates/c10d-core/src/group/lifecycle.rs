@@ -219,8 +219,9 @@ impl ProcessGroup {
     /// Waits for queued work and posted sends, then frees the group, for all its handles.
     ///
     /// It does not wait for the other ranks to close. Receives that are still posted fail with
-    /// [`Error::Closed`]. Dropping the last handle, or exiting, does the same quietly, but gives
-    /// unfinished work only five seconds.
+    /// [`Error::Closed`]. Dropping the last handle, or exiting, does the same quietly. A queued
+    /// closure holds a handle until it has run. Sends and device work then get five seconds, and at
+    /// an exit so do the closures.
     ///
     /// ```
     /// let pg = c10d::init()?;

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 pub use self::lifecycle::Job;
 pub use self::point_to_point::{Status, Transfer};
 pub use self::queue::Scope;
-use self::shrink::Origin;
+use self::subgroups::Origin;
 use crate::backend::{Backend, Capabilities, Fault, Refusal, Request};
 use crate::cause::{Cause, Subject};
 use crate::context::Labels;
@@ -45,7 +45,8 @@ use crate::{Error, Location, Result, Topology};
 /// Any call that communicates may fail with [`Error::Mismatch`], [`Error::PeerLost`],
 /// [`Error::Timeout`] or [`Error::Aborted`]. These poison the group on every rank: later calls
 /// fail at once with the same cause, and what the call's `&mut` buffers hold is unspecified.
-/// [`shrink`](Self::shrink) forms a new group of the survivors.
+/// [`shrink`](Self::shrink) forms a new group of the survivors. A rank to which the operating system
+/// refuses something gets [`Error::Io`], and aborts the group.
 ///
 /// [`Error::InvalidArgument`] and [`Error::Unsupported`], for what the backend lacks, come before
 /// anything is sent, and leave the group usable. It also stays usable after [`Error::InvalidData`],

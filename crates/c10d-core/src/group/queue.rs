@@ -44,6 +44,9 @@ impl ProcessGroup {
     /// is poisoned on every rank, because the others would otherwise wait for calls that never
     /// come. On a poisoned group it does not run.
     ///
+    /// It must make its collective calls on the thread that runs it. Another thread's call takes
+    /// its place behind the closure, so a closure that waits for such a call never ends.
+    ///
     /// ```
     /// # use c10d::ReduceOp;
     /// # c10d::run_on_threads(3, |pg| {
@@ -66,7 +69,7 @@ impl ProcessGroup {
         F: FnOnce(&ProcessGroup) -> Result<T> + Send + 'static,
     {
         let slot = Slot::new();
-        if let Some(task) = self.prepare(work, slot.clone()) {
+        if let Ok(task) = self.prepare(work, slot.clone()) {
             self.group().order.submit(Box::new(move |turn| drop(task(turn))));
         }
         Work::new(slot, self.clone(), Source::Queued(convert::identity))
@@ -135,7 +138,7 @@ impl ProcessGroup {
         &self,
         work: F,
         slot: Arc<Slot<T, Error>>,
-    ) -> Option<impl FnOnce(Turn<'_>) -> Option<Error> + Send + use<T, F>>
+    ) -> Result<impl FnOnce(Turn<'_>) -> Option<Error> + Send + use<T, F>>
     where
         T: Send,
         F: FnOnce(&ProcessGroup) -> Result<T> + Send,
@@ -146,12 +149,9 @@ impl ProcessGroup {
             // The other ranks are about to wait for this closure's calls.
             group.order.start(group.stack_size).inspect_err(|error| group.abort(error))
         });
-        if let Err(error) = ready {
-            slot.fill(Ok(Err(error)));
-            return None;
-        }
+        ready.inspect_err(|error| slot.fill(Ok(Err(error.clone()))))?;
         let (pg, context, handoff) = (self.clone(), Context::capture(), group.backend.hand_off());
-        Some(move |turn: Turn<'_>| {
+        Ok(move |turn: Turn<'_>| {
             let (outcome, failure) = context.run(|| {
                 let group = pg.group();
                 let reported = group.reported.load(Ordering::Relaxed);
@@ -205,7 +205,7 @@ impl<'scope> Scope<'scope, '_> {
     {
         let (slot, tally, group) = (Slot::new(), self.tally.clone(), self.group.group());
         match self.group.prepare(work, slot.clone()) {
-            Some(task) => {
+            Ok(task) => {
                 tally.state.lock().0 += 1;
                 // The closure's borrows lie behind a box of their own, so that none is live in
                 // this frame when the count drops and the scope's caller moves on.
@@ -223,13 +223,7 @@ impl<'scope> Scope<'scope, '_> {
                 });
                 group.order.submit(counted);
             }
-            None => {
-                let mut state = tally.state.lock();
-                state.1 = state.1.take().or(group
-                    .check_usable_later(Op::Enqueue)
-                    .and_then(|()| group.vet(Op::Enqueue, Request::Closure))
-                    .err());
-            }
+            Err(error) => _ = tally.state.lock().1.get_or_insert(error),
         }
         Work::new(slot, self.group.clone(), Source::Queued(convert::identity))
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use super::ProcessGroup;
+use super::{Origin, ProcessGroup};
 use crate::backend::Fault;
 use crate::cause::Cause;
 use crate::signature::Op;
@@ -18,13 +18,6 @@ use crate::{Error, Result, Store};
 const LAST_CHANCE: Duration = Duration::from_secs(1);
 /// The first and the longest pause between two looks at the list.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
-
-/// How a group relates to the one it was shrunk from.
-#[derive(Debug)]
-pub(super) struct Origin {
-    ranks: Vec<usize>,
-    last_common_call: u64,
-}
 
 /// Ranks, each with the last call that it completed in the group that `shrink` was called on.
 type Survivors = BTreeMap<usize, u64>;
@@ -121,9 +114,9 @@ impl ProcessGroup {
             }
             let origin = Origin {
                 ranks: ranks_here.clone(),
-                last_common_call: survivors.into_values().min().unwrap_or(0),
+                last_common_call: survivors.into_values().min(),
             };
-            let child = current.child(op, 0, &ranks, Some(origin))?;
+            let child = current.child(op, 0, &ranks, origin)?;
             let formed = child.connect(op, None);
             let proposal: &[u8] = match &formed {
                 Ok(()) => b"formed",
@@ -154,18 +147,6 @@ impl ProcessGroup {
         }
     }
 
-    /// For a group made by [`shrink`](Self::shrink), each rank's rank in the old group.
-    ///
-    /// ```
-    /// # c10d::run_on_threads(3, |pg| {
-    /// assert_eq!(pg.parent_ranks(), None);
-    /// assert_eq!(pg.shrink()?.parent_ranks(), Some(&[0, 1, 2][..]));
-    /// # Ok(()) }).unwrap();
-    /// ```
-    pub fn parent_ranks(&self) -> Option<&[usize]> {
-        self.group().origin.as_ref().map(|origin| &origin.ranks[..])
-    }
-
     /// For a group made by [`shrink`](Self::shrink), the last call on the old group that every
     /// survivor completed, as [`last_completed_call`](Self::last_completed_call) numbers them.
     ///
@@ -176,7 +157,7 @@ impl ProcessGroup {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn last_common_call(&self) -> Option<u64> {
-        self.group().origin.as_ref().map(|origin| origin.last_common_call)
+        self.group().origin.as_ref()?.last_common_call
     }
 
     fn key(&self, name: &str) -> String {

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
-use super::{Origin, ProcessGroup};
+use super::ProcessGroup;
 use crate::backend::Request;
 use crate::call::{Collective, Counts};
 use crate::cause::Cause;
@@ -14,6 +14,14 @@ use crate::signature::{Op, digest};
 use crate::state::{GroupState, Identity};
 use crate::view::Target;
 use crate::{Error, Result};
+
+/// How a group relates to the one that it was made from.
+#[derive(Debug)]
+pub(super) struct Origin {
+    pub(super) ranks: Vec<usize>,
+    /// Only `shrink` knows it.
+    pub(super) last_common_call: Option<u64>,
+}
 
 impl ProcessGroup {
     /// Divides the group. All ranks call it, and those that pass the same `color` get a group,
@@ -90,10 +98,25 @@ impl ProcessGroup {
         self.form(op, digest([list, repeat]), ranks)
     }
 
+    /// Each rank's rank in the group on which [`split`](Self::split),
+    /// [`new_group`](Self::new_group) or [`shrink`](Self::shrink) was called to make this one.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// assert_eq!(pg.parent_ranks(), None);
+    /// let reversed = pg.split(Some(0), 9 - pg.rank())?.unwrap();
+    /// assert_eq!(reversed.parent_ranks(), Some(&[2, 1, 0][..]));
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn parent_ranks(&self) -> Option<&[usize]> {
+        self.group().origin.as_ref().map(|origin| &origin.ranks[..])
+    }
+
     /// Makes and connects a child. A lost or missing member fails this group too.
     fn form(&self, op: Op, salt: u64, ranks: &[usize]) -> Result<ProcessGroup> {
         let group = self.group();
-        let child = self.child(op, salt, ranks, None)?;
+        let origin = Origin { ranks: ranks.to_vec(), last_common_call: None };
+        let child = self.child(op, salt, ranks, origin)?;
         let Err(error) = child.connect(op, Some(group)) else { return Ok(child) };
         let Some(mut cause) = child.group().state.failure().cloned() else { return Err(error) };
         let translate = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
@@ -123,7 +146,7 @@ impl ProcessGroup {
         op: Op,
         salt: u64,
         ranks: &[usize],
-        origin: Option<Origin>,
+        origin: Origin,
     ) -> Result<ProcessGroup> {
         let group = self.group();
         let job = group.job(op)?;
@@ -140,6 +163,13 @@ impl ProcessGroup {
         };
         let state = GroupState::new(identity, job.control.clone());
         let backend = group.backend.subgroup(state.clone());
-        Ok(Self::assemble(job, state, backend, group.topology.subset(ranks), self.timeout, origin))
+        Ok(Self::assemble(
+            job,
+            state,
+            backend,
+            group.topology.subset(ranks),
+            self.timeout,
+            Some(origin),
+        ))
     }
 }

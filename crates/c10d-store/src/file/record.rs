@@ -19,7 +19,7 @@ pub(super) const CLOSED: &[u8] = b"cleanup/";
 
 pub(super) fn put(log: &mut Vec<u8>, key: &[u8], value: &[u8]) {
     for part in [key, value] {
-        // A store's capacity is less than a `u32` can count.
+        // A key or a value is less than the store's capacity, which is 2³².
         log.extend((part.len() as u32).to_ne_bytes());
         log.extend(part);
     }

@@ -1,6 +1,6 @@
 //! Which launcher started this process, and as which rank.
 
-use c10d_core::{Error, MAX_WORLD_SIZE, Result};
+use c10d_core::{Error, Result, check_world_size};
 
 use super::variables::{number, text};
 use super::{Master, slurm};
@@ -87,8 +87,8 @@ impl Launch {
         may_be_alone: bool,
     ) -> Result<Self> {
         let rank = rank.map_or_else(|| number("RANK", A_RANK), |rank| Ok(Some(rank)))?;
-        let size =
-            world_size.map_or_else(|| number("WORLD_SIZE", A_SIZE), |size| Ok(Some(size)))?;
+        let exported = number("WORLD_SIZE", A_SIZE);
+        let size = if world_size.is_some() { world_size } else { exported.clone()? };
         // Under `torchrun`, the variables of any other launcher describe `torchrun` itself.
         let run_id = text("TORCHELASTIC_RUN_ID")?;
         let outer = if run_id.is_some() { None } else { innermost()? };
@@ -111,11 +111,7 @@ impl Launch {
             (None, _, None) => return Err(unset("rank", "RANK")),
             (Some(_), None, None) => return Err(unset("world size", "WORLD_SIZE")),
         };
-        if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
-            return Err(Error::config(format!(
-                "WORLD_SIZE is {world_size}, but must be from 1 to {MAX_WORLD_SIZE}"
-            )));
-        }
+        check_world_size("WORLD_SIZE", world_size)?;
         if rank >= world_size {
             return Err(Error::config(format!(
                 "RANK is {rank}, but must be less than WORLD_SIZE, which is {world_size}"
@@ -126,10 +122,7 @@ impl Launch {
         let launcher =
             outer.filter(|&(.., size)| size == world_size).map(|(launcher, ..)| launcher);
         // So has one whose `WORLD_SIZE` differs: this group's ranks may be one on each host.
-        let is_whole = number("WORLD_SIZE", A_SIZE)
-            .ok()
-            .flatten()
-            .is_none_or(|size: usize| size == world_size);
+        let is_whole = exported.ok().flatten().is_none_or(|size| size == world_size);
         let local_size = number("LOCAL_WORLD_SIZE", A_SIZE)?.filter(|_| is_whole);
         let local_size = match (local_size, launcher) {
             (None, Some(&SLURM)) => slurm::local_size()?,

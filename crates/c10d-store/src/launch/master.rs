@@ -18,7 +18,7 @@ pub struct Master {
     pub port: u16,
 }
 
-pub fn parse_port(text: &str) -> Option<u16> {
+pub(super) fn parse_port(text: &str) -> Option<u16> {
     text.trim().parse().ok().filter(|&port| port != 0)
 }
 
@@ -30,6 +30,8 @@ impl fmt::Display for Master {
 }
 
 impl Master {
+    /// PyTorch's default.
+    pub const USUAL_PORT: u16 = 29_500;
     /// A store that was started for one job has that job's id under this key.
     pub const OWNER: &str = "c10d/owner";
     /// The id of a job that has none.
@@ -126,7 +128,7 @@ impl Master {
 
     /// Whether [`serve`](Self::serve) failed because something else listens on the port.
     pub fn is_taken(error: &Error) -> bool {
-        matches!(error, Error::Io { source, .. } if source.kind() == io::ErrorKind::AddrInUse)
+        matches!(error, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::AddrInUse)
     }
 
     /// Adds `advice` to such an error.

@@ -13,7 +13,6 @@ use crate::{FileStore, MemoryStore, PrefixStore, TcpStoreOptions};
 
 /// Ports that Linux does not hand out by itself, for jobs that have an id but were given no port.
 const SPARE_PORTS: (u16, u16) = (61_440, 4096);
-const DEFAULT_PORT: u16 = 29_500;
 
 /// Where the ranks of a job meet.
 #[derive(Clone, Debug)]
@@ -82,7 +81,7 @@ impl Method {
                         ),
                     )
                 })?;
-                (host, port.unwrap_or(launch.job_id.as_deref().map_or(DEFAULT_PORT, port_of)))
+                (host, port.unwrap_or(launch.job_id.as_deref().map_or(Master::USUAL_PORT, port_of)))
             }
         };
         Ok(Self::Tcp(Master { host, port }))
@@ -106,7 +105,11 @@ impl Method {
 
 fn reach(master: &Master, launch: &Launch, options: &TcpStoreOptions) -> Result<crate::TcpStore> {
     let job = launch.job_id.as_deref().unwrap_or(Master::NO_ID);
-    if flag("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false) {
+    // A `tcp://` URL with a port of its own names a store that the launcher knows nothing of.
+    let launchers_port = text("MASTER_PORT")?.as_deref().and_then(parse_port);
+    if flag("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false)
+        && launchers_port.is_none_or(|port| port == master.port)
+    {
         // The ranks may have an id of their own within the launcher's job.
         return master.connect(text("TORCHELASTIC_RUN_ID")?.as_deref(), "the launcher", options);
     }

@@ -8,6 +8,6 @@ mod slurm;
 mod variables;
 
 pub use self::launcher::{Launch, Launcher};
-pub use self::master::{Master, parse_port};
+pub use self::master::Master;
 pub use self::method::Method;
 pub use self::variables::{TIMES, flag, number, parse_time, text, variable};

@@ -53,7 +53,7 @@ impl TcpStoreOptions {
         Self { capacity: bytes, ..self }
     }
 
-    /// The stack size of a server's thread.
+    /// The stack size of a server's thread: 2 MiB by default, and at least 256 KiB.
     pub fn stack_size(self, bytes: usize) -> Self {
         Self { stack_size: bytes, ..self }
     }

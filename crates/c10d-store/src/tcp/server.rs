@@ -48,7 +48,8 @@ impl TcpStoreServer {
     ///
     /// # Errors
     ///
-    /// [`Error::Io`] if the address is taken or not this host's.
+    /// [`Error::Io`] if the address is taken or not this host's, and [`Error::Config`] if the
+    /// stack is too small.
     pub fn bind(address: SocketAddr, options: &TcpStoreOptions) -> Result<Self> {
         Self::start(address, false, None, options)
     }

@@ -1,98 +1,17 @@
-//! What the library does to the process: its threads, and its hooks into `fork`, `exit` and waits.
+//! The groups and sockets that `exit` must close, and that a forked child must let go of.
 
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError};
-use std::thread::{self, JoinHandle};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Instant;
-use std::{cell::RefCell, panic};
+use std::{io, panic};
 
 use crate::{Error, Result};
-
-/// The stack size of the library's threads, unless the builder sets another.
-pub const DEFAULT_STACK_SIZE: usize = 2 << 20;
-
-/// Starts a named thread.
-pub fn spawn(
-    name: &str,
-    stack_size: usize,
-    body: impl FnOnce() + Send + 'static,
-) -> Result<JoinHandle<()>> {
-    let builder = thread::Builder::new().name(name.to_owned()).stack_size(stack_size);
-    builder.spawn(body).map_err(|error| Error::io(format!("cannot start thread {name}"), error))
-}
-
-/// Starts a named thread that first runs `prepare`, and returns what that hands back.
-///
-/// An async runtime is built and dropped this way, because neither is allowed inside another one,
-/// where the caller may be.
-pub fn spawn_prepared<T: Send + 'static, F: FnOnce()>(
-    name: &str,
-    stack_size: usize,
-    prepare: impl FnOnce() -> io::Result<(T, F)> + Send + 'static,
-) -> Result<(T, JoinHandle<()>)> {
-    let (report, outcome) = std::sync::mpsc::channel();
-    let thread = spawn(name, stack_size, move || match prepare() {
-        Ok((value, body)) => {
-            drop(report.send(Ok(value)));
-            body();
-        }
-        Err(error) => drop(report.send(Err(error))),
-    })?;
-    let outcome = outcome.recv().unwrap_or_else(|_| Err(io::Error::other("it panicked")));
-    outcome
-        .map(|value| (value, thread))
-        .map_err(|error| Error::io(format!("cannot start thread {name}"), error))
-}
-
-/// Waits for a thread that was told to stop, unless it is the calling thread.
-pub fn join(handle: JoinHandle<()>) {
-    // SAFETY: `pthread_self` always succeeds. Unlike `thread::current`, it works during exit.
-    let this_thread = unsafe { libc::pthread_self() };
-    if handle.as_pthread_t() != this_thread {
-        // A panic was reported when it happened.
-        let _ = handle.join();
-    }
-}
-
-/// Whether the error says that no descriptor is left.
-pub fn is_out_of_descriptors(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
-}
-
-/// Describes an error of the operating system, naming the limit if one was hit.
-pub fn explain(error: &io::Error) -> String {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is valid for the write.
-    let is_known = unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0;
-    if is_known && error.raw_os_error() == Some(libc::EMFILE) {
-        let limit = limit.rlim_cur;
-        return format!(
-            "the limit of {limit} open file descriptors (RLIMIT_NOFILE) is used up; raise it with `ulimit -n`"
-        );
-    }
-    error.to_string()
-}
-
-static BETWEEN_NAPS: OnceLock<fn()> = OnceLock::new();
-
-/// Has a thread that waits in a call of the CPU backend run `hook` after each sleep, so at least
-/// ten times a second. This is how an interpreter sees its signals. The hook may abort the group
-/// and use others, but must not make a call on it. Only the first hook counts.
-pub fn run_between_naps(hook: fn()) {
-    BETWEEN_NAPS.get_or_init(|| hook);
-}
-
-/// The hook, for a backend to run while it holds no lock that another group needs.
-pub fn between_naps() -> Option<fn()> {
-    BETWEEN_NAPS.get().copied()
-}
 
 /// Something to finish before the process exits.
 pub trait Exit: Send + Sync {

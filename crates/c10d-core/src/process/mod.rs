@@ -1,0 +1,26 @@
+//! What the library does to the process: its threads, and its hooks into `fork`, `exit` and waits.
+
+mod limits;
+mod registry;
+mod threads;
+
+use std::sync::OnceLock;
+
+pub use self::limits::{explain, is_out_of_descriptors};
+pub(crate) use self::registry::forget_at_exit;
+pub use self::registry::{Birth, Exit, Private, check_can_init, run_at_exit};
+pub use self::threads::{DEFAULT_STACK_SIZE, check_stack_size, join, spawn, spawn_prepared};
+
+static BETWEEN_NAPS: OnceLock<fn()> = OnceLock::new();
+
+/// Has a thread that waits in a call of the CPU backend run `hook` after each sleep, so at least
+/// ten times a second. This is how an interpreter sees its signals. The hook may abort the group
+/// and use others, but must not make a call on it. Only the first hook counts.
+pub fn run_between_naps(hook: fn()) {
+    BETWEEN_NAPS.get_or_init(|| hook);
+}
+
+/// The hook, for a backend to run while it holds no lock that another group needs.
+pub fn between_naps() -> Option<fn()> {
+    BETWEEN_NAPS.get().copied()
+}
