@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    c10d_gloo_like::setup::parse_frames(bytes);
+    c10d_gloo_like::testing::parse_frames(bytes);
 });

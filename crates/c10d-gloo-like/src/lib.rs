@@ -7,7 +7,7 @@
 
 #![cfg(feature = "gloo")]
 
-#[doc(hidden)]
+#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
 mod algorithms;
 mod backend;
 mod formation;
@@ -18,3 +18,5 @@ mod shm;
 
 #[doc(hidden)]
 pub mod setup;
+#[doc(hidden)]
+pub mod testing;

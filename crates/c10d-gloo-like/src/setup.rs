@@ -17,7 +17,6 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 pub use crate::algorithms::Choices;
-use crate::algorithms::Sizes;
 use crate::backend::CpuBackend;
 use crate::net::{self, Endpoint};
 use crate::shm;
@@ -186,30 +185,4 @@ impl Directory {
     pub(crate) fn shm_address(&self, rank: usize) -> &str {
         self.domains[rank].as_ref().map_or("", |(_, address)| address)
     }
-}
-
-/// The buffer sizes at which a group of `ranks` changes algorithm or starts another chunk.
-pub fn edges(ranks: usize) -> Vec<usize> {
-    let (sizes, capacity) = (Sizes::for_group(ranks), shm::capacity(ranks));
-    let per_rank = [
-        capacity / ranks / 64 * 64,
-        capacity,
-        sizes.piece(ranks),
-        sizes.segment,
-        net::frame::CHUNK,
-    ]
-    .map(|len| len * ranks);
-    let whole = [16 << 10, 64 << 10, capacity, sizes.segment, net::frame::CHUNK, sizes.window];
-    Choices::thresholds(ranks)
-        .chain(per_rank)
-        .chain(whole)
-        .filter(|&edge| edge > 0)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect()
-}
-
-/// Feeds arbitrary bytes to a link's receiving side, for fuzzing.
-pub fn parse_frames(bytes: &[u8]) {
-    net::feed(bytes);
 }

@@ -38,22 +38,22 @@
 #![cfg(feature = "shm")]
 
 mod address;
-#[doc(hidden)]
+#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
 mod board;
-#[doc(hidden)]
+#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
 mod connection;
 mod domain;
 mod doorbell;
-#[doc(hidden)]
+#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
 mod handshake;
 mod lifeline;
 #[cfg(feature = "named-segments")]
 mod named;
 mod prefetch;
 mod ring;
-#[doc(hidden)]
+#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
 mod segment;
-#[doc(hidden)]
+#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
 mod socket;
 mod stream;
 mod sync;

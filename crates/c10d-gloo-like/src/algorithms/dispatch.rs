@@ -2,17 +2,15 @@
 
 use c10d_core::Error;
 use c10d_core::call::{Collective, Counts};
-use c10d_core::reduce::{Reducer, copy};
+use c10d_core::reduce::copy;
 use memmap2::MmapMut;
 
 use super::blocks::{Blocks, Offsets, offsets};
-use super::buffers::{InOut, Others, Scratch, Sizes};
+use super::buffers::{InOut, Scratch, Sizes};
 use super::hierarchical::{Hierarchy, Islands};
+use super::phases::{all_gather, all_reduce, broadcast, reduce, reduce_scatter, shared_reduce};
 use super::select::{Algorithm, Case, Choices, Kind, Reach};
-use super::{
-    Board, Outcome, Transport, all_gather, all_reduce, all_to_all, barrier, broadcast, gather,
-    reduce, reduce_scatter, scatter, shared, widened,
-};
+use super::{Board, Outcome, Transport, all_to_all, barrier, gather, scatter, shared};
 
 /// What a group keeps between calls in order to run them.
 #[derive(Debug)]
@@ -24,15 +22,6 @@ pub(crate) struct Runner {
     /// Made by the first call that sends messages. As a mapping of its own it takes memory only as
     /// far as calls touch it, and gives all of it back.
     scratch: Option<MmapMut>,
-}
-
-fn case(kind: Kind, ranks: usize, bytes: usize, reducer: Option<Reducer>) -> Case {
-    Case {
-        kind,
-        ranks,
-        bytes: Some(bytes),
-        narrow: reducer.is_some_and(|reducer| reducer.widened().is_some()),
-    }
 }
 
 /// Turns counts of elements into blocks of bytes; uneven ones are kept in `storage`.
@@ -95,7 +84,7 @@ impl Runner {
         let reaches = self.reaches.get_or_insert_with(|| {
             Kind::ALL
                 .iter()
-                .map(|&kind| choices.pick(&case(kind, size, 0, None), available).reach())
+                .map(|&kind| choices.pick(&Case::new(kind, size, 0, None), available).reach())
                 .collect()
         });
         let reach = |kind: Kind| reaches[kind as usize];
@@ -176,7 +165,8 @@ impl Runner {
             Collective::Gather { counts, root } => {
                 let (blocks, (input, output)) =
                     (blocks(counts, unit, size, &mut storage), data.into_apart());
-                match choices.pick(&case(Kind::Gather, size, blocks.total(), None), available) {
+                match choices.pick(&Case::new(Kind::Gather, size, blocks.total(), None), available)
+                {
                     Algorithm::Shared => shared::gather(
                         mesh,
                         InOut::Apart(input, output).keep_output_if(rank == root),
@@ -192,7 +182,8 @@ impl Runner {
             Collective::Scatter { counts, root } => {
                 let (blocks, (input, output)) =
                     (blocks(counts, unit, size, &mut storage), data.into_apart());
-                match choices.pick(&case(Kind::Scatter, size, blocks.total(), None), available) {
+                match choices.pick(&Case::new(Kind::Scatter, size, blocks.total(), None), available)
+                {
                     Algorithm::Shared => shared::scatter(mesh, input, output, blocks, root),
                     Algorithm::Tree => {
                         scatter::tree(mesh, input, output, blocks, root, scratch(memory, sizes)?)
@@ -210,7 +201,7 @@ impl Runner {
                 match choices.pick(
                     &Case {
                         bytes: (!uneven).then_some(len),
-                        ..case(Kind::AllToAll, size, 0, None)
+                        ..Case::new(Kind::AllToAll, size, 0, None)
                     },
                     available,
                 ) {
@@ -225,149 +216,4 @@ impl Runner {
             }
         }
     }
-}
-
-/// Reduce to the seat `root`, or all-reduce, among the ranks of a host.
-pub(super) fn shared_reduce(
-    board: &mut impl Board,
-    choices: &Choices,
-    data: InOut<'_>,
-    reducer: Reducer,
-    root: Option<usize>,
-) -> Outcome {
-    let kind = if root.is_some() { Kind::Reduce } else { Kind::AllReduce };
-    match choices.pick(&case(kind, board.seats(), data.len(), None), Reach::Board) {
-        Algorithm::OneShot => shared::one_shot(board, data, reducer, root),
-        _ => shared::two_shot(board, data, reducer, root),
-    }
-}
-
-pub(super) fn broadcast(
-    transport: &mut dyn Transport,
-    choices: &Choices,
-    buffer: &mut [u8],
-    root: usize,
-    sizes: Sizes,
-) -> Outcome {
-    match choices.pick(&case(Kind::Broadcast, transport.size(), buffer.len(), None), Reach::Flat) {
-        Algorithm::Tree => broadcast::tree(transport, buffer, root, sizes),
-        _ => broadcast::chain(transport, buffer, root, sizes),
-    }
-}
-
-pub(super) fn all_reduce(
-    transport: &mut dyn Transport,
-    choices: &Choices,
-    data: InOut<'_>,
-    reducer: Reducer,
-    scratch: Scratch<'_>,
-) -> Outcome {
-    let (size, sizes) = (transport.size(), scratch.sizes);
-    let algorithm =
-        choices.pick(&case(Kind::AllReduce, size, data.len(), Some(reducer)), Reach::Flat);
-    let span = size * if algorithm == Algorithm::Ring { sizes.segment } else { sizes.piece(size) };
-    let ring = |transport: &mut dyn Transport, buffer: &mut [u8], blocks: Blocks<'_>| {
-        all_gather::ring(transport, buffer, blocks, sizes)
-    };
-    let mut run = |data: InOut<'_>, reducer, scratch: Scratch<'_>| match algorithm {
-        Algorithm::Doubling => all_reduce::doubling(transport, data, reducer, scratch),
-        Algorithm::Direct => all_reduce::in_halves(
-            transport,
-            data,
-            reducer,
-            scratch,
-            span,
-            reduce_scatter::direct,
-            all_gather::direct,
-        ),
-        Algorithm::Bruck => all_reduce::in_halves(
-            transport,
-            data,
-            reducer,
-            scratch,
-            span,
-            reduce_scatter::bruck,
-            all_gather::bruck,
-        ),
-        _ => all_reduce::in_halves(
-            transport,
-            data,
-            reducer,
-            scratch,
-            span,
-            reduce_scatter::ring,
-            ring,
-        ),
-    };
-    if folds_once(algorithm, size) {
-        run(data, reducer, scratch)
-    } else {
-        widened::whole(data, reducer, scratch, run)
-    }
-}
-
-pub(super) fn reduce(
-    transport: &mut dyn Transport,
-    choices: &Choices,
-    data: InOut<'_>,
-    reducer: Reducer,
-    root: usize,
-    scratch: Scratch<'_>,
-) -> Outcome {
-    let size = transport.size();
-    let algorithm = choices.pick(&case(Kind::Reduce, size, data.len(), Some(reducer)), Reach::Flat);
-    let first = if choices.reproducible { 0 } else { (root + 1) % size };
-    let mut run = |data: InOut<'_>, reducer, scratch: Scratch<'_>| match algorithm {
-        Algorithm::Tree => reduce::tree(transport, data, reducer, root, scratch),
-        _ => reduce::chain(transport, data, reducer, (first, root), scratch),
-    };
-    if folds_once(algorithm, size) {
-        run(data, reducer, scratch)
-    } else {
-        widened::whole(data, reducer, scratch, run)
-    }
-}
-
-pub(super) fn all_gather(
-    transport: &mut dyn Transport,
-    choices: &Choices,
-    buffer: &mut [u8],
-    blocks: Blocks<'_>,
-    sizes: Sizes,
-) -> Outcome {
-    match choices.pick(&case(Kind::AllGather, transport.size(), buffer.len(), None), Reach::Flat) {
-        Algorithm::Bruck => all_gather::bruck(transport, buffer, blocks),
-        Algorithm::Direct => all_gather::direct(transport, buffer, blocks),
-        _ => all_gather::ring(transport, buffer, blocks, sizes),
-    }
-}
-
-pub(super) fn reduce_scatter(
-    transport: &mut dyn Transport,
-    choices: &Choices,
-    others: Others<'_>,
-    own: InOut<'_>,
-    reducer: Reducer,
-    scratch: Scratch<'_>,
-) -> Outcome {
-    let (rank, size) = (transport.rank(), transport.size());
-    let algorithm = choices
-        .pick(&case(Kind::ReduceScatter, size, others.blocks.total(), Some(reducer)), Reach::Flat);
-    let method: reduce_scatter::Method = match algorithm {
-        Algorithm::Direct => reduce_scatter::direct,
-        Algorithm::Bruck => reduce_scatter::bruck,
-        _ => reduce_scatter::ring,
-    };
-    let mut run = |others: Others<'_>, own: InOut<'_>, reducer, scratch: Scratch<'_>| {
-        method(transport, others, own, reducer, scratch)
-    };
-    if folds_once(algorithm, size) {
-        run(others, own, reducer, scratch)
-    } else {
-        widened::scattered(rank, others, own, reducer, scratch, run)
-    }
-}
-
-fn folds_once(algorithm: Algorithm, ranks: usize) -> bool {
-    algorithm == Algorithm::Direct || ranks == 2
 }

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use super::blocks::{Blocks, Offsets, clip, offsets, windows};
 use super::buffers::{InOut, Others, Scratch};
 use super::select::Choices;
-use super::{Board, Outcome, Transport, barrier, dispatch, shared};
+use super::{Board, Outcome, Transport, barrier, phases, shared};
 
 /// Which ranks share memory. An island is usually a host; a rank that could not attach to its
 /// host's segment is one by itself.
@@ -142,13 +142,7 @@ impl<'a, M: Transport + Board> Hierarchy<'a, M> {
     /// Reduces the island's inputs into its leader's output.
     fn concentrate(&mut self, mut data: InOut<'_>, reducer: Reducer) -> Outcome {
         if self.mesh.seats() > 1 {
-            return dispatch::shared_reduce(
-                self.mesh,
-                self.choices,
-                data,
-                reducer,
-                Some(self.head),
-            );
+            return phases::shared_reduce(self.mesh, self.choices, data, reducer, Some(self.head));
         }
         let (output, input) = data.parts();
         reducer.fold(output, [input]);
@@ -182,7 +176,7 @@ impl<'a, M: Transport + Board> Hierarchy<'a, M> {
         for window in windows(buffer.len(), scratch.sizes.window) {
             let chunk = &mut buffer[window];
             self.across(|leaders, choices| {
-                dispatch::broadcast(leaders, choices, chunk, root, scratch.sizes)
+                phases::broadcast(leaders, choices, chunk, root, scratch.sizes)
             })?;
             self.spread(chunk)?;
         }
@@ -200,13 +194,7 @@ impl<'a, M: Transport + Board> Hierarchy<'a, M> {
             self.concentrate(data.slice(window.clone()), within)?;
             let chunk = &mut data.output()[window];
             self.across(|leaders, choices| {
-                dispatch::all_reduce(
-                    leaders,
-                    choices,
-                    InOut::InPlace(chunk),
-                    between,
-                    scratch.rest(),
-                )
+                phases::all_reduce(leaders, choices, InOut::InPlace(chunk), between, scratch.rest())
             })?;
             self.spread(chunk)?;
         }
@@ -232,7 +220,7 @@ impl<'a, M: Transport + Board> Hierarchy<'a, M> {
                 InOut::Input(staged)
             };
             self.across(|leaders, choices| {
-                dispatch::reduce(leaders, choices, partial, between, root, scratch.rest())
+                phases::reduce(leaders, choices, partial, between, root, scratch.rest())
             })?;
         }
         Ok(())
@@ -260,7 +248,7 @@ impl<'a, M: Transport + Board> Hierarchy<'a, M> {
                 copy(local, own);
             }
             self.across(|leaders, choices| {
-                dispatch::all_gather(leaders, choices, staged, by_island, sizes)
+                phases::all_gather(leaders, choices, staged, by_island, sizes)
             })?;
             self.spread(staged)?;
             by_rank.split(staged).for_each(|(place, piece)| {
@@ -290,7 +278,7 @@ impl<'a, M: Transport + Board> Hierarchy<'a, M> {
             self.concentrate(InOut::InPlace(staged), within)?;
             self.across(|leaders, choices| {
                 let (others, own) = InOut::InPlace(staged).split(by_island, island);
-                dispatch::reduce_scatter(leaders, choices, others, own, between, scratch.rest())
+                phases::reduce_scatter(leaders, choices, others, own, between, scratch.rest())
             })?;
             let local = &staged[by_island.of(island)];
             if self.mesh.seats() > 1 {

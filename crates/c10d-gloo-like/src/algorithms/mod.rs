@@ -14,6 +14,7 @@ mod buffers;
 mod dispatch;
 mod gather;
 mod hierarchical;
+mod phases;
 mod reduce;
 mod reduce_scatter;
 mod scatter;

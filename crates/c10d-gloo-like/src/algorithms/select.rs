@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use c10d_core::reduce::Reducer;
 use c10d_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -73,6 +74,14 @@ pub(super) struct Case {
     pub(super) bytes: Option<usize>,
     /// Whether the elements would have to be widened to be folded more than once.
     pub(super) narrow: bool,
+}
+
+impl Case {
+    #[inline]
+    pub(super) fn new(kind: Kind, ranks: usize, bytes: usize, reducer: Option<Reducer>) -> Self {
+        let narrow = reducer.is_some_and(|reducer| reducer.widened().is_some());
+        Self { kind, ranks, bytes: Some(bytes), narrow }
+    }
 }
 
 const KIB: usize = 1 << 10;
@@ -227,7 +236,7 @@ impl Choices {
     }
 
     /// The buffer sizes at which the choice may change for a group of `ranks`.
-    pub fn thresholds(ranks: usize) -> impl Iterator<Item = usize> {
+    pub(crate) fn thresholds(ranks: usize) -> impl Iterator<Item = usize> {
         let limits = move |&kind: &Kind| {
             table(kind).iter().filter_map(move |(_, limit)| {
                 limit(&Case { kind, ranks, bytes: None, narrow: false })

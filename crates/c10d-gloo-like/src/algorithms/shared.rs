@@ -114,12 +114,7 @@ pub(super) fn two_shot(
     let chunks = windows(len, cells.total()).count();
 
     for chunk in 0..=chunks {
-        let (others, outbox) = (other_seats(board), board.outbox(cells.total())?);
-        for other in others {
-            let input = &data.input()[slice(chunk, other)];
-            copy(&mut outbox[cells.at(seat, other, input.len())], input);
-        }
-        board.step()?;
+        publish_cells(board, cells, |other| &data.input()[slice(chunk, other)])?;
 
         let (others, (outbox, inbox)) = (other_seats(board), board.boxes());
         let mut own = data.slice(slice(chunk, seat));
@@ -179,6 +174,7 @@ pub(super) fn reduce_scatter(
 }
 
 /// One step in which each other seat is sent a piece of its own.
+#[inline]
 fn publish_cells<'a>(
     board: &mut impl Board,
     cells: Cells,

@@ -15,7 +15,8 @@ pub(super) const LONGEST: usize = 2048;
 const LOOKS: u32 = 128;
 
 impl Endpoint {
-    /// Completes the order at once, and returns the length of its message; or does nothing.
+    /// Completes the order at once, and returns the length of its message. Otherwise
+    /// the caller must run it as a request, which takes up whatever was read here.
     #[inline]
     pub(crate) fn express(&self, group: &GroupState, order: &mut Order<'_>) -> Option<usize> {
         let rank = order.peer.filter(|_| order.buffer.bytes().len() <= LONGEST)?;

@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
+use c10d_core::Error;
 use c10d_core::backend::Fault;
 use c10d_core::cause::{Cause, Subject};
 use c10d_core::control::Suspicion;
 use c10d_core::signature::Stamp;
 use c10d_core::state::GroupState;
-use c10d_core::{Error, Field};
 use slab::Slab;
 
 use super::frame::{Address, Envelope, Lane};
@@ -83,7 +83,7 @@ pub(super) enum Outcome {
 pub(super) struct Request {
     /// Its owner withdraws and removes the request before the real borrow ends.
     pub(super) order: Order<'static>,
-    /// Orders receives for one peer among those for anyone, and names a posted request.
+    /// Orders receives for one peer among those for anyone, and is a posted request's ticket.
     pub(super) time: u64,
     pub(super) is_posted: bool,
     pub(super) outcome: Option<Outcome>,
@@ -119,13 +119,7 @@ impl Request {
                 Suspicion::Disagrees { rank: rank(peer), stamp: message.stamp }.into()
             }
             Outcome::Differs(peer, message) => {
-                let dtype = |stamp: Stamp| {
-                    stamp
-                        .signature()
-                        .map_or("an unknown type".into(), |signature| signature.dtype.to_string())
-                };
-                let difference = (Field::DType, dtype(message.stamp), dtype(order.stamp));
-                Cause::Mismatch { subject, rank: rank(peer), other: group.rank(), difference }
+                Cause::dtype(subject, (rank(peer), message.stamp), (group.rank(), order.stamp))
                     .into()
             }
         }))
@@ -163,8 +157,13 @@ impl Ledger {
         &self.requests[id].order
     }
 
+    #[inline]
+    pub(super) fn has_faulted(&self, group: u64) -> bool {
+        !self.faulted.is_empty() && self.faulted.contains(&group)
+    }
+
     pub(super) fn is_faulted(&self, id: usize) -> bool {
-        !self.faulted.is_empty() && self.faulted.contains(&self.order(id).address.group)
+        self.has_faulted(self.order(id).address.group)
     }
 
     /// Ends a request that no queue refers to any more.

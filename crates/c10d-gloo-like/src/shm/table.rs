@@ -4,12 +4,12 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use c10d_control::handshake::Failure;
-use c10d_core::Error;
 use c10d_core::backend::Fault;
 use c10d_core::control::Suspicion;
 use c10d_core::signature::Stamp;
 use c10d_core::state::GroupState;
 use c10d_core::watch::Watch;
+use c10d_core::{Error, process};
 use shm_transport::raw::{Arrival, Board, Lifeline, Segment};
 
 use super::connect::fetch;
@@ -67,11 +67,15 @@ impl Attachment {
             drop(done.send(fetch(&caller, job_rank, id, segment_len(seats)).await))
         });
         loop {
+            endpoint.neighbourhood.check_lifelines(&*endpoint.node);
             return match outcome.recv_timeout(watch.check(group, || vec![leader])?) {
                 Ok(Ok(segment)) => Ok(Ok(Self { segment, _offer: None })),
                 Ok(Err(Failure::Gone(reason))) => Ok(Err(io::Error::other(reason))),
                 Ok(Err(Failure::Transient(error) | Failure::Fatal(error))) => Ok(Err(error)),
-                Err(mpsc::RecvTimeoutError::Timeout) => continue,
+                Err(mpsc::RecvTimeoutError::Timeout) => {
+                    process::between_naps().inspect(|hook| hook());
+                    continue;
+                }
                 Err(mpsc::RecvTimeoutError::Disconnected) => Err(Fault::Poisoned),
             };
         }
@@ -184,7 +188,7 @@ impl Table {
             return Err(Suspicion::Gone(self.ranks[seat]).into());
         }
         self.board.sleep(awaited, nap, || group.failure().is_some());
-        c10d_core::process::between_naps().inspect(|hook| hook());
+        process::between_naps().inspect(|hook| hook());
         Ok(())
     }
 }

@@ -1,7 +1,8 @@
 //! The conformance suite, on every layout and with every algorithm.
 
 use c10d::{ProcessGroup, Transport, store::MemoryStore};
-use c10d_gloo_like::setup::{Choices, edges};
+use c10d_gloo_like::setup::Choices;
+use c10d_gloo_like::testing::edges;
 use c10d_testkit::conformance;
 
 use crate::support::*;

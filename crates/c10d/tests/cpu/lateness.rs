@@ -37,6 +37,20 @@ fn drops_out(job: Job, how: &str, drop_out: impl Fn()) {
 }
 
 #[test]
+fn a_receive_from_anyone_keeps_its_deadline_on_an_idle_rank() {
+    on_every_layout(2, |pg, rank| {
+        if pg.rank() == 0 {
+            // Long enough for every thread of the library to fall asleep.
+            sleep_ms(400);
+            let work = pg.with_timeout(DEADLINE).irecv_any([0u8], 0);
+            eventually("the deadline has ended it", || work.is_completed());
+            assert_late(work.wait().unwrap_err().error(), &[1], "timed out after 700ms");
+        }
+        rank.meet("over", 0..2);
+    });
+}
+
+#[test]
 fn f5_asleep() {
     LAYOUTS
         .iter()

@@ -1,4 +1,6 @@
-//! The receiving half of a link: parsing frames, and matching messages with receives.
+//! The receiving half of a link: parsing frames, and landing their bytes.
+
+mod matching;
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -11,6 +13,8 @@ use super::request::{Ledger, Order, Outcome};
 
 /// How much is read along with a header, so that a small message takes one system call.
 const READ_AHEAD: usize = 4096;
+/// Stands for the offer of a receive whose sender gave up halfway. Real offers count from 1.
+const NO_OFFER: u64 = 0;
 
 /// A message that came before its receive.
 #[derive(Debug)]
@@ -97,158 +101,12 @@ impl Inbound {
                 .is_some_and(|arriving| self.draining || matches!(arriving.sink, Sink::Request(_)))
     }
 
-    /// When the oldest early message for `address` came, if there is one.
-    pub(super) fn earliest(&self, address: Address) -> Option<u64> {
-        let is_arriving = matches!(&self.arriving, Some(Arriving { sink: Sink::Held(envelope, _), .. }) if envelope.address == address);
-        self.early
-            .iter()
-            .find(|early| early.envelope.address == address)
-            .map(|early| early.time)
-            .or(is_arriving.then_some(u64::MAX))
-    }
-
-    /// Matches a receive with an early message, and tells whether there was one.
-    pub(super) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
-        let address = context.ledger.order(id).address;
-        let index = self.early.iter().position(|early| early.envelope.address == address);
-        if let Some(Early { envelope, body, .. }) = index.and_then(|index| self.early.remove(index))
-        {
-            match body {
-                Body::Offered(offer) => self.take_offer(id, envelope, offer, context),
-                Body::Lost => context.ledger.end(id, Outcome::Gone(context.peer)),
-                Body::Held(bytes) => {
-                    if self.take_held(id, envelope, bytes, envelope.len, context) {
-                        context
-                            .ledger
-                            .end(id, Outcome::Done { peer: context.peer, len: envelope.len });
-                    }
-                }
-            }
-            return true;
-        }
-        let is_wanted = |arriving: &mut Arriving| matches!(&arriving.sink, Sink::Held(envelope, _) if envelope.address == address);
-        let Some(Arriving { len, filled, sink: Sink::Held(envelope, bytes) }) =
-            self.arriving.take_if(is_wanted)
-        else {
-            return false;
-        };
-        let sink = if self.take_held(id, envelope, bytes, filled, context) {
-            Sink::Request(id)
-        } else {
-            Sink::Discard
-        };
-        self.arriving = Some(Arriving { len, filled, sink });
-        true
-    }
-
-    pub(super) fn post(&mut self, id: usize) {
-        self.posted.push_back(id);
-    }
-
-    /// Ends the request if the message does not fit it.
-    fn check(id: usize, envelope: Envelope, context: &mut Context<'_>) -> bool {
-        let order = &mut context.ledger.requests[id].order;
-        order.peer = Some(context.peer);
-        let fits = order.fits(&envelope);
-        if !fits {
-            context.ledger.end(id, Outcome::Differs(context.peer, envelope));
-        }
-        fits
-    }
-
-    fn take_held(
-        &mut self,
-        id: usize,
-        envelope: Envelope,
-        bytes: Vec<u8>,
-        filled: usize,
-        context: &mut Context<'_>,
-    ) -> bool {
-        let fits = Self::check(id, envelope, context);
-        if fits {
-            context.ledger.requests[id].order.buffer.landing()[..filled]
-                .copy_from_slice(&bytes[..filled]);
-        }
-        context.ledger.recycle(bytes);
-        self.free(envelope.len, context.outbound);
-        fits
-    }
-
-    fn take_offer(&mut self, id: usize, envelope: Envelope, offer: u64, context: &mut Context<'_>) {
-        if Self::check(id, envelope, context) {
-            self.accepted.push((offer, id, envelope.len));
-            context.outbound.note(Frame::Accept(offer));
-        }
-    }
-
     /// Returns a message's credit, in batches.
     fn free(&mut self, len: usize, outbound: &mut Outbound) {
         self.freed += charge(len);
         if self.freed >= self.allowance / 8 {
             outbound.note(Frame::Credit(self.freed));
             (self.used, self.freed) = (self.used - self.freed, 0);
-        }
-    }
-
-    /// Every request that is not complete.
-    pub(super) fn requests(&self) -> impl Iterator<Item = usize> {
-        let filling = self.arriving.as_ref().and_then(|arriving| {
-            if let Sink::Request(id) = arriving.sink { Some(id) } else { None }
-        });
-        self.posted.iter().copied().chain(self.accepted.iter().map(|&(_, id, _)| id)).chain(filling)
-    }
-
-    pub(super) fn is_unmatched(&self, id: usize) -> bool {
-        self.posted.contains(&id)
-    }
-
-    /// Lets go of a request and its buffer. What is left of its message will be discarded.
-    pub(super) fn withdraw(&mut self, id: usize) {
-        self.posted.retain(|&posted| posted != id);
-        self.accepted.retain(|&(_, accepted, _)| accepted != id);
-        if let Some(arriving) = self
-            .arriving
-            .as_mut()
-            .filter(|arriving| matches!(arriving.sink, Sink::Request(filling) if filling == id))
-        {
-            arriving.sink = Sink::Discard;
-        }
-    }
-
-    /// Drops the early messages of a group that is closed here.
-    pub(super) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
-        let (dropped, kept) =
-            self.early.drain(..).partition(|early| early.envelope.address.group == group);
-        self.early = kept;
-        for early in
-            VecDeque::into_iter(dropped).filter(|early| matches!(early.body, Body::Held(_)))
-        {
-            self.free(early.envelope.len, outbound);
-        }
-        if let Some(Arriving { len, sink, .. }) = &mut self.arriving
-            && matches!(sink, Sink::Held(envelope, _) if envelope.address.group == group)
-        {
-            *sink = Sink::Discard;
-            let len = *len;
-            self.free(len, outbound);
-        }
-    }
-
-    /// Drops what can no longer be completed now that the peer has left the group, or all groups.
-    pub(super) fn forget_unfinished(&mut self, group: Option<u64>, outbound: &mut Outbound) {
-        let concerns =
-            |envelope: &Envelope| group.is_none_or(|group| group == envelope.address.group);
-        for early in self
-            .early
-            .iter_mut()
-            .filter(|early| matches!(early.body, Body::Offered(_)) && concerns(&early.envelope))
-        {
-            early.body = Body::Lost;
-        }
-        if let Some(arriving) = self.arriving.take_if(
-            |arriving| matches!(&arriving.sink, Sink::Held(envelope, _) if concerns(envelope)),
-        ) {
-            self.free(arriving.len, outbound);
         }
     }
 
@@ -371,7 +229,7 @@ impl Inbound {
                     self.free(len, context.outbound)
                 }
                 Some(Arriving { len, sink: Sink::Request(id), .. }) => {
-                    self.accepted.push((0, id, len))
+                    self.accepted.push((NO_OFFER, id, len))
                 }
                 _ => {}
             }
@@ -409,7 +267,7 @@ impl Inbound {
             Frame::Body(offer) => {
                 let accepted = self
                     .accepted
-                    .extract_if(.., |&mut (known, ..)| known == offer && offer != 0)
+                    .extract_if(.., |&mut (known, ..)| known == offer && offer != NO_OFFER)
                     .next();
                 self.arriving = accepted.map(|(_, id, len)| Arriving {
                     len,
@@ -438,22 +296,6 @@ impl Inbound {
         is_open
     }
 
-    /// Takes the oldest receive that wants a message for `address` from this peer.
-    fn match_receive(&mut self, address: Address, context: &mut Context<'_>) -> Option<usize> {
-        let Ledger { requests, any, .. } = &mut *context.ledger;
-        let first = |queue: &VecDeque<usize>| {
-            queue
-                .iter()
-                .position(|&id| requests[id].order.address == address)
-                .map(|index| (requests[queue[index]].time, index))
-        };
-        match (first(&self.posted), first(any)) {
-            (Some(own), Some(anyone)) if anyone < own => any.remove(anyone.1),
-            (Some((_, index)), _) => self.posted.remove(index),
-            (None, anyone) => any.remove(anyone?.1),
-        }
-    }
-
     /// Counts `len` bytes of the chunk as delivered, and finishes the message if they were its last.
     fn advance(&mut self, len: usize, context: &mut Context<'_>) {
         self.chunk_left -= len;
@@ -478,6 +320,11 @@ impl Inbound {
 }
 
 impl Arriving {
+    /// Its envelope, if no receive has asked for it yet.
+    fn held(&self) -> Option<&Envelope> {
+        if let Sink::Held(envelope, _) = &self.sink { Some(envelope) } else { None }
+    }
+
     /// Where the next `len` bytes go, unless nowhere.
     fn landing<'a>(&'a mut self, ledger: &'a mut Ledger, len: usize) -> Option<&'a mut [u8]> {
         let range = self.filled..self.filled + len;

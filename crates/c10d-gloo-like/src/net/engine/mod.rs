@@ -1,0 +1,207 @@
+//! All of a rank's links and requests. Nothing here blocks or takes a lock.
+
+mod poll;
+mod wires;
+
+use std::collections::HashSet;
+
+use c10d_core::backend::allowance;
+
+use super::frame::Frame;
+use super::inbound::{Context, Inbound};
+use super::link::{Link, Loopback};
+use super::outbound::Outbound;
+use super::request::{Ledger, Order, Outcome, Request};
+
+enum Wire {
+    Absent,
+    Dialing,
+    Up { link: Box<dyn Link>, polls_output: bool },
+    Ended,
+}
+
+struct Peer {
+    wire: Wire,
+    inbound: Inbound,
+    outbound: Outbound,
+    is_active: bool,
+    /// It was in a group that closed without a failure, so all that was sent must reach it.
+    is_owed: bool,
+}
+
+pub(super) struct Engine {
+    rank: usize,
+    allowance: usize,
+    peers: Vec<Option<Box<Peer>>>,
+    /// The ranks that have an entry in `peers`.
+    known: Vec<usize>,
+    /// Those of them that may have work to do.
+    active: Vec<usize>,
+    pub(super) ledger: Ledger,
+    /// Ranks to call, for the endpoint to pick up.
+    pub(super) to_dial: Vec<usize>,
+}
+
+impl Engine {
+    pub(super) fn new(rank: usize, world_size: usize) -> Self {
+        Self {
+            rank,
+            allowance: allowance(world_size),
+            peers: (0..world_size).map(|_| None).collect(),
+            known: Vec::new(),
+            active: Vec::new(),
+            ledger: Ledger::default(),
+            to_dial: Vec::new(),
+        }
+    }
+
+    /// A peer, marked as having work to do.
+    fn touch(&mut self, rank: usize) -> (&mut Peer, &mut Ledger) {
+        let peer = self.peers[rank].get_or_insert_with(|| {
+            self.known.push(rank);
+            let wire = if rank == self.rank {
+                Wire::Up { link: Box::new(Loopback::default()), polls_output: false }
+            } else {
+                Wire::Absent
+            };
+            Box::new(Peer {
+                wire,
+                inbound: Inbound::new(self.allowance),
+                outbound: Outbound::new(self.allowance),
+                is_active: false,
+                is_owed: false,
+            })
+        });
+        if !std::mem::replace(&mut peer.is_active, true) {
+            self.active.push(rank);
+        }
+        self.ledger.changed = true;
+        (peer, &mut self.ledger)
+    }
+
+    /// Whether nothing more will come from a rank for a group.
+    pub(super) fn has_left(&self, rank: usize, group: u64) -> bool {
+        self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.wire, Wire::Ended))
+            || self.ledger.groups.get(&group).is_some_and(|closed| closed.contains(&rank))
+    }
+
+    /// The link to a rank, if it is a ring on which no request or frame is waiting its turn.
+    #[inline]
+    pub(super) fn idle_ring(
+        &mut self,
+        rank: usize,
+        group: u64,
+    ) -> Option<(&mut dyn Link, &mut Inbound, &mut Outbound)> {
+        if self.has_left(rank, group) || self.ledger.has_faulted(group) {
+            return None;
+        }
+        let Peer { wire: Wire::Up { link, .. }, inbound, outbound, .. } =
+            self.peers[rank].as_deref_mut()?
+        else {
+            return None;
+        };
+        (!link.is_socket() && !outbound.has_output()).then_some((&mut **link, inbound, outbound))
+    }
+
+    pub(super) fn start(&mut self, order: Order<'static>, is_posted: bool) -> usize {
+        let (address, is_send, named) = (order.address, order.is_send(), order.peer);
+        let time = self.ledger.tick();
+        let id = self.ledger.requests.insert(Request { order, time, is_posted, outcome: None });
+        let earliest =
+            |&rank: &usize| Some((self.peers[rank].as_ref()?.inbound.earliest(address)?, rank));
+        let Some(rank) =
+            named.or_else(|| self.known.iter().filter_map(earliest).min().map(|(_, rank)| rank))
+        else {
+            self.ledger.any.push_back(id);
+            // The thread that keeps the deadlines may be asleep with none to keep.
+            self.ledger.changed = true;
+            return id;
+        };
+        let has_left = self.has_left(rank, address.group);
+        let (peer, ledger) = self.touch(rank);
+        if is_send
+            || !peer
+                .inbound
+                .claim(id, &mut Context { peer: rank, ledger, outbound: &mut peer.outbound })
+        {
+            match is_send {
+                _ if has_left => ledger.end(id, Outcome::Gone(rank)),
+                true => peer.outbound.push(id),
+                false => peer.inbound.post(id),
+            }
+            self.connect(rank);
+        }
+        id
+    }
+
+    /// Takes a request out. Its buffer is not touched again. If it is not complete, its group is
+    /// about to fail.
+    pub(super) fn remove(&mut self, id: usize) {
+        if self.ledger.requests[id].outcome.is_none() {
+            self.withdraw(id);
+            let group = self.ledger.order(id).address.group;
+            self.ledger.faulted.extend(self.ledger.groups.contains_key(&group).then_some(group));
+        }
+        self.ledger.requests.remove(id);
+    }
+
+    fn withdraw(&mut self, id: usize) {
+        self.ledger.any.retain(|&any| any != id);
+        if let Some(peer) = self.ledger.order(id).peer.and_then(|rank| self.peers[rank].as_mut()) {
+            peer.inbound.withdraw(id);
+            peer.outbound.withdraw(id, &self.ledger);
+        }
+    }
+
+    /// Takes a receive out if no message has matched it, which harms nothing else.
+    pub(super) fn cancel(&mut self, id: usize) -> bool {
+        let peer = self.ledger.order(id).peer.and_then(|rank| self.peers[rank].as_ref());
+        let is_unmatched =
+            self.ledger.any.contains(&id) || peer.is_some_and(|peer| peer.inbound.is_unmatched(id));
+        if is_unmatched {
+            self.withdraw(id);
+            self.ledger.requests.remove(id);
+        }
+        is_unmatched
+    }
+
+    /// Ends the requests that involve a rank, in one group or in all.
+    fn fail(&mut self, rank: usize, group: Option<u64>, outcome: &Outcome) {
+        let (peer, ledger) = self.touch(rank);
+        peer.inbound.forget_unfinished(group, &mut peer.outbound);
+        let concerned =
+            |&id: &usize| group.is_none_or(|group| ledger.order(id).address.group == group);
+        for id in peer
+            .inbound
+            .requests()
+            .chain(peer.outbound.requests())
+            .filter(concerned)
+            .collect::<Vec<_>>()
+        {
+            self.withdraw(id);
+            self.ledger.end(id, outcome.clone());
+        }
+    }
+
+    /// Asks a rank whether it still has the group open.
+    pub(super) fn probe(&mut self, rank: usize, group: u64) {
+        self.connect(rank);
+        self.touch(rank).0.outbound.note(Frame::Probe(group));
+    }
+
+    pub(super) fn open_group(&mut self, group: u64) {
+        self.ledger.groups.insert(group, HashSet::new());
+    }
+
+    /// The `creditors` may still need what was sent to them in this group.
+    pub(super) fn close_group(&mut self, group: u64, creditors: &[usize]) {
+        self.ledger.groups.remove(&group);
+        self.ledger.faulted.remove(&group);
+        for peer in self.peers.iter_mut().flatten() {
+            peer.inbound.forget_group(group, &mut peer.outbound);
+        }
+        for &rank in creditors {
+            self.peers[rank].iter_mut().for_each(|peer| peer.is_owed = true);
+        }
+    }
+}

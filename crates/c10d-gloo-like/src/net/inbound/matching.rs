@@ -1,0 +1,189 @@
+//! Pairing messages with receives, whichever comes first.
+
+use std::collections::VecDeque;
+
+use super::{Arriving, Body, Context, Early, Inbound, Sink};
+use crate::net::frame::{Address, Envelope, Frame};
+use crate::net::outbound::Outbound;
+use crate::net::request::{Ledger, Outcome};
+
+impl Inbound {
+    /// When the oldest early message for `address` came, if there is one.
+    pub(in crate::net) fn earliest(&self, address: Address) -> Option<u64> {
+        let held = self.arriving.as_ref().and_then(Arriving::held);
+        let is_arriving = held.is_some_and(|envelope| envelope.address == address);
+        self.early
+            .iter()
+            .find(|early| early.envelope.address == address)
+            .map(|early| early.time)
+            .or(is_arriving.then_some(u64::MAX))
+    }
+
+    /// Matches a receive with an early message, and tells whether there was one.
+    pub(in crate::net) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
+        let address = context.ledger.order(id).address;
+        let index = self.early.iter().position(|early| early.envelope.address == address);
+        if let Some(Early { envelope, body, .. }) = index.and_then(|index| self.early.remove(index))
+        {
+            match body {
+                Body::Offered(offer) => self.take_offer(id, envelope, offer, context),
+                Body::Lost => context.ledger.end(id, Outcome::Gone(context.peer)),
+                Body::Held(bytes) => {
+                    if self.take_held(id, envelope, bytes, envelope.len, context) {
+                        context
+                            .ledger
+                            .end(id, Outcome::Done { peer: context.peer, len: envelope.len });
+                    }
+                }
+            }
+            return true;
+        }
+        let is_wanted = |arriving: &mut Arriving| {
+            arriving.held().is_some_and(|envelope| envelope.address == address)
+        };
+        let Some(Arriving { len, filled, sink: Sink::Held(envelope, bytes) }) =
+            self.arriving.take_if(is_wanted)
+        else {
+            return false;
+        };
+        let sink = if self.take_held(id, envelope, bytes, filled, context) {
+            Sink::Request(id)
+        } else {
+            Sink::Discard
+        };
+        self.arriving = Some(Arriving { len, filled, sink });
+        true
+    }
+
+    pub(in crate::net) fn post(&mut self, id: usize) {
+        self.posted.push_back(id);
+    }
+
+    /// Ends the request if the message does not fit it.
+    pub(super) fn check(id: usize, envelope: Envelope, context: &mut Context<'_>) -> bool {
+        let order = &mut context.ledger.requests[id].order;
+        order.peer = Some(context.peer);
+        let fits = order.fits(&envelope);
+        if !fits {
+            context.ledger.end(id, Outcome::Differs(context.peer, envelope));
+        }
+        fits
+    }
+
+    fn take_held(
+        &mut self,
+        id: usize,
+        envelope: Envelope,
+        bytes: Vec<u8>,
+        filled: usize,
+        context: &mut Context<'_>,
+    ) -> bool {
+        let fits = Self::check(id, envelope, context);
+        if fits {
+            context.ledger.requests[id].order.buffer.landing()[..filled]
+                .copy_from_slice(&bytes[..filled]);
+        }
+        context.ledger.recycle(bytes);
+        self.free(envelope.len, context.outbound);
+        fits
+    }
+
+    pub(super) fn take_offer(
+        &mut self,
+        id: usize,
+        envelope: Envelope,
+        offer: u64,
+        context: &mut Context<'_>,
+    ) {
+        if Self::check(id, envelope, context) {
+            self.accepted.push((offer, id, envelope.len));
+            context.outbound.note(Frame::Accept(offer));
+        }
+    }
+
+    /// Takes the oldest receive that wants a message for `address` from this peer.
+    pub(super) fn match_receive(
+        &mut self,
+        address: Address,
+        context: &mut Context<'_>,
+    ) -> Option<usize> {
+        let Ledger { requests, any, .. } = &mut *context.ledger;
+        let first = |queue: &VecDeque<usize>| {
+            queue
+                .iter()
+                .position(|&id| requests[id].order.address == address)
+                .map(|index| (requests[queue[index]].time, index))
+        };
+        match (first(&self.posted), first(any)) {
+            (Some(own), Some(anyone)) if anyone < own => any.remove(anyone.1),
+            (Some((_, index)), _) => self.posted.remove(index),
+            (None, anyone) => any.remove(anyone?.1),
+        }
+    }
+
+    /// Every request that is not complete.
+    pub(in crate::net) fn requests(&self) -> impl Iterator<Item = usize> {
+        let filling = self.arriving.as_ref().and_then(|arriving| {
+            if let Sink::Request(id) = arriving.sink { Some(id) } else { None }
+        });
+        self.posted.iter().copied().chain(self.accepted.iter().map(|&(_, id, _)| id)).chain(filling)
+    }
+
+    pub(in crate::net) fn is_unmatched(&self, id: usize) -> bool {
+        self.posted.contains(&id)
+    }
+
+    /// Lets go of a request and its buffer. What is left of its message will be discarded.
+    pub(in crate::net) fn withdraw(&mut self, id: usize) {
+        self.posted.retain(|&posted| posted != id);
+        self.accepted.retain(|&(_, accepted, _)| accepted != id);
+        if let Some(arriving) = self
+            .arriving
+            .as_mut()
+            .filter(|arriving| matches!(arriving.sink, Sink::Request(filling) if filling == id))
+        {
+            arriving.sink = Sink::Discard;
+        }
+    }
+
+    /// Drops the early messages of a group that is closed here.
+    pub(in crate::net) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
+        let (dropped, kept) =
+            self.early.drain(..).partition(|early| early.envelope.address.group == group);
+        self.early = kept;
+        for early in
+            VecDeque::into_iter(dropped).filter(|early| matches!(early.body, Body::Held(_)))
+        {
+            self.free(early.envelope.len, outbound);
+        }
+        if let Some(arriving) = &mut self.arriving
+            && arriving.held().is_some_and(|envelope| envelope.address.group == group)
+        {
+            arriving.sink = Sink::Discard;
+            let len = arriving.len;
+            self.free(len, outbound);
+        }
+    }
+
+    /// Drops what can no longer be completed now that the peer has left the group, or all groups.
+    pub(in crate::net) fn forget_unfinished(
+        &mut self,
+        group: Option<u64>,
+        outbound: &mut Outbound,
+    ) {
+        let concerns =
+            |envelope: &Envelope| group.is_none_or(|group| group == envelope.address.group);
+        for early in self
+            .early
+            .iter_mut()
+            .filter(|early| matches!(early.body, Body::Offered(_)) && concerns(&early.envelope))
+        {
+            early.body = Body::Lost;
+        }
+        if let Some(arriving) =
+            self.arriving.take_if(|arriving| arriving.held().is_some_and(concerns))
+        {
+            self.free(arriving.len, outbound);
+        }
+    }
+}
