@@ -18,4 +18,5 @@ mod wait;
 #[doc(hidden)]
 pub mod setup;
 
+#[doc(hidden)]
 pub use mpi as rsmpi;

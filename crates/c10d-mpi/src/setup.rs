@@ -18,7 +18,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::backend::{Job, MpiBackend, WRONG_THREAD};
 use crate::native::{self, Comm, Library};
 use crate::post::Office;
-use crate::stall::Blocking;
+use crate::stall::{self, Blocking};
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -69,12 +69,17 @@ fn await_all(comm: &Comm, timeout: Duration) -> Result<()> {
 
 impl Assembly {
     /// Starts MPI if need be, and waits for the ranks of `theirs`, or of the world.
-    pub fn meet(theirs: Option<&dyn Communicator>, timeout: Duration) -> Result<Self> {
+    pub fn meet(
+        theirs: Option<&dyn Communicator>,
+        timeout: Duration,
+        stack_size: usize,
+    ) -> Result<Self> {
         static WORLD: Mutex<Option<Arc<Office>>> = Mutex::new(None);
 
         if !Library::allows_this_thread() {
             return Err(Error::unsupported(format!("init: {WRONG_THREAD}")));
         }
+        stall::start_watchdog(stack_size)?;
         let library = starting(timeout, Library::get)?;
         let mut world = theirs.is_none().then(|| WORLD.lock());
         let office = match world.as_deref().cloned().flatten() {
@@ -88,10 +93,11 @@ impl Assembly {
         Ok(Self { office, timeout, _world: world })
     }
 
-    /// For a rank that cannot go on. The others may be waiting for it, so it must not wait for them
-    /// when it exits.
-    pub fn abandon(&self) {
-        self.office.comm.library.poison();
+    /// What a rank calls if it cannot go on. The others may be waiting for it, so it must not wait
+    /// for them when it exits.
+    pub fn way_out(&self) -> impl Fn() + use<> {
+        let library = self.office.comm.library.clone();
+        move || library.poison()
     }
 
     pub fn rank(&self) -> usize {

@@ -6,14 +6,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use c10d_core::Result;
 use c10d_core::cause::{Cause, Departure, Subject};
 use c10d_core::control::Suspicion;
-use c10d_core::process::{self, DEFAULT_STACK_SIZE};
+use c10d_core::process;
 use c10d_core::state::GroupState;
 use parking_lot::{Condvar, Mutex};
 
@@ -51,10 +51,6 @@ impl Blocking {
             }
         }
 
-        static WATCHDOG: OnceLock<Result<()>> = OnceLock::new();
-        WATCHDOG
-            .get_or_init(|| process::spawn("c10d-watchdog", DEFAULT_STACK_SIZE, watch).map(drop))
-            .clone()?;
         let _entry = {
             let all = &mut *CALLS.lock();
             all.next += 1;
@@ -97,6 +93,18 @@ impl Blocking {
             .to_error(&site, &group.identity.members)
             .to_string()
     }
+}
+
+/// Starts the thread that keeps the deadlines of all calls, unless it runs.
+pub(crate) fn start_watchdog(stack_size: usize) -> Result<()> {
+    static IS_RUNNING: Mutex<bool> = Mutex::new(false);
+
+    let mut is_running = IS_RUNNING.lock();
+    if !*is_running {
+        process::spawn("c10d-watchdog", stack_size, watch)?;
+        *is_running = true;
+    }
+    Ok(())
 }
 
 pub(crate) fn is_idle() -> bool {

@@ -1,12 +1,11 @@
-//! Noticing that a rank which a wait depends on has left.
-//!
-//! MPI says nothing of that, and the control plane's news may overtake what the rank last sent.
+//! What a polling wait keeps track of: whether anything moves, and whether a peer has left.
 
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::Fault;
 use c10d_core::control::Suspicion;
 use c10d_core::state::GroupState;
+use c10d_core::watch;
 
 use crate::post::Mailbox;
 
@@ -18,6 +17,29 @@ pub(crate) fn awaited(group: &GroupState, peer: Option<usize>) -> impl Iterator<
     peer.into_iter().chain(group.others().take_while(move |_| peer.is_none()))
 }
 
+/// Slows a polling loop down while nothing moves.
+pub(crate) struct Pace {
+    seen: u64,
+    since: Instant,
+}
+
+impl Pace {
+    pub(crate) fn new() -> Self {
+        Self { seen: 0, since: Instant::now() }
+    }
+
+    /// Pauses, unless the count of `progress` has changed since the last call.
+    pub(crate) fn pause(&mut self, progress: u64, at_most: Duration) {
+        if progress == self.seen {
+            watch::pause(self.since, at_most);
+        } else {
+            *self = Self { seen: progress, since: Instant::now() };
+        }
+    }
+}
+
+/// MPI does not say that a rank has left, and the control plane's news of it may overtake what the
+/// rank last sent.
 #[derive(Default)]
 pub(crate) struct Absences {
     gone: Option<usize>,

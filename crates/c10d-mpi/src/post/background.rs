@@ -10,10 +10,10 @@ use c10d_core::backend::{Completion, Fault, Ticket};
 use c10d_core::call::{Message, Payload};
 use c10d_core::process;
 use c10d_core::state::GroupState;
-use c10d_core::watch::{self, NAP, Watch};
+use c10d_core::watch::{NAP, Watch};
 
 use super::{Office, Transfer};
-use crate::wait::{Absences, awaited};
+use crate::wait::{Absences, Pace, awaited};
 
 /// How long the thread stays when it has nothing to do.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
@@ -100,7 +100,7 @@ impl Office {
     }
 
     fn attend(&self) {
-        let (mut seen, mut since) = (0, Instant::now());
+        let mut pace = Pace::new();
         loop {
             let mut posted = self.posted.lock();
             if posted.entries.is_empty() {
@@ -113,13 +113,10 @@ impl Office {
                 if !posted.has_thread {
                     return;
                 }
-                since = Instant::now();
+                pace = Pace::new();
             }
             drop(posted);
-            match self.advance_posted() {
-                progress if progress == seen => watch::pause(since, NAP),
-                progress => (seen, since) = (progress, Instant::now()),
-            }
+            pace.pause(self.advance_posted(), NAP);
         }
     }
 
@@ -162,17 +159,14 @@ impl Office {
 
     /// Lends the calling thread to the posted transfers, while one of them is `awaited`.
     fn help(&self, until: Option<Instant>, is_awaited: impl Fn(&Posted) -> bool) {
-        let (mut seen, mut since) = (0, Instant::now());
+        let mut pace = Pace::new();
         while is_awaited(&self.posted.lock()) {
-            let (progress, left) = (
-                self.advance_posted(),
-                until.map_or(NAP, |until| until.saturating_duration_since(Instant::now())),
-            );
-            match progress {
-                _ if left.is_zero() => return,
-                progress if progress == seen => watch::pause(since, left),
-                progress => (seen, since) = (progress, Instant::now()),
+            let progress = self.advance_posted();
+            let left = until.map_or(NAP, |until| until.saturating_duration_since(Instant::now()));
+            if left.is_zero() {
+                return;
             }
+            pace.pause(progress, left);
         }
     }
 

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use c10d_core::backend::Fault;
+use c10d_core::backend::{Fault, allowance};
 use c10d_core::call::{Message, Payload};
 use c10d_core::cause::{Cause, Subject};
 use c10d_core::signature::Stamp;
 use c10d_core::state::GroupState;
-use c10d_core::{Field, Result, Status};
+use c10d_core::{Result, Status};
 
 use super::Counter;
 use super::mailbox::Wish;
@@ -20,11 +20,6 @@ const PIECE: usize = 128 << 10;
 const WINDOW: usize = 4;
 /// What a letter costs its receiver beyond its bytes.
 const POSTAGE: usize = 256;
-
-/// How much a rank may hold of one peer's letters.
-fn credit(group: &GroupState) -> usize {
-    ((1 << 30) / group.size()).min(64 << 20)
-}
 
 #[derive(Debug)]
 enum Stage {
@@ -70,7 +65,9 @@ impl Transfer {
             count: view.count() as u64,
             ..Header::new(mailbox, kind, Stamp::message(view.dtype()))
         };
-        let stage = if bytes.len() <= PIECE && *spent + bytes.len() + POSTAGE <= credit(group) {
+        let stage = if bytes.len() <= PIECE
+            && *spent + bytes.len() + POSTAGE <= allowance(group.size())
+        {
             *spent += bytes.len() + POSTAGE;
             Stage::Sending(bytes.len(), [counter.send(peer, header(Kind::Letter), bytes)?].into())
         } else {
@@ -163,7 +160,7 @@ impl Transfer {
         let mailbox = counter.mailbox(self.mailbox);
         let owed = mailbox.owed.entry(sender).or_default();
         *owed += packet.payload().len() + POSTAGE;
-        let due = (*owed >= credit(group) / 2).then(|| std::mem::take(owed) as u64);
+        let due = (*owed >= allowance(group.size()) / 2).then(|| std::mem::take(owed) as u64);
         mailbox.pieces.insert((sender, transfer), [packet].into());
         due.map_or(Ok(()), |count| {
             counter.send(sender, Header { count, ..self.header(Kind::Credit, 0) }, &[]).map(drop)
@@ -183,13 +180,9 @@ fn check(
         message.view(),
         packet.header.count as usize,
     );
-    let stamp = Stamp(packet.header.stamp);
-    if stamp != Stamp::message(view.dtype()) {
-        let theirs = stamp
-            .signature()
-            .map_or("an unknown type".into(), |signature| signature.dtype.to_string());
-        let difference = (Field::DType, theirs, view.dtype().to_string());
-        return Err(Cause::Mismatch { subject, rank: sender, other: group.rank(), difference });
+    let (stamp, expected) = (Stamp(packet.header.stamp), Stamp::message(view.dtype()));
+    if stamp != expected {
+        return Err(Cause::dtype(subject, (sender, stamp), (group.rank(), expected)));
     }
     if count == view.count()
         || (count < view.count() && matches!(message.payload, Payload::RecvUpTo(_)))

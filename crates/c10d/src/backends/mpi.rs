@@ -7,7 +7,7 @@ use std::time::Instant;
 use c10d_core::backend::Backend;
 use c10d_core::process::Private;
 use c10d_core::topology::Place;
-use c10d_core::{Error, MAX_WORLD_SIZE, ProcessGroup, Result, Topology};
+use c10d_core::{Error, ProcessGroup, Result, Topology, check_world_size};
 use c10d_mpi::rsmpi::topology::Communicator;
 use c10d_mpi::setup::Assembly;
 use c10d_store::rendezvous::Roster;
@@ -24,7 +24,7 @@ pub(crate) fn init(
 ) -> Result<ProcessGroup> {
     let started = Instant::now();
     let interface = settings.socket_ifname.as_deref().map(net::interface_address).transpose()?;
-    let assembly = Assembly::meet(theirs, settings.timeout)?;
+    let assembly = Assembly::meet(theirs, settings.timeout, settings.stack_size)?;
     let (rank, size, launch) = (assembly.rank(), assembly.size(), &mut settings.launch);
     // Under a launcher that it does not know, MPI quietly makes every process a world of its own.
     if theirs.is_none() && launch.world_size > 1 && launch.world_size != size {
@@ -34,23 +34,23 @@ pub(crate) fn init(
             c10d_mpi::setup::library()
         )));
     }
-    if size > MAX_WORLD_SIZE {
-        return Err(Error::config(format!(
-            "init: MPI has {size} ranks, and the most are {MAX_WORLD_SIZE}"
-        )));
-    }
+    check_world_size("the size of MPI's world", size)?;
     (launch.rank, launch.world_size) = (rank, size);
 
-    let driver = Box::new(Setup { assembly });
+    let (abandon, driver) = (assembly.way_out(), Box::new(Setup { assembly }));
     let (generation, records, listener) =
-        introduce(&settings, &driver, interface).inspect_err(|_| driver.assembly.abandon())?;
+        introduce(&settings, &driver, interface).inspect_err(|_| abandon())?;
     let arrival = Arrival {
         store: Arc::new(MemoryStore::new()),
         listener,
         roster: Roster { generation, records },
     };
-    bootstrap::start(&settings, driver, arrival, || {
-        settings.timeout.saturating_sub(started.elapsed())
+    let time_left = || settings.timeout.saturating_sub(started.elapsed());
+    bootstrap::start(&settings, driver, arrival, time_left).inspect_err(|error| {
+        // All ranks see alike that their settings differ, so none is left waiting.
+        if !matches!(error, Error::Config { .. }) {
+            abandon();
+        }
     })
 }
 

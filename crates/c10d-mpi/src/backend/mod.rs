@@ -1,5 +1,7 @@
 //! The `Backend` of one group.
 
+mod meeting;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,25 +9,21 @@ use std::time::{Duration, Instant};
 use c10d_core::backend::{Backend, Capabilities, Completion, Fault, Refusal, Request, Ticket};
 use c10d_core::call::{Buffers, Call, Collective, Counts, Message, Payload};
 use c10d_core::cause::Cause;
-use c10d_core::control::Suspicion;
 use c10d_core::signature::{Stamp, digest};
 use c10d_core::state::GroupState;
-use c10d_core::watch::{self, NAP, Watch};
+use c10d_core::watch::{NAP, Watch};
 use c10d_core::{Error, Result};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::collectives::Runner;
 use crate::native::{Comm, Library, Threading};
-use crate::post::{Counter, Header, Kind, Office, Transfer};
-use crate::stall::Blocking;
-use crate::wait::{Absences, awaited};
+use crate::post::{Counter, Office, Transfer};
+use crate::wait::{Absences, Pace, awaited};
 
 pub(crate) const ON_HOST: &str = "the group lets no device buffer through to this backend";
 pub(crate) const WRONG_THREAD: &str = "MPI was initialised for its main thread alone; call from there, or ask for MPI_THREAD_MULTIPLE";
 
 const GLANCE: Duration = Duration::from_micros(100);
-/// How long a rank that has seen all arrive stays in the meeting, whatever happens.
-const COMMITMENT: Duration = Duration::from_millis(250);
 
 /// Held for a whole collective if MPI takes only one thread at a time. Otherwise two ranks could
 /// each be inside MPI for another group, and wait for each other with no way out.
@@ -87,8 +85,7 @@ impl MpiBackend {
         mut step: impl FnMut(&mut Counter, &mut Vec<Option<usize>>) -> Result<Option<T>, Fault>,
     ) -> Result<T, Fault> {
         let (group, mut absences, mut lacking) = (&self.group, Absences::default(), Vec::new());
-        let started = Instant::now();
-        let (mut seen, mut since) = (0, started);
+        let (started, mut pace) = (Instant::now(), Pace::new());
         loop {
             let mut counter = self.job.office.counter.lock();
             counter.poll()?;
@@ -104,69 +101,8 @@ impl MpiBackend {
                 absences.check(group, counter.mailbox(self.mailbox))?;
             }
             drop(counter);
-            if progress == seen {
-                watch::pause(since, NAP);
-            } else {
-                (seen, since) = (progress, Instant::now());
-            }
+            pace.pause(progress, NAP);
         }
-    }
-
-    /// A dissemination barrier. A rank that sees another stamp stops, so nobody gets through.
-    fn meet(
-        &self,
-        stamp: Stamp,
-        watch: &mut Watch,
-        committed: Option<Instant>,
-    ) -> Result<(), Fault> {
-        let (rank, size, members) =
-            (self.group.rank(), self.group.size(), &self.group.identity.members);
-        for distance in (0..).map(|round| 1 << round).take_while(|&distance| distance < size) {
-            let (to, from, mut theirs) =
-                ((rank + distance) % size, (rank + size - distance) % size, None);
-            let token = self.job.office.counter.lock().send(
-                members[to],
-                Header::new(self.mailbox, Kind::Token, stamp),
-                &[],
-            )?;
-            self.wait(watch, committed, |counter, lacking| {
-                theirs = theirs.or_else(|| counter.mailbox(self.mailbox).token_from(members[from]));
-                match theirs {
-                    Some(theirs) if theirs != stamp => {
-                        return Err(Suspicion::Disagrees { rank: from, stamp: theirs }.into());
-                    }
-                    Some(_) if counter.has_left(token)? => return Ok(Some(())),
-                    Some(_) => lacking.push(Some(to)),
-                    None => lacking.push(Some(from)),
-                }
-                Ok(None)
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Makes blocking `calls` once all ranks are certain to.
-    ///
-    /// One meeting is not enough: a rank may have sent its tokens and then given up, long before the
-    /// last one comes. It sends none for the second, which so ends on all ranks or on none, unless
-    /// one stalls in the middle of it.
-    fn together<T>(
-        &self,
-        stamp: Stamp,
-        watch: &mut Watch,
-        calls: impl FnOnce() -> Result<T>,
-    ) -> Result<T, Fault> {
-        self.meet(stamp, watch, None)?;
-        if self.group.failure().is_some() {
-            return Err(Fault::Poisoned);
-        }
-        self.meet(stamp, watch, Some(Instant::now() + COMMITMENT))?;
-        let blocking = Blocking {
-            subject: watch.subject,
-            timeout: watch.timeout(),
-            group: Some(self.group.clone()),
-        };
-        Ok(blocking.run(watch.remaining(), calls)?)
     }
 }
 

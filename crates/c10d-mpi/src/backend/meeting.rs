@@ -1,0 +1,75 @@
+//! Making sure, under the deadline, that all ranks are in the same call before MPI is given it.
+
+use std::time::{Duration, Instant};
+
+use c10d_core::Result;
+use c10d_core::backend::Fault;
+use c10d_core::control::Suspicion;
+use c10d_core::signature::Stamp;
+use c10d_core::watch::Watch;
+
+use super::MpiBackend;
+use crate::post::{Header, Kind};
+use crate::stall::Blocking;
+
+/// How long a rank that has seen all arrive stays in the meeting, whatever happens.
+const COMMITMENT: Duration = Duration::from_millis(250);
+
+impl MpiBackend {
+    /// A dissemination barrier. A rank that sees another stamp stops, so nobody gets through.
+    pub(super) fn meet(
+        &self,
+        stamp: Stamp,
+        watch: &mut Watch,
+        committed: Option<Instant>,
+    ) -> Result<(), Fault> {
+        let (rank, size, members) =
+            (self.group.rank(), self.group.size(), &self.group.identity.members);
+        for distance in (0..).map(|round| 1 << round).take_while(|&distance| distance < size) {
+            let (to, from, mut theirs) =
+                ((rank + distance) % size, (rank + size - distance) % size, None);
+            let token = self.job.office.counter.lock().send(
+                members[to],
+                Header::new(self.mailbox, Kind::Token, stamp),
+                &[],
+            )?;
+            self.wait(watch, committed, |counter, lacking| {
+                theirs = theirs.or_else(|| counter.mailbox(self.mailbox).token_from(members[from]));
+                match theirs {
+                    Some(theirs) if theirs != stamp => {
+                        return Err(Suspicion::Disagrees { rank: from, stamp: theirs }.into());
+                    }
+                    Some(_) if counter.has_left(token)? => return Ok(Some(())),
+                    Some(_) => lacking.push(Some(to)),
+                    None => lacking.push(Some(from)),
+                }
+                Ok(None)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Makes blocking `calls` once all ranks are certain to.
+    ///
+    /// One meeting is not enough: a rank may have sent its tokens and then given up, long before the
+    /// last one comes. It sends none for the second, which so ends on all ranks or on none, unless
+    /// one stalls in the middle of it.
+    pub(super) fn together<T>(
+        &self,
+        stamp: Stamp,
+        watch: &mut Watch,
+        calls: impl FnOnce() -> Result<T>,
+    ) -> Result<T, Fault> {
+        self.meet(stamp, watch, None)?;
+        if self.group.failure().is_some() {
+            return Err(Fault::Poisoned);
+        }
+        self.meet(stamp, watch, Some(Instant::now() + COMMITMENT))?;
+        let blocking = Blocking {
+            subject: watch.subject,
+            timeout: watch.timeout(),
+            group: Some(self.group.clone()),
+        };
+        Ok(blocking.run(watch.remaining(), calls)?)
+    }
+}
