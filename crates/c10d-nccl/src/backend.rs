@@ -9,7 +9,7 @@ use c10d_core::backend::{
     Backend, Capabilities, Completion, Fault, Handoff, Refusal, Request, Ticket,
 };
 use c10d_core::call::{Buffers, Call, Collective, Message, Payload};
-use c10d_core::signature::Stamp;
+use c10d_core::signature::{Op, Stamp};
 use c10d_core::state::GroupState;
 use c10d_core::view::{View, ViewMut};
 use c10d_core::watch::Watch;
@@ -102,6 +102,11 @@ impl NcclBackend {
         call(watch).map_err(|fault| self.communicator.fail(watch.subject, fault))
     }
 
+    /// Earlier calls have their own deadlines, so this one's counts from their end.
+    fn await_earlier(&self, watch: &mut Watch) -> Result<(), Fault> {
+        self.communicator.drain(Duration::MAX).inspect(|()| watch.restart())
+    }
+
     fn stream(&self) -> Result<&OwnStream, Fault> {
         self.stream.get().ok_or(Fault::Poisoned)
     }
@@ -136,6 +141,9 @@ impl NcclBackend {
         let lead = theirs.filter(|_| !is_awaited).unwrap_or(own.lane());
         let others = || placement.lanes.iter().copied().filter(|&lane| lane != lead);
         let launched = self.guarded(watch, |watch| {
+            if is_awaited {
+                self.await_earlier(watch)?;
+            }
             others().try_for_each(|lane| Mark::new(&self.job.gpu, lane)?.hold_back(lead))?;
             // SAFETY: a caller frees a buffer in the order of its stream, which is this one or is
             // held back for it. Or the steps are over, or aborted, before the borrow ends.
@@ -311,13 +319,14 @@ impl Backend for NcclBackend {
     }
 
     fn synchronize(&self, watch: &mut Watch) -> Result<(), Fault> {
-        self.guarded(watch, |_| self.communicator.drain(Duration::MAX))
+        self.guarded(watch, |watch| self.await_earlier(watch))
     }
 
     fn flush(&self, limit: Duration) {
         let started = Instant::now();
-        // The watchdog, or the next call, reports an error.
-        let _ = self.communicator.drain(limit);
+        if let Err(fault) = self.communicator.drain(limit) {
+            self.communicator.settle(Op::Close.into(), &fault);
+        }
         self.host.flush(limit.saturating_sub(started.elapsed()));
     }
 

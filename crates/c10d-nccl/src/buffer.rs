@@ -5,8 +5,11 @@
 use std::marker::PhantomData;
 use std::{fmt, ptr};
 
+use bytemuck::AnyBitPattern;
 use c10d_core::{Buffer, BufferMut, Element, Memory};
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+use cudarc::driver::{
+    CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+};
 
 /// The ordinal of memory in a context that no group uses, and whose streams would order nothing.
 pub(crate) const FOREIGN: usize = usize::MAX;
@@ -24,16 +27,29 @@ pub struct RawDevice<T> {
 impl<T: Element> RawDevice<T> {
     /// Describes `len` elements at `address` on device `ordinal`, in use on the `CUstream` `stream`.
     ///
+    /// ```no_run
+    /// # use c10d_core::{ProcessGroup, ReduceOp, Result};
+    /// # use c10d_nccl::RawDevice;
+    /// # fn call(pg: &ProcessGroup, address: usize, len: usize, stream: usize) -> Result<()> {
+    /// // SAFETY: the framework keeps the tensor on device 0, and uses it only on this stream.
+    /// let mut grads = unsafe { RawDevice::<f32>::new(address, len, 0, stream) };
+    /// pg.all_reduce(&mut grads, ReduceOp::Sum)?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Safety
     ///
     /// The elements must be aligned and initialised memory of that device's primary context, and
     /// the stream one of that context that outlives the result. A call only puts its work on the
     /// stream. Until the stream has passed that, the memory must stay allocated, and anything that
     /// writes it, or reads what the call writes, must come later on the stream or wait for it.
+    /// Nothing checks that what arrives is a valid `T`.
     pub unsafe fn new(address: usize, len: usize, ordinal: usize, stream: usize) -> Self {
         Self { address, len, ordinal, stream, elements: PhantomData }
     }
+}
 
+impl<T> RawDevice<T> {
     fn on(stream: &CudaStream, address: u64, len: usize) -> Self {
         Self {
             address: address as usize,
@@ -65,14 +81,59 @@ unsafe impl<T: Element> BufferMut for RawDevice<T> {
     }
 }
 
+/// A cudarc slice that calls can read: `CudaSlice`, `CudaView` or `CudaViewMut`.
+///
+/// It is sealed, because anyone may implement cudarc's own traits, with any address.
+pub trait Slice<T>: sealed::Lend<T> {}
+
+/// A cudarc slice that calls can overwrite: `CudaSlice` or `CudaViewMut`. It is sealed too.
+pub trait SliceMut<T>: sealed::LendMut<T> {}
+
+/// Lending makes the slice's stream wait for its uses on other streams, and notes a use for those
+/// to wait for in turn.
+mod sealed {
+    pub trait Lend<T> {
+        fn lend(&self) -> super::RawDevice<T>;
+    }
+
+    pub trait LendMut<T> {
+        fn lend_mut(&mut self) -> super::RawDevice<T>;
+    }
+}
+
+macro_rules! slices {
+    (read: $($read:ty),*; write: $($write:ty),*) => {
+        $(impl<T> Slice<T> for $read {}
+
+        impl<T> sealed::Lend<T> for $read {
+            fn lend(&self) -> RawDevice<T> {
+                let (address, _) = self.device_ptr(self.stream());
+                RawDevice::on(self.stream(), address, self.len())
+            }
+        })*
+
+        $(impl<T> SliceMut<T> for $write {}
+
+        impl<T> sealed::LendMut<T> for $write {
+            fn lend_mut(&mut self) -> RawDevice<T> {
+                let (stream, len) = (DeviceSlice::stream(self).clone(), self.len());
+                let (address, _) = self.device_ptr_mut(&stream);
+                RawDevice::on(&stream, address, len)
+            }
+        })*
+    };
+}
+
+slices!(read: CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>; write: CudaSlice<T>, CudaViewMut<'_, T>);
+
 /// A cudarc slice that calls may overwrite. [`device`] makes it.
-pub struct DeviceMut<'a, T, S: DevicePtrMut<T>> {
+pub struct DeviceMut<'a, T, S: SliceMut<T>> {
     slice: &'a mut S,
     raw: RawDevice<T>,
 }
 
 /// A cudarc slice that calls may read. [`device_ref`] makes it.
-pub struct DeviceRef<'a, T, S: DevicePtr<T>> {
+pub struct DeviceRef<'a, T, S: Slice<T>> {
     slice: &'a S,
     raw: RawDevice<T>,
 }
@@ -81,31 +142,36 @@ pub struct DeviceRef<'a, T, S: DevicePtr<T>> {
 ///
 /// cudarc frees a slice in the order of that stream, so it may be dropped as soon as the call has
 /// returned. Wrap it on the thread that makes the call, and again for each call.
-pub fn device<T: Element, S: DevicePtrMut<T>>(slice: &mut S) -> DeviceMut<'_, T, S> {
-    let (stream, len) = (slice.stream().clone(), slice.len());
-    // This also makes the stream wait for uses of the slice on other streams.
-    let (address, _) = slice.device_ptr_mut(&stream);
-    DeviceMut { slice, raw: RawDevice::on(&stream, address, len) }
+///
+/// Nothing checks what a peer writes into device memory, so every bit pattern must be a valid
+/// element. Keep a mask as `u8`, and not as `bool`.
+pub fn device<T: Element + AnyBitPattern, S: SliceMut<T>>(slice: &mut S) -> DeviceMut<'_, T, S> {
+    DeviceMut { raw: slice.lend_mut(), slice }
 }
 
-/// [`device`] for a `CudaSlice` or a `CudaView` that is only read.
-pub fn device_ref<T: Element, S: DevicePtr<T>>(slice: &S) -> DeviceRef<'_, T, S> {
-    let (address, _) = slice.device_ptr(slice.stream());
-    DeviceRef { slice, raw: RawDevice::on(slice.stream(), address, slice.len()) }
+/// [`device`] for a `CudaSlice` or a view that is only read.
+///
+/// ```no_run
+/// # use c10d_nccl::{cudarc::driver::CudaSlice, device, device_ref};
+/// # fn call(pg: &c10d_core::ProcessGroup, own: &CudaSlice<f32>, all: &mut CudaSlice<f32>) -> c10d_core::Result<()> {
+/// pg.all_gather(&device_ref(own), &mut device(all))?;
+/// # Ok(()) }
+/// ```
+pub fn device_ref<T: Element, S: Slice<T>>(slice: &S) -> DeviceRef<'_, T, S> {
+    DeviceRef { raw: slice.lend(), slice }
 }
 
 // Each of these notes the use anew, so that other streams wait for what the calls have queued.
 
-impl<T, S: DevicePtrMut<T>> Drop for DeviceMut<'_, T, S> {
+impl<T, S: SliceMut<T>> Drop for DeviceMut<'_, T, S> {
     fn drop(&mut self) {
-        let stream = self.slice.stream().clone();
-        drop(self.slice.device_ptr_mut(&stream));
+        self.slice.lend_mut();
     }
 }
 
-impl<T, S: DevicePtr<T>> Drop for DeviceRef<'_, T, S> {
+impl<T, S: Slice<T>> Drop for DeviceRef<'_, T, S> {
     fn drop(&mut self) {
-        drop(self.slice.device_ptr(self.slice.stream()));
+        self.slice.lend();
     }
 }
 
@@ -129,10 +195,10 @@ macro_rules! readable {
     )*};
 }
 
-readable!(DeviceMut: DevicePtrMut, DeviceRef: DevicePtr);
+readable!(DeviceMut: SliceMut, DeviceRef: Slice);
 
 // SAFETY: as for reading, and the borrow is exclusive.
-unsafe impl<T: Element, S: DevicePtrMut<T>> BufferMut for DeviceMut<'_, T, S> {
+unsafe impl<T: Element, S: SliceMut<T>> BufferMut for DeviceMut<'_, T, S> {
     fn memory_mut(&mut self) -> Memory<T> {
         self.raw.memory()
     }

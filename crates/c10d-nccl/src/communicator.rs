@@ -192,16 +192,26 @@ impl Communicator {
     }
 
     /// Waits for the calls that are on the device. Each has its own deadline.
+    ///
+    /// Calls that outlast `limit` are a fault. They will be aborted, and a peer that was not told
+    /// could take the end of its own kernels for their success.
     pub(crate) fn drain(&self, limit: Duration) -> Result<(), Fault> {
         let started = Instant::now();
-        while !self.retire()? && started.elapsed() < limit && self.group.failure().is_none() {
+        while !self.retire()? && self.group.failure().is_none() {
+            if started.elapsed() >= limit {
+                let reason =
+                    "it was dropped with calls still on the device; `close` waits for them";
+                return Err(
+                    Cause::Aborted { rank: self.group.rank(), reason: reason.into() }.into()
+                );
+            }
             watch::pause(started, NAP);
         }
         self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
     }
 
     /// Fails the group on every rank. The peers must hear of the cause before NCCL's links break.
-    fn settle(&self, subject: Subject, fault: &Fault) {
+    pub(crate) fn settle(&self, subject: Subject, fault: &Fault) {
         if matches!(fault, Fault::Local(_)) && self.group.size() > 1 {
             self.group.await_failure(NEWS_DELAY);
         }
@@ -238,9 +248,12 @@ impl Communicator {
             }
             let retired = self.retire();
             let mut ledger = self.ledger.lock();
-            let Some(Running { watch, peers, .. }) = ledger.running.front_mut() else { continue };
-            if let Err(fault) = retired.map_err(Fault::from).and_then(|_| self.check(watch, peers))
-            {
+            let Some(Running { end, watch, peers }) = ledger.running.front_mut() else { continue };
+            // A call that has ended stays here while a later one keeps NCCL busy on the host.
+            let has_ended = retired.and_then(|_| end.is_reached()).map_err(Fault::from);
+            let verdict = has_ended
+                .and_then(|has_ended| if has_ended { Ok(NAP) } else { self.check(watch, peers) });
+            if let Err(fault) = verdict {
                 let subject = watch.subject;
                 drop(ledger);
                 self.settle(subject, &fault);

@@ -21,5 +21,5 @@ pub mod gpu;
 #[doc(hidden)]
 pub mod setup;
 
-pub use buffer::{DeviceMut, DeviceRef, RawDevice, device, device_ref};
+pub use buffer::{DeviceMut, DeviceRef, RawDevice, Slice, SliceMut, device, device_ref};
 pub use cudarc;

@@ -19,7 +19,8 @@ pub(crate) struct Lane<'a>(Stream, std::marker::PhantomData<&'a ()>);
 impl<'a> Lane<'a> {
     pub(crate) const PER_THREAD: Self = Self(Stream::PER_THREAD, std::marker::PhantomData);
 
-    /// Where a device buffer is, and its stream, which `Buffer` promises to be live.
+    /// Where a device buffer is, and its stream, which `Buffer` promises to be live for the whole
+    /// call. The lane may outlast this view of the buffer, but must not outlast the call.
     pub(crate) fn of(view: View<'_>) -> Option<(Region, Self)> {
         let Location::Device { stream, .. } = view.location() else { return None };
         Some((

@@ -51,8 +51,8 @@ mod threads;
 pub use backends::{BackendInfo, backends};
 pub use builder::{Builder, Transport};
 pub use c10d_core::{
-    Buffer, BufferMut, Complex32, Complex64, Device, Element, Error, Field, LabelGuard, Location,
-    Memory, ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, Status, Topology, Transfer,
+    Buffer, BufferMut, Complex32, Complex64, Device, Element, Error, Field, LabelGuard, Memory,
+    ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, Status, Topology, Transfer,
     TransferError, Work, bf16, f16, label,
 };
 pub use threads::run_on_threads;
@@ -80,7 +80,9 @@ pub mod store {
 /// ```
 #[cfg(feature = "nccl")]
 pub mod nccl {
-    pub use c10d_nccl::{DeviceMut, DeviceRef, RawDevice, cudarc, device, device_ref};
+    pub use c10d_nccl::{
+        DeviceMut, DeviceRef, RawDevice, Slice, SliceMut, cudarc, device, device_ref,
+    };
 }
 
 /// Groups on an application's own MPI communicators.

@@ -127,7 +127,9 @@ impl Nccl {
         let functions = unsafe {
             let version =
                 library.get::<unsafe extern "C" fn(*mut c_int) -> Status>("ncclGetVersion");
-            version.map_err(|_| format!("{name} is not NCCL; {REMEDY}"))?(&mut code);
+            if !version.is_ok_and(|version| version(&mut code) == SUCCESS) {
+                return Err(format!("{name} is not NCCL; {REMEDY}"));
+            }
             Functions::find(library)
         };
         // Before 2.9 the major version stood one digit lower.

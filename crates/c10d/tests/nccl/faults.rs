@@ -3,7 +3,7 @@
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use c10d::{Error, ReduceOp};
+use c10d::{Error, ProcessGroup, ReduceOp, Result};
 
 use crate::double::{Machine, Tensor};
 use crate::streams::stream;
@@ -52,6 +52,26 @@ fn a_deadline_counts_from_when_the_calls_before_have_ended() {
             finish();
         }
         pg.close().unwrap();
+    });
+}
+
+#[test]
+fn a_call_that_waits_spends_none_of_its_deadline_on_those_before() {
+    let calls: [fn(&ProcessGroup) -> Result<()>; 2] =
+        [ProcessGroup::barrier, |pg| pg.all_reduce(&mut [1u8], ReduceOp::Sum)];
+    std::thread::scope(|threads| {
+        for call in calls {
+            threads.spawn(move || {
+                on_doubles(2, |pg, gpu| {
+                    let tensor = Tensor::new(gpu, stream(&pg, 1), &[1]);
+                    sleep_ms(3000 * pg.rank() as u64);
+                    pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum).unwrap();
+                    sleep_ms(200 * pg.rank() as u64);
+                    call(&pg.with_timeout(Duration::from_secs(2))).unwrap();
+                    pg.close().unwrap();
+                })
+            });
+        }
     });
 }
 
@@ -143,10 +163,17 @@ fn a_drop_neither_hangs_nor_panics() {
                 pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum).unwrap();
                 drop(pg);
                 tensor.read();
+                dropped.wait();
+            } else {
+                dropped.wait();
+                eventually("the news has come", || pg.synchronize().is_err());
+                assert_says(
+                    &failure(|| pg.synchronize()),
+                    "rank 0 aborted the group: it was dropped",
+                );
             }
-            dropped.wait();
         });
-        assert_eq!(machine.tally().aborted, 1);
+        assert_eq!(machine.tally().aborted, 2);
     });
 }
 
