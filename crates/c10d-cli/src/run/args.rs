@@ -126,6 +126,7 @@ impl Args {
             "--standalone",
             "--nnodes=1",
             "--node-rank=0",
+            "--rdzv-backend=static",
             "--max-restarts=0",
             "-n",
             &ranks.to_string(),

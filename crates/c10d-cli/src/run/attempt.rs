@@ -130,7 +130,7 @@ impl Attempt<'_> {
 
     fn note_failure(&mut self, worker: &Worker, end: End) {
         if !self.stops_on_failure() && !self.running.is_empty() {
-            super::say_soon(format!("rank {} {end}; the others go on", worker.rank));
+            super::messages::say_soon(format!("rank {} {end}; the others go on", worker.rank));
         }
         if self.first.is_some() {
             return;

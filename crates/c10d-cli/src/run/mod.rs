@@ -6,13 +6,13 @@ mod binding;
 mod cluster;
 mod family;
 mod keeper;
+mod messages;
 mod output;
 mod worker;
 
-use std::fmt::{Display, Write};
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -20,11 +20,10 @@ use anyhow::Context;
 
 pub(crate) use self::args::{Args, instead_of, parse_ranks};
 pub(crate) use self::binding::allowed_cpus;
-use self::cluster::{Cluster, Failure, Roll, Verdict};
-use self::family::End;
+use self::cluster::{Cluster, Roll, Verdict};
 use self::keeper::Events;
-use self::output::Stream;
-use self::worker::{Site, Worker};
+use self::messages::{briefly, list, say_soon, summary};
+use self::worker::Site;
 use crate::limits::Descriptors;
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
@@ -118,58 +117,4 @@ fn log_directory(parent: &Path, run_id: &str) -> io::Result<PathBuf> {
             outcome => return outcome.map(|()| directory),
         }
     }
-}
-
-fn list<'a>(failed: impl Iterator<Item = &'a (Worker, End)>) -> String {
-    let mut ends: Vec<_> =
-        failed.map(|(worker, end)| format!("rank {} {end}", worker.rank)).collect();
-    let more = ends.split_off(ends.len().min(8)).len();
-    ends.extend((more > 0).then(|| format!("{more} more failed")));
-    ends.join(", ")
-}
-
-fn summary(heading: &str, first: &Failure, failed: &[(Worker, End)]) -> String {
-    let mut text = format!("{heading}: {}", first.text);
-    let (culprit, others): (Vec<_>, Vec<_>) =
-        failed.iter().partition(|(worker, _)| Some(worker.rank) == first.rank);
-    for (worker, _) in culprit {
-        for (name, lines) in
-            ["output", "error"].into_iter().zip(worker.tails.iter().map(|tail| tail.lines()))
-        {
-            if !lines.is_empty() {
-                let _ = write!(
-                    text,
-                    "\n  the last lines of its standard {name}:\n    {}",
-                    lines.join("\n    ")
-                );
-            }
-        }
-        if let Some(logs) = &worker.logs {
-            let _ = write!(text, "\n  its logs are in {}", logs.display());
-        }
-    }
-    if !others.is_empty() {
-        let _ = write!(text, "\n  also, {}", list(others.into_iter()));
-    }
-    text
-}
-
-/// A line from the launcher itself. It carries on if nobody reads it.
-fn say(text: impl Display) {
-    let _ = Stream::Err.write(format!("c10d: {text}\n").as_bytes());
-}
-
-/// The same for the thread that must stay free to end the ranks, even if the output is stuck.
-fn say_soon(text: String) {
-    briefly(Duration::from_secs(5), move || say(text));
-}
-
-/// Waits for `work`, but no longer than `limit`.
-fn briefly(limit: Duration, work: impl FnOnce() + Send + 'static) {
-    let (busy, done) = mpsc::channel::<()>();
-    let _ = keeper::spawn("errand", move || {
-        work();
-        drop(busy);
-    });
-    let _ = done.recv_timeout(limit);
 }

@@ -150,7 +150,10 @@ impl Sink {
             if let Some((path, file)) = &mut self.log
                 && let Err(error) = file.write_all(bytes)
             {
-                super::say(format_args!("cannot write to {} any more: {error}", path.display()));
+                super::messages::say(format_args!(
+                    "cannot write to {} any more: {error}",
+                    path.display()
+                ));
                 self.log = None;
             }
             let shown = match &mut lines {
@@ -161,7 +164,7 @@ impl Sink {
                 && error.kind() != ErrorKind::BrokenPipe
                 && !HAS_FAILED.swap(true, Relaxed)
             {
-                super::say(format_args!("cannot pass on the ranks' output: {error}"));
+                super::messages::say(format_args!("cannot pass on the ranks' output: {error}"));
             }
             // With no reader left the rank gets `SIGPIPE`, as it would without us in between.
             let is_unread = self.log.is_none()

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use c10d_core::record::{CallRecord, CallState, GroupRecord, Record};
+use c10d_core::record::{CAPACITY, CallRecord, CallState, GroupRecord, Record};
 
 use super::Job;
 
@@ -114,7 +114,11 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
         let missing: Vec<usize> = records
             .keys()
             .copied()
-            .filter(|&rank| last_call(rank).and_then(|call| call.seq) < Some(seq))
+            .filter(|&rank| match last_call(rank) {
+                Some(call) => call.seq < Some(seq),
+                // Messages, or the calls of other groups, may have pushed it out of the record.
+                None => records[&rank].calls.len() < CAPACITY,
+            })
             .collect();
         lines.extend(
             (!missing.is_empty())
@@ -150,4 +154,19 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
     lines.extend((!pending.is_empty()).then(|| "  unfinished messages:".into()));
     lines.extend(pending);
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_whose_record_has_overflowed_is_not_called_missing() {
+        let group = GroupRecord { name: "world".into(), members: vec![0, 1, 2], failure: None };
+        let call = |seq| CallRecord { group: "world".into(), seq, ..CallRecord::default() };
+        let calls = [vec![call(Some(1))], vec![call(None); CAPACITY], vec![call(None)]];
+        let record = |(rank, calls)| (rank, Record { rank, calls, ..Record::default() });
+        let lines = report_group(&calls.into_iter().enumerate().map(record).collect(), &group);
+        assert!(lines.contains(&"  missing from call 1: rank 2".into()), "{lines:#?}");
+    }
 }

@@ -240,6 +240,28 @@ fn a_node_can_be_started_again_while_the_others_wait() {
 }
 
 #[test]
+fn a_node_that_is_started_again_draws_the_number_that_it_gave_up() {
+    Job::new(1).on_hosts(&[0]).run(|host| {
+        let flags = format!("--nnodes 4 --rdzv-endpoint {}:29400", Job::address(0));
+        let start = || launch(&flags, "echo $RANK >> ranks", host.directory(), "errors-0");
+        let mut launchers = vec![start()];
+        let store =
+            TcpStore::connect((Job::address(0), 29400), &TcpStoreOptions::default()).unwrap();
+        for count in [2, 3] {
+            launchers.push(start());
+            let has_joined =
+                |key: &String| key.ends_with("/count") && store.add(key, 0).unwrap() == count;
+            eventually("it has joined", || store.keys().unwrap().iter().any(has_joined));
+        }
+        signal(&launchers[2], Signal::SIGINT);
+        assert_ends(&host, launchers.remove(2), 130, &[]);
+        launchers.extend([start(), start()]);
+        launchers.into_iter().for_each(|launcher| assert_ends(&host, launcher, 0, &[]));
+        assert_eq!(sorted_lines(&read(host.directory(), "ranks")), ["0", "1", "2", "3"]);
+    });
+}
+
+#[test]
 fn a_restart_leaves_the_keys_of_a_shared_store_alone() {
     on_two_hosts(|host| {
         let server = (host.rank == 1).then(|| {

@@ -11,6 +11,9 @@ total = torch.tensor([dist.get_rank() + 1])
 dist.all_reduce(total)
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
     dist.barrier()
-    sys.exit(dist.get_rank())
+    rank = dist.get_rank()
+    # Gloo's threads can abort an interpreter that exits under them.
+    dist.destroy_process_group()
+    sys.exit(rank)
 sys.stdout.write(f"{sys.argv[1]} {total.item()}\n")
 dist.destroy_process_group()

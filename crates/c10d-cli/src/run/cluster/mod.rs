@@ -3,6 +3,7 @@
 mod verdict;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use c10d::store::{MemoryStore, PrefixStore, Store, TcpStore, TcpStoreOptions, TcpStoreServer};
@@ -17,8 +18,9 @@ use super::args::{Args, Rendezvous};
 
 /// The launchers' keys start with this. A restart removes all others.
 const KEYS: &str = "c10d-run";
-/// `torchrun`'s defaults.
-const STATIC_PORT: u16 = 29_500;
+/// The queue of numbers that were drawn and given up.
+const VACANT: &str = "vacant";
+/// `torchrun`'s default for `--rdzv-endpoint`.
 const ENDPOINT_PORT: u16 = 29_400;
 
 /// This node's part in the job.
@@ -77,7 +79,7 @@ fn locate(args: &Args) -> anyhow::Result<(Master, bool)> {
         || args
             .rdzv_backend
             .map_or(args.node_rank.is_some(), |backend| backend == Rendezvous::Static);
-    let usual_port = if is_static { STATIC_PORT } else { ENDPOINT_PORT };
+    let usual_port = if is_static { Master::USUAL_PORT } else { ENDPOINT_PORT };
     let master = endpoint
         .and_then(|endpoint| Master::parse(endpoint, Some(usual_port)))
         .unwrap_or_else(|| Master {
@@ -93,6 +95,16 @@ fn locate(args: &Args) -> anyhow::Result<(Master, bool)> {
         "the other nodes cannot find a store on port 0; name a port"
     );
     Ok((master, is_static))
+}
+
+/// A number for a node that was given none. If the store `is_owned`, node 0 serves it.
+fn draw_number(store: &dyn Store, nodes: usize, is_owned: bool) -> anyhow::Result<usize> {
+    if is_owned && let Some(number) = store.queue_pop(VACANT, Duration::ZERO)? {
+        return Ok(serde_json::from_slice(&number)?);
+    }
+    // The count may be left from an earlier job, but any so many arrivals in a row differ.
+    let taken = usize::from(is_owned);
+    Ok(taken + (store.add("arrivals", 1)? - 1) as usize % (nodes - taken))
 }
 
 impl Cluster {
@@ -137,12 +149,7 @@ impl Cluster {
         let node = match args.node_rank {
             Some(node) => node,
             None if server.is_some() || args.nnodes == 1 => 0,
-            None => {
-                // Node 0 is the one that serves the store, if any does. The count may be left from
-                // an earlier job, but any so many arrivals in a row differ.
-                let taken = usize::from(owned.is_some());
-                taken + (store.add("arrivals", 1)? - 1) as usize % (args.nnodes - taken)
-            }
+            None => draw_number(&*store, args.nnodes, owned.is_some())?,
         };
         Ok(Self { args, node, run_id, master, owned, server, store })
     }
@@ -164,7 +171,12 @@ impl Cluster {
     /// Leaves a roll call. Another launcher may take the seat in the first, but a later one is off.
     pub(super) fn leave(&self, seat: Seat, last: Option<&Roll>) -> c10d::Result<()> {
         last.map_or(Ok(()), |last| last.store.set(verdict::BROKEN, b""))?;
-        rendezvous::withdraw(&*self.store, seat)
+        rendezvous::withdraw(&*self.store, seat)?;
+        // In a store that outlives the job, a later job would draw the number twice.
+        if self.owned.is_some() && self.node != 0 && self.args.node_rank.is_none() {
+            self.store.queue_push(VACANT, self.node.to_string().as_bytes())?;
+        }
+        Ok(())
     }
 
     /// Waits until no node has a rank of the `last` attempt left, and all are ready to start.

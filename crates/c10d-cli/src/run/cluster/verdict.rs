@@ -2,7 +2,8 @@
 //!
 //! Compare-and-set picks the first failure, and the verdict: either a node says that the job must
 //! stop, or the last node to end gives its own outcome. Node 0 and each other node watch one
-//! another's heartbeat, because a host that vanishes closes no connection.
+//! another's heartbeat, because a host that vanishes closes no connection. Once node 0 is
+//! silent, all watch all.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -183,9 +184,10 @@ impl Jury {
     }
 
     fn watch(&self) -> anyhow::Result<Verdict> {
-        let watched = if self.node == 0 { 1..self.nodes } else { 0..1 };
+        let unheard = |node| (node, (None, Instant::now()));
+        let others = || (1..self.nodes).filter(|&node| node != self.node).map(unheard).collect();
         let mut heard: BTreeMap<usize, _> =
-            watched.map(|node| (node, (None, Instant::now()))).collect();
+            if self.node == 0 { others() } else { [unheard(0)].into() };
         while !self
             .store
             .wait(&["verdict"], if self.nodes == 1 { Duration::MAX } else { HEARTBEAT })?
@@ -198,9 +200,11 @@ impl Jury {
             {
                 *last = (beat, Instant::now());
             }
-            for (node, _) in
-                heard.extract_if(.., |_, (_, when)| when.elapsed() > self.silence_limit)
-            {
+            let silent = heard.extract_if(.., |_, (_, when)| when.elapsed() > self.silence_limit);
+            for (node, _) in silent.collect::<Vec<_>>() {
+                if node == 0 {
+                    heard = others();
+                }
                 let text =
                     format!("node {node} has been silent for {} s", self.silence_limit.as_secs());
                 self.report(Report::NodeGone(node, Failure { rank: None, text, code: 1 }))?;
