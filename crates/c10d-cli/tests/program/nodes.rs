@@ -34,6 +34,10 @@ fn await_lines(host: &Rank, name: &str, count: usize) {
     eventually("the ranks get there", || read(host.directory(), name).lines().count() == count);
 }
 
+fn unplug() {
+    succeed(command("sh", "-c").arg("PATH=$PATH:/usr/sbin:/sbin ip link set eth0 down"));
+}
+
 #[test]
 fn nodes_of_unequal_size_make_one_job() {
     on_two_hosts(|host| {
@@ -115,15 +119,36 @@ fn a_node_that_is_cut_off_is_named() {
     on_two_hosts(|host| {
         let launcher = start(&host, "--node-timeout 4s", "echo >> started; sleep 600");
         await_lines(&host, "started", 2);
-        if host.rank == 1 {
-            succeed(command("sh", "-c").arg("PATH=$PATH:/usr/sbin:/sbin ip link set eth0 down"));
-        }
+        (host.rank == 1).then(unplug);
         assert_ends(
             &host,
             launcher,
             1,
             &[["node 1 has been silent for 4 s", "lost the others"][host.rank]],
         );
+    });
+}
+
+#[test]
+fn a_silent_node_is_noticed_when_node_0_is_silent_too() {
+    Job::new(3).on_hosts(&[0, 1, 2]).run(|host| {
+        let _server = (host.rank == 1).then(|| {
+            TcpStoreServer::bind(([0; 4], 29400).into(), &TcpStoreOptions::default()).unwrap()
+        });
+        host.meet("serving", 0..3);
+        let flags = format!(
+            "--on-failure continue --node-timeout 4s --rdzv-endpoint {}:29400",
+            Job::address(1)
+        );
+        let launcher = start(&host, &flags, "echo >> started; [ $RANK = 1 ] || sleep 600");
+        await_lines(&host, "started", 3);
+        if host.rank == 1 {
+            assert_ends(&host, launcher, 1, &["node 0 has been silent for 4 s"]);
+        } else {
+            unplug();
+            signal(&launcher, Signal::SIGTERM);
+            assert_ends(&host, launcher, 143, &[]);
+        }
     });
 }
 

@@ -107,6 +107,15 @@ fn rank_zero_serves_one_init_after_another_on_the_same_port() {
 }
 
 #[test]
+fn under_a_launcher_rank_zero_serves_a_url_with_another_port() {
+    job_on_hosts(&[0, 1]).env("TORCHELASTIC_USE_AGENT_STORE", "True").run(|_| {
+        let url = format!("tcp://{}:29501", Job::address(0));
+        let pg = c10d::builder().init_method(url).timeout(PROMPTLY).init().unwrap();
+        assert_eq!(pg.all_gather_object(&pg.rank()).unwrap(), [0, 1]);
+    });
+}
+
+#[test]
 fn s4_leftovers_of_a_crashed_init_are_ignored() {
     let store = MemoryStore::new();
     let join = |rank: usize| {

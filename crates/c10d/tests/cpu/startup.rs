@@ -62,6 +62,13 @@ fn s1_a_wrong_interface_fails_at_once_and_lists_the_real_ones() {
 }
 
 #[test]
+fn s1_loopback_in_a_job_across_hosts_is_refused_on_every_rank() {
+    job_on_hosts(&[0, 1]).rank_env(1, "C10D_SOCKET_IFNAME", "lo").run(|_| {
+        assert_says(&failure(c10d::init), "rank 1 listens on loopback, but rank 0 is on another");
+    });
+}
+
+#[test]
 fn s1_no_name_is_ever_looked_up_for_an_address() {
     if !can_run(&["strace", "-e", "trace=none", "true"]) {
         return;
