@@ -108,10 +108,9 @@ fn context_follows_work_and_is_restored_after_a_panic() {
         };
         pg.abort("enough");
         assert_says(posted.wait().unwrap_err().error(), "irecv [step=43]: ");
-        assert!(
-            ["c10d-control", "c10d-progress", "c10d-worker"]
-                .iter()
-                .all(|name| thread_names().contains(&name.to_string()))
-        );
+        // A thread takes its name when it first runs.
+        for name in ["c10d-control", "c10d-progress", "c10d-worker"] {
+            eventually(&format!("{name} runs"), || thread_names().contains(&name.into()));
+        }
     });
 }

@@ -163,8 +163,10 @@ fn a_rank_that_was_left_out_is_told() {
             "rank 1 does not answer",
         );
         let smaller = pg.shrink().unwrap();
-        kill(Pid::from_raw(rank.fetch("pid-1")), Signal::SIGCONT).unwrap();
-        rank.post("resumed", true);
+        if pg.rank() == 0 {
+            kill(Pid::from_raw(rank.fetch("pid-1")), Signal::SIGCONT).unwrap();
+            rank.post("resumed", true);
+        }
         assert_made_of(&smaller, rank.rank, &[0, 2]);
     });
 }
