@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::{sleep, timeout};
 
 use crate::handshake::{Failure, Purpose};
 use crate::net::persist;
@@ -26,10 +27,13 @@ use crate::wire::{self, Gossip, Notice};
 const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 /// How long after losing a neighbour a rank looks for another. At the end of a job it never does.
 const REPAIR_DELAY: Duration = Duration::from_millis(50);
+/// How long a rank waits for a neighbour's call before it checks that the neighbour is still there.
+const CALLER_PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(crate) struct Links {
     table: Mutex<Table>,
+    opened: Notify,
     ended: Notify,
 }
 
@@ -38,6 +42,12 @@ struct Table {
     open: HashMap<u64, (usize, mpsc::UnboundedSender<Gossip>)>,
     next: u64,
     leaving: bool,
+}
+
+impl Table {
+    fn reaches(&self, rank: usize) -> bool {
+        self.open.values().any(|&(peer, _)| peer == rank)
+    }
 }
 
 impl Links {
@@ -57,18 +67,27 @@ impl Links {
                 self.ended.notified().await;
             }
         };
-        let _ = tokio::time::timeout(GOODBYE_LIMIT, all_ended).await;
+        let _ = timeout(GOODBYE_LIMIT, all_ended).await;
     }
+}
+
+fn distances(size: usize) -> impl Iterator<Item = usize> {
+    (0..usize::BITS).map(|bit| 1usize << bit).take_while(move |&distance| distance < size)
 }
 
 /// The ranks that `rank` calls. Each pair of neighbours has one caller.
 fn callees(rank: usize, size: usize) -> impl Iterator<Item = usize> {
-    let distances =
-        (0..usize::BITS).map(|bit| 1usize << bit).take_while(move |&distance| distance < size);
     let calls_back = move |distance: usize| (size - distance).is_power_of_two();
-    distances
+    distances(size)
         .filter(move |&distance| rank + distance < size || !calls_back(distance))
         .map(move |distance| (rank + distance) % size)
+}
+
+/// The ranks that call `rank`.
+fn callers(rank: usize, size: usize) -> impl Iterator<Item = usize> {
+    distances(size)
+        .map(move |distance| (rank + size - distance) % size)
+        .filter(move |&other| callees(other, size).any(|callee| callee == rank))
 }
 
 /// How a link ended.
@@ -80,17 +99,24 @@ enum End {
 }
 
 impl Node {
+    /// Ends once every neighbour is linked or gone. That includes those that call: a rank that went
+    /// on without them could fail and leave, and they would never learn why.
     pub(crate) async fn link_neighbours(self: &Arc<Self>) -> io::Result<()> {
+        let (own, size) = (self.credentials.rank, self.credentials.world_size);
         let start = |rank| {
             let (linked, outcome) = oneshot::channel();
             tokio::spawn(self.clone().call_link(rank, Some(linked)));
             outcome
         };
-        for outcome in callees(self.credentials.rank, self.credentials.world_size)
-            .map(start)
-            .collect::<Vec<_>>()
-        {
+        for outcome in callees(own, size).map(start).collect::<Vec<_>>() {
             outcome.await.unwrap_or(Ok(()))?;
+        }
+        for caller in callers(own, size) {
+            while !self.is_gone(caller) && !self.links.table.lock().reaches(caller) {
+                if timeout(CALLER_PATIENCE, self.links.opened.notified()).await.is_err() {
+                    self.check_presence(caller).await?;
+                }
+            }
         }
         Ok(())
     }
@@ -155,6 +181,7 @@ impl Node {
             table.open.insert(id, (rank, outbox));
             id
         };
+        self.links.opened.notify_one();
         let (reader, mut writer) = stream.split();
         let write = async {
             while let Some(message) = queued.recv().await
@@ -199,13 +226,13 @@ impl Node {
         self.knowledge.lock().gone.insert(rank);
 
         // The ranks that remain stay connected as long as each is linked to the next of them.
-        tokio::time::sleep(REPAIR_DELAY).await;
+        sleep(REPAIR_DELAY).await;
         let (own, size) = (self.credentials.rank, self.credentials.world_size);
         let next =
             (1..size).map(|distance| (own + distance) % size).find(|&rank| !self.is_gone(rank));
         let is_needed = |&next: &usize| {
             let table = self.links.table.lock();
-            !table.leaving && table.open.values().all(|&(rank, _)| rank != next)
+            !table.leaving && !table.reaches(next)
         };
         if let Some(next) = next.filter(is_needed) {
             tokio::spawn(self.clone().call_link(next, None));
@@ -216,8 +243,14 @@ impl Node {
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
+    use std::net::TcpListener;
+    use std::thread;
+
+    use c10d_core::cause::Cause;
+    use c10d_core::secret::{self, Secret};
 
     use super::*;
+    use crate::handshake::Credentials;
 
     #[test]
     fn each_pair_of_neighbours_has_exactly_one_link() {
@@ -234,6 +267,57 @@ mod tests {
                 })
                 .collect();
             assert_eq!(links, Vec::from_iter(expected), "{size} ranks");
+
+            let mut awaited: Vec<_> = (0..size)
+                .flat_map(|rank| callers(rank, size).map(move |caller| pair(rank, caller)))
+                .collect();
+            awaited.sort_unstable();
+            assert_eq!(awaited, links, "{size} ranks");
         }
+    }
+
+    type Rank = (Arc<Node>, Private<TcpListener>);
+
+    /// A job of two, in which rank 0 calls rank 1.
+    fn two_ranks() -> [Rank; 2] {
+        let job = secret::nonce().unwrap();
+        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
+        listeners.map(|listener| {
+            let rank = usize::from(listener.local_addr().unwrap() == addresses[1]);
+            let credentials = Credentials { job, rank, world_size: 2, secret: Secret::new(b"") };
+            listener.set_nonblocking(true).unwrap();
+            (Node::start(credentials, addresses.to_vec(), 1 << 20).unwrap(), Private::new(listener))
+        })
+    }
+
+    #[test]
+    fn a_slow_caller_learns_why_its_neighbour_left() {
+        let [(slow, slow_listener), (quick, quick_listener)] = two_ranks();
+        let cause = Cause::Aborted { rank: 1, reason: "it cannot start".into() };
+        let notice = Notice::Failed { group: 0, cause };
+        quick.knowledge.lock().notices.push(notice.clone());
+        let leaving = thread::spawn(move || {
+            quick.open(quick_listener, |_, _| {}, Duration::MAX).unwrap();
+            quick.shutdown();
+        });
+        thread::sleep(GOODBYE_LIMIT + CALLER_PATIENCE);
+        slow.open(slow_listener, |_, _| {}, Duration::MAX).unwrap();
+        leaving.join().unwrap();
+        while !slow.is_gone(1) {
+            thread::sleep(Duration::from_millis(1));
+        }
+        assert_eq!(slow.knowledge.lock().notices, [notice]);
+        slow.shutdown();
+    }
+
+    #[test]
+    fn a_caller_that_is_gone_is_not_waited_for() {
+        let [(caller, its_listener), (callee, listener)] = two_ranks();
+        caller.shutdown();
+        drop(its_listener);
+        callee.open(listener, |_, _| {}, Duration::from_secs(60)).unwrap();
+        assert!(callee.is_gone(0));
+        callee.shutdown();
     }
 }

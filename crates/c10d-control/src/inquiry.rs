@@ -84,8 +84,9 @@ impl Node {
         }
     }
 
-    pub(crate) async fn check_presence(&self, job_rank: usize) {
-        let _ = self.ask(job_rank, &Question { group: 0, upto: 0 }, ANSWER_LIMIT).await;
+    /// Notes a rank as gone if it is. An error means that this rank cannot ask.
+    pub(crate) async fn check_presence(&self, job_rank: usize) -> io::Result<()> {
+        self.ask(job_rank, &Question { group: 0, upto: 0 }, ANSWER_LIMIT).await.map(drop)
     }
 
     /// Asks some ranks of a group at once, and adds their replies.

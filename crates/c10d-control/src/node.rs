@@ -261,7 +261,7 @@ impl Control for Node {
     }
 
     fn ping(&self, job_rank: usize) {
-        self.spawn_with(|node| async move { node.check_presence(job_rank).await });
+        self.spawn_with(|node| async move { drop(node.check_presence(job_rank).await) });
     }
 
     fn shutdown(&self) {
