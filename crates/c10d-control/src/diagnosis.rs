@@ -167,8 +167,8 @@ pub(crate) fn late(
 
 #[cfg(test)]
 mod tests {
-    use c10d_core::DType;
     use c10d_core::signature::Op;
+    use c10d_kernels::DType;
 
     use super::*;
 

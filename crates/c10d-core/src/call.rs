@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use c10d_kernels::Reducer;
+
 use crate::Status;
-use crate::reduce::Reducer;
 use crate::signature::Stamp;
 use crate::view::{View, ViewMut};
 

@@ -9,7 +9,6 @@
 mod buffer;
 mod clock;
 mod context;
-mod element;
 mod error;
 mod group;
 mod order;
@@ -35,8 +34,6 @@ pub mod record;
 #[doc(hidden)]
 pub mod recorder;
 #[doc(hidden)]
-pub mod reduce;
-#[doc(hidden)]
 pub mod reminder;
 #[doc(hidden)]
 pub mod secret;
@@ -52,17 +49,14 @@ pub mod view;
 pub mod watch;
 
 pub use buffer::{Buffer, BufferMut, Location, Memory};
+pub use c10d_kernels::{Element, ReduceOp, Reducible};
 pub use context::{LabelGuard, label};
-#[doc(hidden)]
-pub use element::DType;
-pub use element::{Element, Reducible};
 pub use error::{Error, Field, Result, TransferError};
 #[doc(hidden)]
 pub use group::Job;
 pub use group::{ProcessGroup, Scope, Status, Transfer};
 pub use half::{bf16, f16};
 pub use num_complex::{Complex32, Complex64};
-pub use reduce::ReduceOp;
 pub use store::{Route, Store};
 pub use topology::{Device, RankInfo, Topology};
 pub use work::Work;

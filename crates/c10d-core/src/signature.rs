@@ -2,9 +2,10 @@
 
 use std::fmt;
 
+use c10d_kernels::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Field, ReduceOp};
+use crate::{Field, ReduceOp};
 
 macro_rules! operations {
     ($($variant:ident $name:literal),* $(,)?) => {

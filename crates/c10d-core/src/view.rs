@@ -6,7 +6,9 @@ use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::{mem, slice};
 
-use crate::{Buffer, BufferMut, DType, Element, Location, Memory};
+use c10d_kernels::DType;
+
+use crate::{Buffer, BufferMut, Element, Location, Memory};
 
 /// A borrowed buffer that a backend may read.
 #[derive(Clone, Copy, Debug)]

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use c10d_core::call::{Collective, Counts};
-use c10d_core::reduce::{Reducer, Source};
-use c10d_core::{DType, ReduceOp, Result};
+use c10d_core::{ReduceOp, Result};
+use c10d_kernels::{DType, Reducer, Source};
 
 use crate::native::{Comm, MOST_BYTES};
 

@@ -6,7 +6,8 @@ use std::fmt;
 use std::ops::Range;
 
 use c10d_core::topology::LocalDevice;
-use c10d_core::{DType, ReduceOp, Result};
+use c10d_core::{ReduceOp, Result};
+use c10d_kernels::DType;
 
 pub type UniqueId = [u8; 128];
 

@@ -1,14 +1,15 @@
 //! A collective as NCCL's operations. No I/O.
 
+use c10d_core::ReduceOp;
 use c10d_core::call::{Collective, Counts};
-use c10d_core::reduce::Reducer;
-use c10d_core::{DType, ReduceOp};
+use c10d_kernels::{DType, Reducer};
 
 use crate::gpu::{Arithmetic, Region, Step};
 
 /// How NCCL does a reduction, if it can.
 pub(crate) fn arithmetic(reducer: Reducer) -> Option<Arithmetic> {
-    use {DType::*, ReduceOp::*};
+    use DType::*;
+    use ReduceOp::*;
 
     let (dtype, op) = match (reducer.dtype(), reducer.op()) {
         (Bool, Sum | Max | BitOr) => (U8, Max),

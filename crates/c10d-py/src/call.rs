@@ -1,8 +1,7 @@
 //! One collective of `torch.distributed`: checked when it is made, and run now or later.
 
 use c10d::{Error, ProcessGroup, ReduceOp, Reducible, Result};
-use c10d_core::DType;
-use c10d_core::reduce::Reducer;
+use c10d_kernels::{DType, Reducer};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use c10d::{Buffer, BufferMut, Element, Memory};
-use c10d_core::DType;
+use c10d_kernels::DType;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -177,7 +177,7 @@ macro_rules! with_type {
     };
     ($dtype:expr, $T:ident, $body:expr; $($variant:ident $type:ty),*) => {
         match $dtype {
-            $(c10d_core::DType::$variant => {
+            $(c10d_kernels::DType::$variant => {
                 type $T = $type;
                 $body
             })*

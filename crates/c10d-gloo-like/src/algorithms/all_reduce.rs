@@ -1,7 +1,7 @@
 //! All-reduce.
 
-use c10d_core::reduce::Reducer;
-use c10d_core::reduce::Source::{Bytes, Output};
+use c10d_kernels::Reducer;
+use c10d_kernels::Source::{Bytes, Output};
 
 use super::blocks::{Blocks, windows};
 use super::buffers::{InOut, Scratch};

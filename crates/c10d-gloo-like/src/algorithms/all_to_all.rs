@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use c10d_core::reduce::copy;
+use c10d_kernels::copy;
 use smallvec::SmallVec;
 
 use super::blocks::Blocks;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use c10d_core::reduce::{Source, copy};
+use c10d_kernels::{Source, copy};
 
 use super::blocks::Blocks;
 

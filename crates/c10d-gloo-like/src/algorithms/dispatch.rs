@@ -2,7 +2,7 @@
 
 use c10d_core::Error;
 use c10d_core::call::{Collective, Counts};
-use c10d_core::reduce::copy;
+use c10d_kernels::copy;
 use memmap2::MmapMut;
 
 use super::blocks::{Blocks, Offsets, offsets};

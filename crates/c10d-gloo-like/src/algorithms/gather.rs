@@ -1,6 +1,6 @@
 //! Gather. Both move N(P − 1)/P bytes into the root, and only there is `output` used.
 
-use c10d_core::reduce::copy;
+use c10d_kernels::copy;
 use smallvec::SmallVec;
 
 use super::blocks::{Blocks, clip};

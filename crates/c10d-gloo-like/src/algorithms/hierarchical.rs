@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use c10d_core::reduce::{Reducer, copy};
+use c10d_kernels::{Reducer, copy};
 use smallvec::SmallVec;
 
 use super::blocks::{Blocks, Offsets, clip, offsets, windows};

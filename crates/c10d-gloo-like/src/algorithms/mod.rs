@@ -26,12 +26,13 @@ mod widened;
 
 use c10d_core::backend::Fault;
 
+pub(crate) use self::all_gather::bruck as all_gather_bruck;
+pub(crate) use self::barrier::dissemination;
 pub(crate) use self::blocks::Blocks;
 pub(crate) use self::buffers::{InOut, Sizes};
 pub(crate) use self::dispatch::Runner;
 pub(crate) use self::hierarchical::Islands;
 pub use self::select::Choices;
-pub(crate) use self::{all_gather::bruck as all_gather_bruck, barrier::dissemination};
 
 pub(crate) type Outcome = Result<(), Fault>;
 

@@ -1,7 +1,7 @@
 //! Collectives within one reach, each by the algorithm that the table picks. A call is one of
 //! these, or across hosts several in a row.
 
-use c10d_core::reduce::Reducer;
+use c10d_kernels::Reducer;
 
 use super::blocks::Blocks;
 use super::buffers::{InOut, Others, Scratch, Sizes};

@@ -2,8 +2,8 @@
 
 use std::mem;
 
-use c10d_core::reduce::Reducer;
-use c10d_core::reduce::Source::{Bytes, Output};
+use c10d_kernels::Reducer;
+use c10d_kernels::Source::{Bytes, Output};
 use smallvec::SmallVec;
 
 use super::blocks::{clip, windows};

@@ -1,6 +1,6 @@
 //! Scatter. Both move N(P − 1)/P bytes out of the root, and only there is `input` used.
 
-use c10d_core::reduce::copy;
+use c10d_kernels::copy;
 use smallvec::SmallVec;
 
 use super::blocks::{Blocks, clip};

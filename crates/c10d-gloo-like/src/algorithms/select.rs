@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use c10d_core::reduce::Reducer;
 use c10d_core::{Error, Result};
+use c10d_kernels::Reducer;
 use serde::{Deserialize, Serialize};
 
 use self::Algorithm::*;

@@ -6,8 +6,8 @@
 use std::iter::Chain;
 use std::ops::Range;
 
-use c10d_core::reduce::Source::Bytes;
-use c10d_core::reduce::{Reducer, copy};
+use c10d_kernels::Source::Bytes;
+use c10d_kernels::{Reducer, copy};
 
 use super::blocks::{Blocks, clip, windows};
 use super::buffers::{InOut, Others};

@@ -3,7 +3,7 @@
 //! An algorithm that folds at every hop would round at every hop. Widened, it moves twice the bytes
 //! and rounds once.
 
-use c10d_core::reduce::Reducer;
+use c10d_kernels::Reducer;
 
 use super::Outcome;
 use super::blocks::{Blocks, clip, offsets, windows};

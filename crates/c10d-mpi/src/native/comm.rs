@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
-use c10d_core::reduce::Reducer;
 use c10d_core::{Error, Result};
+use c10d_kernels::Reducer;
 use mpi::ffi;
 use mpi::topology::Communicator;
 

@@ -6,8 +6,8 @@
 use std::ffi::{c_int, c_void};
 use std::slice;
 
-use c10d_core::reduce::{Reducer, Source};
-use c10d_core::{DType, ReduceOp, Result};
+use c10d_core::{ReduceOp, Result};
+use c10d_kernels::{DType, Reducer, Source};
 use mpi::ffi;
 use parking_lot::Mutex;
 

@@ -5,12 +5,11 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::Status;
 use c10d_core::backend::{Completion, Fault, Ticket};
 use c10d_core::call::{Message, Payload};
-use c10d_core::process;
 use c10d_core::state::GroupState;
 use c10d_core::watch::{NAP, Watch};
+use c10d_core::{Status, process};
 
 use super::{Office, Transfer};
 use crate::wait::{Absences, Pace, awaited};

@@ -7,7 +7,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::Path;
 use std::{io, ptr};
 
-use c10d_core::{DType, Error, ReduceOp, Result};
+use c10d_core::{Error, ReduceOp, Result};
+use c10d_kernels::DType;
 use libloading::Library;
 
 use crate::gpu::{Arithmetic, Comm, Step, Stream, UniqueId};
@@ -86,7 +87,8 @@ pub(crate) struct Nccl {
 
 /// The count, the `ncclDataType_t` and the `ncclRedOp_t` for `len` bytes.
 fn encode(Arithmetic { dtype, op }: Arithmetic, len: usize) -> (usize, c_int, c_int) {
-    use {DType::*, ReduceOp::*};
+    use DType::*;
+    use ReduceOp::*;
 
     let code =
         |position: Option<usize>| position.expect("an `Arithmetic` is one of NCCL's") as c_int;

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use c10d_core::process;
-use c10d_core::{Error, Result, Route, Store};
+use c10d_core::{Error, Result, Route, Store, process};
 use parking_lot::Mutex;
 
 use super::connection::{Connection, PING};

@@ -1,6 +1,7 @@
 //! The conformance suite, on every layout and with every algorithm.
 
-use c10d::{ProcessGroup, Transport, store::MemoryStore};
+use c10d::store::MemoryStore;
+use c10d::{ProcessGroup, Transport};
 use c10d_gloo_like::setup::Choices;
 use c10d_gloo_like::testing::edges;
 use c10d_testkit::conformance;

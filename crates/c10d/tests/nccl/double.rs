@@ -11,8 +11,8 @@ use std::thread::{self, ThreadId};
 use std::{fmt, io};
 
 use c10d::{Error, Result};
-use c10d_core::reduce::{Reducer, Source};
 use c10d_core::topology::LocalDevice;
+use c10d_kernels::{Reducer, Source};
 use c10d_nccl::gpu::{Arithmetic, Comm, Event, Gpu, Region, Step, Stream, UniqueId};
 use parking_lot::Mutex;
 

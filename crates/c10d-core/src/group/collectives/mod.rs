@@ -3,16 +3,17 @@
 mod blocks;
 mod validate;
 
+use c10d_kernels::{DType, Reducer};
+
 use super::{Group, ProcessGroup};
 use crate::backend::Request;
 use crate::call::{Buffers, Call, Collective};
 use crate::cause::Subject;
 use crate::recorder::Address;
-use crate::reduce::Reducer;
 use crate::signature::Op;
 use crate::view::{Target, View};
 use crate::watch::Watch;
-use crate::{Buffer, BufferMut, DType, ReduceOp, Reducible, Result};
+use crate::{Buffer, BufferMut, ReduceOp, Reducible, Result};
 
 impl ProcessGroup {
     /// Returns once every rank has called it.

@@ -3,8 +3,8 @@
 mod network;
 
 use c10d_core::call::{Collective, Counts};
-use c10d_core::reduce::Reducer;
-use c10d_core::{DType, ReduceOp, bf16};
+use c10d_core::{ReduceOp, bf16};
+use c10d_kernels::{DType, Reducer};
 
 use self::network::{Cost, simulate};
 use super::all_to_all::FAN;

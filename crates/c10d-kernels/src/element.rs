@@ -77,7 +77,7 @@ macro_rules! dtypes {
 
             /// The number that stands for this type on the wire. It fits in 33 bits.
             #[inline]
-            pub(crate) fn code(self) -> u64 {
+            pub fn code(self) -> u64 {
                 match self {
                     $(DType::$variant => $code,)*
                     DType::Object => OBJECT_CODE,
@@ -85,7 +85,7 @@ macro_rules! dtypes {
                 }
             }
 
-            pub(crate) fn from_code(code: u64) -> Option<Self> {
+            pub fn from_code(code: u64) -> Option<Self> {
                 match code {
                     $($code => Some(DType::$variant),)*
                     OBJECT_CODE => Some(DType::Object),

@@ -163,16 +163,3 @@ fn an_average_over_more_ranks_than_the_type_can_count() {
     Reducer::new(DType::I8, ReduceOp::Avg, 128).unwrap().fold(&mut sum, [Source::Output]);
     assert_eq!(sum, [(-1i8) as u8, 0]);
 }
-
-#[test]
-fn copy_is_exact_at_every_alignment_and_tail() {
-    let from: Vec<u8> = (0..1400u32).map(|index| (index % 251) as u8 + 1).collect();
-    for offset in 0..64 {
-        for len in 1020..1300 {
-            let mut to = vec![0; from.len()];
-            copy(&mut to[offset..offset + len], &from[3..3 + len]);
-            assert_eq!(to[offset..offset + len], from[3..3 + len]);
-            assert_eq!(to.iter().filter(|&&byte| byte != 0).count(), len);
-        }
-    }
-}

@@ -5,11 +5,10 @@
 use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
-use super::ReduceOp;
 #[cfg(target_arch = "x86_64")]
 use super::arithmetic::F16c;
 use super::arithmetic::{Accumulator, Add, And, Combine, Lane, Max, Min, Mul, Or, Xor};
-use crate::DType;
+use crate::{DType, ReduceOp};
 
 /// The arguments of a kernel. Every pointer is good for `len` bytes and may be unaligned.
 pub(super) struct Pass<'a> {
@@ -212,33 +211,4 @@ unsafe fn block<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>, at
             pass.copy.add(at).cast::<[T; N]>().write_unaligned(result);
         }
     }
-}
-
-/// # Safety
-///
-/// The processor must have AVX2, and the slices must be equally long and at least 128 bytes.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-pub(super) unsafe fn copy_avx2(to: &mut [u8], from: &[u8]) {
-    use std::arch::x86_64::__m256i;
-
-    type Block = [__m256i; 4];
-    let last = from.len() - size_of::<Block>();
-    let (to, from) = (to.as_mut_ptr(), from.as_ptr());
-    // SAFETY: every offset below is at most `last`.
-    let step = |at: usize| unsafe {
-        to.add(at).cast::<Block>().write_unaligned(from.add(at).cast::<Block>().read_unaligned())
-    };
-    step(0);
-    let mut at = 64 - to.addr() % 64;
-    while at < last {
-        step(at);
-        // Hiding the offset keeps the optimiser from turning the loop back into `memcpy`.
-        // SAFETY: the assembly is empty.
-        unsafe {
-            std::arch::asm!("/* {0} */", inout(reg) at, options(nomem, nostack, preserves_flags))
-        };
-        at += size_of::<Block>();
-    }
-    step(last);
 }

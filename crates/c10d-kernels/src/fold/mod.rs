@@ -1,4 +1,4 @@
-//! Reduction operators, and the kernels that apply them to bytes.
+//! Folding the bytes of several ranks into one result.
 
 #![allow(unsafe_code)]
 
@@ -7,67 +7,21 @@ mod kernel;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, ptr};
+use std::ptr;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use self::kernel::{Isa, Kernel, Pass};
-use crate::DType;
-
-/// How a reduction combines the ranks' elements.
-///
-/// Integers wrap. On `bool`, `Sum` and `Max` mean *or*, and `Product` and `Min` mean *and*. A pair
-/// of operator and type with no meaning, such as a complex `Max`, is an invalid argument.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum ReduceOp {
-    /// The sum.
-    Sum,
-    /// The sum divided by the number of ranks. For integers the division truncates.
-    Avg,
-    /// The product.
-    Product,
-    /// The least value. NaN wins over everything, and -0 over +0.
-    Min,
-    /// The greatest value. NaN wins over everything, and +0 over -0.
-    Max,
-    /// Bitwise *and*.
-    BitAnd,
-    /// Bitwise *or*.
-    BitOr,
-    /// Bitwise *exclusive or*.
-    BitXor,
-}
-
-impl ReduceOp {
-    /// Every operator, in the order of its discriminant.
-    #[doc(hidden)]
-    pub const ALL: [Self; 8] = [
-        Self::Sum,
-        Self::Avg,
-        Self::Product,
-        Self::Min,
-        Self::Max,
-        Self::BitAnd,
-        Self::BitOr,
-        Self::BitXor,
-    ];
-}
-
-impl fmt::Display for ReduceOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
-    }
-}
+use crate::{DType, ReduceOp};
 
 /// One input of a fold.
 #[derive(Clone, Copy, Debug)]
 pub enum Source<'a> {
     /// What the output holds before the fold.
     Output,
+    /// Memory apart from the output.
     Bytes(&'a [u8]),
 }
 
@@ -94,11 +48,13 @@ impl Reducer {
         Some(Self { dtype, op, divisor, kernel: kernel::select(isa, dtype, op)? })
     }
 
+    /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// The operator.
     #[inline]
     pub fn op(&self) -> ReduceOp {
         self.op
@@ -197,18 +153,4 @@ impl Reducer {
             (self.kernel)(&Pass { output, copy, sources: &starts, len, divisor: self.divisor })
         }
     }
-}
-
-/// Copies between a caller's buffer and shared memory.
-///
-/// For large blocks glibc uses `rep movsb`, which on some AMD processors is three times slower
-/// than a vector loop when the two addresses differ in alignment, as these usually do.
-#[inline]
-pub fn copy(to: &mut [u8], from: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    if from.len() > 1024 && to.len() == from.len() && is_x86_feature_detected!("avx2") {
-        // SAFETY: the processor has AVX2, and the slices are equally long and long enough.
-        return unsafe { kernel::copy_avx2(to, from) };
-    }
-    to.copy_from_slice(from);
 }

@@ -1,0 +1,64 @@
+//! Copying bytes.
+
+#![allow(unsafe_code)]
+
+/// Copies between a caller's buffer and shared memory.
+///
+/// For large blocks glibc uses `rep movsb`, which on some AMD processors is three times slower
+/// than a vector loop when the two addresses differ in alignment, as these usually do.
+#[inline]
+pub fn copy(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if from.len() > 1024 && to.len() == from.len() && is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has AVX2, and the slices are equally long and long enough.
+        return unsafe { copy_avx2(to, from) };
+    }
+    to.copy_from_slice(from);
+}
+
+/// # Safety
+///
+/// The processor must have AVX2, and the slices must be equally long and at least 128 bytes.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+unsafe fn copy_avx2(to: &mut [u8], from: &[u8]) {
+    use std::arch::x86_64::__m256i;
+
+    type Block = [__m256i; 4];
+    let last = from.len() - size_of::<Block>();
+    let (to, from) = (to.as_mut_ptr(), from.as_ptr());
+    // SAFETY: every offset below is at most `last`.
+    let step = |at: usize| unsafe {
+        to.add(at).cast::<Block>().write_unaligned(from.add(at).cast::<Block>().read_unaligned())
+    };
+    step(0);
+    let mut at = 64 - to.addr() % 64;
+    while at < last {
+        step(at);
+        // Hiding the offset keeps the optimiser from turning the loop back into `memcpy`.
+        // SAFETY: the assembly is empty.
+        unsafe {
+            std::arch::asm!("/* {0} */", inout(reg) at, options(nomem, nostack, preserves_flags))
+        };
+        at += size_of::<Block>();
+    }
+    step(last);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copy_is_exact_at_every_alignment_and_tail() {
+        let from: Vec<u8> = (0..1400u32).map(|index| (index % 251) as u8 + 1).collect();
+        for offset in 0..64 {
+            for len in 1020..1300 {
+                let mut to = vec![0; from.len()];
+                copy(&mut to[offset..offset + len], &from[3..3 + len]);
+                assert_eq!(to[offset..offset + len], from[3..3 + len]);
+                assert_eq!(to.iter().filter(|&&byte| byte != 0).count(), len);
+            }
+        }
+    }
+}
