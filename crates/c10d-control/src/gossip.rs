@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use c10d_core::control::Control;
-use c10d_core::process::Private;
+use c10d_sys::process::Private;
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -247,7 +247,8 @@ mod tests {
     use std::thread;
 
     use c10d_core::cause::Cause;
-    use c10d_core::secret::{self, Secret};
+    use c10d_sys::secret;
+    use c10d_sys::secret::Secret;
 
     use super::*;
     use crate::handshake::Credentials;

@@ -11,7 +11,8 @@
 
 use std::io;
 
-use c10d_core::secret::{self, Proof, Secret};
+use c10d_sys::secret;
+use c10d_sys::secret::{Proof, Secret};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -73,7 +74,7 @@ impl From<io::Error> for Failure {
             io::ErrorKind::PermissionDenied
             | io::ErrorKind::InvalidData
             | io::ErrorKind::OutOfMemory => Self::Fatal(error),
-            _ if c10d_core::process::is_out_of_descriptors(&error) => Self::Fatal(error),
+            _ if c10d_sys::process::is_out_of_descriptors(&error) => Self::Fatal(error),
             _ => Self::Transient(error),
         }
     }

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use c10d_core::cause::{Cause, Departure, Subject};
 use c10d_core::control::Suspicion;
-use c10d_core::process::{self, Private};
 use c10d_core::state::{GroupState, Standing};
+use c10d_sys::process;
+use c10d_sys::process::Private;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;

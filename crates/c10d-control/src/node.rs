@@ -10,9 +10,10 @@ use std::{fmt, io};
 
 use c10d_core::cause::{Cause, Departure, Subject};
 use c10d_core::control::{Control, Suspicion};
-use c10d_core::process::{self, Private};
 use c10d_core::state::GroupState;
 use c10d_core::{Error, Result};
+use c10d_sys::process;
+use c10d_sys::process::Private;
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Handle};

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
+use c10d_sys::reminder;
 use serde::{Deserialize, Serialize};
 
 use crate::signature::{Difference, Op, Stamp};
-use crate::{Error, Field, reminder};
+use crate::{Error, Field};
 
 /// A call, as far as another rank can identify it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use c10d_sys::process::SpawnError;
 use serde::{Deserialize, Serialize};
 
 /// The result of a c10d call.
@@ -125,7 +126,7 @@ impl Error {
     /// ```
     pub fn io(context: impl fmt::Display, cause: io::Error) -> Self {
         Self::Io {
-            message: format!("{context}: {}", crate::process::explain(&cause)),
+            message: format!("{context}: {}", c10d_sys::process::explain(&cause)),
             cause: Arc::new(cause),
         }
     }
@@ -138,6 +139,20 @@ impl Error {
     #[doc(hidden)]
     pub fn timeout(ranks: Vec<usize>, message: impl Into<String>) -> Self {
         Self::Timeout { ranks, message: message.into() }
+    }
+}
+
+#[doc(hidden)]
+impl From<SpawnError> for Error {
+    fn from(error: SpawnError) -> Self {
+        match error {
+            SpawnError::SmallStack { bytes, least } => Self::config(format!(
+                "the stack size is {bytes}, but must be at least {least} bytes"
+            )),
+            SpawnError::Refused { name, cause } => {
+                Self::io(format!("cannot start thread {name}"), cause)
+            }
+        }
     }
 }
 

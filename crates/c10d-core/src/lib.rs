@@ -7,7 +7,6 @@
 //! release.
 
 mod buffer;
-mod clock;
 mod context;
 mod error;
 mod group;
@@ -26,17 +25,9 @@ pub mod checked;
 #[doc(hidden)]
 pub mod control;
 #[doc(hidden)]
-pub mod process;
-#[doc(hidden)]
-pub mod procfs;
-#[doc(hidden)]
 pub mod record;
 #[doc(hidden)]
 pub mod recorder;
-#[doc(hidden)]
-pub mod reminder;
-#[doc(hidden)]
-pub mod secret;
 #[doc(hidden)]
 pub mod signature;
 #[doc(hidden)]

@@ -12,9 +12,10 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{fmt, ptr};
 
+use c10d_sys::process;
 use parking_lot::{Condvar, Mutex};
 
-use crate::{Result, process};
+use crate::Result;
 
 /// Queued work. It is handed the turn, and gives it up by dropping it.
 pub(crate) type Task = Box<dyn for<'a> FnOnce(Turn<'a>) + Send>;

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{fs, process, thread};
 
+use c10d_sys::clock::Stopwatch;
 use parking_lot::Mutex;
 
 use crate::cause::Cause;
-use crate::clock::Stopwatch;
 use crate::context::Labels;
 use crate::record::{self, CAPACITY, CallRecord, CallState, GroupRecord, Record};
 use crate::signature::Signature;
@@ -85,7 +85,7 @@ impl Recorder {
                 ..Record::default()
             },
             directory,
-            stopwatch: Stopwatch::new(),
+            stopwatch: Stopwatch::start(),
             ring: Mutex::new(Ring { entries: Vec::with_capacity(CAPACITY), next: 0 }),
             endings: (0..CAPACITY).map(|_| AtomicU64::new(0)).collect(),
             oldest: AtomicUsize::new(0),

@@ -4,11 +4,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
+use c10d_sys::clock::Roughly;
+use c10d_sys::reminder;
+
 use crate::backend::Fault;
 use crate::cause::Subject;
-use crate::clock::Roughly;
 use crate::control::Suspicion;
-use crate::reminder;
 use crate::signature::Op;
 use crate::state::GroupState;
 

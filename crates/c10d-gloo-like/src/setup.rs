@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use c10d_control::node::Node;
 use c10d_core::backend::Backend;
-use c10d_core::process::Private;
 use c10d_core::state::GroupState;
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Topology};
+use c10d_sys::process::Private;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use c10d_core::backend::Backend;
 use c10d_core::call::Counts;
-use c10d_core::reminder::Reminder;
 use c10d_core::signature::Op;
 use c10d_core::state::GroupState;
 use c10d_core::watch::{self, NAP};
 use c10d_core::{Error, Result};
+use c10d_sys::reminder::Reminder;
 use mpi::topology::Communicator;
 use parking_lot::{Mutex, MutexGuard};
 

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use c10d_core::Result;
 use c10d_core::cause::{Cause, Departure, Subject};
 use c10d_core::control::Suspicion;
 use c10d_core::state::GroupState;
-use c10d_core::{Result, process};
+use c10d_sys::process;
 use parking_lot::{Condvar, Mutex};
 
 /// What a call gets beyond its deadline, or after a failure, before the job is ended for it.

@@ -13,7 +13,8 @@ use c10d_core::backend::Fault;
 use c10d_core::cause::{Cause, Subject};
 use c10d_core::state::GroupState;
 use c10d_core::watch::{self, NAP, Watch};
-use c10d_core::{Result, process};
+use c10d_core::{Error, Result};
+use c10d_sys::process;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::gpu::{Comm, Gpu, Step, UniqueId};
@@ -121,9 +122,9 @@ impl Communicator {
     ) -> Result<(), Fault> {
         let (watched, weak) = (self.clone(), Arc::downgrade(self));
         let mut handle = self.lock(watch, &None)?;
-        self.ledger.lock().has_watchdog =
-            process::spawn("c10d-watchdog", stack_size, move || watched.watch_over())
-                .map(|_| true)?;
+        process::spawn("c10d-watchdog", stack_size, move || watched.watch_over())
+            .map_err(Error::from)?;
+        self.ledger.lock().has_watchdog = true;
         self.group.on_failure(move || {
             if let Some(communicator) = weak.upgrade() {
                 drop(communicator.ledger.lock());

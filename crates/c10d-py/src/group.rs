@@ -4,8 +4,9 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use c10d::{Error, ProcessGroup};
-use c10d_core::process::{self, DEFAULT_STACK_SIZE};
 use c10d_core::watch::Start;
+use c10d_sys::process;
+use c10d_sys::process::DEFAULT_STACK_SIZE;
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -149,7 +150,8 @@ impl Group {
         let Some(pg) = group.filter(|_| !signals::is_in_handler()) else { return Ok(()) };
         let ((report, reported), closing) = (mpsc::channel(), pg.clone());
         let close = move || drop(report.send(closing.close()));
-        process::spawn("c10d-close", DEFAULT_STACK_SIZE, close).map_err(raise)?;
+        process::spawn("c10d-close", DEFAULT_STACK_SIZE, close)
+            .map_err(|error| raise(error.into()))?;
         let mut outcome = Ok(());
         let slot = &mut outcome;
         signals::wait(py, Duration::MAX, move |nap| {

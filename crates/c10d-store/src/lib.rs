@@ -13,8 +13,6 @@ mod tcp;
 #[doc(hidden)]
 pub mod launch;
 #[doc(hidden)]
-pub mod net;
-#[doc(hidden)]
 pub mod rendezvous;
 
 pub use c10d_core::{Route, Store};

@@ -9,8 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use c10d_core::reminder::{self, Reminder};
 use c10d_core::{Error, Result, Store};
+use c10d_sys::reminder;
+use c10d_sys::reminder::Reminder;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

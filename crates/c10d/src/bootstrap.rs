@@ -8,15 +8,16 @@ use std::time::{Duration, Instant};
 use c10d_control::handshake::Credentials;
 use c10d_control::node::Node;
 use c10d_core::checked::Checked;
-use c10d_core::process::Private;
 use c10d_core::recorder::Recorder;
-use c10d_core::secret::{self, Secret};
 use c10d_core::state::{GroupState, Identity};
 use c10d_core::topology::Place;
 use c10d_core::{Error, Job, ProcessGroup, Result, Route, Store, Topology};
 use c10d_store::launch::{Launch, Method};
 use c10d_store::rendezvous::{self, RANKS, Roster, Seat};
-use c10d_store::{PrefixStore, TcpStoreOptions, net};
+use c10d_store::{PrefixStore, TcpStoreOptions};
+use c10d_sys::process::Private;
+use c10d_sys::secret::Secret;
+use c10d_sys::{net, secret};
 use serde::{Deserialize, Serialize};
 
 use crate::backends::{Driver, Met};
@@ -164,7 +165,8 @@ fn arrive(
     time_left: impl Fn() -> Duration,
 ) -> Result<Arrival> {
     let Launch { rank, world_size, .. } = settings.launch;
-    let interface = settings.socket_ifname.as_deref().map(net::interface_address).transpose()?;
+    let interface =
+        settings.socket_ifname.as_deref().map(c10d_store::launch::interface_address).transpose()?;
     let options =
         TcpStoreOptions::default().secret(&settings.secret.0).stack_size(settings.stack_size);
     let connect = || settings.method.open(&settings.launch, &options.clone().timeout(time_left()));

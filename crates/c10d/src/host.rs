@@ -9,7 +9,7 @@ use c10d_core::topology::Place;
 pub(crate) fn place(host_id: Option<String>) -> Place {
     Place {
         host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-        boot_id: c10d_core::procfs::boot_id(),
+        boot_id: c10d_sys::procfs::boot_id(),
         network: fs::metadata("/proc/thread-self/ns/net")
             .ok()
             .map(|namespace| (namespace.dev(), namespace.ino())),

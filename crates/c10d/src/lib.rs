@@ -116,7 +116,7 @@ pub mod mpi {
         builder: Builder,
         communicator: &impl rsmpi::topology::Communicator,
     ) -> Result<ProcessGroup> {
-        c10d_core::process::check_can_init()?;
+        crate::backends::check_can_init()?;
         backends::mpi::init(Settings::resolve(builder.backend("mpi"))?, Some(communicator))
     }
 }

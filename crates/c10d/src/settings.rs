@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fmt};
 
-use c10d_core::process::{DEFAULT_STACK_SIZE, check_stack_size};
 use c10d_core::{Error, Result};
 use c10d_store::launch::{self, Launch, Method, flag, text, variable};
+use c10d_sys::process::{DEFAULT_STACK_SIZE, check_stack_size};
 
 use crate::{Builder, Transport};
 

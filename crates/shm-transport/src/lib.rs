@@ -57,7 +57,6 @@ mod segment;
 mod socket;
 mod stream;
 mod sync;
-mod wait;
 
 pub use address::Address;
 pub use domain::Domain;
@@ -68,10 +67,11 @@ pub use stream::{Listener, ReadHalf, Stream, WriteHalf};
 /// Non-blocking building blocks, for event loops of our own. They may change in any release.
 #[doc(hidden)]
 pub mod raw {
+    pub use c10d_sys::wait::{Backoff, Patience};
+
     pub use crate::board::{Arrival, Board, Inboxes, Note, Ringer};
     pub use crate::connection::{Connection, Rings};
     pub use crate::lifeline::Lifeline;
     pub use crate::segment::{Handle, Segment};
     pub use crate::socket::{check_user, connect};
-    pub use crate::wait::{Backoff, Patience};
 }

@@ -2,7 +2,7 @@
 
 use std::{fs, thread};
 
-use c10d_store::net;
+use c10d_sys::net;
 
 use super::Findings;
 use crate::limits::Descriptors;
@@ -67,7 +67,11 @@ fn interfaces(findings: &mut Findings) {
     findings.section("Interfaces");
     let all = match net::interfaces() {
         Ok(all) => all,
-        Err(error) => return findings.note(format!("{error}; leave C10D_SOCKET_IFNAME unset")),
+        Err(error) => {
+            return findings.note(format!(
+                "cannot list the network interfaces: {error}; leave C10D_SOCKET_IFNAME unset"
+            ));
+        }
     };
     for net::Interface { name, address, is_up } in &all {
         if *is_up {

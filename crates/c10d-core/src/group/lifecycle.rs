@@ -6,6 +6,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
+use c10d_sys::process;
+use c10d_sys::process::{Birth, Exit};
 use parking_lot::Mutex;
 
 use super::{Group, Origin, ProcessGroup};
@@ -13,7 +15,6 @@ use crate::backend::Backend;
 use crate::cause::{Cause, Departure};
 use crate::control::{Control, Suspicion};
 use crate::order::Order;
-use crate::process::{self, Birth, Exit};
 use crate::recorder::Recorder;
 use crate::signature::Op;
 use crate::state::{GroupState, VERDICT_LIMIT};

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
+use c10d_sys::process::Birth;
 use parking_lot::Mutex;
 
 pub use self::lifecycle::Job;
@@ -25,7 +26,6 @@ use crate::backend::{Backend, Capabilities, Fault, Refusal, Request};
 use crate::cause::{Cause, Subject};
 use crate::context::Labels;
 use crate::order::{Order, Turn};
-use crate::process::Birth;
 use crate::recorder::Recorder;
 use crate::signature::Op;
 use crate::state::GroupState;

@@ -11,7 +11,7 @@ use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::net::persist;
 use c10d_core::Error;
 use c10d_core::control::Control;
-use c10d_core::process::Private;
+use c10d_sys::process::Private;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;
 

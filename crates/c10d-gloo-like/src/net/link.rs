@@ -5,7 +5,7 @@ use std::io::{self, IoSlice, Read};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use c10d_core::process::Private;
+use c10d_sys::process::Private;
 use socket2::SockRef;
 
 /// A stream that never blocks: reads and writes fail with `WouldBlock` instead.

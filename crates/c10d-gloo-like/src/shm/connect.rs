@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::net::persist;
-use c10d_core::process::{self, Private};
+use c10d_sys::process;
+use c10d_sys::process::Private;
 use shm_transport::raw::{Connection, Rings, Segment, check_user, connect};
 use socket2::SockRef;
 use tokio::io::Interest;

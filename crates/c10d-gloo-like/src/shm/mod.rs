@@ -8,7 +8,7 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 
 use c10d_core::control::Control;
-use c10d_core::process::Private;
+use c10d_sys::process::Private;
 use parking_lot::Mutex;
 use shm_transport::raw::Handle;
 pub(crate) use shm_transport::raw::{Lifeline, Patience};

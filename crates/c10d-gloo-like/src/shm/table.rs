@@ -4,12 +4,13 @@ use std::io;
 use std::sync::{Arc, mpsc};
 
 use c10d_control::handshake::Failure;
+use c10d_core::Error;
 use c10d_core::backend::Fault;
 use c10d_core::control::Suspicion;
 use c10d_core::signature::Stamp;
 use c10d_core::state::GroupState;
 use c10d_core::watch::Watch;
-use c10d_core::{Error, process};
+use c10d_sys::process;
 use shm_transport::raw::{Arrival, Board, Lifeline, Segment};
 
 use super::connect::fetch;

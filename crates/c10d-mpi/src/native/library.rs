@@ -5,8 +5,9 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use c10d_core::process::{self, Exit};
 use c10d_core::{Error, Result};
+use c10d_sys::process;
+use c10d_sys::process::Exit;
 use mpi::ffi;
 use parking_lot::RwLock;
 

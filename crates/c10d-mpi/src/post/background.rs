@@ -9,7 +9,8 @@ use c10d_core::backend::{Completion, Fault, Ticket};
 use c10d_core::call::{Message, Payload};
 use c10d_core::state::GroupState;
 use c10d_core::watch::{NAP, Watch};
-use c10d_core::{Status, process};
+use c10d_core::{Error, Status};
+use c10d_sys::process;
 
 use super::{Office, Transfer};
 use crate::wait::{Absences, Pace, awaited};
@@ -68,6 +69,7 @@ impl Office {
         let started = (!posted.has_thread).then(|| {
             let office = self.clone();
             process::spawn("c10d-progress", stack_size, move || office.attend())
+                .map_err(Error::from)
         });
         posted.has_thread |= matches!(started, Some(Ok(_)));
         let transfer = started

@@ -7,13 +7,13 @@ use std::path::{self, Path};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use c10d_core::process::Birth;
 use c10d_core::{Error, Result, Route, Store};
+use c10d_sys::net;
+use c10d_sys::process::Birth;
 use parking_lot::Mutex;
 
 use self::log::{Access, Log};
 use self::record::{DELETE, POP, PUSH};
-use crate::net;
 use crate::table::{Refusal, Table, check_pairs, check_request, user_keys};
 
 /// How long an operation waits for the file's lock.

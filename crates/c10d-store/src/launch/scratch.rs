@@ -9,8 +9,8 @@ use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use c10d_core::procfs::{boot_id, stat_field};
 use c10d_core::{Error, Result};
+use c10d_sys::procfs::{boot_id, stat_field};
 use nix::unistd::geteuid;
 
 use super::Launcher;

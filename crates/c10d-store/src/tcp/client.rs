@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use c10d_core::{Error, Result, Route, Store, process};
+use c10d_core::{Error, Result, Route, Store};
+use c10d_sys::process;
 use parking_lot::Mutex;
 
 use super::connection::{Connection, PING};

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use c10d_core::process::Private;
+use c10d_sys::process::Private;
 
 use super::TcpStoreOptions;
 use super::protocol::{CANCELLED, CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op};

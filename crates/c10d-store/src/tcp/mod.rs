@@ -8,8 +8,8 @@ mod session;
 
 use std::time::Duration;
 
-use c10d_core::process::DEFAULT_STACK_SIZE;
-use c10d_core::secret::Secret;
+use c10d_sys::process::DEFAULT_STACK_SIZE;
+use c10d_sys::secret::Secret;
 
 pub use self::client::TcpStore;
 pub use self::server::TcpStoreServer;

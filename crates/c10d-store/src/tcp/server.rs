@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use c10d_core::process::{self, Birth, Private};
-use c10d_core::secret::{self, Proof, Secret};
 use c10d_core::{Error, Result};
+use c10d_sys::process::{Birth, Private};
+use c10d_sys::secret::{Proof, Secret};
+use c10d_sys::{net, process, secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -19,7 +20,6 @@ use tokio::task::AbortHandle;
 use super::TcpStoreOptions;
 use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
 use super::session::{self, Contents};
-use crate::net;
 use crate::table::Table;
 
 /// How long a connection may take to show that it is a client.

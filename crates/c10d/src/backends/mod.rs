@@ -13,10 +13,10 @@ use std::time::Duration;
 
 use c10d_control::node::Node;
 use c10d_core::backend::Backend;
-use c10d_core::process::Private;
 use c10d_core::state::GroupState;
 use c10d_core::topology::Place;
 use c10d_core::{Error, ProcessGroup, Result, Topology};
+use c10d_sys::process::Private;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -67,8 +67,19 @@ pub fn backends() -> Vec<BackendInfo> {
     NAMES.map(describe).into()
 }
 
+/// Fails in a child that was forked while a group was open. The parent's threads may have been
+/// asleep in the lock library's process-wide table, where they would now swallow wake-ups.
+pub(crate) fn check_can_init() -> Result<()> {
+    if c10d_sys::process::was_forked_with_groups() {
+        return Err(Error::unavailable(
+            "init: this process was forked while its parent had a group open; fork before `init`, or start it with `exec`",
+        ));
+    }
+    Ok(())
+}
+
 pub(crate) fn init(settings: Settings) -> Result<ProcessGroup> {
-    c10d_core::process::check_can_init()?;
+    check_can_init()?;
     match &*settings.backend {
         #[cfg(feature = "gloo")]
         "gloo" => crate::bootstrap::init(&settings, Box::new(gloo::setup(&settings)?)),

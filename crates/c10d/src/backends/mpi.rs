@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use c10d_core::backend::Backend;
-use c10d_core::process::Private;
 use c10d_core::topology::Place;
 use c10d_core::{Error, ProcessGroup, Result, Topology, check_world_size};
 use c10d_mpi::rsmpi::topology::Communicator;
 use c10d_mpi::setup::Assembly;
+use c10d_store::MemoryStore;
 use c10d_store::rendezvous::Roster;
-use c10d_store::{MemoryStore, net};
+use c10d_sys::net;
+use c10d_sys::process::Private;
 
 use super::{Driver, Met, decode, encode};
 use crate::bootstrap::{self, Arrival, Record};
@@ -23,7 +24,8 @@ pub(crate) fn init(
     theirs: Option<&dyn Communicator>,
 ) -> Result<ProcessGroup> {
     let started = Instant::now();
-    let interface = settings.socket_ifname.as_deref().map(net::interface_address).transpose()?;
+    let interface =
+        settings.socket_ifname.as_deref().map(c10d_store::launch::interface_address).transpose()?;
     let assembly = Assembly::meet(theirs, settings.timeout, settings.stack_size)?;
     let (rank, size, launch) = (assembly.rank(), assembly.size(), &mut settings.launch);
     // Under a launcher that it does not know, MPI quietly makes every process a world of its own.

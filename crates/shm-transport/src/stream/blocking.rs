@@ -7,12 +7,12 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use c10d_sys::wait::Patience;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::side::{Offer, QUICK, REDIAL, Side, Sides, VIGIL};
 use crate::Address;
-use crate::wait::Patience;
 
 static PATIENCE: LazyLock<Patience> = LazyLock::new(|| {
     Patience::new(thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1)).at_most(VIGIL)

@@ -3,11 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::{fs, io};
 
-use c10d_core::process::Private;
-use c10d_core::{Error, Result};
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::InterfaceFlags;
 use socket2::{Domain, Socket, Type};
+
+use crate::process::Private;
 
 /// A non-blocking listener. `[::]` stands for every address, also on a host without IPv6.
 pub fn listen(address: SocketAddr) -> io::Result<Private<TcpListener>> {
@@ -53,26 +53,11 @@ fn routable(interface: InterfaceAddress) -> Option<Interface> {
 }
 
 /// All addresses but the link-local ones, by interface and with IPv4 first.
-pub fn interfaces() -> Result<Vec<Interface>> {
-    let all = getifaddrs()
-        .map_err(|errno| Error::io("cannot list the network interfaces", errno.into()))?;
+pub fn interfaces() -> io::Result<Vec<Interface>> {
+    let all = getifaddrs()?;
     let mut interfaces: Vec<_> = all.filter_map(routable).collect();
     interfaces.sort();
     Ok(interfaces)
-}
-
-/// The address of the first of a comma-separated list of interfaces that has one.
-pub fn interface_address(names: &str) -> Result<IpAddr> {
-    let known = interfaces()?;
-    let found =
-        names.split(',').find_map(|name| known.iter().find(|known| known.name == name.trim()));
-    found.map(|interface| interface.address).ok_or_else(|| {
-        let known: Vec<_> = known.iter().map(|known| format!("{} ({})", known.name, known.address)).collect();
-        Error::config(format!(
-            "C10D_SOCKET_IFNAME or GLOO_SOCKET_IFNAME is {names:?}, but the interfaces with an address are {}",
-            known.join(", ")
-        ))
-    })
 }
 
 /// Where other hosts are likeliest to reach this one, when no connection shows it: the interface

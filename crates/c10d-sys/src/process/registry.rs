@@ -11,8 +11,6 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::Instant;
 use std::{io, panic};
 
-use crate::{Error, Result};
-
 /// Something to finish before the process exits.
 pub trait Exit: Send + Sync {
     /// Comes first, and for all, because work queued on one group may use another.
@@ -96,7 +94,7 @@ pub fn run_at_exit(exit: Arc<dyn Exit>) {
     registry().exits.push(exit);
 }
 
-pub(crate) fn forget_at_exit(exit: &dyn Exit) {
+pub fn forget_at_exit(exit: &dyn Exit) {
     let mut registry = registry();
     let index = registry.exits.iter().position(|known| std::ptr::addr_eq(Arc::as_ptr(known), exit));
     let removed = index.map(|index| registry.exits.remove(index));
@@ -104,15 +102,9 @@ pub(crate) fn forget_at_exit(exit: &dyn Exit) {
     drop(removed);
 }
 
-/// Fails in a child that was forked while a group was open. The parent's threads may have been
-/// asleep in the lock library's process-wide table, where they would now swallow wake-ups.
-pub fn check_can_init() -> Result<()> {
-    if FORKED_WITH_GROUPS.load(Ordering::Relaxed) {
-        return Err(Error::unavailable(
-            "init: this process was forked while its parent had a group open; fork before `init`, or start it with `exec`",
-        ));
-    }
-    Ok(())
+/// Whether this is a child that was forked while something was registered to run at exit.
+pub fn was_forked_with_groups() -> bool {
+    FORKED_WITH_GROUPS.load(Ordering::Relaxed)
 }
 
 /// Remembers which process made something, to tell it from a forked copy.

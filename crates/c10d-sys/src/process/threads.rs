@@ -6,18 +6,23 @@ use std::io;
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::{self, JoinHandle};
 
-use crate::{Error, Result};
-
 /// The stack size of the library's threads, unless the builder sets another.
 pub const DEFAULT_STACK_SIZE: usize = 2 << 20;
 const LEAST_STACK_SIZE: usize = 256 << 10;
 
+/// Why a thread was not started.
+#[derive(Debug)]
+pub enum SpawnError {
+    /// The library's own code could overflow a stack of `bytes`.
+    SmallStack { bytes: usize, least: usize },
+    /// The system refused the thread `name`, or what it needed to get ready.
+    Refused { name: String, cause: io::Error },
+}
+
 /// Refuses a stack that the library's own code could overflow.
-pub fn check_stack_size(bytes: usize) -> Result<()> {
+pub fn check_stack_size(bytes: usize) -> Result<(), SpawnError> {
     if bytes < LEAST_STACK_SIZE {
-        return Err(Error::config(format!(
-            "the stack size is {bytes}, but must be at least {LEAST_STACK_SIZE} bytes"
-        )));
+        return Err(SpawnError::SmallStack { bytes, least: LEAST_STACK_SIZE });
     }
     Ok(())
 }
@@ -27,10 +32,10 @@ pub fn spawn(
     name: &str,
     stack_size: usize,
     body: impl FnOnce() + Send + 'static,
-) -> Result<JoinHandle<()>> {
+) -> Result<JoinHandle<()>, SpawnError> {
     check_stack_size(stack_size)?;
     let builder = thread::Builder::new().name(name.to_owned()).stack_size(stack_size);
-    builder.spawn(body).map_err(|error| Error::io(format!("cannot start thread {name}"), error))
+    builder.spawn(body).map_err(|cause| SpawnError::Refused { name: name.to_owned(), cause })
 }
 
 /// Starts a named thread that first runs `prepare`, and returns what that hands back.
@@ -41,7 +46,7 @@ pub fn spawn_prepared<T: Send + 'static, F: FnOnce()>(
     name: &str,
     stack_size: usize,
     prepare: impl FnOnce() -> io::Result<(T, F)> + Send + 'static,
-) -> Result<(T, JoinHandle<()>)> {
+) -> Result<(T, JoinHandle<()>), SpawnError> {
     let (report, outcome) = std::sync::mpsc::channel();
     let thread = spawn(name, stack_size, move || match prepare() {
         Ok((value, body)) => {
@@ -53,7 +58,7 @@ pub fn spawn_prepared<T: Send + 'static, F: FnOnce()>(
     let outcome = outcome.recv().unwrap_or_else(|_| Err(io::Error::other("it panicked")));
     outcome
         .map(|value| (value, thread))
-        .map_err(|error| Error::io(format!("cannot start thread {name}"), error))
+        .map_err(|cause| SpawnError::Refused { name: name.to_owned(), cause })
 }
 
 /// Waits for a thread that was told to stop, unless it is the calling thread.

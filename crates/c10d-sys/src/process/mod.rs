@@ -7,9 +7,12 @@ mod threads;
 use std::sync::OnceLock;
 
 pub use self::limits::{explain, is_out_of_descriptors};
-pub(crate) use self::registry::forget_at_exit;
-pub use self::registry::{Birth, Exit, Private, check_can_init, run_at_exit};
-pub use self::threads::{DEFAULT_STACK_SIZE, check_stack_size, join, spawn, spawn_prepared};
+pub use self::registry::{
+    Birth, Exit, Private, forget_at_exit, run_at_exit, was_forked_with_groups,
+};
+pub use self::threads::{
+    DEFAULT_STACK_SIZE, SpawnError, check_stack_size, join, spawn, spawn_prepared,
+};
 
 static BETWEEN_NAPS: OnceLock<fn()> = OnceLock::new();
 

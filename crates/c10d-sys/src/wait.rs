@@ -45,7 +45,7 @@ impl Patience {
         }
     }
 
-    pub(crate) fn at_most(self, limit: Duration) -> Self {
+    pub fn at_most(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
 

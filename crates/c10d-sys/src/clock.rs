@@ -24,16 +24,16 @@ fn monotonic() -> u64 {
 
 /// A moment, known to within a timer tick: 10 ms at most.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Roughly(u64);
+pub struct Roughly(u64);
 
 impl Roughly {
     #[inline]
-    pub(crate) fn now() -> Self {
+    pub fn now() -> Self {
         Self(read(libc::clock_gettime, libc::CLOCK_MONOTONIC_COARSE))
     }
 
     /// Errs on the short side, so that a deadline does not come early.
-    pub(crate) fn elapsed(self) -> Duration {
+    pub fn elapsed(self) -> Duration {
         let lag = 2 * read(libc::clock_getres, libc::CLOCK_MONOTONIC_COARSE);
         Duration::from_nanos(monotonic().saturating_sub(self.0 + lag))
     }
@@ -41,14 +41,14 @@ impl Roughly {
 
 /// Gives fine readings in units that are worked out only when they are needed.
 #[derive(Debug)]
-pub(crate) struct Stopwatch {
+pub struct Stopwatch {
     uses_counter: bool,
     /// A reading, and the monotonic time at which it was taken.
     origin: (u64, u64),
 }
 
 impl Stopwatch {
-    pub(crate) fn new() -> Self {
+    pub fn start() -> Self {
         // The kernel keeps time by the counter only if it is steady, and the same on all CPUs.
         let source =
             std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource");
@@ -58,7 +58,7 @@ impl Stopwatch {
     }
 
     #[inline]
-    pub(crate) fn read(&self) -> u64 {
+    pub fn read(&self) -> u64 {
         if self.uses_counter {
             // SAFETY: every x86-64 processor has the instruction.
             #[cfg(target_arch = "x86_64")]
@@ -68,7 +68,7 @@ impl Stopwatch {
     }
 
     /// A function that tells how long ago a reading was taken.
-    pub(crate) fn ages(&self) -> impl Fn(u64) -> Duration + use<> {
+    pub fn ages(&self) -> impl Fn(u64) -> Duration + use<> {
         let (reading, nanos) = (self.read(), monotonic());
         let nanos_per_unit =
             (nanos - self.origin.1) as f64 / reading.saturating_sub(self.origin.0).max(1) as f64;
@@ -88,7 +88,7 @@ mod tests {
     fn both_clocks_agree_with_instant() {
         let pause = Duration::from_millis(100);
         for stopwatch in [
-            Stopwatch::new(),
+            Stopwatch::start(),
             Stopwatch { uses_counter: false, origin: (monotonic(), monotonic()) },
         ] {
             let (before, rough, fine) = (Instant::now(), Roughly::now(), stopwatch.read());

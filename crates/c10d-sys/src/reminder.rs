@@ -43,7 +43,7 @@ pub fn names(noun: &str, ranks: &[usize]) -> String {
     list(ranks.iter().map(|rank| format!("{noun} {rank}")))
 }
 
-pub(crate) fn list(items: impl ExactSizeIterator<Item = String>) -> String {
+pub fn list(items: impl ExactSizeIterator<Item = String>) -> String {
     let rest = (items.len() > LISTED).then(|| format!("{} more", items.len() - LISTED));
     items.take(LISTED).chain(rest).collect::<Vec<_>>().join(", ")
 }

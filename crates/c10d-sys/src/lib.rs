@@ -1,0 +1,16 @@
+//! What c10d for Rust asks of the operating system. It has no public API; use the `c10d` crate.
+//!
+//! Apart from `shm-transport` and the launcher, this is the only crate that makes Linux's own calls
+//! or reads `/proc` and `/sys`, so a port begins here. It knows nothing of groups or collectives.
+
+#![doc(hidden)]
+
+pub mod clock;
+#[cfg(feature = "net")]
+pub mod net;
+pub mod process;
+pub mod procfs;
+pub mod reminder;
+#[cfg(feature = "net")]
+pub mod secret;
+pub mod wait;
