@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 
 use c10d_core::Field;
-use c10d_core::cause::{Cause, Lateness, Subject};
-use c10d_core::signature::{Signature, Stamp};
-use c10d_core::state::{Past, Standing};
+use c10d_core::call::{Signature, Stamp, Subject};
+use c10d_core::failure::{Cause, Lateness};
+use c10d_core::log::{Past, Standing};
 
 /// What came of asking a rank.
 #[derive(Clone, Debug)]
@@ -167,7 +167,7 @@ pub(crate) fn late(
 
 #[cfg(test)]
 mod tests {
-    use c10d_core::signature::Op;
+    use c10d_core::call::Op;
     use c10d_kernels::DType;
 
     use super::*;

@@ -10,7 +10,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use c10d_core::control::Control;
+use c10d_core::backend::Control;
 use c10d_sys::process::Private;
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -246,7 +246,7 @@ mod tests {
     use std::net::TcpListener;
     use std::thread;
 
-    use c10d_core::cause::Cause;
+    use c10d_core::failure::Cause;
     use c10d_sys::secret;
     use c10d_sys::secret::Secret;
 

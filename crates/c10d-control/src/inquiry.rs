@@ -7,9 +7,10 @@ use std::io;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use c10d_core::cause::{Cause, Departure, Subject};
-use c10d_core::control::Suspicion;
-use c10d_core::state::{GroupState, Standing};
+use c10d_core::backend::GroupState;
+use c10d_core::call::Subject;
+use c10d_core::failure::{Cause, Departure, Suspicion};
+use c10d_core::log::Standing;
 use c10d_sys::process;
 use c10d_sys::process::Private;
 use tokio::io::AsyncWriteExt;

@@ -8,9 +8,9 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fmt, io};
 
-use c10d_core::cause::{Cause, Departure, Subject};
-use c10d_core::control::{Control, Suspicion};
-use c10d_core::state::GroupState;
+use c10d_core::backend::{Control, GroupState};
+use c10d_core::call::Subject;
+use c10d_core::failure::{Cause, Departure, Suspicion};
 use c10d_core::{Error, Result};
 use c10d_sys::process;
 use c10d_sys::process::Private;

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use c10d_core::cause::Cause;
-use c10d_core::state::Standing;
+use c10d_core::failure::Cause;
+use c10d_core::log::Standing;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};

@@ -3,64 +3,47 @@
 //! A [`ProcessGroup`] validates a call, numbers it, records it and hands it to a backend as data.
 //! This crate knows no backend, opens no socket and runs no async runtime.
 //!
+//! Each folder has one job, and uses only those below it:
+//!
+//! | Folder | Job |
+//! |---|---|
+//! | `group` | The API: [`ProcessGroup`], [`Work`], and the order in which calls run |
+//! | `backend` | What a backend implements, and what it is given |
+//! | `log` | The calls that a rank has made, and the flight record |
+//! | `failure` | From what a call notices to the cause that all ranks name |
+//! | `call` | A call as data, and its stamp |
+//! | `buffer` | The memory that a call reads and writes |
+//!
 //! The hidden modules are plumbing between the crates of this workspace and may change in any
 //! release.
-
-mod buffer;
-mod context;
-mod error;
-mod group;
-mod order;
-mod store;
-mod work;
 
 #[doc(hidden)]
 pub mod backend;
 #[doc(hidden)]
+pub mod buffer;
+#[doc(hidden)]
 pub mod call;
+mod error;
 #[doc(hidden)]
-pub mod cause;
+pub mod failure;
+mod group;
 #[doc(hidden)]
-pub mod checked;
+pub mod log;
 #[doc(hidden)]
-pub mod control;
-#[doc(hidden)]
-pub mod record;
-#[doc(hidden)]
-pub mod recorder;
-#[doc(hidden)]
-pub mod signature;
-#[doc(hidden)]
-pub mod state;
+pub mod ranks;
+mod store;
 #[doc(hidden)]
 pub mod topology;
-#[doc(hidden)]
-pub mod view;
-#[doc(hidden)]
-pub mod watch;
 
 pub use buffer::{Buffer, BufferMut, Location, Memory};
 pub use c10d_kernels::{Element, ReduceOp, Reducible};
-pub use context::{LabelGuard, label};
+pub use call::Status;
 pub use error::{Error, Field, Result, TransferError};
 #[doc(hidden)]
 pub use group::Job;
-pub use group::{ProcessGroup, Scope, Status, Transfer};
+pub use group::{ProcessGroup, Scope, Transfer, Work};
 pub use half::{bf16, f16};
+pub use log::{LabelGuard, label};
 pub use num_complex::{Complex32, Complex64};
 pub use store::{Route, Store};
 pub use topology::{Device, RankInfo, Topology};
-pub use work::Work;
-
-/// The largest number of ranks in a job.
-#[doc(hidden)]
-pub const MAX_WORLD_SIZE: usize = 65_536;
-
-/// Refuses a world size past the limits. `name` is what the user knows it as.
-#[doc(hidden)]
-pub fn check_world_size(name: &str, size: usize) -> Result<()> {
-    if (1..=MAX_WORLD_SIZE).contains(&size) {
-        return Ok(());
-    }
-    Err(Error::config(format!("{name} is {size}, but must be from 1 to {MAX_WORLD_SIZE}")))
-}

@@ -4,12 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Status;
-use c10d_core::backend::{Backend, Capabilities, Completion, Fault, Ticket};
-use c10d_core::call::{Buffers, Call, Channel, Message, Payload};
-use c10d_core::cause::Cause;
-use c10d_core::signature::{Op, Stamp};
-use c10d_core::state::GroupState;
-use c10d_core::watch::Watch;
+use c10d_core::backend::{Backend, Capabilities, Completion, GroupState, Ticket, Watch};
+use c10d_core::call::{Buffers, Call, Channel, Message, Op, Payload, Stamp};
+use c10d_core::failure::{Cause, Fault};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 

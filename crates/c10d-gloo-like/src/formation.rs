@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use c10d_core::Error;
-use c10d_core::backend::Fault;
+use c10d_core::failure::Fault;
 
 use crate::algorithms::{self, Blocks, Islands, Transport as _};
 use crate::mesh::Mesh;

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use c10d_core::backend::Fault;
-use c10d_core::cause::Cause;
-use c10d_core::signature::Stamp;
-use c10d_core::state::GroupState;
-use c10d_core::watch::Watch;
+use c10d_core::backend::{GroupState, Watch};
+use c10d_core::call::Stamp;
+use c10d_core::failure::{Cause, Fault};
 
 use crate::algorithms::{Board, Outcome, Transport};
 use crate::net::{Address, Buffer, Endpoint, Lane, Order};

@@ -5,13 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::Backend;
-use c10d_core::call::Counts;
-use c10d_core::signature::Op;
-use c10d_core::state::GroupState;
-use c10d_core::watch::{self, NAP};
+use c10d_core::backend::{Backend, GroupState, NAP};
+use c10d_core::call::{Counts, Op};
 use c10d_core::{Error, Result};
 use c10d_sys::reminder::Reminder;
+use c10d_sys::wait::pause;
 use mpi::topology::Communicator;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -61,7 +59,7 @@ fn await_all(comm: &Comm, timeout: Duration) -> Result<()> {
                 return Err(Error::timeout(Vec::new(), message));
             }
             reminder.tick(|| "the other MPI ranks to call init".into());
-            watch::pause(started, NAP);
+            pause(started, NAP);
         }
     }
     Ok(())

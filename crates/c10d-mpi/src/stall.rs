@@ -11,9 +11,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use c10d_core::Result;
-use c10d_core::cause::{Cause, Departure, Subject};
-use c10d_core::control::Suspicion;
-use c10d_core::state::GroupState;
+use c10d_core::backend::GroupState;
+use c10d_core::call::Subject;
+use c10d_core::failure::{Cause, Departure, Suspicion};
 use c10d_sys::process;
 use parking_lot::{Condvar, Mutex};
 

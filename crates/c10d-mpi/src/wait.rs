@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::Fault;
-use c10d_core::control::Suspicion;
-use c10d_core::state::GroupState;
-use c10d_core::watch;
+use c10d_core::backend::GroupState;
+use c10d_core::failure::{Fault, Suspicion};
+use c10d_sys::wait::pause;
 
 use crate::post::Mailbox;
 
@@ -31,7 +30,7 @@ impl Pace {
     /// Pauses, unless the count of `progress` has changed since the last call.
     pub(crate) fn pause(&mut self, progress: u64, at_most: Duration) {
         if progress == self.seen {
-            watch::pause(self.since, at_most);
+            pause(self.since, at_most);
         } else {
             *self = Self { seen: progress, since: Instant::now() };
         }

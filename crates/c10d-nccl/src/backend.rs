@@ -6,13 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
-    Backend, Capabilities, Completion, Fault, Handoff, Refusal, Request, Ticket,
+    Backend, Capabilities, Completion, GroupState, Handoff, Refusal, Request, Ticket, Watch,
 };
-use c10d_core::call::{Buffers, Call, Collective, Message, Payload};
-use c10d_core::signature::{Op, Stamp};
-use c10d_core::state::GroupState;
-use c10d_core::view::{View, ViewMut};
-use c10d_core::watch::Watch;
+use c10d_core::buffer::{View, ViewMut};
+use c10d_core::call::{Buffers, Call, Collective, Message, Op, Payload, Stamp};
+use c10d_core::failure::Fault;
 use c10d_core::{Location, Status};
 
 use crate::buffer::FOREIGN;

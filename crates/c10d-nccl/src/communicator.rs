@@ -9,12 +9,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::Fault;
-use c10d_core::cause::{Cause, Subject};
-use c10d_core::state::GroupState;
-use c10d_core::watch::{self, NAP, Watch};
+use c10d_core::backend::{GroupState, NAP, Watch};
+use c10d_core::call::Subject;
+use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Error, Result};
 use c10d_sys::process;
+use c10d_sys::wait::pause;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::gpu::{Comm, Gpu, Step, UniqueId};
@@ -83,7 +83,7 @@ impl Communicator {
     ) -> Result<(), Fault> {
         let started = Instant::now();
         while !is_over()? {
-            watch::pause(started, self.check(watch, peers)?);
+            pause(started, self.check(watch, peers)?);
         }
         // An abort ends the work too, but not with its results.
         self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
@@ -206,7 +206,7 @@ impl Communicator {
                     Cause::Aborted { rank: self.group.rank(), reason: reason.into() }.into()
                 );
             }
-            watch::pause(started, NAP);
+            pause(started, NAP);
         }
         self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
     }
@@ -282,7 +282,7 @@ impl Communicator {
             let mut is_flushed =
                 if is_clean { self.gpu.finalize(comm).map(|()| false).ok() } else { None };
             while is_flushed == Some(false) && started.elapsed() < FLUSH_LIMIT {
-                watch::pause(started, NAP);
+                pause(started, NAP);
                 is_flushed = self.gpu.is_ready(comm).ok();
             }
             if is_flushed == Some(true) {

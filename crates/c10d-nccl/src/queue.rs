@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use c10d_core::Result;
-use c10d_core::backend::{Fault, Handoff};
-use c10d_core::watch::{self, NAP, Watch};
+use c10d_core::backend::{Handoff, NAP, Watch};
+use c10d_core::failure::Fault;
+use c10d_sys::wait::pause;
 
 use crate::communicator::{Communicator, END_LIMIT};
 use crate::resources::{Lane, Mark};
@@ -63,7 +64,7 @@ impl Drop for Baton {
             while end.as_ref().is_ok_and(|end| matches!(end.is_reached(), Ok(false)))
                 && started.elapsed() < END_LIMIT
             {
-                watch::pause(started, NAP);
+                pause(started, NAP);
             }
         }
     }

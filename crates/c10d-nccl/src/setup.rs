@@ -3,8 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use c10d_core::backend::Backend;
-use c10d_core::state::GroupState;
+use c10d_core::backend::{Backend, GroupState};
 use c10d_core::topology::LocalDevice;
 use c10d_core::{Error, Result};
 use serde::{Deserialize, Serialize};

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use c10d::{Error, ProcessGroup};
-use c10d_core::watch::Start;
+use c10d_core::backend::Start;
 use c10d_sys::process;
 use c10d_sys::process::DEFAULT_STACK_SIZE;
 use parking_lot::Mutex;

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use c10d::ProcessGroup;
-use c10d_core::watch::NAP;
+use c10d_core::backend::NAP;
 use pyo3::prelude::*;
 
 use crate::error::raise;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use c10d::{Error, Result};
-use c10d_core::watch::Start;
+use c10d_core::backend::Start;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
 

@@ -106,3 +106,18 @@ impl Backoff<'_> {
         true
     }
 }
+
+/// How long a poller makes no system call.
+const SPINNING: Duration = Duration::from_micros(50);
+/// Until when it only yields, and the longest that it then sleeps.
+const POLLING: Duration = Duration::from_millis(1);
+
+/// Pauses between two looks at something that cannot wake this thread, for a small part of the time
+/// `since` there was last progress.
+pub fn pause(since: Instant, at_most: Duration) {
+    match since.elapsed() {
+        idle if idle < SPINNING => std::hint::spin_loop(),
+        idle if idle < POLLING => thread::yield_now(),
+        idle => thread::sleep((idle / 16).min(POLLING).min(at_most)),
+    }
+}

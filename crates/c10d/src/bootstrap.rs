@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use c10d_control::handshake::Credentials;
 use c10d_control::node::Node;
-use c10d_core::checked::Checked;
-use c10d_core::recorder::Recorder;
-use c10d_core::state::{GroupState, Identity};
+use c10d_core::backend::{Checked, GroupState};
+use c10d_core::log::Recorder;
+use c10d_core::ranks::Identity;
 use c10d_core::topology::Place;
 use c10d_core::{Error, Job, ProcessGroup, Result, Route, Store, Topology};
 use c10d_store::launch::{Launch, Method};

@@ -3,7 +3,8 @@
 use std::sync::{Barrier, OnceLock, mpsc};
 use std::{panic, thread};
 
-use c10d_core::{Error, ProcessGroup, Result, check_world_size};
+use c10d_core::ranks::check_world_size;
+use c10d_core::{Error, ProcessGroup, Result};
 use c10d_store::MemoryStore;
 
 /// Runs `body` on `world_size` threads that are the ranks of a new group, and returns what each

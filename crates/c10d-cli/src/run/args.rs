@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use c10d_core::MAX_WORLD_SIZE;
+use c10d_core::ranks::MAX_WORLD_SIZE;
 use c10d_store::launch::{self, Master};
 use clap::builder::BoolishValueParser;
 use clap::{ValueEnum, ValueHint};

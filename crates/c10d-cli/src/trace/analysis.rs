@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use c10d_core::record::{CAPACITY, CallRecord, CallState, GroupRecord, Record};
+use c10d_core::log::record::{CAPACITY, CallRecord, CallState, GroupRecord, Record};
 
 use super::Job;
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use c10d_core::record::Record;
+use c10d_core::log::record::Record;
 
 /// Far above what 2,000 calls take, so that a stray large file is not loaded.
 const SIZE_LIMIT: u64 = 256 << 20;

@@ -10,15 +10,12 @@ use c10d_sys::process;
 use c10d_sys::process::{Birth, Exit};
 use parking_lot::Mutex;
 
+use super::sequencer::Order;
 use super::{Group, Origin, ProcessGroup};
-use crate::backend::Backend;
-use crate::cause::{Cause, Departure};
-use crate::control::{Control, Suspicion};
-use crate::order::Order;
-use crate::recorder::Recorder;
-use crate::signature::Op;
-use crate::state::{GroupState, VERDICT_LIMIT};
-use crate::watch::Watch;
+use crate::backend::{Backend, Control, GroupState, VERDICT_LIMIT, Watch};
+use crate::call::Op;
+use crate::failure::{Cause, Departure, Suspicion};
+use crate::log::Recorder;
 use crate::{Error, Result, Store, Topology};
 
 /// How long a drop or an exit waits for work that nobody else is waiting for.
@@ -83,7 +80,7 @@ impl Group {
             self.state.await_failure(VERDICT_LIMIT);
             self.state.poison(cause);
         }
-        self.recorder.note_failure(&self.state);
+        self.recorder.note_failure(&self.state.identity, self.state.failure());
     }
 
     pub(super) fn abort(&self, reason: impl fmt::Display) {
@@ -139,7 +136,9 @@ impl ProcessGroup {
         // A rank that is busy elsewhere writes its record too.
         let (recorder, weak) = (job.recorder.clone(), Arc::downgrade(&state));
         state.on_failure(move || {
-            weak.upgrade().into_iter().for_each(|state| recorder.note_failure(&state))
+            if let Some(state) = weak.upgrade() {
+                recorder.note_failure(&state.identity, state.failure());
+            }
         });
         let group = Arc::new(Group {
             state,

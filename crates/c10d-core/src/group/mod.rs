@@ -6,8 +6,10 @@ mod objects;
 mod point_to_point;
 mod posted;
 mod queue;
+mod sequencer;
 mod shrink;
 mod subgroups;
+mod work;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -19,17 +21,16 @@ use c10d_sys::process::Birth;
 use parking_lot::Mutex;
 
 pub use self::lifecycle::Job;
-pub use self::point_to_point::{Status, Transfer};
+pub use self::point_to_point::Transfer;
 pub use self::queue::Scope;
+use self::sequencer::{Order, Turn};
 use self::subgroups::Origin;
-use crate::backend::{Backend, Capabilities, Fault, Refusal, Request};
-use crate::cause::{Cause, Subject};
-use crate::context::Labels;
-use crate::order::{Order, Turn};
-use crate::recorder::Recorder;
-use crate::signature::Op;
-use crate::state::GroupState;
-use crate::view::View;
+pub use self::work::Work;
+use crate::backend::{Backend, Capabilities, GroupState, Refusal, Request};
+use crate::buffer::View;
+use crate::call::{Op, Subject};
+use crate::failure::{Cause, Fault};
+use crate::log::{Labels, Recorder};
 use crate::{Error, Location, Result, Topology};
 
 /// A set of ranks that make collective calls together and send each other messages.
@@ -345,7 +346,7 @@ impl Group {
 
     /// The error of a call on a poisoned group. The flight record is on disk when it returns.
     fn failure(&self, site: &str) -> Error {
-        self.recorder.note_failure(&self.state);
+        self.recorder.note_failure(&self.state.identity, self.state.failure());
         let error = self
             .state
             .failure()

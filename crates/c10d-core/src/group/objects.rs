@@ -9,9 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::ProcessGroup;
-use crate::call::{Channel, Collective, Counts, Message, Payload};
-use crate::signature::Op;
-use crate::view::{Target, View, ViewMut};
+use crate::buffer::{Target, View, ViewMut};
+use crate::call::{Channel, Collective, Counts, Message, Op, Payload};
 use crate::{Error, Result};
 
 impl ProcessGroup {
@@ -211,7 +210,7 @@ impl ProcessGroup {
         let group = self.group();
         usize::try_from(len).ok().filter(|&len| len <= group.object_limit).ok_or_else(|| {
             group.abort(self.over_limit(&format!("the value from rank {rank}"), len));
-            group.fail(op.into(), crate::backend::Fault::Poisoned)
+            group.fail(op.into(), crate::failure::Fault::Poisoned)
         })
     }
 

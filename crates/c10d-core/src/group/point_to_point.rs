@@ -3,32 +3,11 @@
 use smallvec::SmallVec;
 
 use super::{Group, ProcessGroup};
-use crate::backend::Request;
-use crate::call::{Message, Payload};
-use crate::recorder::Address;
-use crate::signature::{Op, Signature};
-use crate::view::{Target, View};
-use crate::watch::Watch;
-use crate::{Buffer, BufferMut, Result};
-
-/// What a receive got.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// The rank that sent the message.
-    pub source: usize,
-    /// The message's tag.
-    pub tag: u32,
-    /// The message's length in elements.
-    pub len: usize,
-}
-
-impl Status {
-    #[doc(hidden)]
-    pub fn new(source: usize, tag: u32, len: usize) -> Self {
-        Self { source, tag, len }
-    }
-}
+use crate::backend::{Request, Watch};
+use crate::buffer::{Target, View};
+use crate::call::{Message, Op, Payload, Signature};
+use crate::log::Address;
+use crate::{Buffer, BufferMut, Result, Status};
 
 /// One send or receive of a [`batch`](ProcessGroup::batch).
 ///

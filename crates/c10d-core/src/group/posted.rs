@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::work::{Slot, Source};
 use super::{Group, ProcessGroup};
-use crate::backend::{Fault, Request};
-use crate::call::{Message, Payload};
-use crate::context::Labels;
-use crate::signature::Op;
-use crate::view::Held;
-use crate::watch::{Start, Watch};
-use crate::work::{Slot, Source};
+use crate::backend::{Request, Start, Watch};
+use crate::buffer::Held;
+use crate::call::{Message, Op, Payload};
+use crate::failure::Fault;
+use crate::log::Labels;
 use crate::{Buffer, BufferMut, Error, Result, Status, TransferError, Work};
 
 impl ProcessGroup {

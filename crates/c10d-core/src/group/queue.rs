@@ -12,12 +12,11 @@ use std::{convert, fmt, mem};
 use parking_lot::{Condvar, Mutex};
 
 use super::ProcessGroup;
-use crate::backend::{Handoff, Request};
-use crate::context::Context;
-use crate::order::{Task, Turn};
-use crate::signature::Op;
-use crate::watch::Watch;
-use crate::work::{Slot, Source};
+use super::sequencer::{Task, Turn};
+use super::work::{Slot, Source};
+use crate::backend::{Handoff, Request, Watch};
+use crate::call::Op;
+use crate::log::Context;
 use crate::{Error, Result, Work};
 
 /// Queues closures that may borrow. See [`ProcessGroup::scope`].

@@ -9,9 +9,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::{Origin, ProcessGroup};
-use crate::backend::Fault;
-use crate::cause::Cause;
-use crate::signature::Op;
+use crate::call::Op;
+use crate::failure::{Cause, Fault};
 use crate::{Error, Result, Store};
 
 /// How long the survivors wait for a rank that has already missed a deadline.

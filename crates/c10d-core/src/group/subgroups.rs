@@ -7,12 +7,11 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use super::ProcessGroup;
-use crate::backend::Request;
-use crate::call::{Collective, Counts};
-use crate::cause::Cause;
-use crate::signature::{Op, digest};
-use crate::state::{GroupState, Identity};
-use crate::view::Target;
+use crate::backend::{GroupState, Request};
+use crate::buffer::Target;
+use crate::call::{Collective, Counts, Op, digest};
+use crate::failure::Cause;
+use crate::ranks::Identity;
 use crate::{Error, Result};
 
 /// How a group relates to the one that it was made from.

@@ -24,7 +24,7 @@ mod shared;
 mod simulation;
 mod widened;
 
-use c10d_core::backend::Fault;
+use c10d_core::failure::Fault;
 
 pub(crate) use self::all_gather::bruck as all_gather_bruck;
 pub(crate) use self::barrier::dissemination;

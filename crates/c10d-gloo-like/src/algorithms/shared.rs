@@ -269,7 +269,7 @@ fn compare_counts(
     board: &mut impl Board,
     send: Blocks<'_>,
     recv: Blocks<'_>,
-) -> Result<usize, c10d_core::backend::Fault> {
+) -> Result<usize, c10d_core::failure::Fault> {
     const WORD: usize = size_of::<usize>();
     let (seat, seats) = (board.seat(), board.seats());
     let lens = (0..seats).map(|other| send.of(other).len()).chain([send.longest()]);

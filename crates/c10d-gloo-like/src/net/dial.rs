@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::net::persist;
 use c10d_core::Error;
-use c10d_core::control::Control;
+use c10d_core::backend::Control;
 use c10d_sys::process::Private;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;

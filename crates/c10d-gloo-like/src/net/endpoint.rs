@@ -12,10 +12,8 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use c10d_control::node::Node;
-use c10d_core::backend::{Fault, Ticket};
-use c10d_core::control::Suspicion;
-use c10d_core::state::GroupState;
-use c10d_core::watch::{NAP, Watch};
+use c10d_core::backend::{GroupState, NAP, Ticket, Watch};
+use c10d_core::failure::{Fault, Suspicion};
 use c10d_core::{Error, Result};
 use c10d_sys::process;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};

@@ -4,7 +4,7 @@
 //! The frames and the credit are the same, so each side may take either way. Whatever is unusual
 //! makes the short cut step aside, and nothing fails here.
 
-use c10d_core::state::GroupState;
+use c10d_core::backend::GroupState;
 
 use super::endpoint::Endpoint;
 use super::request::Order;

@@ -10,7 +10,7 @@
 
 use std::io;
 
-use c10d_core::signature::Stamp;
+use c10d_core::call::Stamp;
 
 pub(crate) const HEADER: usize = 56;
 /// The longest payload of one frame. A sender that gives up on a message must finish the frame it

@@ -1,6 +1,6 @@
 //! An engine that is fed bytes which no well-behaved peer would send.
 
-use c10d_core::signature::Stamp;
+use c10d_core::call::Stamp;
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 
 use super::engine::Engine;

@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Status;
-use c10d_core::backend::{Completion, Fault, Ticket};
-use c10d_core::state::GroupState;
-use c10d_core::watch::{NAP, Watch};
+use c10d_core::backend::{Completion, GroupState, NAP, Ticket, Watch};
+use c10d_core::failure::Fault;
 
 use super::endpoint::{Endpoint, State};
 use super::request::Order;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Result;
-use c10d_core::watch::NAP;
+use c10d_core::backend::NAP;
 use c10d_sys::process;
 use parking_lot::MutexGuard;
 

@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use c10d_core::Error;
-use c10d_core::backend::Fault;
-use c10d_core::cause::{Cause, Subject};
-use c10d_core::control::Suspicion;
-use c10d_core::signature::Stamp;
-use c10d_core::state::GroupState;
+use c10d_core::backend::GroupState;
+use c10d_core::call::{Stamp, Subject};
+use c10d_core::failure::{Cause, Fault, Suspicion};
 use slab::Slab;
 
 use super::frame::{Address, Envelope, Lane};

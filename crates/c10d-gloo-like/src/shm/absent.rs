@@ -6,11 +6,9 @@ use std::io;
 use std::sync::Arc;
 
 use c10d_control::handshake::Failure;
-use c10d_core::backend::Fault;
-use c10d_core::control::Control;
-use c10d_core::signature::Stamp;
-use c10d_core::state::GroupState;
-use c10d_core::watch::Watch;
+use c10d_core::backend::{Control, GroupState, Watch};
+use c10d_core::call::Stamp;
+use c10d_core::failure::Fault;
 
 use crate::net::{Endpoint, Link};
 

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use c10d_core::control::Control;
+use c10d_core::backend::Control;
 use c10d_sys::process::Private;
 use parking_lot::Mutex;
 use shm_transport::raw::Handle;

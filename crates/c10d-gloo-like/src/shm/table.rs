@@ -5,11 +5,9 @@ use std::sync::{Arc, mpsc};
 
 use c10d_control::handshake::Failure;
 use c10d_core::Error;
-use c10d_core::backend::Fault;
-use c10d_core::control::Suspicion;
-use c10d_core::signature::Stamp;
-use c10d_core::state::GroupState;
-use c10d_core::watch::Watch;
+use c10d_core::backend::{GroupState, Watch};
+use c10d_core::call::Stamp;
+use c10d_core::failure::{Fault, Suspicion};
 use c10d_sys::process;
 use shm_transport::raw::{Arrival, Board, Lifeline, Segment};
 

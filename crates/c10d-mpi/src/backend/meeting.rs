@@ -3,10 +3,9 @@
 use std::time::{Duration, Instant};
 
 use c10d_core::Result;
-use c10d_core::backend::Fault;
-use c10d_core::control::Suspicion;
-use c10d_core::signature::Stamp;
-use c10d_core::watch::Watch;
+use c10d_core::backend::Watch;
+use c10d_core::call::Stamp;
+use c10d_core::failure::{Fault, Suspicion};
 
 use super::MpiBackend;
 use crate::post::{Header, Kind};

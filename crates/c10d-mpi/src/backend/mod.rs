@@ -6,12 +6,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::{Backend, Capabilities, Completion, Fault, Refusal, Request, Ticket};
-use c10d_core::call::{Buffers, Call, Collective, Counts, Message, Payload};
-use c10d_core::cause::Cause;
-use c10d_core::signature::{Stamp, digest};
-use c10d_core::state::GroupState;
-use c10d_core::watch::{NAP, Watch};
+use c10d_core::backend::{
+    Backend, Capabilities, Completion, GroupState, NAP, Refusal, Request, Ticket, Watch,
+};
+use c10d_core::call::{Buffers, Call, Collective, Counts, Message, Payload, Stamp, digest};
+use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Error, Result};
 use parking_lot::{Mutex, MutexGuard};
 

@@ -5,10 +5,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::{Completion, Fault, Ticket};
+use c10d_core::backend::{Completion, GroupState, NAP, Ticket, Watch};
 use c10d_core::call::{Message, Payload};
-use c10d_core::state::GroupState;
-use c10d_core::watch::{NAP, Watch};
+use c10d_core::failure::Fault;
 use c10d_core::{Error, Status};
 use c10d_sys::process;
 

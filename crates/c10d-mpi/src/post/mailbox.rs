@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use c10d_core::signature::Stamp;
+use c10d_core::call::Stamp;
 
 use super::packet::{Kind, Packet};
 

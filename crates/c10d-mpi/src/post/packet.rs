@@ -1,7 +1,7 @@
 //! What travels on the wire: a header, and perhaps bytes of a message.
 
 use bytemuck::{CheckedBitPattern, NoUninit};
-use c10d_core::signature::Stamp;
+use c10d_core::call::Stamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
 #[repr(u32)]

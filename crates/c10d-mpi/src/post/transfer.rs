@@ -2,11 +2,9 @@
 
 use std::collections::VecDeque;
 
-use c10d_core::backend::{Fault, allowance};
-use c10d_core::call::{Message, Payload};
-use c10d_core::cause::{Cause, Subject};
-use c10d_core::signature::Stamp;
-use c10d_core::state::GroupState;
+use c10d_core::backend::{GroupState, allowance};
+use c10d_core::call::{Message, Payload, Stamp, Subject};
+use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Result, Status};
 
 use super::Counter;

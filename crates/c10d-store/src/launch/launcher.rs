@@ -1,6 +1,7 @@
 //! Which launcher started this process, and as which rank.
 
-use c10d_core::{Error, Result, check_world_size};
+use c10d_core::ranks::check_world_size;
+use c10d_core::{Error, Result};
 
 use super::variables::{number, text};
 use super::{Master, slurm};

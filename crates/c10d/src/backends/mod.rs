@@ -12,8 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use c10d_control::node::Node;
-use c10d_core::backend::Backend;
-use c10d_core::state::GroupState;
+use c10d_core::backend::{Backend, GroupState};
 use c10d_core::topology::Place;
 use c10d_core::{Error, ProcessGroup, Result, Topology};
 use c10d_sys::process::Private;

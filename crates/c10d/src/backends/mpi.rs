@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use c10d_core::backend::Backend;
+use c10d_core::ranks::check_world_size;
 use c10d_core::topology::Place;
-use c10d_core::{Error, ProcessGroup, Result, Topology, check_world_size};
+use c10d_core::{Error, ProcessGroup, Result, Topology};
 use c10d_mpi::rsmpi::topology::Communicator;
 use c10d_mpi::setup::Assembly;
 use c10d_store::MemoryStore;

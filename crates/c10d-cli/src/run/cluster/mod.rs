@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use c10d::store::{MemoryStore, PrefixStore, Store, TcpStore, TcpStoreOptions, TcpStoreServer};
-use c10d_core::MAX_WORLD_SIZE;
+use c10d_core::ranks::MAX_WORLD_SIZE;
 use c10d_store::launch::{self, Master};
 use c10d_store::rendezvous::{self, NODES, Seat};
 use c10d_sys::secret;

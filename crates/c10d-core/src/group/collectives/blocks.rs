@@ -1,8 +1,7 @@
 //! The collectives on buffers that hold a block for each rank.
 
-use crate::call::{Collective, Counts};
-use crate::signature::Op;
-use crate::view::{Target, View};
+use crate::buffer::{Target, View};
+use crate::call::{Collective, Counts, Op};
 use crate::{Buffer, BufferMut, ProcessGroup, ReduceOp, Reducible, Result};
 
 impl ProcessGroup {

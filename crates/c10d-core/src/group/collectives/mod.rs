@@ -6,13 +6,10 @@ mod validate;
 use c10d_kernels::{DType, Reducer};
 
 use super::{Group, ProcessGroup};
-use crate::backend::Request;
-use crate::call::{Buffers, Call, Collective};
-use crate::cause::Subject;
-use crate::recorder::Address;
-use crate::signature::Op;
-use crate::view::{Target, View};
-use crate::watch::Watch;
+use crate::backend::{Request, Watch};
+use crate::buffer::{Target, View};
+use crate::call::{Buffers, Call, Collective, Op, Subject};
+use crate::log::Address;
 use crate::{Buffer, BufferMut, ReduceOp, Reducible, Result};
 
 impl ProcessGroup {

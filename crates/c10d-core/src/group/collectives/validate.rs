@@ -1,10 +1,9 @@
 //! What one rank can check of a collective's arguments.
 
 use crate::Result;
-use crate::call::{Collective, Counts};
+use crate::buffer::View;
+use crate::call::{Collective, Counts, Op, Signature, digest};
 use crate::group::Group;
-use crate::signature::{Op, Signature, digest};
-use crate::view::View;
 
 impl Group {
     /// Checks the arguments against each other, and extracts what the ranks must agree on.

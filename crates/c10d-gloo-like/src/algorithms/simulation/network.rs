@@ -7,7 +7,7 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use c10d_core::backend::Fault;
+use c10d_core::failure::Fault;
 
 use crate::algorithms::{Board, Islands, Outcome, Transport};
 

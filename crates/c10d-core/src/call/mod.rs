@@ -1,12 +1,17 @@
 //! Calls as data: what a `ProcessGroup` has validated and a backend executes.
 
+mod message;
+mod op;
+mod signature;
+
 use std::ops::Range;
 
 use c10d_kernels::Reducer;
 
-use crate::Status;
-use crate::signature::Stamp;
-use crate::view::{View, ViewMut};
+pub use self::message::{Channel, Message, Payload, Status};
+pub use self::op::{Op, Subject};
+pub use self::signature::{Difference, Signature, Stamp, digest};
+use crate::buffer::{View, ViewMut};
 
 /// One collective call.
 #[derive(Debug)]
@@ -73,64 +78,6 @@ impl Buffers<'_> {
         match self {
             Self::InPlace(buffer) => buffer.view(),
             Self::Apart(input, _) => *input,
-        }
-    }
-}
-
-/// One send or receive.
-#[derive(Debug)]
-pub struct Message<'a> {
-    /// `None` receives from any rank.
-    pub peer: Option<usize>,
-    pub channel: Channel,
-    pub tag: u32,
-    pub payload: Payload<'a>,
-    /// Set by the backend when a blocking receive completes.
-    pub status: Option<Status>,
-}
-
-/// Messages match only within a channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Channel {
-    User,
-    /// The bytes of a serialised object, announced by a message on the user's channel.
-    Object,
-}
-
-#[derive(Debug)]
-pub enum Payload<'a> {
-    Send(View<'a>),
-    /// The message must be exactly as long as the buffer.
-    Recv(ViewMut<'a>),
-    /// The message may be shorter than the buffer.
-    RecvUpTo(ViewMut<'a>),
-}
-
-impl<'a> Message<'a> {
-    pub(crate) fn new(peer: Option<usize>, tag: u32, payload: Payload<'a>) -> Self {
-        Self { peer, channel: Channel::User, tag, payload, status: None }
-    }
-
-    /// The same message, with its buffer borrowed for a shorter time.
-    pub fn reborrow(&mut self) -> Message<'_> {
-        let payload = match &mut self.payload {
-            Payload::Send(view) => Payload::Send(*view),
-            Payload::Recv(view) => Payload::Recv(view.reborrow()),
-            Payload::RecvUpTo(view) => Payload::RecvUpTo(view.reborrow()),
-        };
-        Message {
-            peer: self.peer,
-            channel: self.channel,
-            tag: self.tag,
-            payload,
-            status: self.status,
-        }
-    }
-
-    pub fn view(&self) -> View<'_> {
-        match &self.payload {
-            Payload::Send(view) => *view,
-            Payload::Recv(view) | Payload::RecvUpTo(view) => view.view(),
         }
     }
 }

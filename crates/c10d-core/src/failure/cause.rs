@@ -1,43 +1,12 @@
 //! Why a group failed: the form that travels between ranks, and its wording.
 
-use std::fmt;
 use std::time::Duration;
 
 use c10d_sys::reminder;
 use serde::{Deserialize, Serialize};
 
-use crate::signature::{Difference, Op, Stamp};
+use crate::call::{Difference, Stamp, Subject};
 use crate::{Error, Field};
-
-/// A call, as far as another rank can identify it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subject {
-    pub op: Op,
-    /// Collectives are numbered from 1 in each group; other calls have no number.
-    pub seq: Option<u64>,
-}
-
-impl Subject {
-    /// Whether this is the meeting of a new group's members.
-    pub fn forms_group(self) -> bool {
-        self.seq.is_none() && matches!(self.op, Op::Init | Op::Split | Op::NewGroup | Op::Shrink)
-    }
-}
-
-impl From<Op> for Subject {
-    fn from(op: Op) -> Self {
-        Self { op, seq: None }
-    }
-}
-
-impl fmt::Display for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.seq {
-            Some(seq) => write!(f, "{} (call {seq})", self.op),
-            None => self.op.fmt(f),
-        }
-    }
-}
 
 /// The first failure of a group. Ranks are ranks of that group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

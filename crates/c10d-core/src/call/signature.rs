@@ -5,46 +5,8 @@ use std::fmt;
 use c10d_kernels::DType;
 use serde::{Deserialize, Serialize};
 
+use super::Op;
 use crate::{Field, ReduceOp};
-
-macro_rules! operations {
-    ($($variant:ident $name:literal),* $(,)?) => {
-        /// A call as its caller named it. In-place and out-of-place forms count as one.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-        pub enum Op {
-            $($variant),*
-        }
-
-        impl Op {
-            const ALL: &[Op] = &[$(Op::$variant),*];
-
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Op::$variant => $name),*
-                }
-            }
-        }
-    };
-}
-
-operations! {
-    Barrier "barrier", Broadcast "broadcast", AllReduce "all_reduce", Reduce "reduce",
-    AllGather "all_gather", AllGatherV "all_gather_v", Gather "gather", GatherV "gather_v",
-    Scatter "scatter", ScatterV "scatter_v", ReduceScatter "reduce_scatter", ReduceScatterV "reduce_scatter_v",
-    AllToAll "all_to_all", AllToAllV "all_to_all_v",
-    BroadcastObject "broadcast_object", AllGatherObject "all_gather_object", GatherObject "gather_object",
-    Send "send", Recv "recv", SendRecv "send_recv", Batch "batch", Isend "isend", Irecv "irecv",
-    SendObject "send_object", RecvObject "recv_object",
-    Init "init", Split "split", NewGroup "new_group", Shrink "shrink",
-    Enqueue "enqueue", Synchronize "synchronize", Abort "abort", Close "close",
-    Wait "wait", WriteTrace "write_trace",
-}
-
-impl fmt::Display for Op {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
 
 /// The arguments of a call that must be the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::backend::{Backend, Capabilities, Completion, Fault, Handoff, Refusal, Request, Ticket};
-use crate::call::{Buffers, Call, Collective, Counts, Message};
-use crate::control::Suspicion;
-use crate::signature::Stamp;
-use crate::state::GroupState;
-use crate::view::{View, ViewMut};
-use crate::watch::Watch;
+use super::{
+    Backend, Capabilities, Completion, GroupState, Handoff, Refusal, Request, Ticket, Watch,
+};
+use crate::buffer::{View, ViewMut};
+use crate::call::{Buffers, Call, Collective, Counts, Message, Stamp};
+use crate::failure::{Fault, Suspicion};
 
 /// Before each collective, waits for all ranks and compares their stamps.
 ///

@@ -1,60 +1,23 @@
 //! What a backend must do for a `ProcessGroup`.
 
+mod checked;
+mod credit;
+mod deadline;
+mod state;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::checked::Checked;
+pub use self::credit::allowance;
+pub use self::deadline::{NAP, Start, Watch};
+pub(crate) use self::state::VERDICT_LIMIT;
+pub use self::state::{Control, GroupState};
+use crate::Status;
+use crate::buffer::View;
 use crate::call::{Call, Collective, Message};
-use crate::cause::Cause;
-use crate::control::Suspicion;
-use crate::state::GroupState;
-use crate::view::View;
-use crate::watch::Watch;
-use crate::{Error, Status};
-
-/// Why a backend stopped a call. The group finds the cause and words the error.
-#[derive(Debug)]
-pub enum Fault {
-    /// The group has already failed.
-    Poisoned,
-    /// A posted receive was withdrawn.
-    Cancelled,
-    /// Something is wrong with a peer.
-    Suspect(Box<Suspicion>),
-    /// This rank cannot go on. Its peers see an abort.
-    Local(Box<Error>),
-}
-
-impl From<Suspicion> for Fault {
-    fn from(suspicion: Suspicion) -> Self {
-        Self::Suspect(Box::new(suspicion))
-    }
-}
-
-impl From<Cause> for Fault {
-    fn from(cause: Cause) -> Self {
-        Suspicion::Certain(cause).into()
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Local(Box::new(error))
-    }
-}
-
-impl Fault {
-    /// What to tell the control plane, if it does not know yet.
-    pub fn suspicion(&self, rank: usize) -> Option<Suspicion> {
-        match self {
-            Self::Poisoned | Self::Cancelled => None,
-            Self::Suspect(suspicion) => Some((**suspicion).clone()),
-            Self::Local(error) => {
-                Some(Suspicion::Certain(Cause::Aborted { rank, reason: error.to_string() }))
-            }
-        }
-    }
-}
+use crate::failure::Fault;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
@@ -149,11 +112,4 @@ pub trait Backend: fmt::Debug + Send + Sync {
 
     /// Frees the resources of a group that is poisoned or marked as closed. Bounded in time.
     fn close(&self);
-}
-
-/// How many bytes of messages that came before their receive a rank holds for one of `ranks` peers.
-pub fn allowance(ranks: usize) -> usize {
-    const EACH: usize = 64 << 20;
-    const ALL: usize = 1 << 30;
-    EACH.min(ALL / ranks)
 }

@@ -11,11 +11,11 @@ use std::{fs, process, thread};
 use c10d_sys::clock::Stopwatch;
 use parking_lot::Mutex;
 
-use crate::cause::Cause;
-use crate::context::Labels;
-use crate::record::{self, CAPACITY, CallRecord, CallState, GroupRecord, Record};
-use crate::signature::Signature;
-use crate::state::{GroupState, Identity};
+use super::record::{CAPACITY, CallRecord, CallState, GroupRecord, Record};
+use super::{Labels, record};
+use crate::call::Signature;
+use crate::failure::Cause;
+use crate::ranks::Identity;
 
 /// What tells a call from the others of its group.
 #[derive(Clone, Copy, Debug)]
@@ -147,9 +147,8 @@ impl Recorder {
     }
 
     /// Logs a group's failure and writes the record, once. Returns when the file is complete.
-    pub(crate) fn note_failure(&self, group: &GroupState) {
-        let Some(cause) = group.failure().filter(|cause| **cause != Cause::Closed) else { return };
-        let identity = &group.identity;
+    pub(crate) fn note_failure(&self, identity: &Arc<Identity>, cause: Option<&Cause>) {
+        let Some(cause) = cause.filter(|cause| **cause != Cause::Closed) else { return };
         let mut failures = self.failures.lock();
         if failures.iter().any(|(known, _)| known.id == identity.id) {
             return;

@@ -2,29 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use crate::cause::{Cause, Subject};
-use crate::signature::Stamp;
-use crate::state::GroupState;
-
-/// What a call has noticed. Ranks are ranks of its group.
-///
-/// One rank's view seldom shows the root cause: a peer that is gone may only have given up on a
-/// third. So every suspicion goes to the control plane, which asks around before it names anyone.
-#[derive(Clone, Debug)]
-pub enum Suspicion {
-    /// The call has waited a while for this rank. The only suspicion that may come to nothing.
-    Slow(usize),
-    /// The deadline passed. With `roll_call`, all ranks are asked however many there are.
-    Expired { timeout: Duration, waiting_on: Vec<usize>, roll_call: bool },
-    /// The call needs this rank, which has left the group.
-    Gone(usize),
-    /// This rank's stamp is not ours.
-    Disagrees { rank: usize, stamp: Stamp },
-    /// There is nothing to ask.
-    Certain(Cause),
-}
+use crate::backend::GroupState;
+use crate::call::Subject;
+use crate::failure::Suspicion;
 
 /// One rank's end of its job's control plane. Only `audit` and `shutdown` block.
 pub trait Control: fmt::Debug + Send + Sync {

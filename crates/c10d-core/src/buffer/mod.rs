@@ -2,8 +2,12 @@
 
 #![allow(unsafe_code)]
 
+mod view;
+
 use std::sync::Arc;
 
+pub(crate) use self::view::{Held, Target};
+pub use self::view::{View, ViewMut};
 use crate::Element;
 
 /// Where a buffer's elements are.

@@ -1,67 +1,22 @@
 //! The part of a group that its calls, its backend and the control plane share.
 
-use std::collections::{BTreeSet, VecDeque};
+mod control;
+
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
-use serde::{Deserialize, Serialize};
 
-use crate::backend::Fault;
-use crate::cause::{Cause, Subject};
-use crate::control::Control;
-use crate::signature::{Signature, Stamp};
+pub use self::control::Control;
+use crate::call::{Signature, Stamp, Subject};
+use crate::failure::{Cause, Fault};
+use crate::log::{History, Standing};
+use crate::ranks::Identity;
 
 /// How long a failed call waits for the control plane to name the cause.
 pub(crate) const VERDICT_LIMIT: Duration = Duration::from_secs(10);
-/// How many calls a group remembers in order to explain a mismatch.
-const HISTORY: usize = 256;
-/// For how many of them it keeps the per-rank counts, which grow with the group.
-const COUNTS_HISTORY: usize = 8;
-
-/// Which group this is.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Identity {
-    /// The same on all members, and unique in the job.
-    pub id: u64,
-    pub name: String,
-    /// This process's rank in the group.
-    pub rank: usize,
-    /// The job's rank for each of the group's.
-    pub members: Vec<usize>,
-}
-
-/// A collective that a rank has entered.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Past {
-    pub seq: u64,
-    pub signature: Signature,
-    pub stamp: Stamp,
-    pub counts: Option<Vec<usize>>,
-}
-
-/// A rank's answer to "which call are you in?".
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
-    /// The last collective it entered, or 0.
-    pub entered: u64,
-    /// The ranks that a blocking call has been waiting a while for.
-    pub waiting_on: Vec<usize>,
-    /// Its latest collectives up to the one asked about, oldest first.
-    pub calls: Vec<Past>,
-}
-
-#[derive(Debug, Default)]
-struct History {
-    entered: u64,
-    calls: VecDeque<(Signature, Stamp)>,
-    counts: VecDeque<(u64, Vec<usize>)>,
-    waiting_on: Vec<usize>,
-    /// Members that a probe has found to have closed the group.
-    left: BTreeSet<usize>,
-}
 
 type Waker = Box<dyn FnOnce() + Send>;
 
@@ -84,10 +39,7 @@ impl GroupState {
             failure: OnceLock::new(),
             wakers: Mutex::default(),
             poisoned: Condvar::new(),
-            history: Mutex::new(History {
-                calls: VecDeque::with_capacity(HISTORY),
-                ..History::default()
-            }),
+            history: Mutex::new(History::new()),
             completed: AtomicU64::new(0),
         });
         state.control.register(&state);
@@ -163,24 +115,7 @@ impl GroupState {
     /// Numbers and stamps the next collective.
     #[inline]
     pub fn enter(&self, signature: Signature, counts: Option<&[usize]>) -> (u64, Stamp) {
-        let mut history = self.history.lock();
-        history.entered += 1;
-        let seq = history.entered;
-        let stamp =
-            history.calls.back().map(|&(_, stamp)| stamp).unwrap_or_default().next(&signature, seq);
-        if history.calls.len() == HISTORY {
-            history.calls.pop_front();
-        }
-        history.calls.push_back((signature, stamp));
-        if let Some(counts) = counts {
-            let oldest = (history.counts.len() == COUNTS_HISTORY)
-                .then(|| history.counts.pop_front())
-                .flatten();
-            let mut kept = oldest.unwrap_or_default().1;
-            counts.clone_into(&mut kept);
-            history.counts.push_back((seq, kept));
-        }
-        (seq, stamp)
+        self.history.lock().enter(signature, counts)
     }
 
     #[inline]
@@ -212,18 +147,7 @@ impl GroupState {
 
     /// Where this rank stands, with the calls it remembers up to number `upto`.
     pub fn standing(&self, upto: u64) -> Standing {
-        let history = self.history.lock();
-        let first = history.entered + 1 - history.calls.len() as u64;
-        let past = |(seq, &(signature, stamp))| {
-            let counts = history
-                .counts
-                .iter()
-                .find(|(kept, _)| *kept == seq)
-                .map(|(_, counts)| counts.clone());
-            Past { seq, signature, stamp, counts }
-        };
-        let calls = (first..=upto).zip(&history.calls).map(past).collect();
-        Standing { entered: history.entered, waiting_on: history.waiting_on.clone(), calls }
+        self.history.lock().standing(upto)
     }
 }
 

@@ -1,37 +1,20 @@
 //! A call's deadline, and what the call does while it waits.
 
+use std::mem;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{mem, thread};
 
 use c10d_sys::clock::Roughly;
 use c10d_sys::reminder;
 
-use crate::backend::Fault;
-use crate::cause::Subject;
-use crate::control::Suspicion;
-use crate::signature::Op;
-use crate::state::GroupState;
+use super::GroupState;
+use crate::call::{Op, Subject};
+use crate::failure::{Fault, Suspicion};
 
 /// The longest that a waiting call sleeps before it looks around.
 pub const NAP: Duration = Duration::from_millis(100);
 /// The longest gap between two probes of a peer. A mismatch must be found within a second.
 const SLOWEST_PROBE: Duration = Duration::from_millis(400);
-
-/// How long a poller makes no system call.
-const SPINNING: Duration = Duration::from_micros(50);
-/// Until when it only yields, and the longest that it then sleeps.
-const POLLING: Duration = Duration::from_millis(1);
-
-/// Pauses between two looks at something that cannot wake this thread, for a small part of the time
-/// `since` there was last progress.
-pub fn pause(since: Instant, at_most: Duration) {
-    match since.elapsed() {
-        idle if idle < SPINNING => std::hint::spin_loop(),
-        idle if idle < POLLING => thread::yield_now(),
-        idle => thread::sleep((idle / 16).min(POLLING).min(at_most)),
-    }
-}
 
 /// The moment from which a deadline counts. Until it is set, there is none.
 pub type Start = Arc<OnceLock<Instant>>;

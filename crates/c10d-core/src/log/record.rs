@@ -100,7 +100,7 @@ impl Record {
             .iter()
             .flat_map(|group| &group.members)
             .fold(record.rank, |a, &b| a.max(b));
-        if record.world_size > crate::MAX_WORLD_SIZE || highest >= record.world_size {
+        if record.world_size > crate::ranks::MAX_WORLD_SIZE || highest >= record.world_size {
             return Err("it is damaged: a rank or the world size is out of range".into());
         }
         Ok(record)

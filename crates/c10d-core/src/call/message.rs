@@ -1,0 +1,80 @@
+//! Point-to-point messages.
+
+use crate::buffer::{View, ViewMut};
+
+/// One send or receive.
+#[derive(Debug)]
+pub struct Message<'a> {
+    /// `None` receives from any rank.
+    pub peer: Option<usize>,
+    pub channel: Channel,
+    pub tag: u32,
+    pub payload: Payload<'a>,
+    /// Set by the backend when a blocking receive completes.
+    pub status: Option<Status>,
+}
+
+/// Messages match only within a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    User,
+    /// The bytes of a serialised object, announced by a message on the user's channel.
+    Object,
+}
+
+#[derive(Debug)]
+pub enum Payload<'a> {
+    Send(View<'a>),
+    /// The message must be exactly as long as the buffer.
+    Recv(ViewMut<'a>),
+    /// The message may be shorter than the buffer.
+    RecvUpTo(ViewMut<'a>),
+}
+
+impl<'a> Message<'a> {
+    pub(crate) fn new(peer: Option<usize>, tag: u32, payload: Payload<'a>) -> Self {
+        Self { peer, channel: Channel::User, tag, payload, status: None }
+    }
+
+    /// The same message, with its buffer borrowed for a shorter time.
+    pub fn reborrow(&mut self) -> Message<'_> {
+        let payload = match &mut self.payload {
+            Payload::Send(view) => Payload::Send(*view),
+            Payload::Recv(view) => Payload::Recv(view.reborrow()),
+            Payload::RecvUpTo(view) => Payload::RecvUpTo(view.reborrow()),
+        };
+        Message {
+            peer: self.peer,
+            channel: self.channel,
+            tag: self.tag,
+            payload,
+            status: self.status,
+        }
+    }
+
+    pub fn view(&self) -> View<'_> {
+        match &self.payload {
+            Payload::Send(view) => *view,
+            Payload::Recv(view) | Payload::RecvUpTo(view) => view.view(),
+        }
+    }
+}
+
+/// What a receive got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank that sent the message.
+    pub source: usize,
+    /// The message's tag.
+    pub tag: u32,
+    /// The message's length in elements.
+    pub len: usize,
+}
+
+impl Status {
+    #[doc(hidden)]
+    pub fn new(source: usize, tag: u32, len: usize) -> Self {
+        Self { source, tag, len }
+    }
+}

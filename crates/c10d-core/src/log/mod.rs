@@ -1,0 +1,17 @@
+//! The calls that a rank has made.
+//!
+//! The `history` of each group numbers and stamps its collectives, and answers other ranks'
+//! questions about them. The `recorder` keeps the latest calls of all groups, with the caller's
+//! `context`, and writes them as a flight [`record`].
+
+mod context;
+mod history;
+pub mod record;
+mod recorder;
+
+pub(crate) use self::context::{Context, Labels};
+pub use self::context::{LabelGuard, label};
+pub(crate) use self::history::History;
+pub use self::history::{Past, Standing};
+pub(crate) use self::recorder::Address;
+pub use self::recorder::Recorder;
