@@ -4,5 +4,5 @@
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert!(c10d_store::parse_requests(bytes) <= bytes.len());
-    assert!(c10d_store::rendezvous::parse_entries(bytes) <= bytes.len());
+    assert!(c10d_bootstrap::rendezvous::parse_entries(bytes) <= bytes.len());
 });

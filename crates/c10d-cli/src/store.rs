@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
 use c10d::store::{TcpStoreOptions, TcpStoreServer};
-use c10d_store::launch::{self, Master};
+use c10d_bootstrap::launch;
+use c10d_bootstrap::launch::Master;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::limits::Descriptors;

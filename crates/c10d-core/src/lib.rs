@@ -34,6 +34,7 @@ pub mod ranks;
 mod store;
 #[doc(hidden)]
 pub mod topology;
+mod transport;
 
 pub use buffer::{Buffer, BufferMut, Location, Memory};
 pub use c10d_kernels::{Element, ReduceOp, Reducible};
@@ -47,3 +48,4 @@ pub use log::{LabelGuard, label};
 pub use num_complex::{Complex32, Complex64};
 pub use store::{Route, Store};
 pub use topology::{Device, RankInfo, Topology};
+pub use transport::Transport;

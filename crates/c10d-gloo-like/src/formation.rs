@@ -10,7 +10,6 @@ use c10d_core::failure::Fault;
 
 use crate::algorithms::{self, Blocks, Islands, Transport as _};
 use crate::mesh::Mesh;
-use crate::setup::Transport;
 use crate::shm::{Attachment, Table};
 
 pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Fault> {
@@ -42,7 +41,7 @@ pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Faul
     algorithms::all_gather_bruck(mesh, &mut attached, Blocks::equal(1, leaders.len()))?;
     // Only now is it certain that a failure to attach was not the leader's death.
     let attachment = match attachment {
-        Err(error) if endpoint.directory.transport == Transport::Shm => {
+        Err(error) if endpoint.directory.requires_shm => {
             return Err(Error::io(
                 "C10D_TRANSPORT is shm, but the ranks cannot share memory",
                 error,

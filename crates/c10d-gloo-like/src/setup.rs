@@ -9,7 +9,7 @@ use std::time::Duration;
 use c10d_control::node::Node;
 use c10d_core::backend::{Backend, GroupState};
 use c10d_core::topology::Place;
-use c10d_core::{Error, Result, Topology};
+use c10d_core::{Error, Result, Topology, Transport};
 use c10d_sys::process::Private;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
@@ -20,18 +20,11 @@ use crate::backend::CpuBackend;
 use crate::net::{self, Endpoint};
 use crate::shm;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Transport {
-    /// Shared memory where it works, and TCP elsewhere.
-    Auto,
-    Shm,
-    Tcp,
-}
-
 /// What a rank tells the others about its backend.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Card {
-    transport: Transport,
+    /// Whether its transport is [`Transport::Shm`], so that TCP will not do.
+    requires_shm: bool,
     choices: Choices,
     /// Where it listens for neighbours, if it does.
     shm_address: Option<String>,
@@ -63,7 +56,7 @@ impl Setup {
             outcome => outcome.unwrap_or(None),
         };
         let card = Card {
-            transport,
+            requires_shm: transport == Transport::Shm,
             choices,
             shm_address: listener.as_ref().map(shm::Listener::address),
             cpus: allowed_cpus(),
@@ -109,7 +102,8 @@ fn allowed_cpus() -> Vec<(u16, u16)> {
 /// What a rank concludes from all ranks' cards.
 #[derive(Debug)]
 pub struct Directory {
-    pub(crate) transport: Transport,
+    /// Whether it is an error for this rank to fall back to TCP.
+    pub(crate) requires_shm: bool,
     pub(crate) choices: Choices,
     /// Whether the ranks on this machine outnumber the CPUs that they have between them.
     pub(crate) crowded: bool,
@@ -154,14 +148,14 @@ impl Directory {
         };
         let domains = (0..cards.len()).map(&mut domain).collect();
         let directory = Self {
-            transport: cards[rank].transport,
+            requires_shm: cards[rank].requires_shm,
             choices: cards[rank].choices.clone(),
             crowded,
             stack_size,
             domains,
         };
 
-        if let Some(strict) = cards.iter().position(|card| card.transport == Transport::Shm)
+        if let Some(strict) = cards.iter().position(|card| card.requires_shm)
             && let Some(far) = (0..cards.len())
                 .find(|&other| other != strict && !directory.are_neighbours(strict, other))
         {

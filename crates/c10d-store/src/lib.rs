@@ -10,11 +10,6 @@ mod prefix;
 mod table;
 mod tcp;
 
-#[doc(hidden)]
-pub mod launch;
-#[doc(hidden)]
-pub mod rendezvous;
-
 pub use c10d_core::{Route, Store};
 pub use file::FileStore;
 pub use memory::MemoryStore;

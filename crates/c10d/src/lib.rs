@@ -42,18 +42,18 @@
 #![cfg_attr(not(any(feature = "gloo", feature = "nccl")), allow(dead_code))]
 
 mod backends;
-mod bootstrap;
 mod builder;
-mod host;
+mod driver;
 mod settings;
+mod start;
 mod threads;
 
 pub use backends::{BackendInfo, backends};
-pub use builder::{Builder, Transport};
+pub use builder::Builder;
 pub use c10d_core::{
     Buffer, BufferMut, Complex32, Complex64, Device, Element, Error, Field, LabelGuard, Memory,
     ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, Status, Topology, Transfer,
-    TransferError, Work, bf16, f16, label,
+    TransferError, Transport, Work, bf16, f16, label,
 };
 pub use threads::run_on_threads;
 
@@ -91,7 +91,6 @@ pub mod mpi {
     /// The version of the `mpi` crate that [`wrap`] works with.
     pub use c10d_mpi::rsmpi;
 
-    use crate::settings::Settings;
     use crate::{Builder, ProcessGroup, Result, backends};
 
     /// Makes a group of a communicator's ranks, all of which call this. The group has a copy of
@@ -117,7 +116,7 @@ pub mod mpi {
         communicator: &impl rsmpi::topology::Communicator,
     ) -> Result<ProcessGroup> {
         crate::backends::check_can_init()?;
-        backends::mpi::init(Settings::resolve(builder.backend("mpi"))?, Some(communicator))
+        backends::mpi::init(builder.backend("mpi").resolve()?, Some(communicator))
     }
 }
 

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use c10d::ProcessGroup;
-use c10d_store::launch::{self, Launch};
+use c10d_bootstrap::launch;
+use c10d_bootstrap::launch::Launch;
 
 use super::Findings;
 

@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use c10d_store::launch::Launch;
+use c10d_bootstrap::launch::Launch;
 
 /// The report, as it grows.
 #[derive(Default)]

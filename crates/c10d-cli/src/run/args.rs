@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs, thread};
 
+use c10d_bootstrap::launch;
+use c10d_bootstrap::launch::Master;
 use c10d_core::ranks::MAX_WORLD_SIZE;
-use c10d_store::launch::{self, Master};
 use clap::builder::BoolishValueParser;
 use clap::{ValueEnum, ValueHint};
 

@@ -17,7 +17,6 @@ use tokio::net::TcpStream;
 
 use super::endpoint::Endpoint;
 use super::link::Link;
-use crate::setup::Transport;
 use crate::shm;
 
 /// How often shared memory may fail for no clear reason before TCP is tried.
@@ -99,7 +98,7 @@ impl Endpoint {
         {
             match shm::dial(self, rank).await {
                 Ok(link) => return link.map(Some).ok_or_else(crossed),
-                Err(failure) if self.directory.transport == Transport::Shm => return Err(failure),
+                Err(failure) if self.directory.requires_shm => return Err(failure),
                 Err(Failure::Transient(error)) => {
                     shm_failures.fetch_add(1, Ordering::Relaxed);
                     return Err(Failure::Transient(error));

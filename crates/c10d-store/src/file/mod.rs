@@ -75,7 +75,8 @@ impl FileStore {
         Self::open_within(path.as_ref(), LOCK_LIMIT)
     }
 
-    pub(crate) fn open_within(path: &Path, limit: Duration) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn open_within(path: &Path, limit: Duration) -> Result<Self> {
         let absolute = path::absolute(path)
             .map_err(|error| Error::io(format!("cannot use the store file {path:?}"), error))?;
         let mut log = Log::new(absolute, limit.clamp(LEAVE_LIMIT, LOCK_LIMIT));

@@ -66,7 +66,8 @@ impl TcpStore {
     }
 
     /// Like [`connect`](Self::connect), and shows `note` each attempt that failed.
-    pub(crate) fn connect_noting(
+    #[doc(hidden)]
+    pub fn connect_noting(
         address: impl ToSocketAddrs + fmt::Debug,
         options: &TcpStoreOptions,
         mut note: impl FnMut(&io::Error),
@@ -97,12 +98,14 @@ impl TcpStore {
         }
     }
 
-    pub(crate) fn with_options(self, options: &TcpStoreOptions) -> Self {
+    #[doc(hidden)]
+    pub fn with_options(self, options: &TcpStoreOptions) -> Self {
         Self { options: options.clone(), ..self }
     }
 
     /// Keeps `server` running until this client is dropped.
-    pub(crate) fn hosting(mut self, server: Arc<TcpStoreServer>) -> Self {
+    #[doc(hidden)]
+    pub fn hosting(mut self, server: Arc<TcpStoreServer>) -> Self {
         self.server = Some(server);
         self
     }

@@ -58,7 +58,8 @@ impl TcpStoreOptions {
         Self { stack_size: bytes, ..self }
     }
 
-    pub(crate) fn time_limit(&self) -> Duration {
+    #[doc(hidden)]
+    pub fn time_limit(&self) -> Duration {
         self.timeout
     }
 }

@@ -56,7 +56,8 @@ impl TcpStoreServer {
 
     /// A store that belongs to one job has its `owner` in it before any client can look. With
     /// `both_loopbacks`, a loopback address stands for that of IPv4 and that of IPv6.
-    pub(crate) fn start(
+    #[doc(hidden)]
+    pub fn start(
         address: SocketAddr,
         both_loopbacks: bool,
         owner: Option<(&str, &str)>,
@@ -99,7 +100,8 @@ impl TcpStoreServer {
     }
 
     /// Whether this is a forked child's copy, which serves nothing.
-    pub(crate) fn is_inherited(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_inherited(&self) -> bool {
         self.birth.is_inherited()
     }
 }

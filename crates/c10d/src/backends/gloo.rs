@@ -2,20 +2,14 @@
 
 use c10d_core::Result;
 use c10d_core::backend::Backend;
-use c10d_gloo_like::setup::{self, Choices, Directory, Setup};
+use c10d_gloo_like::setup::{Choices, Directory, Setup};
 
-use super::{Driver, Met, decode, encode};
-use crate::Transport;
+use crate::driver::{Driver, Met, decode, encode};
 use crate::settings::Settings;
 
 pub(super) fn setup(settings: &Settings) -> Result<Setup> {
-    let transport = match settings.transport {
-        Transport::Auto => setup::Transport::Auto,
-        Transport::Shm => setup::Transport::Shm,
-        Transport::Tcp => setup::Transport::Tcp,
-    };
     Setup::new(
-        transport,
+        settings.transport,
         Choices::new(&settings.algorithm, settings.reproducible)?,
         settings.launch.world_size,
     )

@@ -7,17 +7,7 @@ pub(crate) mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;
 
-use std::net::TcpListener;
-use std::sync::Arc;
-use std::time::Duration;
-
-use c10d_control::node::Node;
-use c10d_core::backend::{Backend, GroupState};
-use c10d_core::topology::Place;
-use c10d_core::{Error, ProcessGroup, Result, Topology};
-use c10d_sys::process::Private;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use c10d_core::{Error, ProcessGroup, Result};
 
 use crate::settings::Settings;
 
@@ -81,9 +71,9 @@ pub(crate) fn init(settings: Settings) -> Result<ProcessGroup> {
     check_can_init()?;
     match &*settings.backend {
         #[cfg(feature = "gloo")]
-        "gloo" => crate::bootstrap::init(&settings, Box::new(gloo::setup(&settings)?)),
+        "gloo" => crate::start::init(&settings, Box::new(gloo::setup(&settings)?)),
         #[cfg(feature = "nccl")]
-        "nccl" => crate::bootstrap::init(&settings, Box::new(nccl::Setup::new(&settings)?)),
+        "nccl" => crate::start::init(&settings, Box::new(nccl::Setup::new(&settings)?)),
         #[cfg(feature = "mpi")]
         "mpi" => mpi::init(settings, None),
         name if NAMES.contains(&name) => Err(Error::unavailable(switched_off(name))),
@@ -92,42 +82,4 @@ pub(crate) fn init(settings: Settings) -> Result<ProcessGroup> {
             NAMES.join(", ")
         ))),
     }
-}
-
-/// A backend before the ranks have met.
-pub(crate) trait Driver {
-    /// What it must tell the other ranks.
-    fn card(&self) -> Vec<u8>;
-
-    /// Notes in each rank's place the devices that it drives.
-    fn assign_devices(&self, _cards: &[Vec<u8>], _places: &mut [Place]) -> Result<()> {
-        Ok(())
-    }
-
-    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>>;
-}
-
-/// What a backend is given once they have.
-pub(crate) struct Met<'a> {
-    pub(crate) settings: &'a Settings,
-    pub(crate) node: &'a Arc<Node>,
-    pub(crate) listener: Option<Private<TcpListener>>,
-    pub(crate) world: Arc<GroupState>,
-    pub(crate) places: &'a [Place],
-    pub(crate) topology: &'a Topology,
-    pub(crate) cards: Vec<Vec<u8>>,
-    pub(crate) time_left: Duration,
-}
-
-pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("what ranks publish has no unsized sequences")
-}
-
-/// Reads what each rank has published.
-pub(crate) fn decode<T: DeserializeOwned>(all: &[Vec<u8>]) -> Result<Vec<T>> {
-    let decode = |(rank, bytes): (usize, &Vec<u8>)| {
-        postcard::from_bytes(bytes)
-            .map_err(|_| Error::config(format!("init: the record of rank {rank} is damaged")))
-    };
-    all.iter().enumerate().map(decode).collect()
 }

@@ -4,6 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::Instant;
 
+use c10d_bootstrap::rendezvous::Roster;
+use c10d_bootstrap::roster;
+use c10d_bootstrap::roster::RankRecord;
 use c10d_core::backend::Backend;
 use c10d_core::ranks::check_world_size;
 use c10d_core::topology::Place;
@@ -11,22 +14,24 @@ use c10d_core::{Error, ProcessGroup, Result, Topology};
 use c10d_mpi::rsmpi::topology::Communicator;
 use c10d_mpi::setup::Assembly;
 use c10d_store::MemoryStore;
-use c10d_store::rendezvous::Roster;
 use c10d_sys::net;
 use c10d_sys::process::Private;
 
-use super::{Driver, Met, decode, encode};
-use crate::bootstrap::{self, Arrival, Record};
-use crate::host;
+use crate::driver::{Driver, Met, decode, encode};
 use crate::settings::Settings;
+use crate::start;
+use crate::start::Arrival;
 
 pub(crate) fn init(
     mut settings: Settings,
     theirs: Option<&dyn Communicator>,
 ) -> Result<ProcessGroup> {
     let started = Instant::now();
-    let interface =
-        settings.socket_ifname.as_deref().map(c10d_store::launch::interface_address).transpose()?;
+    let interface = settings
+        .socket_ifname
+        .as_deref()
+        .map(c10d_bootstrap::interface::interface_address)
+        .transpose()?;
     let assembly = Assembly::meet(theirs, settings.timeout, settings.stack_size)?;
     let (rank, size, launch) = (assembly.rank(), assembly.size(), &mut settings.launch);
     // Under a launcher that it does not know, MPI quietly makes every process a world of its own.
@@ -49,7 +54,7 @@ pub(crate) fn init(
         roster: Roster { generation, records },
     };
     let time_left = || settings.timeout.saturating_sub(started.elapsed());
-    bootstrap::start(&settings, driver, arrival, time_left).inspect_err(|error| {
+    start::start(&settings, driver, arrival, time_left).inspect_err(|error| {
         // All ranks see alike that their settings differ, so none is left waiting.
         if !matches!(error, Error::Config { .. }) {
             abandon();
@@ -62,15 +67,15 @@ fn introduce(
     settings: &Settings,
     driver: &Setup,
     interface: Option<IpAddr>,
-) -> Result<(u128, Vec<Record>, Option<Private<TcpListener>>)> {
-    let own = (host::place(settings.host_id.clone()), bootstrap::nonce()?);
+) -> Result<(u128, Vec<RankRecord>, Option<Private<TcpListener>>)> {
+    let own = (roster::place(settings.host_id.clone()), start::nonce()?);
     let (places, nonces): (Vec<_>, Vec<_>) =
         decode::<(Place, u128)>(&driver.assembly.all_gather(&encode(&own))?)?.into_iter().unzip();
     let address = match Topology::new(&places).host_count() {
         1 if settings.host_id.is_none() => Ipv4Addr::LOCALHOST.into(),
         _ => interface.unwrap_or_else(net::outward_address),
     };
-    let (record, listener) = Record::new(settings, driver, address)?;
+    let (record, listener) = start::own_record(settings, driver, address)?;
     Ok((nonces[0], decode(&driver.assembly.all_gather(&encode(&record))?)?, listener))
 }
 

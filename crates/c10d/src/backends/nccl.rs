@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use c10d_bootstrap::launch;
 use c10d_core::backend::Backend;
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Topology};
 use c10d_nccl::gpu::Gpu;
 use c10d_nccl::setup::{self, Card};
-use c10d_store::launch;
 
-use super::{Driver, Met, decode, encode, gloo};
+use super::gloo;
+use crate::driver::{Driver, Met, decode, encode};
 use crate::settings::{self, Settings};
 
 /// The library, if it loads, and the problem, if there is one.

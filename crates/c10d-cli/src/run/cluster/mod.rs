@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use c10d::store::{MemoryStore, PrefixStore, Store, TcpStore, TcpStoreOptions, TcpStoreServer};
+use c10d_bootstrap::launch::Master;
+use c10d_bootstrap::rendezvous::{NODES, Seat};
+use c10d_bootstrap::{launch, rendezvous};
 use c10d_core::ranks::MAX_WORLD_SIZE;
-use c10d_store::launch::{self, Master};
-use c10d_store::rendezvous::{self, NODES, Seat};
 use c10d_sys::secret;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use c10d::store::{Store, TcpStore};
-use c10d_store::launch::Master;
+use c10d_bootstrap::launch::Master;
 use serde::{Deserialize, Serialize};
 
 use super::Roll;

@@ -1,25 +1,15 @@
 //! Describing a group in code.
 
+mod resolve;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use c10d_core::{ProcessGroup, Result, Store};
+use c10d_core::{ProcessGroup, Result, Store, Transport};
 
 use crate::backends;
-use crate::settings::{Hidden, Settings};
-
-/// How the CPU backend moves bytes between ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Shared memory where it works, and TCP elsewhere.
-    Auto,
-    /// Shared memory, and an error where it does not work.
-    Shm,
-    /// TCP, also within a host.
-    Tcp,
-}
+use crate::settings::Hidden;
 
 /// The settings of a group. Each wins over the environment variable named beside it. A bad
 /// one is reported by [`init`](Self::init), and [`builder`](crate::builder()) shows them all in use.
@@ -46,27 +36,27 @@ pub enum Transport {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder {
-    pub(crate) backend: Option<String>,
-    pub(crate) init_method: Option<String>,
-    pub(crate) store: Option<Arc<dyn Store>>,
-    pub(crate) rank: Option<usize>,
-    pub(crate) world_size: Option<usize>,
-    pub(crate) job_id: Option<String>,
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) transport: Option<Transport>,
-    pub(crate) socket_ifname: Option<String>,
-    pub(crate) host_id: Option<String>,
-    pub(crate) algorithm: Option<String>,
-    pub(crate) reproducible: Option<bool>,
-    pub(crate) checked: Option<bool>,
-    pub(crate) trace_dir: Option<PathBuf>,
-    pub(crate) secret: Option<Hidden>,
-    pub(crate) device: Option<usize>,
-    pub(crate) nccl_library: Option<PathBuf>,
+    backend: Option<String>,
+    init_method: Option<String>,
+    store: Option<Arc<dyn Store>>,
+    rank: Option<usize>,
+    world_size: Option<usize>,
+    job_id: Option<String>,
+    timeout: Option<Duration>,
+    transport: Option<Transport>,
+    socket_ifname: Option<String>,
+    host_id: Option<String>,
+    algorithm: Option<String>,
+    reproducible: Option<bool>,
+    checked: Option<bool>,
+    trace_dir: Option<PathBuf>,
+    secret: Option<Hidden>,
+    device: Option<usize>,
+    nccl_library: Option<PathBuf>,
     #[cfg(feature = "nccl")]
-    pub(crate) gpu: Option<Arc<dyn c10d_nccl::gpu::Gpu>>,
-    pub(crate) object_limit: Option<usize>,
-    pub(crate) stack_size: Option<usize>,
+    gpu: Option<Arc<dyn c10d_nccl::gpu::Gpu>>,
+    object_limit: Option<usize>,
+    stack_size: Option<usize>,
 }
 
 impl Builder {
@@ -192,6 +182,6 @@ impl Builder {
     /// library or device, or the store cannot be reached.
     /// [`Timeout`](crate::Error::Timeout), naming the ranks that did not come.
     pub fn init(self) -> Result<ProcessGroup> {
-        backends::init(Settings::resolve(self)?)
+        backends::init(self.resolve()?)
     }
 }

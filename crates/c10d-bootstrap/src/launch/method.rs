@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use c10d_core::{Error, Result, Store};
+use c10d_store::{FileStore, MemoryStore, PrefixStore, TcpStoreOptions};
 
 use super::launcher::SLURM;
 use super::master::{Master, parse_port};
 use super::variables::{flag, text, variable};
 use super::{Launch, scratch, slurm};
-use crate::{FileStore, MemoryStore, PrefixStore, TcpStoreOptions};
 
 /// Ports that Linux does not hand out by itself, for jobs that have an id but were given no port.
 const SPARE_PORTS: (u16, u16) = (61_440, 4096);
@@ -103,7 +103,11 @@ impl Method {
     }
 }
 
-fn reach(master: &Master, launch: &Launch, options: &TcpStoreOptions) -> Result<crate::TcpStore> {
+fn reach(
+    master: &Master,
+    launch: &Launch,
+    options: &TcpStoreOptions,
+) -> Result<c10d_store::TcpStore> {
     let job = launch.job_id.as_deref().unwrap_or(Master::NO_ID);
     // A `tcp://` URL with a port of its own names a store that the launcher knows nothing of.
     let launchers_port = text("MASTER_PORT")?.as_deref().and_then(parse_port);

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// The version of the entries, and of the records in them.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const ANNOUNCEMENT: &str = "c10d/generation";
 /// How often a waiting rank looks for a newer announcement, or rank 0 at the list.
 const POLL: Duration = Duration::from_millis(250);
@@ -366,11 +366,11 @@ pub fn parse_entries(list: &[u8]) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use c10d_store::MemoryStore;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::MemoryStore;
 
     fn entry(rank: usize, nonce: u128, version: u32) -> Entry {
         Entry { version, nonce, rank, world_size: 2, record: vec![rank as u8] }

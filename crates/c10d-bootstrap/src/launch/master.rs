@@ -6,11 +6,10 @@ use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
 use c10d_core::{Error, Result, Store};
+use c10d_store::{TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d_sys::net;
 use c10d_sys::reminder::Reminder;
 use parking_lot::Mutex;
-
-use crate::{TcpStore, TcpStoreOptions, TcpStoreServer};
 
 /// Where a job's TCP store is.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,6 +1,5 @@
 //! What a launcher tells its workers, and the store that follows from it.
 
-mod interface;
 mod launcher;
 mod master;
 mod method;
@@ -8,7 +7,6 @@ mod scratch;
 mod slurm;
 mod variables;
 
-pub use self::interface::interface_address;
 pub use self::launcher::{Launch, Launcher};
 pub use self::master::Master;
 pub use self::method::Method;

@@ -1,0 +1,12 @@
+//! How the ranks of a job find each other. It has no public API; use the `c10d` crate.
+//!
+//! A rank learns from its [`launch`]er who it is and where the store is, and listens on an
+//! [`interface`]. In the [`rendezvous`] all ranks publish a record through that store, and each
+//! comes away with the same [`roster`].
+
+#![doc(hidden)]
+
+pub mod interface;
+pub mod launch;
+pub mod rendezvous;
+pub mod roster;

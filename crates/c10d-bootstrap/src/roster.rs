@@ -1,0 +1,98 @@
+//! What each rank publishes about itself, and whether those records make a job.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+
+use c10d_core::topology::Place;
+use c10d_core::{Error, Result, Route};
+use serde::{Deserialize, Serialize};
+
+/// What each rank publishes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RankRecord {
+    pub backend: String,
+    pub checked: bool,
+    pub reproducible: bool,
+    pub place: Place,
+    /// `None` in a job of one. An unspecified address means "wherever you reach the store".
+    pub address: Option<SocketAddr>,
+    /// What the rank's backend tells its peers, in that backend's encoding.
+    pub card: Vec<u8>,
+}
+
+impl RankRecord {
+    /// What must be the same on all ranks.
+    fn common(&self) -> String {
+        let debug = if self.checked { "detail" } else { "off" };
+        format!(
+            "C10D_BACKEND={} C10D_DEBUG={debug} C10D_REPRODUCIBLE={}",
+            self.backend,
+            u8::from(self.reproducible)
+        )
+    }
+}
+
+/// Which host this is.
+///
+/// What cannot be read is left out, and the rank then shares memory with no other.
+pub fn place(host_id: Option<String>) -> Place {
+    Place {
+        host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        boot_id: c10d_sys::procfs::boot_id(),
+        network: fs::metadata("/proc/thread-self/ns/net")
+            .ok()
+            .map(|namespace| (namespace.dev(), namespace.ino())),
+        host_id,
+        devices: Vec::new(),
+    }
+}
+
+/// Where each rank listens, for a rank that has this `route` to the store. Empty in a job of one.
+pub fn addresses(records: &[RankRecord], route: Option<Route>) -> Vec<SocketAddr> {
+    let store_host = route.map_or(Ipv4Addr::LOCALHOST.into(), |route| route.remote);
+    let complete = |address: SocketAddr| {
+        if address.ip().is_unspecified() {
+            SocketAddr::new(store_host, address.port())
+        } else {
+            address
+        }
+    };
+    records.iter().filter_map(|record| record.address).map(complete).collect()
+}
+
+/// Fails, alike on every rank, if the ranks' settings differ or they cannot all reach each other.
+pub fn check(records: &[RankRecord]) -> Result<()> {
+    check_agreement(records)?;
+    check_loopback(records)
+}
+
+fn check_agreement(records: &[RankRecord]) -> Result<()> {
+    let usual = records[0].common();
+    for (rank, record) in records.iter().enumerate() {
+        let theirs = record.common();
+        if theirs != usual {
+            return Err(Error::config(format!(
+                "init: rank {rank} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
+            )));
+        }
+        if record.address.is_none() && records.len() > 1 {
+            return Err(Error::config(format!("init: the record of rank {rank} is damaged")));
+        }
+    }
+    Ok(())
+}
+
+/// A rank on loopback would otherwise look dead to those that have another loopback.
+fn check_loopback(records: &[RankRecord]) -> Result<()> {
+    let is_hidden = |record: &RankRecord| record.address.is_some_and(|at| at.ip().is_loopback());
+    let Some(hidden) = records.iter().position(is_hidden) else { return Ok(()) };
+    let network = |record: &RankRecord| record.place.boot_id.clone().zip(record.place.network);
+    let own = network(&records[hidden]);
+    let is_far = |record| own.is_some() && network(record).is_some_and(|its| Some(its) != own);
+    records.iter().position(is_far).map_or(Ok(()), |far| {
+        Err(Error::config(format!(
+            "init: rank {hidden} listens on loopback, but rank {far} is on another host; set C10D_SOCKET_IFNAME to an interface that joins them"
+        )))
+    })
+}

@@ -1,0 +1,92 @@
+//! Builder first, then environment, then default.
+
+use std::time::Duration;
+
+use c10d_bootstrap::launch::{self, Launch, Method, flag, text, variable};
+use c10d_core::{Error, Result, Transport};
+use c10d_sys::process::{DEFAULT_STACK_SIZE, check_stack_size};
+
+use super::Builder;
+use crate::settings::{Hidden, NCCL_LIBRARY, Settings, path};
+
+/// The environment is not even read for what is already set.
+fn or<T>(set: Option<T>, read: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
+    set.map_or_else(read, |value| Ok(Some(value)))
+}
+
+fn parse_transport(text: &str) -> Option<Transport> {
+    [("auto", Transport::Auto), ("shm", Transport::Shm), ("tcp", Transport::Tcp)]
+        .into_iter()
+        .find(|(name, _)| text.eq_ignore_ascii_case(name))
+        .map(|(_, transport)| transport)
+}
+
+fn debug_level(name: &str) -> Result<Option<bool>> {
+    variable(name, "off, info or detail", |level| match &*level.to_ascii_lowercase() {
+        "detail" => Some(true),
+        "off" | "info" | "0" | "false" | "no" => Some(false),
+        _ => None,
+    })
+}
+
+impl Builder {
+    pub(crate) fn resolve(self) -> Result<Settings> {
+        let backend = or(self.backend, || text("C10D_BACKEND"))?
+            .map_or("gloo".into(), |name| name.trim().to_ascii_lowercase());
+        let url = or(self.init_method, || {
+            if self.store.is_some() { Ok(None) } else { text("C10D_INIT_METHOD") }
+        })?;
+        let is_default = url.as_deref().is_none_or(|url| url.trim().eq_ignore_ascii_case("env://"));
+        let mut launch = Launch::detect(
+            self.rank,
+            self.world_size,
+            backend == "mpi" || (is_default && self.store.is_none()),
+        )?;
+        launch.job_id = or(self.job_id, || text("C10D_JOB_ID"))?.or(launch.job_id);
+        let method = match (self.store, url) {
+            (Some(_), Some(_)) => {
+                return Err(Error::config(
+                    "the builder has both a store and an init method; give it one",
+                ));
+            }
+            // MPI needs no store, and a program that names one must still run on it.
+            _ if backend == "mpi" => {
+                Method::Given(std::sync::Arc::new(c10d_store::MemoryStore::new()))
+            }
+            (Some(store), None) => Method::Given(store),
+            (None, url) => Method::resolve(url.as_deref().unwrap_or("env://"), &launch)?,
+        };
+        let stack_size = self.stack_size.unwrap_or(DEFAULT_STACK_SIZE);
+        check_stack_size(stack_size)?;
+        let timeout =
+            or(self.timeout, || variable("C10D_TIMEOUT", launch::TIMES, launch::parse_time))?;
+        let ifname = or(self.socket_ifname, || text("C10D_SOCKET_IFNAME"))?;
+        let checked = or(self.checked, || debug_level("C10D_DEBUG"))?;
+        Ok(Settings {
+            backend,
+            method,
+            launch,
+            timeout: timeout.unwrap_or(Duration::from_secs(600)),
+            transport: or(self.transport, || {
+                variable("C10D_TRANSPORT", "auto, shm or tcp", parse_transport)
+            })?
+            .unwrap_or(Transport::Auto),
+            socket_ifname: or(ifname, || text("GLOO_SOCKET_IFNAME"))?,
+            host_id: or(self.host_id, || text("C10D_HOST_ID"))?,
+            algorithm: or(self.algorithm, || text("C10D_ALGORITHM"))?.unwrap_or_default(),
+            reproducible: or(self.reproducible, || flag("C10D_REPRODUCIBLE"))?.unwrap_or(false),
+            checked: or(checked, || debug_level("TORCH_DISTRIBUTED_DEBUG"))?.unwrap_or(false),
+            trace_dir: self.trace_dir.or_else(|| path("C10D_TRACE_DIR")),
+            device: self.device,
+            nccl_library: self.nccl_library.or_else(|| path(NCCL_LIBRARY)),
+            #[cfg(feature = "nccl")]
+            gpu: self.gpu,
+            secret: or(self.secret, || {
+                Ok(text("C10D_SECRET")?.map(|secret| Hidden(secret.into_bytes())))
+            })?
+            .unwrap_or_default(),
+            object_limit: self.object_limit.unwrap_or(1 << 30),
+            stack_size,
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! From settings to a group: reach the store, publish a record, start the control plane and the
+//! backend. After that the job needs the store only to shrink.
+
+use std::net::{IpAddr, TcpListener};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use c10d_bootstrap::launch::{Launch, Method};
+use c10d_bootstrap::rendezvous::{RANKS, Roster, Seat};
+use c10d_bootstrap::roster::{self, RankRecord};
+use c10d_bootstrap::{interface, rendezvous};
+use c10d_control::handshake::Credentials;
+use c10d_control::node::Node;
+use c10d_core::backend::{Checked, GroupState};
+use c10d_core::log::Recorder;
+use c10d_core::ranks::Identity;
+use c10d_core::topology::Place;
+use c10d_core::{Error, Job, ProcessGroup, Result, Store, Topology};
+use c10d_store::{PrefixStore, TcpStoreOptions};
+use c10d_sys::process::Private;
+use c10d_sys::secret;
+use c10d_sys::secret::Secret;
+
+use crate::driver::{Driver, Met};
+use crate::settings::Settings;
+
+/// What meeting the other ranks yields.
+pub(crate) struct Arrival {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) listener: Option<Private<TcpListener>>,
+    pub(crate) roster: Roster<RankRecord>,
+}
+
+/// This rank's record, with the listener on `ip` that it names.
+pub(crate) fn own_record(
+    settings: &Settings,
+    driver: &dyn Driver,
+    ip: IpAddr,
+) -> Result<(RankRecord, Option<Private<TcpListener>>)> {
+    let has_peers = settings.launch.world_size > 1;
+    let (address, listener) = has_peers.then(|| interface::listen(ip)).transpose()?.unzip();
+    let record = RankRecord {
+        backend: settings.backend.clone(),
+        checked: settings.checked,
+        reproducible: settings.reproducible,
+        place: roster::place(settings.host_id.clone()),
+        address,
+        card: driver.card(),
+    };
+    Ok((record, listener))
+}
+
+pub(crate) fn nonce() -> Result<u128> {
+    secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))
+}
+
+pub(crate) fn init(settings: &Settings, driver: Box<dyn Driver>) -> Result<ProcessGroup> {
+    let started = Instant::now();
+    let time_left = || settings.timeout.saturating_sub(started.elapsed());
+    let arrival = arrive(settings, &*driver, time_left)?;
+    let (store, generation) = (arrival.store.clone(), arrival.roster.generation);
+
+    let outcome = start(settings, driver, arrival, time_left);
+    if settings.launch.rank == 0 {
+        if outcome.is_err() {
+            rendezvous::linger(&*store, generation, settings.launch.world_size);
+        } else if let Err(error) = rendezvous::tidy(&*store, generation) {
+            tracing::debug!("cannot remove the keys of this init from the store: {error}");
+        }
+    }
+    outcome
+}
+
+pub(crate) fn start(
+    settings: &Settings,
+    driver: Box<dyn Driver>,
+    arrival: Arrival,
+    time_left: impl Fn() -> Duration,
+) -> Result<ProcessGroup> {
+    let &Settings { launch: Launch { rank, world_size, .. }, stack_size, .. } = settings;
+    let Arrival { store, listener, roster: Roster { generation, records } } = arrival;
+    roster::check(&records)?;
+
+    let addresses = roster::addresses(&records, store.route());
+    let (mut places, cards): (Vec<Place>, Vec<_>) =
+        records.into_iter().map(|record| (record.place, record.card)).unzip();
+    driver.assign_devices(&cards, &mut places)?;
+    let topology = Topology::new(&places);
+
+    let credentials =
+        Credentials { job: generation, rank, world_size, secret: Secret::new(&settings.secret.0) };
+    let node = Node::start(credentials, addresses, stack_size)?;
+    let job = Job {
+        control: node.clone(),
+        store: Arc::new(PrefixStore::new(rendezvous::prefix(generation), store.clone())),
+        recorder: Arc::new(Recorder::new(
+            generation,
+            rank,
+            world_size,
+            places[rank].host_name.clone(),
+            settings.trace_dir.clone(),
+        )),
+        object_limit: settings.object_limit,
+        stack_size,
+    };
+    let world = GroupState::new(
+        Identity { id: 0, name: "world".into(), rank, members: (0..world_size).collect() },
+        node.clone(),
+    );
+    let met = Met {
+        settings,
+        node: &node,
+        listener,
+        world: world.clone(),
+        places: &places,
+        topology: &topology,
+        cards,
+        time_left: time_left(),
+    };
+    let backend = driver.start(met)?;
+    let backend = if settings.checked { Checked::wrap(backend, world.clone()) } else { backend };
+
+    // A rank that arrived at the last moment still gets time to connect.
+    let group = ProcessGroup::start(
+        job,
+        world,
+        backend,
+        topology,
+        time_left().max(settings.timeout.min(Duration::from_secs(1))),
+    )?;
+    Ok(group.with_timeout(settings.timeout))
+}
+
+fn arrive(
+    settings: &Settings,
+    driver: &dyn Driver,
+    time_left: impl Fn() -> Duration,
+) -> Result<Arrival> {
+    let Launch { rank, world_size, .. } = settings.launch;
+    let named = settings.socket_ifname.as_deref().map(interface::interface_address).transpose()?;
+    let options =
+        TcpStoreOptions::default().secret(&settings.secret.0).stack_size(settings.stack_size);
+    let connect = || settings.method.open(&settings.launch, &options.clone().timeout(time_left()));
+    let mut store = connect()?;
+    let ip = interface::listening_address(&settings.launch, &settings.method, store.route(), named);
+    let (record, listener) = own_record(settings, driver, ip)?;
+    let nonce = nonce()?;
+    let may_retry =
+        || rank != 0 && matches!(settings.method, Method::Tcp(_)) && !time_left().is_zero();
+    loop {
+        match rendezvous::meet(
+            &*store,
+            Seat { words: RANKS, rank, world_size, nonce },
+            &record,
+            time_left(),
+            || Ok(()),
+        ) {
+            // That may have been rank 0's store from an earlier `init`, on its way out.
+            Err(Error::Unavailable { .. }) if may_retry() => store = connect()?,
+            outcome => return outcome.map(|roster| Arrival { store, listener, roster }),
+        }
+    }
+}
