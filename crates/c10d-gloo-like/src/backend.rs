@@ -10,10 +10,10 @@ use c10d_core::failure::{Cause, Fault};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::algorithms::{InOut, Islands, Runner, Sizes};
+use crate::collectives::{InOut, Islands, Runner, Sizes};
+use crate::context::Mesh;
 use crate::formation;
-use crate::mesh::Mesh;
-use crate::net::{Address, Buffer, Endpoint, Lane, Order};
+use crate::messaging::{Address, Buffer, Endpoint, Lane, Order};
 use crate::shm::Table;
 
 const ON_HOST: &str = "the group lets no device buffer through to this backend";

@@ -8,8 +8,9 @@ use std::collections::HashMap;
 use c10d_core::Error;
 use c10d_core::failure::Fault;
 
-use crate::algorithms::{self, Blocks, Islands, Transport as _};
-use crate::mesh::Mesh;
+use crate::collectives;
+use crate::collectives::{Blocks, Islands, Transport as _};
+use crate::context::Mesh;
 use crate::shm::{Attachment, Table};
 
 pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Fault> {
@@ -28,7 +29,7 @@ pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Faul
     let mut attachment =
         (seats > 1 && leader == rank).then(|| Attachment::offer(endpoint, group, seats));
     // From here on every member knows the group, and every offer stands.
-    algorithms::dissemination(mesh)?;
+    collectives::dissemination(mesh)?;
     if leaders.iter().enumerate().all(|(rank, &leader)| leader == rank) {
         return Ok((Islands::new(&leaders), None));
     }
@@ -38,7 +39,7 @@ pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Faul
     let attachment = attachment.transpose();
 
     let mut attached = vec![u8::from(matches!(attachment, Ok(Some(_)))); mesh.size()];
-    algorithms::all_gather_bruck(mesh, &mut attached, Blocks::equal(1, leaders.len()))?;
+    collectives::all_gather_bruck(mesh, &mut attached, Blocks::equal(1, leaders.len()))?;
     // Only now is it certain that a failure to attach was not the leader's death.
     let attachment = match attachment {
         Err(error) if endpoint.directory.requires_shm => {

@@ -1,18 +1,19 @@
 //! The CPU backend of c10d for Rust. It has no public API; use the `c10d` crate.
 //!
-//! `algorithms` holds the collectives, written against two small traits. `net` carries tagged
+//! `collectives` holds the collectives, written against two small traits. `messaging` carries tagged
 //! messages between pairs of ranks, and `shm` gives the ranks of a host a shared segment.
 //!
 //! Without the `gloo` feature this crate is empty.
 
 #![cfg(feature = "gloo")]
 
-#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
-mod algorithms;
 mod backend;
+#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
+mod collectives;
+mod context;
 mod formation;
-mod mesh;
-mod net;
+mod links;
+mod messaging;
 #[cfg_attr(not(feature = "shm"), path = "shm/absent.rs")]
 mod shm;
 

@@ -15,10 +15,10 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-pub use crate::algorithms::Choices;
 use crate::backend::CpuBackend;
-use crate::net::{self, Endpoint};
-use crate::shm;
+pub use crate::collectives::Choices;
+use crate::messaging::Endpoint;
+use crate::{messaging, shm};
 
 /// What a rank tells the others about its backend.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,7 +84,11 @@ impl Setup {
         }
         if let Some(listener) = listener {
             let callee = endpoint.clone();
-            node.open(listener, move |stream, rank| net::answer_tcp(&callee, stream, rank), limit)?;
+            node.open(
+                listener,
+                move |stream, rank| messaging::answer_tcp(&callee, stream, rank),
+                limit,
+            )?;
         }
         Ok(CpuBackend::boxed(endpoint, world))
     }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::algorithms::{Choices, Sizes};
-use crate::{net, shm};
+use crate::collectives::{Choices, Sizes};
+use crate::{messaging, shm};
 
 /// The buffer sizes at which a group of `ranks` changes algorithm or starts another chunk.
 pub fn edges(ranks: usize) -> Vec<usize> {
@@ -13,10 +13,11 @@ pub fn edges(ranks: usize) -> Vec<usize> {
         capacity,
         sizes.piece(ranks),
         sizes.segment,
-        net::frame::CHUNK,
+        messaging::frame::CHUNK,
     ]
     .map(|len| len * ranks);
-    let whole = [16 << 10, 64 << 10, capacity, sizes.segment, net::frame::CHUNK, sizes.window];
+    let whole =
+        [16 << 10, 64 << 10, capacity, sizes.segment, messaging::frame::CHUNK, sizes.window];
     Choices::thresholds(ranks)
         .chain(per_rank)
         .chain(whole)
@@ -28,5 +29,5 @@ pub fn edges(ranks: usize) -> Vec<usize> {
 
 /// Feeds arbitrary bytes to a link's receiving side, for fuzzing.
 pub fn parse_frames(bytes: &[u8]) {
-    net::feed(bytes);
+    messaging::feed(bytes);
 }

@@ -10,7 +10,8 @@ use c10d_core::backend::{Control, GroupState, Watch};
 use c10d_core::call::Stamp;
 use c10d_core::failure::Fault;
 
-use crate::net::{Endpoint, Link};
+use crate::links::Link;
+use crate::messaging::Endpoint;
 
 pub(crate) const AVAILABLE: bool = false;
 

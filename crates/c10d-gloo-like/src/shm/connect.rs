@@ -14,7 +14,8 @@ use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::Listener;
-use crate::net::{Endpoint, Link, Verdict};
+use crate::links::Link;
+use crate::messaging::{Endpoint, Verdict};
 
 impl Link for Private<Connection> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

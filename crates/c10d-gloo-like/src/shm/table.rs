@@ -12,7 +12,7 @@ use c10d_sys::process;
 use shm_transport::raw::{Arrival, Board, Lifeline, Segment};
 
 use super::connect::fetch;
-use crate::net::Endpoint;
+use crate::messaging::Endpoint;
 
 /// The bytes that a rank publishes per step. Two outboxes and the data that passes through them
 /// should stay in its second-level cache, and each other rank's share should be worth a step.

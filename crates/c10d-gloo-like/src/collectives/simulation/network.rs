@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use c10d_core::failure::Fault;
 
-use crate::algorithms::{Board, Islands, Outcome, Transport};
+use crate::collectives::{Board, Islands, Outcome, Transport};
 
 enum Event {
     /// From a rank, with the number of steps that led up to it.

@@ -6,8 +6,8 @@ use c10d_core::backend::{GroupState, Watch};
 use c10d_core::call::Stamp;
 use c10d_core::failure::{Cause, Fault};
 
-use crate::algorithms::{Board, Outcome, Transport};
-use crate::net::{Address, Buffer, Endpoint, Lane, Order};
+use crate::collectives::{Board, Outcome, Transport};
+use crate::messaging::{Address, Buffer, Endpoint, Lane, Order};
 use crate::shm::{self, Table};
 
 pub(crate) struct Mesh<'a> {

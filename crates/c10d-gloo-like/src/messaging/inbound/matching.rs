@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use super::{Arriving, Body, Context, Early, Inbound, Sink};
-use crate::net::frame::{Address, Envelope, Frame};
-use crate::net::outbound::Outbound;
-use crate::net::request::{Ledger, Outcome};
+use crate::messaging::frame::{Address, Envelope, Frame};
+use crate::messaging::outbound::Outbound;
+use crate::messaging::request::{Ledger, Outcome};
 
 impl Inbound {
     /// When the oldest early message for `address` came, if there is one.
-    pub(in crate::net) fn earliest(&self, address: Address) -> Option<u64> {
+    pub(in crate::messaging) fn earliest(&self, address: Address) -> Option<u64> {
         let held = self.arriving.as_ref().and_then(Arriving::held);
         let is_arriving = held.is_some_and(|envelope| envelope.address == address);
         self.early
@@ -20,7 +20,7 @@ impl Inbound {
     }
 
     /// Matches a receive with an early message, and tells whether there was one.
-    pub(in crate::net) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
+    pub(in crate::messaging) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
         let address = context.ledger.order(id).address;
         let index = self.early.iter().position(|early| early.envelope.address == address);
         if let Some(Early { envelope, body, .. }) = index.and_then(|index| self.early.remove(index))
@@ -55,7 +55,7 @@ impl Inbound {
         true
     }
 
-    pub(in crate::net) fn post(&mut self, id: usize) {
+    pub(in crate::messaging) fn post(&mut self, id: usize) {
         self.posted.push_back(id);
     }
 
@@ -122,19 +122,19 @@ impl Inbound {
     }
 
     /// Every request that is not complete.
-    pub(in crate::net) fn requests(&self) -> impl Iterator<Item = usize> {
+    pub(in crate::messaging) fn requests(&self) -> impl Iterator<Item = usize> {
         let filling = self.arriving.as_ref().and_then(|arriving| {
             if let Sink::Request(id) = arriving.sink { Some(id) } else { None }
         });
         self.posted.iter().copied().chain(self.accepted.iter().map(|&(_, id, _)| id)).chain(filling)
     }
 
-    pub(in crate::net) fn is_unmatched(&self, id: usize) -> bool {
+    pub(in crate::messaging) fn is_unmatched(&self, id: usize) -> bool {
         self.posted.contains(&id)
     }
 
     /// Lets go of a request and its buffer. What is left of its message will be discarded.
-    pub(in crate::net) fn withdraw(&mut self, id: usize) {
+    pub(in crate::messaging) fn withdraw(&mut self, id: usize) {
         self.posted.retain(|&posted| posted != id);
         self.accepted.retain(|&(_, accepted, _)| accepted != id);
         if let Some(arriving) = self
@@ -147,7 +147,7 @@ impl Inbound {
     }
 
     /// Drops the early messages of a group that is closed here.
-    pub(in crate::net) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
+    pub(in crate::messaging) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
         let (dropped, kept) =
             self.early.drain(..).partition(|early| early.envelope.address.group == group);
         self.early = kept;
@@ -166,7 +166,7 @@ impl Inbound {
     }
 
     /// Drops what can no longer be completed now that the peer has left the group, or all groups.
-    pub(in crate::net) fn forget_unfinished(
+    pub(in crate::messaging) fn forget_unfinished(
         &mut self,
         group: Option<u64>,
         outbound: &mut Outbound,

@@ -6,9 +6,9 @@ use c10d_core::Error;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use super::{Engine, Peer, Wire};
-use crate::net::inbound::Context;
-use crate::net::link::Link;
-use crate::net::request::{Ledger, Outcome};
+use crate::links::Link;
+use crate::messaging::inbound::Context;
+use crate::messaging::request::{Ledger, Outcome};
 
 impl Engine {
     /// Moves what can be moved on one link, and tells whether anything was.
@@ -53,7 +53,7 @@ impl Engine {
     }
 
     /// Serves the links that a request is waiting for.
-    pub(in crate::net) fn progress(&mut self, epoll: &Epoll) -> bool {
+    pub(in crate::messaging) fn progress(&mut self, epoll: &Epoll) -> bool {
         if !self.ledger.any.is_empty() {
             (0..self.known.len()).for_each(|index| self.activate(self.known[index]));
         }
@@ -97,7 +97,7 @@ impl Engine {
     }
 
     /// Arranges for `epoll` to report whatever happens next. Returns `false` if something has.
-    pub(in crate::net) fn doze(&mut self, epoll: &Epoll) -> bool {
+    pub(in crate::messaging) fn doze(&mut self, epoll: &Epoll) -> bool {
         self.links().all(|(rank, link, polls_output, has_output)| {
             if let Some(descriptor) =
                 link.descriptor().filter(|_| link.is_socket() && *polls_output != has_output)
@@ -117,7 +117,7 @@ impl Engine {
     }
 
     /// After a sleep: drains every link that may have input, awaited or not.
-    pub(in crate::net) fn sweep(&mut self, is_ready: impl Fn(usize) -> bool, epoll: &Epoll) {
+    pub(in crate::messaging) fn sweep(&mut self, is_ready: impl Fn(usize) -> bool, epoll: &Epoll) {
         for index in 0..self.known.len() {
             let rank = self.known[index];
             let Some(Peer { wire: Wire::Up { link, .. }, .. }) = self.peers[rank].as_deref_mut()

@@ -5,8 +5,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags};
 
 use super::engine::Engine;
 use super::frame::{Address, Lane};
-use super::link::Loopback;
 use super::request::{Buffer, Order};
+use crate::links::Loopback;
 
 /// Delivers `bytes` from a peer to an engine that has receives posted and a send under way.
 /// Returns how many requests have ended.

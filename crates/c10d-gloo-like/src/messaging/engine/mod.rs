@@ -9,9 +9,9 @@ use c10d_core::backend::allowance;
 
 use super::frame::Frame;
 use super::inbound::{Context, Inbound};
-use super::link::{Link, Loopback};
 use super::outbound::Outbound;
 use super::request::{Ledger, Order, Outcome, Request};
+use crate::links::{Link, Loopback};
 
 enum Wire {
     Absent,

@@ -5,8 +5,8 @@ use std::io::IoSlice;
 use std::ops::Range;
 
 use super::frame::{CHUNK, Frame, HEADER};
-use super::link::{Link, ready};
 use super::request::{Ledger, Order, Outcome};
+use crate::links::{Link, ready};
 
 /// The most bytes moved on one link in one direction before others get a turn.
 pub(super) const BUDGET: usize = 1 << 20;

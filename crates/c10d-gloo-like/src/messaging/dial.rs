@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;
 
 use super::endpoint::Endpoint;
-use super::link::Link;
+use crate::links::Link;
 use crate::shm;
 
 /// How often shared memory may fail for no clear reason before TCP is tried.

@@ -4,8 +4,8 @@ use c10d_core::Error;
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use super::{Engine, Wire};
-use crate::net::link::Link;
-use crate::net::request::Outcome;
+use crate::links::Link;
+use crate::messaging::request::Outcome;
 
 impl Engine {
     /// Has the peer called unless that is done or under way. A receiver calls too, so that it
@@ -18,12 +18,12 @@ impl Engine {
         }
     }
 
-    pub(in crate::net) fn is_dialing(&self, rank: usize) -> bool {
+    pub(in crate::messaging) fn is_dialing(&self, rank: usize) -> bool {
         self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.wire, Wire::Dialing))
     }
 
     /// Whether to take a rank's call. If both call at once, the lower rank's call stands.
-    pub(in crate::net) fn admits(&self, rank: usize) -> bool {
+    pub(in crate::messaging) fn admits(&self, rank: usize) -> bool {
         rank != self.rank
             && self.peers[rank].as_ref().is_none_or(|peer| {
                 matches!(peer.wire, Wire::Absent)
@@ -31,7 +31,12 @@ impl Engine {
             })
     }
 
-    pub(in crate::net) fn install(&mut self, rank: usize, link: Box<dyn Link>, epoll: &Epoll) {
+    pub(in crate::messaging) fn install(
+        &mut self,
+        rank: usize,
+        link: Box<dyn Link>,
+        epoll: &Epoll,
+    ) {
         match link.descriptor().map_or(Ok(()), |descriptor| {
             epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, rank as u64))
         }) {
@@ -45,7 +50,12 @@ impl Engine {
     }
 
     /// A call failed: because the peer is gone, or for a reason of ours that may pass.
-    pub(in crate::net) fn dial_failed(&mut self, rank: usize, error: Option<Error>, epoll: &Epoll) {
+    pub(in crate::messaging) fn dial_failed(
+        &mut self,
+        rank: usize,
+        error: Option<Error>,
+        epoll: &Epoll,
+    ) {
         if self.is_dialing(rank) {
             let may_pass = error.is_some();
             self.end_link(rank, error, epoll);
@@ -66,18 +76,18 @@ impl Engine {
 
     /// Half-closes the sockets. Closing one that has unread input would reset it, and could lose
     /// what is still on its way out; so they stay until the peers have closed their ends.
-    pub(in crate::net) fn finish(&mut self) {
+    pub(in crate::messaging) fn finish(&mut self) {
         self.links().for_each(|(_, link, ..)| link.finish());
     }
 
     /// Whether a peer that is owed its data has yet to close its end of a socket.
-    pub(in crate::net) fn is_delivering(&self) -> bool {
+    pub(in crate::messaging) fn is_delivering(&self) -> bool {
         self.peers.iter().flatten().any(|peer| {
             peer.is_owed && matches!(&peer.wire, Wire::Up { link, .. } if link.is_socket())
         })
     }
 
-    pub(in crate::net) fn end_all(&mut self, epoll: &Epoll) {
+    pub(in crate::messaging) fn end_all(&mut self, epoll: &Epoll) {
         (0..self.known.len()).for_each(|index| self.end_link(self.known[index], None, epoll));
     }
 }

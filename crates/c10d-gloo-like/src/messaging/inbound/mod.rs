@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::{hint, io};
 
 use super::frame::{Address, Envelope, Frame, HEADER, Lane, violation};
-use super::link::{Link, ready};
 use super::outbound::{BUDGET, Outbound, charge};
 use super::request::{Ledger, Order, Outcome};
+use crate::links::{Link, ready};
 
 /// How much is read along with a header, so that a small message takes one system call.
 const READ_AHEAD: usize = 4096;
