@@ -31,7 +31,7 @@ const NOT_IN_CORE: &[&str] = &["mio", "nix", "rustix", "socket2", "tokio"];
 
 /// Each crate's modules that may allow `unsafe`.
 const UNSAFE: &[(&str, &str)] = &[
-    ("c10d-cli", "run/family run/keeper run/worker"),
+    ("c10d-cli", "run/children run/supervisor run/worker"),
     (
         "c10d-core",
         "buffer clock group/posted group/queue process/limits process/registry process/threads view",

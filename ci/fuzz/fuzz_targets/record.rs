@@ -3,7 +3,7 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(record) = c10d_core::log::record::Record::parse(bytes) {
+    if let Ok(record) = c10d_core::log::record::FlightRecord::parse(bytes) {
         assert!(record.rank < record.world_size);
     }
 });

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use c10d_core::{Error, Result, Route};
 use c10d_sys::net;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 
 use crate::launch::{Launch, Method};
 
@@ -23,7 +23,7 @@ pub fn interface_address(names: &str) -> Result<IpAddr> {
     })
 }
 /// Listens on a port of the kernel's choice.
-pub fn listen(ip: IpAddr) -> Result<(SocketAddr, Private<TcpListener>)> {
+pub fn listen(ip: IpAddr) -> Result<(SocketAddr, CloseOnFork<TcpListener>)> {
     let listener =
         net::listen((ip, 0).into()).and_then(|listener| Ok((listener.local_addr()?, listener)));
     listener.map_err(|error| Error::io(format!("init: cannot listen on {ip}"), error))

@@ -10,8 +10,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use c10d_core::{Error, Result, Store};
-use c10d_sys::reminder;
-use c10d_sys::reminder::Reminder;
+use c10d_sys::wait_notice;
+use c10d_sys::wait_notice::WaitNotice;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -43,7 +43,7 @@ struct Entry {
 
 /// How many entries count. Every rank draws the same conclusion from them.
 #[derive(Debug, Serialize, Deserialize)]
-struct Verdict {
+struct Cutoff {
     entries: usize,
 }
 
@@ -100,7 +100,7 @@ pub const NODES: &Words = &Words {
 
 /// One participant of a meeting.
 #[derive(Clone, Copy, Debug)]
-pub struct Seat {
+pub struct Participant {
     pub words: &'static Words,
     pub rank: usize,
     pub world_size: usize,
@@ -111,7 +111,7 @@ pub struct Seat {
 /// Publishes `record`, and waits for those of all other ranks, unless `is_still_on` fails.
 pub fn meet<R>(
     store: &dyn Store,
-    Seat { words, rank, world_size, nonce }: Seat,
+    Participant { words, rank, world_size, nonce }: Participant,
     record: &R,
     timeout: Duration,
     is_still_on: impl Fn() -> Result<()>,
@@ -135,7 +135,10 @@ where
 }
 
 /// Gives up a seat in the meeting that is under way, so that another process can take it.
-pub fn withdraw(store: &dyn Store, Seat { words, rank, world_size, nonce }: Seat) -> Result<()> {
+pub fn withdraw(
+    store: &dyn Store,
+    Participant { words, rank, world_size, nonce }: Participant,
+) -> Result<()> {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: Vec::new() };
     let meeting = Meeting { store, words, own, started: Instant::now(), timeout: Duration::ZERO };
     meeting.announced()?.map_or(Ok(()), |generation| meeting.join(generation))
@@ -200,8 +203,8 @@ impl Meeting<'_> {
         let generation = self.own.nonce;
         self.join(generation)?;
         self.store.set(ANNOUNCEMENT, &generation.to_le_bytes())?;
-        let mut reminder = Reminder::start();
-        let (mut verdict, outcome) = loop {
+        let mut notice = WaitNotice::start();
+        let (mut cutoff, outcome) = loop {
             is_still_on()?;
             let seems_full = self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
             let announced = self.announced()?;
@@ -211,10 +214,10 @@ impl Meeting<'_> {
                 return Err(self.claimed_twice(0));
             }
             let list = self.list(generation)?;
-            reminder.tick(|| self.names(&self.absent(&list)));
-            let verdict = Verdict { entries: list.len() };
+            notice.tick(|| self.names(&self.absent(&list)));
+            let cutoff = Cutoff { entries: list.len() };
             if let Some(outcome) = self.judge(list, self.left().is_zero()).transpose() {
-                break (verdict, outcome);
+                break (cutoff, outcome);
             }
             if seems_full {
                 thread::sleep(self.left().min(POLL / 10));
@@ -224,21 +227,21 @@ impl Meeting<'_> {
             // Ranks that followed a rival, or are just coming, should hear the cause too. It comes
             // before their entries, so they change nothing.
             thread::sleep(self.left().min(POLL * 4));
-            verdict.entries = self.list(generation)?.len();
+            cutoff.entries = self.list(generation)?.len();
         }
         // First, so that a rank that goes straight on to another `init` waits for a new one.
         self.store.delete(ANNOUNCEMENT)?;
-        self.store.set(&key(generation, "verdict"), &encode(&verdict)?)?;
+        self.store.set(&key(generation, "verdict"), &encode(&cutoff)?)?;
         if outcome.is_err() {
-            linger(self.store, generation, verdict.entries);
+            linger(self.store, generation, cutoff.entries);
         }
         outcome.map(|entries| (generation, entries))
     }
 
     fn follow(&self, is_still_on: impl Fn() -> Result<()>) -> Result<(u128, Vec<Entry>)> {
-        let (mut joined, mut reminder) = (None, Reminder::start());
+        let (mut joined, mut notice) = (None, WaitNotice::start());
         loop {
-            reminder.tick(|| {
+            notice.tick(|| {
                 let list = joined.and_then(|generation| self.list(generation).ok());
                 let absent =
                     list.map(|list| self.absent(&list)).filter(|absent| !absent.is_empty());
@@ -265,12 +268,12 @@ impl Meeting<'_> {
             };
             let verdict_key = key(generation, "verdict");
             if self.store.wait(&[&verdict_key], self.left().min(POLL))? {
-                let verdict = self
+                let cutoff = self
                     .store
                     .get(&verdict_key)?
-                    .and_then(|bytes| postcard::from_bytes::<Verdict>(&bytes).ok());
+                    .and_then(|bytes| postcard::from_bytes::<Cutoff>(&bytes).ok());
                 let mut list = self.list(generation)?;
-                list.truncate(verdict.as_ref().map_or(0, |verdict| verdict.entries));
+                list.truncate(cutoff.as_ref().map_or(0, |cutoff| cutoff.entries));
                 if list.iter().any(|entry| entry.nonce == self.own.nonce) {
                     // Rank 0 may take its store away as soon as it sees this.
                     let _ = self.store.add(&key(generation, "told"), 1);
@@ -339,7 +342,7 @@ impl Meeting<'_> {
     }
 
     fn names(&self, ranks: &[usize]) -> String {
-        reminder::names(self.words.member, ranks)
+        wait_notice::names(self.words.member, ranks)
     }
 
     fn claimed_twice(&self, rank: usize) -> Error {

@@ -18,7 +18,7 @@ pub struct RankRecord {
     /// `None` in a job of one. An unspecified address means "wherever you reach the store".
     pub address: Option<SocketAddr>,
     /// What the rank's backend tells its peers, in that backend's encoding.
-    pub card: Vec<u8>,
+    pub peer_info: Vec<u8>,
 }
 
 impl RankRecord {

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, HashSet};
 
 use c10d_core::Field;
-use c10d_core::call::{Signature, Stamp, Subject};
+use c10d_core::call::{CallId, Signature, Stamp};
 use c10d_core::failure::{Cause, Lateness};
-use c10d_core::log::{Past, Standing};
+use c10d_core::log::{LoggedCall, RankStatus};
 
 /// What came of asking a rank.
 #[derive(Clone, Debug)]
 pub(crate) enum Reply {
     /// As in an [`Answer`](crate::wire::Answer).
     Alive {
-        standing: Option<Standing>,
+        status: Option<RankStatus>,
         blocked_on: Vec<usize>,
     },
     Silent,
@@ -30,32 +30,32 @@ impl Reply {
         }
     }
 
-    pub(crate) fn standing(&self) -> Option<&Standing> {
+    pub(crate) fn status(&self) -> Option<&RankStatus> {
         match self {
-            Self::Alive { standing, .. } => standing.as_ref(),
+            Self::Alive { status, .. } => status.as_ref(),
             _ => None,
         }
     }
 }
 
-fn call(standing: &Standing, seq: u64) -> Option<&Past> {
-    standing.calls.iter().find(|past| past.seq == seq)
+fn call(status: &RankStatus, seq: u64) -> Option<&LoggedCall> {
+    status.calls.iter().find(|past| past.seq == seq)
 }
 
 /// The first call on which this rank and another differ, as each of them made it.
 pub(crate) struct Divergence {
     pub(crate) rank: usize,
-    ours: Past,
-    theirs: Past,
+    ours: LoggedCall,
+    theirs: LoggedCall,
 }
 
 impl Divergence {
     /// Compares our calls with those of every rank that replied, and gives the earliest difference.
-    pub(crate) fn find(own: &Standing, replies: &Replies) -> Option<Self> {
+    pub(crate) fn find(own: &RankStatus, replies: &Replies) -> Option<Self> {
         let with = |(&rank, reply): (&usize, &Reply)| {
-            let standing = reply.standing()?;
+            let status = reply.status()?;
             let mut pairs =
-                own.calls.iter().filter_map(|ours| Some((ours, call(standing, ours.seq)?)));
+                own.calls.iter().filter_map(|ours| Some((ours, call(status, ours.seq)?)));
             let (ours, theirs) = pairs.find(|(ours, theirs)| ours.stamp != theirs.stamp)?;
             Some(Self { rank, ours: ours.clone(), theirs: theirs.clone() })
         };
@@ -63,12 +63,12 @@ impl Divergence {
     }
 
     /// What a stamp alone shows, when its sender can no longer be asked.
-    pub(crate) fn from_stamp(own: &Standing, rank: usize, stamp: Stamp) -> Option<Self> {
+    pub(crate) fn from_stamp(own: &RankStatus, rank: usize, stamp: Stamp) -> Option<Self> {
         let seq = stamp.seq(own.entered);
         let ours = call(own, seq).or(own.calls.last())?.clone();
         let spelled = stamp.signature().filter(|_| ours.seq == seq).unwrap_or(ours.signature);
         let signature = Signature { counts: ours.signature.counts, ..spelled };
-        Some(Self { rank, ours, theirs: Past { seq, signature, stamp, counts: None } })
+        Some(Self { rank, ours, theirs: LoggedCall { seq, signature, stamp, counts: None } })
     }
 
     /// How many more ranks side with us than with the other.
@@ -76,7 +76,7 @@ impl Divergence {
         let witnesses = replies
             .iter()
             .filter(|(rank, _)| **rank != self.rank)
-            .filter_map(|(_, reply)| call(reply.standing()?, self.ours.seq));
+            .filter_map(|(_, reply)| call(reply.status()?, self.ours.seq));
         witnesses
             .map(|past| {
                 isize::from(past.stamp == self.ours.stamp)
@@ -87,10 +87,7 @@ impl Divergence {
 
     /// Whether a rank that replied has yet to enter the call, and so could still take a side.
     pub(crate) fn has_undecided(&self, replies: &Replies) -> bool {
-        replies
-            .values()
-            .filter_map(Reply::standing)
-            .any(|standing| standing.entered < self.ours.seq)
+        replies.values().filter_map(Reply::status).any(|status| status.entered < self.ours.seq)
     }
 
     /// Names the minority first; in a tie, the higher rank, so that both sides say the same.
@@ -101,7 +98,7 @@ impl Divergence {
             sides.reverse();
         }
         let [(rank, odd), (other, usual)] = sides;
-        let fingerprint = |past: &Past| {
+        let fingerprint = |past: &LoggedCall| {
             format!("fingerprint {:012x} at call {}", past.stamp.0[2] >> 16, past.seq)
         };
         let difference =
@@ -113,7 +110,7 @@ impl Divergence {
                 (None, ..) => (Field::History, fingerprint(&odd), fingerprint(&usual)),
             };
         Cause::Mismatch {
-            subject: Subject { op: usual.signature.op, seq: Some(usual.seq) },
+            call_id: CallId { op: usual.signature.op, seq: Some(usual.seq) },
             rank,
             other,
             difference,
@@ -131,22 +128,22 @@ fn excerpt(counts: &[usize], others: &[usize]) -> String {
 
 /// Who is to blame for a timeout: not the ranks that are themselves waiting.
 pub(crate) fn late(
-    subject: Subject,
+    call_id: CallId,
     waiting_on: &[usize],
     replies: &Replies,
     members: &[usize],
 ) -> Vec<(usize, Lateness)> {
-    let forming = subject.forms_group();
+    let forming = call_id.forms_group();
     let lateness = |(&rank, reply): (&usize, &Reply)| {
-        let lateness = match (reply.standing(), subject.seq) {
+        let lateness = match (reply.status(), call_id.seq) {
             _ if matches!(reply, Reply::Silent) => Some(Lateness::Silent),
             // Otherwise it may have finished its part and left.
             (None, _) => (forming || waiting_on.contains(&rank)).then_some(Lateness::Absent),
-            (Some(standing), Some(seq)) => {
-                (standing.entered < seq).then_some(Lateness::Behind(standing.entered))
+            (Some(status), Some(seq)) => {
+                (status.entered < seq).then_some(Lateness::Behind(status.entered))
             }
-            (Some(standing), None) => (!forming && standing.waiting_on.is_empty())
-                .then_some(Lateness::Behind(standing.entered)),
+            (Some(status), None) => (!forming && status.waiting_on.is_empty())
+                .then_some(Lateness::Behind(status.entered)),
         };
         Some((rank, lateness?))
     };
@@ -173,40 +170,39 @@ mod tests {
     use super::*;
 
     /// A rank that has made all-reduces of these lengths.
-    fn after(lengths: &[usize]) -> Standing {
+    fn after(lengths: &[usize]) -> RankStatus {
         let mut stamp = Stamp::default();
         let past = |(seq, &count)| {
             let signature = Signature::message(Op::AllReduce, DType::F32, count);
             stamp = stamp.next(&signature, seq);
-            Past { seq, signature, stamp, counts: None }
+            LoggedCall { seq, signature, stamp, counts: None }
         };
-        Standing {
+        RankStatus {
             entered: lengths.len() as u64,
             waiting_on: Vec::new(),
             calls: (1..).zip(lengths).map(past).collect(),
         }
     }
 
-    fn member(standing: Standing) -> Reply {
-        Reply::Alive { standing: Some(standing), blocked_on: Vec::new() }
+    fn member(status: RankStatus) -> Reply {
+        Reply::Alive { status: Some(status), blocked_on: Vec::new() }
     }
 
     #[test]
     fn a_rank_that_is_held_up_by_a_late_one_is_not_blamed_unless_they_hold_up_each_other() {
-        let subject = Subject { op: Op::AllReduce, seq: Some(2) };
-        let blocked =
-            |on: usize| Reply::Alive { standing: Some(after(&[1])), blocked_on: vec![on] };
+        let call_id = CallId { op: Op::AllReduce, seq: Some(2) };
+        let blocked = |on: usize| Reply::Alive { status: Some(after(&[1])), blocked_on: vec![on] };
         let blamed = |second| {
-            late(subject, &[1], &Replies::from([(1, blocked(12)), (2, second)]), &[10, 11, 12])
+            late(call_id, &[1], &Replies::from([(1, blocked(12)), (2, second)]), &[10, 11, 12])
         };
         assert_eq!(blamed(Reply::Silent), [(2, Lateness::Silent)]);
         assert_eq!(blamed(blocked(11)), [(1, Lateness::Behind(1)), (2, Lateness::Behind(1))]);
     }
 
     fn mismatch(rank: usize, other: usize, value: &str, other_value: &str) -> Cause {
-        let subject = Subject { op: Op::AllReduce, seq: Some(2) };
+        let call_id = CallId { op: Op::AllReduce, seq: Some(2) };
         Cause::Mismatch {
-            subject,
+            call_id,
             rank,
             other,
             difference: (Field::Length, value.into(), other_value.into()),
@@ -236,11 +232,11 @@ mod tests {
 
     #[test]
     fn a_timeout_blames_the_end_of_the_chain() {
-        let waiting = Standing { waiting_on: vec![2], ..after(&[1, 1]) };
+        let waiting = RankStatus { waiting_on: vec![2], ..after(&[1, 1]) };
         let replies =
             Replies::from([(1, member(waiting)), (2, member(after(&[1]))), (3, Reply::Gone)]);
-        for subject in [Subject { op: Op::AllReduce, seq: Some(2) }, Op::Recv.into()] {
-            assert_eq!(late(subject, &[1], &replies, &[0, 1, 2, 3]), [(2, Lateness::Behind(1))]);
+        for call_id in [CallId { op: Op::AllReduce, seq: Some(2) }, Op::Recv.into()] {
+            assert_eq!(late(call_id, &[1], &replies, &[0, 1, 2, 3]), [(2, Lateness::Behind(1))]);
         }
     }
 }

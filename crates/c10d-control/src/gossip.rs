@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use c10d_core::backend::Control;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -28,23 +28,23 @@ const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 /// How long after losing a neighbour a rank looks for another. At the end of a job it never does.
 const REPAIR_DELAY: Duration = Duration::from_millis(50);
 /// How long a rank waits for a neighbour's call before it checks that the neighbour is still there.
-const CALLER_PATIENCE: Duration = Duration::from_millis(100);
+const CALLER_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(crate) struct Links {
-    table: Mutex<Table>,
+    set: Mutex<LinkSet>,
     opened: Notify,
     ended: Notify,
 }
 
 #[derive(Default)]
-struct Table {
+struct LinkSet {
     open: HashMap<u64, (usize, mpsc::UnboundedSender<Gossip>)>,
     next: u64,
     leaving: bool,
 }
 
-impl Table {
+impl LinkSet {
     fn reaches(&self, rank: usize) -> bool {
         self.open.values().any(|&(peer, _)| peer == rank)
     }
@@ -56,14 +56,14 @@ impl Links {
     }
 
     fn send_all(&self, message: &Gossip) {
-        self.table.lock().open.values().for_each(|(_, outbox)| drop(outbox.send(message.clone())));
+        self.set.lock().open.values().for_each(|(_, outbox)| drop(outbox.send(message.clone())));
     }
 
     pub(crate) async fn say_goodbye(&self) {
-        self.table.lock().leaving = true;
+        self.set.lock().leaving = true;
         self.send_all(&Gossip::Goodbye);
         let all_ended = async {
-            while !self.table.lock().open.is_empty() {
+            while !self.set.lock().open.is_empty() {
                 self.ended.notified().await;
             }
         };
@@ -112,8 +112,8 @@ impl Node {
             outcome.await.unwrap_or(Ok(()))?;
         }
         for caller in callers(own, size) {
-            while !self.is_gone(caller) && !self.links.table.lock().reaches(caller) {
-                if timeout(CALLER_PATIENCE, self.links.opened.notified()).await.is_err() {
+            while !self.is_gone(caller) && !self.links.set.lock().reaches(caller) {
+                if timeout(CALLER_WAIT, self.links.opened.notified()).await.is_err() {
                     self.check_presence(caller).await?;
                 }
             }
@@ -148,7 +148,7 @@ impl Node {
         })
     }
 
-    pub(crate) async fn answer_link(self: Arc<Self>, stream: Private<TcpStream>, rank: usize) {
+    pub(crate) async fn answer_link(self: Arc<Self>, stream: CloseOnFork<TcpStream>, rank: usize) {
         // A caller counts the link as open from its last word in the handshake, and so would have
         // said goodbye.
         let end = match self.run_link(stream, rank, || {}).await {
@@ -160,25 +160,25 @@ impl Node {
 
     async fn run_link(
         &self,
-        mut stream: Private<TcpStream>,
+        mut stream: CloseOnFork<TcpStream>,
         rank: usize,
         on_hello: impl Fn(),
     ) -> End {
         let (outbox, mut queued) = mpsc::unbounded_channel();
         let id = {
             let notices = self.knowledge.lock().notices.clone();
-            let mut table = self.links.table.lock();
+            let mut set = self.links.set.lock();
             let backlog = notices
                 .into_iter()
                 .map(Gossip::Notice)
-                .chain(table.leaving.then_some(Gossip::Goodbye));
+                .chain(set.leaving.then_some(Gossip::Goodbye));
             [Gossip::Hello]
                 .into_iter()
                 .chain(backlog)
                 .for_each(|message| drop(outbox.send(message)));
-            table.next += 1;
-            let id = table.next;
-            table.open.insert(id, (rank, outbox));
+            set.next += 1;
+            let id = set.next;
+            set.open.insert(id, (rank, outbox));
             id
         };
         self.links.opened.notify_one();
@@ -208,14 +208,14 @@ impl Node {
             never = write => never,
             end = read => end,
         };
-        self.links.table.lock().open.remove(&id);
+        self.links.set.lock().open.remove(&id);
         self.links.ended.notify_one();
         end
     }
 
     async fn link_ended(self: &Arc<Self>, rank: usize, end: End) {
         // A neighbour that hears our goodbye hangs up without one of its own.
-        if self.links.table.lock().leaving {
+        if self.links.set.lock().leaving {
             return;
         }
         match end {
@@ -231,8 +231,8 @@ impl Node {
         let next =
             (1..size).map(|distance| (own + distance) % size).find(|&rank| !self.is_gone(rank));
         let is_needed = |&next: &usize| {
-            let table = self.links.table.lock();
-            !table.leaving && !table.reaches(next)
+            let set = self.links.set.lock();
+            !set.leaving && !set.reaches(next)
         };
         if let Some(next) = next.filter(is_needed) {
             tokio::spawn(self.clone().call_link(next, None));
@@ -277,7 +277,7 @@ mod tests {
         }
     }
 
-    type Rank = (Arc<Node>, Private<TcpListener>);
+    type Rank = (Arc<Node>, CloseOnFork<TcpListener>);
 
     /// A job of two, in which rank 0 calls rank 1.
     fn two_ranks() -> [Rank; 2] {
@@ -288,7 +288,10 @@ mod tests {
             let rank = usize::from(listener.local_addr().unwrap() == addresses[1]);
             let credentials = Credentials { job, rank, world_size: 2, secret: Secret::new(b"") };
             listener.set_nonblocking(true).unwrap();
-            (Node::start(credentials, addresses.to_vec(), 1 << 20).unwrap(), Private::new(listener))
+            (
+                Node::start(credentials, addresses.to_vec(), 1 << 20).unwrap(),
+                CloseOnFork::new(listener),
+            )
         })
     }
 
@@ -302,7 +305,7 @@ mod tests {
             quick.open(quick_listener, |_, _| {}, Duration::MAX).unwrap();
             quick.shutdown();
         });
-        thread::sleep(GOODBYE_LIMIT + CALLER_PATIENCE);
+        thread::sleep(GOODBYE_LIMIT + CALLER_WAIT);
         slow.open(slow_listener, |_, _| {}, Duration::MAX).unwrap();
         leaving.join().unwrap();
         while !slow.is_gone(1) {

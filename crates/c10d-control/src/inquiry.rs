@@ -8,11 +8,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::GroupState;
-use c10d_core::call::Subject;
+use c10d_core::call::CallId;
 use c10d_core::failure::{Cause, Departure, Suspicion};
-use c10d_core::log::Standing;
+use c10d_core::log::RankStatus;
 use c10d_sys::process;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -36,7 +36,10 @@ const BATCH: usize = 64;
 const SURVEY_LIMIT: Duration = Duration::from_secs(5);
 
 impl Node {
-    pub(crate) async fn answer_question(&self, mut stream: Private<TcpStream>) -> io::Result<()> {
+    pub(crate) async fn answer_question(
+        &self,
+        mut stream: CloseOnFork<TcpStream>,
+    ) -> io::Result<()> {
         let Question { group: id, upto } =
             tokio::time::timeout(SURVEY_LIMIT, wire::read(&mut *stream)).await??;
         let healthy = self.groups().into_iter().filter(|group| group.failure().is_none());
@@ -45,11 +48,11 @@ impl Node {
             let knowledge = self.knowledge.lock();
             let is_relevant =
                 |notice: &&Notice| !matches!(notice, Notice::Failed { group, .. } if *group != id);
-            let standing =
-                knowledge.groups.get(&id).and_then(Weak::upgrade).map(|group| group.standing(upto));
+            let status =
+                knowledge.groups.get(&id).and_then(Weak::upgrade).map(|group| group.status(upto));
             Answer {
                 notices: knowledge.notices.iter().filter(is_relevant).cloned().collect(),
-                standing,
+                status,
                 blocked_on,
             }
         };
@@ -75,7 +78,7 @@ impl Node {
                 for notice in answer.notices {
                     self.learn(notice).await;
                 }
-                Ok(Reply::Alive { standing: answer.standing, blocked_on: answer.blocked_on })
+                Ok(Reply::Alive { status: answer.status, blocked_on: answer.blocked_on })
             }
             Ok(Err(Failure::Gone(_))) => {
                 self.knowledge.lock().gone.insert(job_rank);
@@ -95,7 +98,7 @@ impl Node {
     async fn survey(
         self: &Arc<Self>,
         group: &GroupState,
-        own: &Standing,
+        own: &RankStatus,
         ranks: impl IntoIterator<Item = usize>,
         limit: Duration,
         replies: &mut Replies,
@@ -119,13 +122,13 @@ impl Node {
     pub(crate) async fn find_cause(
         self: &Arc<Self>,
         group: &GroupState,
-        subject: Subject,
+        call_id: CallId,
         suspicion: Suspicion,
     ) -> Option<Cause> {
         if group.failure().is_some() {
             return None;
         }
-        let (own, mut replies) = (group.standing(u64::MAX), Replies::new());
+        let (own, mut replies) = (group.status(u64::MAX), Replies::new());
         match suspicion {
             Suspicion::Certain(cause) => Some(cause),
             Suspicion::Slow(rank) => {
@@ -136,13 +139,13 @@ impl Node {
                 // A probe that fails is simply repeated later.
                 let _ = self.survey(group, &own, [rank], ANSWER_LIMIT, &mut replies).await;
                 self.knowledge.lock().probing.remove(&probe);
-                if matches!(replies.get(&rank), Some(Reply::Alive { standing: None, .. }))
-                    && !subject.forms_group()
+                if matches!(replies.get(&rank), Some(Reply::Alive { status: None, .. }))
+                    && !call_id.forms_group()
                 {
                     group.note_left(rank);
                 }
                 let divergence = Divergence::find(&own, &replies)?;
-                Some(self.settle(group, &own, divergence, replies).await)
+                Some(self.find_odd_side(group, &own, divergence, replies).await)
             }
             Suspicion::Disagrees { rank, stamp } => {
                 // Without an answer the stamp still tells most of the story.
@@ -150,7 +153,9 @@ impl Node {
                 match Divergence::find(&own, &replies)
                     .or_else(|| Divergence::from_stamp(&own, rank, stamp))
                 {
-                    Some(divergence) => Some(self.settle(group, &own, divergence, replies).await),
+                    Some(divergence) => {
+                        Some(self.find_odd_side(group, &own, divergence, replies).await)
+                    }
                     None => Some(Cause::Aborted {
                         rank: group.rank(),
                         reason: format!("rank {rank} sent it data out of turn"),
@@ -159,13 +164,13 @@ impl Node {
             }
             Suspicion::Gone(rank) => Some(self.explain_absence(group, &own, rank).await),
             Suspicion::Expired { timeout, waiting_on, roll_call } => {
-                let everyone = (subject.seq.is_some() || subject.forms_group())
+                let everyone = (call_id.seq.is_some() || call_id.forms_group())
                     && (roll_call || group.size() <= BATCH);
                 let first =
                     waiting_on.iter().copied().chain(group.others().filter(|_| everyone)).collect();
                 if let Err(error) = self.follow_waits(group, &own, first, &mut replies).await {
                     let reason = format!(
-                        "{subject} timed out, and it cannot find out why: {}",
+                        "{call_id} timed out, and it cannot find out why: {}",
                         process::explain(&error)
                     );
                     return Some(Cause::Aborted { rank: group.rank(), reason });
@@ -173,10 +178,10 @@ impl Node {
                 Some(match Divergence::find(&own, &replies) {
                     Some(divergence) => divergence.into_cause(group.rank(), &replies),
                     None => Cause::Timeout {
-                        subject,
+                        call_id,
                         timeout,
                         late: diagnosis::late(
-                            subject,
+                            call_id,
                             &waiting_on,
                             &replies,
                             &group.identity.members,
@@ -191,7 +196,7 @@ impl Node {
     async fn follow_waits(
         self: &Arc<Self>,
         group: &GroupState,
-        own: &Standing,
+        own: &RankStatus,
         mut pending: BTreeSet<usize>,
         replies: &mut Replies,
     ) -> io::Result<()> {
@@ -211,10 +216,10 @@ impl Node {
     }
 
     /// Finds out which side of a divergence is the odd one.
-    async fn settle(
+    async fn find_odd_side(
         self: &Arc<Self>,
         group: &GroupState,
-        own: &Standing,
+        own: &RankStatus,
         mut divergence: Divergence,
         mut replies: Replies,
     ) -> Cause {
@@ -225,7 +230,7 @@ impl Node {
             let mut heard = Replies::new();
             let witnesses = group.others().filter(|&rank| rank != divergence.rank).take(WITNESSES);
             let _ = self.survey(group, own, witnesses, left, &mut heard).await;
-            replies.extend(heard.into_iter().filter(|(_, reply)| reply.standing().is_some()));
+            replies.extend(heard.into_iter().filter(|(_, reply)| reply.status().is_some()));
             divergence = Divergence::find(own, &replies).unwrap_or(divergence);
             if divergence.lead(&replies) != 0 || !divergence.has_undecided(&replies) {
                 break;
@@ -240,7 +245,7 @@ impl Node {
     async fn explain_absence(
         self: &Arc<Self>,
         group: &GroupState,
-        own: &Standing,
+        own: &RankStatus,
         rank: usize,
     ) -> Cause {
         let has_left = || self.knowledge.lock().left.contains(&group.identity.members[rank]);
@@ -249,7 +254,7 @@ impl Node {
             let _ = self.survey(group, own, [rank], NEWS_DELAY, &mut replies).await;
         }
         let how = match replies.get(&rank) {
-            Some(Reply::Alive { standing: Some(_), .. }) => Departure::Disconnected,
+            Some(Reply::Alive { status: Some(_), .. }) => Departure::Disconnected,
             Some(Reply::Alive { .. }) => Departure::Left,
             _ => {
                 let started = Instant::now();
@@ -266,7 +271,7 @@ impl Node {
         self: &Arc<Self>,
         group: &GroupState,
     ) -> Option<Cause> {
-        let (own, mut replies) = (group.standing(u64::MAX), Replies::new());
+        let (own, mut replies) = (group.status(u64::MAX), Replies::new());
         let _ = self
             .survey(group, &own, group.others().take(WITNESSES), WITNESS_LIMIT, &mut replies)
             .await;

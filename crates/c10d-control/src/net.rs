@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_sys::process;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -53,10 +53,14 @@ pub async fn persist<T, F: Future<Output = Result<T, Failure>>>(
 
 impl Node {
     /// One attempt to reach a rank of the job over TCP.
-    pub async fn dial(&self, rank: usize, purpose: Purpose) -> Result<Private<TcpStream>, Failure> {
+    pub async fn dial(
+        &self,
+        rank: usize,
+        purpose: Purpose,
+    ) -> Result<CloseOnFork<TcpStream>, Failure> {
         let address = self.addresses[rank];
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        let mut stream = Private::new(socket.connect(address).await?);
+        let mut stream = CloseOnFork::new(socket.connect(address).await?);
         tune(&stream)?;
         self.credentials.call(&mut *stream, rank, purpose).await?;
         Ok(stream)
@@ -67,7 +71,7 @@ impl Node {
         self: Arc<Self>,
         listener: BorrowedFd<'_>,
         mut next: impl FnMut() -> A,
-        serve: impl Fn(Private<S>, usize, Purpose) -> F + Clone + Send + 'static,
+        serve: impl Fn(CloseOnFork<S>, usize, Purpose) -> F + Clone + Send + 'static,
     ) where
         S: AsyncRead + AsyncWrite + AsRawFd + Unpin + Send + 'static,
         A: Future<Output = io::Result<S>>,
@@ -97,7 +101,7 @@ impl Node {
             match accepted {
                 Ok(stream) => {
                     let (node, mut stream, serve) =
-                        (self.clone(), Private::new(stream), serve.clone());
+                        (self.clone(), CloseOnFork::new(stream), serve.clone());
                     let greeting = tokio::spawn(async move {
                         match tokio::time::timeout(
                             HANDSHAKE_LIMIT,

@@ -9,11 +9,11 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use c10d_core::backend::{Control, GroupState};
-use c10d_core::call::Subject;
+use c10d_core::call::CallId;
 use c10d_core::failure::{Cause, Departure, Suspicion};
 use c10d_core::{Error, Result};
 use c10d_sys::process;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Handle};
@@ -100,8 +100,8 @@ impl Node {
     /// Data connections go to `on_data` with the caller's rank, on the control thread.
     pub fn open(
         self: &Arc<Self>,
-        listener: Private<std::net::TcpListener>,
-        on_data: impl Fn(Private<TcpStream>, usize) + Send + Sync + 'static,
+        listener: CloseOnFork<std::net::TcpListener>,
+        on_data: impl Fn(CloseOnFork<TcpStream>, usize) + Send + Sync + 'static,
         limit: Duration,
     ) -> Result<()> {
         let (node, on_data) = (self.clone(), Arc::new(on_data));
@@ -233,9 +233,9 @@ impl Control for Node {
         self.knowledge.lock().groups.remove(&group.identity.id);
     }
 
-    fn investigate(&self, group: Arc<GroupState>, subject: Subject, suspicion: Suspicion) {
+    fn investigate(&self, group: Arc<GroupState>, call_id: CallId, suspicion: Suspicion) {
         self.spawn_with(|node| async move {
-            if let Some(cause) = node.find_cause(&group, subject, suspicion).await {
+            if let Some(cause) = node.find_cause(&group, call_id, suspicion).await {
                 node.declare(&group, cause).await;
             }
         });

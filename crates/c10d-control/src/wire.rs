@@ -3,7 +3,7 @@
 use std::io;
 
 use c10d_core::failure::Cause;
-use c10d_core::log::Standing;
+use c10d_core::log::RankStatus;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -44,7 +44,7 @@ pub struct Answer {
     /// What may have made the rank give up on the group, in the order it learned it.
     pub notices: Vec<Notice>,
     /// `None` if it has not joined the group, or has closed it.
-    pub standing: Option<Standing>,
+    pub status: Option<RankStatus>,
     /// The ranks of the job that its calls, on any group, have been waiting a while for.
     pub blocked_on: Vec<usize>,
 }

@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Status;
-use c10d_core::backend::{Backend, Capabilities, Completion, GroupState, Ticket, Watch};
+use c10d_core::backend::{Backend, Capabilities, Completion, Deadline, GroupState, Ticket};
 use c10d_core::call::{Buffers, Call, Channel, Message, Op, Payload, Stamp};
 use c10d_core::failure::{Cause, Fault};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::collectives::{InOut, Islands, Runner, Sizes};
-use crate::context::Mesh;
+use crate::collectives::{Hosts, InOut, Runner, Sizes};
+use crate::context::CallContext;
 use crate::formation;
-use crate::messaging::{Address, Buffer, Endpoint, Lane, Order};
-use crate::shm::Table;
+use crate::messaging::{Buffer, Endpoint, MatchKey, Transfer};
+use crate::shm::Seat;
 
 const ON_HOST: &str = "the group lets no device buffer through to this backend";
 
@@ -28,8 +28,8 @@ pub(crate) struct CpuBackend {
 
 #[derive(Debug)]
 struct Formed {
-    islands: Islands,
-    table: Option<Table>,
+    hosts: Hosts,
+    table: Option<Seat>,
     runner: Runner,
 }
 
@@ -39,22 +39,18 @@ impl CpuBackend {
         Box::new(Self { endpoint, group, formed: Mutex::new(None) })
     }
 
-    fn order<'a>(&self, message: Message<'a>) -> Order<'a> {
+    fn transfer<'a>(&self, message: Message<'a>) -> Transfer<'a> {
         let (identity, dtype) = (&self.group.identity, message.view().dtype());
-        let lane = match message.channel {
-            Channel::User => Lane::User,
-            Channel::Object => Lane::Object,
-        };
         let buffer = match message.payload {
             Payload::Send(view) => Buffer::Send(view.host().expect(ON_HOST)),
             Payload::Recv(view) => Buffer::Recv(view.host().expect(ON_HOST)),
             Payload::RecvUpTo(view) => Buffer::RecvUpTo(view.host().expect(ON_HOST)),
         };
-        let (peer, address) = (
+        let (peer, key) = (
             message.peer.map(|rank| identity.members[rank]),
-            Address { group: identity.id, lane, tag: message.tag },
+            MatchKey { group: identity.id, channel: message.channel, tag: message.tag },
         );
-        Order { peer, address, stamp: Stamp::message(dtype), unit: dtype.size(), buffer }
+        Transfer { peer, key, stamp: Stamp::message(dtype), unit: dtype.size(), buffer }
     }
 }
 
@@ -64,36 +60,34 @@ impl Backend for CpuBackend {
     }
 
     fn transport_to(&self, rank: usize) -> &'static str {
-        let is_near =
-            |formed: &Formed| formed.islands.neighbours(self.group.rank()).contains(&rank);
+        let is_near = |formed: &Formed| formed.hosts.neighbours(self.group.rank()).contains(&rank);
         if self.formed.lock().as_ref().is_some_and(is_near) { "shared memory" } else { "TCP" }
     }
 
-    fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
+    fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
         let (endpoint, group, is_first) =
-            (&self.endpoint, &self.group, watch.subject.op == Op::Init);
+            (&self.endpoint, &self.group, deadline.call_id.op == Op::Init);
         let mut formed = self.formed.lock();
-        let (islands, table) = formation::form(&mut Mesh {
+        let (hosts, table) = formation::form(&mut CallContext {
             endpoint,
             group,
-            watch,
+            deadline,
             table: None,
-            lane: Lane::Setup,
+            channel: Channel::Setup,
             stamp: Stamp::default(),
             unit: 1,
         })?;
         if is_first {
             endpoint.start_progress(table.as_ref().map(|table| table.share_lifelines(endpoint)))?;
         }
-        let runner =
-            Runner::new(endpoint.directory.choices.clone(), Sizes::for_group(group.size()));
-        *formed = Some(Formed { islands, table, runner });
+        let runner = Runner::new(endpoint.peers.choices.clone(), Sizes::for_group(group.size()));
+        *formed = Some(Formed { hosts, table, runner });
         Ok(())
     }
 
-    fn execute(&self, call: Call<'_>, watch: &mut Watch) -> Result<(), Fault> {
+    fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         let mut formed = self.formed.lock();
-        let Formed { islands, table, runner } = formed.as_mut().ok_or(Fault::Poisoned)?;
+        let Formed { hosts, table, runner } = formed.as_mut().ok_or(Fault::Poisoned)?;
         let unit = call.buffers.input().dtype().size();
         let data = match call.buffers {
             Buffers::InPlace(buffer) => InOut::InPlace(buffer.host().expect(ON_HOST)),
@@ -102,22 +96,22 @@ impl Backend for CpuBackend {
             }
         };
         let (endpoint, group) = (&self.endpoint, &self.group);
-        let mut mesh = Mesh {
+        let mut context = CallContext {
             endpoint,
             group,
-            watch,
+            deadline,
             table: table.as_mut(),
-            lane: Lane::Collective,
+            channel: Channel::Collective,
             stamp: call.stamp,
             unit,
         };
-        runner.run(&mut mesh, islands, call.collective, data, unit)
+        runner.run(&mut context, hosts, call.collective, data, unit)
     }
 
-    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
+    fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
         if let [message] = messages {
             let (peer, unit) = (message.peer, message.view().dtype().size());
-            let len = self.endpoint.express(&self.group, &mut self.order(message.reborrow()));
+            let len = self.endpoint.express(&self.group, &mut self.transfer(message.reborrow()));
             if let Some((peer, len)) = peer.zip(len) {
                 let status = Status::new(peer, message.tag, len.checked_div(unit).unwrap_or(0));
                 message.status = (!matches!(message.payload, Payload::Send(_))).then_some(status);
@@ -125,9 +119,9 @@ impl Backend for CpuBackend {
             }
         }
         let mut received = SmallVec::<[(usize, usize); 8]>::new();
-        let orders = messages.iter_mut().map(|message| self.order(message.reborrow()));
+        let transfers = messages.iter_mut().map(|message| self.transfer(message.reborrow()));
         self.endpoint
-            .run(&self.group, watch, orders, |source, len| received.push((source, len)))?;
+            .run(&self.group, deadline, transfers, |source, len| received.push((source, len)))?;
         for (message, (source, len)) in messages
             .iter_mut()
             .zip(received)
@@ -138,8 +132,8 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
-    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket {
-        self.endpoint.post(&self.group, self.order(message), watch, done)
+    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
+        self.endpoint.post(&self.group, self.transfer(message), deadline, done)
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {
@@ -155,7 +149,7 @@ impl Backend for CpuBackend {
     }
 
     /// A call on host memory is complete when it returns.
-    fn synchronize(&self, _: &mut Watch) -> Result<(), Fault> {
+    fn synchronize(&self, _: &mut Deadline) -> Result<(), Fault> {
         Ok(())
     }
 

@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use c10d_core::backend::{GroupState, Watch};
-use c10d_core::call::Stamp;
+use c10d_core::backend::{Deadline, GroupState};
+use c10d_core::call::{Channel, Stamp};
 use c10d_core::failure::{Cause, Fault};
 
-use crate::collectives::{Board, Outcome, Transport};
-use crate::messaging::{Address, Buffer, Endpoint, Lane, Order};
-use crate::shm::{self, Table};
+use crate::collectives::{Board, Network, Outcome};
+use crate::messaging::{Buffer, Endpoint, MatchKey, Transfer};
+use crate::shm::{self, Seat};
 
-pub(crate) struct Mesh<'a> {
+pub(crate) struct CallContext<'a> {
     pub(crate) endpoint: &'a Arc<Endpoint>,
     pub(crate) group: &'a Arc<GroupState>,
-    pub(crate) watch: &'a mut Watch,
+    pub(crate) deadline: &'a mut Deadline,
     /// `None` if this rank shares memory with no other member.
-    pub(crate) table: Option<&'a mut Table>,
-    pub(crate) lane: Lane,
+    pub(crate) table: Option<&'a mut Seat>,
+    pub(crate) channel: Channel,
     pub(crate) stamp: Stamp,
     /// The size of an element.
     pub(crate) unit: usize,
@@ -24,7 +24,7 @@ pub(crate) struct Mesh<'a> {
 
 const SEATED: &str = "a rank with neighbours has a table";
 
-impl Transport for Mesh<'_> {
+impl Network for CallContext<'_> {
     fn rank(&self) -> usize {
         self.group.rank()
     }
@@ -36,22 +36,22 @@ impl Transport for Mesh<'_> {
     fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome {
         let identity = &self.group.identity;
         // Collectives need no tag: they run in order, and a message out of turn has the wrong stamp.
-        let (address, stamp, unit) =
-            (Address { group: identity.id, lane: self.lane, tag: 0 }, self.stamp, self.unit);
+        let (key, stamp, unit) =
+            (MatchKey { group: identity.id, channel: self.channel, tag: 0 }, self.stamp, self.unit);
         let sends = sends.iter().map(|&(rank, bytes)| (rank, Buffer::Send(bytes)));
         let recvs = recvs.iter_mut().map(|(rank, bytes)| (*rank, Buffer::Recv(bytes)));
-        let orders = sends.chain(recvs).map(|(rank, buffer)| Order {
+        let transfers = sends.chain(recvs).map(|(rank, buffer)| Transfer {
             peer: Some(identity.members[rank]),
-            address,
+            key,
             stamp,
             unit,
             buffer,
         });
-        self.endpoint.run(self.group, self.watch, orders, |_, _| {})
+        self.endpoint.run(self.group, self.deadline, transfers, |_, _| {})
     }
 }
 
-impl Board for Mesh<'_> {
+impl Board for CallContext<'_> {
     #[inline(always)]
     fn seat(&self) -> usize {
         self.table.as_ref().map_or(0, |table| table.seat())
@@ -74,7 +74,12 @@ impl Board for Mesh<'_> {
 
     #[inline(always)]
     fn step(&mut self) -> Outcome {
-        self.table.as_mut().expect(SEATED).step(self.stamp, self.endpoint, self.group, self.watch)
+        self.table.as_mut().expect(SEATED).step(
+            self.stamp,
+            self.endpoint,
+            self.group,
+            self.deadline,
+        )
     }
 
     #[inline(always)]
@@ -84,7 +89,7 @@ impl Board for Mesh<'_> {
 
     fn length_mismatch(&self, seat: usize, sent: usize, expected: usize) -> Fault {
         let (sender, unit) = (self.table.as_ref().expect(SEATED).ranks()[seat], self.unit.max(1));
-        Cause::length(self.watch.subject, (sender, sent / unit), (self.rank(), expected / unit))
+        Cause::length(self.deadline.call_id, (sender, sent / unit), (self.rank(), expected / unit))
             .into()
     }
 }

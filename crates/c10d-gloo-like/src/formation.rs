@@ -9,16 +9,16 @@ use c10d_core::Error;
 use c10d_core::failure::Fault;
 
 use crate::collectives;
-use crate::collectives::{Blocks, Islands, Transport as _};
-use crate::context::Mesh;
-use crate::shm::{Attachment, Table};
+use crate::collectives::{Blocks, Hosts, Network as _};
+use crate::context::CallContext;
+use crate::shm::{Attachment, Seat};
 
-pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Fault> {
-    let (endpoint, group, rank) = (mesh.endpoint, mesh.group, mesh.rank());
+pub(crate) fn form(context: &mut CallContext<'_>) -> Result<(Hosts, Option<Seat>), Fault> {
+    let (endpoint, group, rank) = (context.endpoint, context.group, context.rank());
     let mut first_in_domain = HashMap::new();
     let nominate = |(rank, &member): (usize, &usize)| {
         endpoint
-            .directory
+            .peers
             .domain(member)
             .map_or(rank, |domain| *first_in_domain.entry(domain).or_insert(rank))
     };
@@ -29,20 +29,20 @@ pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Faul
     let mut attachment =
         (seats > 1 && leader == rank).then(|| Attachment::offer(endpoint, group, seats));
     // From here on every member knows the group, and every offer stands.
-    collectives::dissemination(mesh)?;
+    collectives::dissemination(context)?;
     if leaders.iter().enumerate().all(|(rank, &leader)| leader == rank) {
-        return Ok((Islands::new(&leaders), None));
+        return Ok((Hosts::new(&leaders), None));
     }
     if leader != rank {
-        attachment = Some(Attachment::fetch(endpoint, group, leader, seats, mesh.watch)?);
+        attachment = Some(Attachment::fetch(endpoint, group, leader, seats, context.deadline)?);
     }
     let attachment = attachment.transpose();
 
-    let mut attached = vec![u8::from(matches!(attachment, Ok(Some(_)))); mesh.size()];
-    collectives::all_gather_bruck(mesh, &mut attached, Blocks::equal(1, leaders.len()))?;
+    let mut attached = vec![u8::from(matches!(attachment, Ok(Some(_)))); context.size()];
+    collectives::all_gather_bruck(context, &mut attached, Blocks::equal(1, leaders.len()))?;
     // Only now is it certain that a failure to attach was not the leader's death.
     let attachment = match attachment {
-        Err(error) if endpoint.directory.requires_shm => {
+        Err(error) if endpoint.peers.requires_shm => {
             return Err(Error::io(
                 "C10D_TRANSPORT is shm, but the ranks cannot share memory",
                 error,
@@ -56,11 +56,11 @@ pub(crate) fn form(mesh: &mut Mesh<'_>) -> Result<(Islands, Option<Table>), Faul
     for (rank, leader) in leaders.iter_mut().enumerate().filter(|(rank, _)| attached[*rank] == 0) {
         *leader = rank;
     }
-    let islands = Islands::new(&leaders);
-    let neighbours = islands.neighbours(rank);
+    let hosts = Hosts::new(&leaders);
+    let neighbours = hosts.neighbours(rank);
     let table = attachment
         .filter(|_| neighbours.len() > 1)
-        .map(|attachment| Table::new(attachment, group, neighbours))
+        .map(|attachment| Seat::new(attachment, group, neighbours))
         .transpose()?;
-    Ok((islands, table))
+    Ok((hosts, table))
 }

@@ -10,7 +10,7 @@ use c10d_control::node::Node;
 use c10d_core::backend::{Backend, GroupState};
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Topology, Transport};
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ use crate::{messaging, shm};
 
 /// What a rank tells the others about its backend.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Card {
+pub struct PeerInfo {
     /// Whether its transport is [`Transport::Shm`], so that TCP will not do.
     requires_shm: bool,
     choices: Choices,
@@ -35,7 +35,7 @@ pub struct Card {
 /// A rank's backend before the ranks have met.
 #[derive(Debug)]
 pub struct Setup {
-    card: Card,
+    peer_info: PeerInfo,
     listener: Option<shm::Listener>,
 }
 
@@ -55,17 +55,17 @@ impl Setup {
             }
             outcome => outcome.unwrap_or(None),
         };
-        let card = Card {
+        let peer_info = PeerInfo {
             requires_shm: transport == Transport::Shm,
             choices,
             shm_address: listener.as_ref().map(shm::Listener::address),
             cpus: allowed_cpus(),
         };
-        Ok(Self { card, listener })
+        Ok(Self { peer_info, listener })
     }
 
-    pub fn card(&self) -> Card {
-        self.card.clone()
+    pub fn peer_info(&self) -> PeerInfo {
+        self.peer_info.clone()
     }
 
     /// Starts taking calls, waits for at most `limit` for the control plane's links, and gives the
@@ -73,12 +73,12 @@ impl Setup {
     pub fn finish(
         self,
         node: &Arc<Node>,
-        listener: Option<Private<TcpListener>>,
-        directory: Directory,
+        listener: Option<CloseOnFork<TcpListener>>,
+        peers: PeerTable,
         world: Arc<GroupState>,
         limit: Duration,
     ) -> Result<Box<dyn Backend>> {
-        let endpoint = Endpoint::new(node.clone(), directory)?;
+        let endpoint = Endpoint::new(node.clone(), peers)?;
         if let Some(listener) = self.listener {
             shm::serve(&endpoint, listener);
         }
@@ -105,7 +105,7 @@ fn allowed_cpus() -> Vec<(u16, u16)> {
 
 /// What a rank concludes from all ranks' cards.
 #[derive(Debug)]
-pub struct Directory {
+pub struct PeerTable {
     /// Whether it is an error for this rank to fall back to TCP.
     pub(crate) requires_shm: bool,
     pub(crate) choices: Choices,
@@ -116,16 +116,18 @@ pub struct Directory {
     domains: Vec<Option<(usize, String)>>,
 }
 
-impl Directory {
+impl PeerTable {
     pub fn new(
         rank: usize,
         places: &[Place],
         topology: &Topology,
-        cards: Vec<Card>,
+        peer_infos: Vec<PeerInfo>,
         stack_size: usize,
     ) -> Result<Self> {
-        if let Some(odd) = cards.iter().position(|card| card.choices != cards[0].choices) {
-            let (theirs, usual) = (&cards[odd].choices, &cards[0].choices);
+        if let Some(odd) =
+            peer_infos.iter().position(|peer_info| peer_info.choices != peer_infos[0].choices)
+        {
+            let (theirs, usual) = (&peer_infos[odd].choices, &peer_infos[0].choices);
             return Err(Error::config(format!(
                 "init: rank {odd} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
             )));
@@ -134,40 +136,43 @@ impl Directory {
             (&places[*other].boot_id, &places[*other].host_name)
                 == (&places[rank].boot_id, &places[rank].host_name)
         };
-        let cpus = |rank: usize| cards[rank].cpus.iter().flat_map(|&(first, last)| first..=last);
-        let shared: BTreeSet<u16> = (0..cards.len()).filter(on_machine).flat_map(cpus).collect();
+        let cpus =
+            |rank: usize| peer_infos[rank].cpus.iter().flat_map(|&(first, last)| first..=last);
+        let shared: BTreeSet<u16> =
+            (0..peer_infos.len()).filter(on_machine).flat_map(cpus).collect();
         // A container's quota shows as less parallelism than this rank's own CPUs allow.
         let quota = thread::available_parallelism()
             .map(usize::from)
             .ok()
             .filter(|&quota| quota < cpus(rank).count());
-        let crowded = (0..cards.len()).filter(on_machine).count() > quota.unwrap_or(shared.len());
+        let crowded =
+            (0..peer_infos.len()).filter(on_machine).count() > quota.unwrap_or(shared.len());
 
         // Abstract sockets belong to a network namespace. Without a boot id nothing is assumed.
         let mut numbers = HashMap::new();
         let mut domain = |rank: usize| {
-            let (address, place) = (cards[rank].shm_address.clone()?, &places[rank]);
+            let (address, place) = (peer_infos[rank].shm_address.clone()?, &places[rank]);
             let key = (topology.ranks()[rank].host, place.boot_id.as_ref()?, place.network?);
             Some((*numbers.entry(key).or_insert(rank), address))
         };
-        let domains = (0..cards.len()).map(&mut domain).collect();
-        let directory = Self {
-            requires_shm: cards[rank].requires_shm,
-            choices: cards[rank].choices.clone(),
+        let domains = (0..peer_infos.len()).map(&mut domain).collect();
+        let peers = Self {
+            requires_shm: peer_infos[rank].requires_shm,
+            choices: peer_infos[rank].choices.clone(),
             crowded,
             stack_size,
             domains,
         };
 
-        if let Some(strict) = cards.iter().position(|card| card.requires_shm)
-            && let Some(far) = (0..cards.len())
-                .find(|&other| other != strict && !directory.are_neighbours(strict, other))
+        if let Some(strict) = peer_infos.iter().position(|peer_info| peer_info.requires_shm)
+            && let Some(far) = (0..peer_infos.len())
+                .find(|&other| other != strict && !peers.are_neighbours(strict, other))
         {
             return Err(Error::config(format!(
                 "init: C10D_TRANSPORT is shm on rank {strict}, but it cannot share memory with rank {far}; use auto"
             )));
         }
-        Ok(directory)
+        Ok(peers)
     }
 
     pub(crate) fn domain(&self, rank: usize) -> Option<usize> {

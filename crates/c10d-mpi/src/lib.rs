@@ -10,8 +10,8 @@
 
 mod backend;
 mod collectives;
+mod messaging;
 mod native;
-mod post;
 mod stall;
 mod wait;
 

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::{Backend, GroupState, NAP};
+use c10d_core::backend::{Backend, GroupState, MAX_SLEEP};
 use c10d_core::call::{Counts, Op};
 use c10d_core::{Error, Result};
-use c10d_sys::reminder::Reminder;
 use c10d_sys::wait::pause;
+use c10d_sys::wait_notice::WaitNotice;
 use mpi::topology::Communicator;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::backend::{Job, MpiBackend, WRONG_THREAD};
+use crate::messaging::Engine;
 use crate::native::{self, Comm, Library};
-use crate::post::Office;
 use crate::stall::{self, Blocking};
 
 /// The library's name and version.
@@ -25,15 +25,15 @@ pub fn library() -> String {
 
 /// The ranks of a communicator, all of which have come to `init`.
 pub struct Assembly {
-    office: Arc<Office>,
+    engine: Arc<Engine>,
     timeout: Duration,
     /// The world's communicator can take one `init` at a time.
-    _world: Option<MutexGuard<'static, Option<Arc<Office>>>>,
+    _world: Option<MutexGuard<'static, Option<Arc<Engine>>>>,
 }
 
 /// Makes blocking calls outside any group.
 fn starting<T>(timeout: Duration, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    Blocking { subject: Op::Init.into(), timeout, group: None }.run(timeout, calls)
+    Blocking { call_id: Op::Init.into(), timeout, group: None }.run(timeout, calls)
 }
 
 /// Two barriers, since a rank that comes too late would get through the first.
@@ -46,7 +46,7 @@ fn await_all(comm: &Comm, timeout: Duration) -> Result<()> {
             "init: an earlier init timed out, and MPI cannot withdraw from it",
         ));
     }
-    let (started, mut reminder) = (Instant::now(), Reminder::start());
+    let (started, mut notice) = (Instant::now(), WaitNotice::start());
     for limit in [timeout, timeout.saturating_add(Duration::from_secs(1))] {
         let mut have_come = comm.start_barrier()?;
         while !have_come()? {
@@ -58,8 +58,8 @@ fn await_all(comm: &Comm, timeout: Duration) -> Result<()> {
                 );
                 return Err(Error::timeout(Vec::new(), message));
             }
-            reminder.tick(|| "the other MPI ranks to call init".into());
-            pause(started, NAP);
+            notice.tick(|| "the other MPI ranks to call init".into());
+            pause(started, MAX_SLEEP);
         }
     }
     Ok(())
@@ -72,7 +72,7 @@ impl Assembly {
         timeout: Duration,
         stack_size: usize,
     ) -> Result<Self> {
-        static WORLD: Mutex<Option<Arc<Office>>> = Mutex::new(None);
+        static WORLD: Mutex<Option<Arc<Engine>>> = Mutex::new(None);
 
         if !Library::allows_this_thread() {
             return Err(Error::unsupported(format!("init: {WRONG_THREAD}")));
@@ -80,35 +80,35 @@ impl Assembly {
         stall::start_watchdog(stack_size)?;
         let library = starting(timeout, Library::get)?;
         let mut world = theirs.is_none().then(|| WORLD.lock());
-        let office = match world.as_deref().cloned().flatten() {
-            Some(office) => await_all(&office.comm, timeout).map(|()| office)?,
+        let engine = match world.as_deref().cloned().flatten() {
+            Some(engine) => await_all(&engine.comm, timeout).map(|()| engine)?,
             None => Comm::borrow(library, theirs, |comm| {
                 await_all(comm, timeout)?;
-                starting(timeout, || comm.duplicate()).map(Office::new)
+                starting(timeout, || comm.duplicate()).map(Engine::new)
             })?,
         };
-        world.iter_mut().for_each(|world| **world = Some(office.clone()));
-        Ok(Self { office, timeout, _world: world })
+        world.iter_mut().for_each(|world| **world = Some(engine.clone()));
+        Ok(Self { engine, timeout, _world: world })
     }
 
     /// What a rank calls if it cannot go on. The others may be waiting for it, so it must not wait
     /// for them when it exits.
     pub fn way_out(&self) -> impl Fn() + use<> {
-        let library = self.office.comm.library.clone();
+        let library = self.engine.comm.library.clone();
         move || library.poison()
     }
 
     pub fn rank(&self) -> usize {
-        self.office.comm.rank
+        self.engine.comm.rank
     }
 
     pub fn size(&self) -> usize {
-        self.office.comm.size
+        self.engine.comm.size
     }
 
     /// Every rank's bytes. All ranks call it straight after they have met.
     pub fn all_gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let comm = &self.office.comm;
+        let comm = &self.engine.comm;
         starting(self.timeout, || {
             let mut lens = vec![own.len(); comm.size];
             comm.all_gather_in_place(
@@ -131,12 +131,12 @@ impl Assembly {
         reproducible: bool,
         stack_size: usize,
     ) -> Box<dyn Backend> {
-        MpiBackend::boxed(Job { office: self.office.clone(), id, reproducible, stack_size }, world)
+        MpiBackend::boxed(Job { engine: self.engine.clone(), id, reproducible, stack_size }, world)
     }
 }
 
 impl fmt::Debug for Assembly {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Assembly").field("comm", &self.office.comm).finish_non_exhaustive()
+        f.debug_struct("Assembly").field("comm", &self.engine.comm).finish_non_exhaustive()
     }
 }

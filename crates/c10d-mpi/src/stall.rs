@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use c10d_core::Result;
 use c10d_core::backend::GroupState;
-use c10d_core::call::Subject;
+use c10d_core::call::CallId;
 use c10d_core::failure::{Cause, Departure, Suspicion};
 use c10d_sys::process;
 use parking_lot::{Condvar, Mutex};
@@ -23,7 +23,7 @@ const TICK: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub(crate) struct Blocking {
-    pub(crate) subject: Subject,
+    pub(crate) call_id: CallId,
     pub(crate) timeout: Duration,
     /// `None` while MPI starts.
     pub(crate) group: Option<Arc<GroupState>>,
@@ -74,10 +74,10 @@ impl Blocking {
     }
 
     fn explain(&self) -> String {
-        let Self { subject, timeout, group } = self;
+        let Self { call_id, timeout, group } = self;
         let Some(group) = group else {
             return format!(
-                "{subject} timed out after {timeout:?}; check that every rank was started, and calls it"
+                "{call_id} timed out after {timeout:?}; check that every rank was started, and calls it"
             );
         };
         let suspicion = Suspicion::Expired {
@@ -85,8 +85,8 @@ impl Blocking {
             waiting_on: group.others().collect(),
             roll_call: true,
         };
-        group.settle(*subject, &suspicion.into());
-        let site = format!("group {}, {subject}", group.identity.name);
+        group.diagnose(*call_id, &suspicion.into());
+        let site = format!("group {}, {call_id}", group.identity.name);
         group
             .failure()
             .unwrap_or(&Cause::Closed)
@@ -101,7 +101,7 @@ pub(crate) fn start_watchdog(stack_size: usize) -> Result<()> {
 
     let mut is_running = IS_RUNNING.lock();
     if !*is_running {
-        process::spawn("c10d-watchdog", stack_size, watch)?;
+        process::spawn("c10d-watchdog", stack_size, deadline)?;
         *is_running = true;
     }
     Ok(())
@@ -111,7 +111,7 @@ pub(crate) fn is_idle() -> bool {
     CALLS.lock().running.is_empty()
 }
 
-fn watch() {
+fn deadline() {
     let mut seen = 0;
     loop {
         thread::sleep(TICK);

@@ -6,10 +6,10 @@ use c10d_core::backend::GroupState;
 use c10d_core::failure::{Fault, Suspicion};
 use c10d_sys::wait::pause;
 
-use crate::post::Mailbox;
+use crate::messaging::Mailbox;
 
 /// How long nothing must arrive from a rank that is gone, before nothing more is expected of it.
-const LAST_POST: Duration = Duration::from_secs(1);
+const LAST_ARRIVAL: Duration = Duration::from_secs(1);
 
 /// The ranks that could end a transfer with this peer.
 pub(crate) fn awaited(group: &GroupState, peer: Option<usize>) -> impl Iterator<Item = usize> {
@@ -70,7 +70,7 @@ impl Absences {
         match (self.gone, self.quiet) {
             (None, _) => self.quiet = None,
             (Some(rank), Some((seen, since)))
-                if seen == progress && since.elapsed() >= LAST_POST =>
+                if seen == progress && since.elapsed() >= LAST_ARRIVAL =>
             {
                 return Err(Suspicion::Gone(rank).into());
             }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
-    Backend, Capabilities, Completion, GroupState, Handoff, Refusal, Request, Ticket, Watch,
+    Backend, Capabilities, Completion, Deadline, GroupState, Handoff, Intent, Refusal, Ticket,
 };
 use c10d_core::buffer::{View, ViewMut};
 use c10d_core::call::{Buffers, Call, Collective, Message, Op, Payload, Stamp};
@@ -17,8 +17,8 @@ use crate::buffer::FOREIGN;
 use crate::communicator::{Communicator, Peers};
 use crate::gpu::{Gpu, Region, Step, UniqueId};
 use crate::plan::{self, Shape};
-use crate::queue::{self, Baton};
-use crate::resources::{Lane, Mark, OwnStream, Staged};
+use crate::queue::{self, StreamHandoff};
+use crate::resources::{Mark, OwnStream, Staged, StreamRef};
 
 /// What the groups of one `init` share.
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ pub(crate) struct NcclBackend {
 #[derive(Default)]
 struct Placement<'a> {
     /// The streams of those that are on the device.
-    lanes: Vec<Lane<'a>>,
+    streams: Vec<StreamRef<'a>>,
     staged: Vec<Staged<'a>>,
 }
 
@@ -55,10 +55,10 @@ impl<'a> Placement<'a> {
         reads: bool,
         stream: &'a OwnStream,
     ) -> Result<Region, Fault> {
-        match (Lane::of(view), view.host()) {
+        match (StreamRef::of(view), view.host()) {
             _ if view.size() == 0 => Ok(Region::default()),
-            (Some((region, lane)), _) => {
-                self.lanes.extend(Some(lane).filter(|lane| !self.lanes.contains(lane)));
+            (Some((region, stream)), _) => {
+                self.streams.extend(Some(stream).filter(|stream| !self.streams.contains(stream)));
                 Ok(region)
             }
             (None, bytes) => {
@@ -94,27 +94,27 @@ impl NcclBackend {
 
     fn guarded(
         &self,
-        watch: &mut Watch,
-        call: impl FnOnce(&mut Watch) -> Result<(), Fault>,
+        deadline: &mut Deadline,
+        call: impl FnOnce(&mut Deadline) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
-        call(watch).map_err(|fault| self.communicator.fail(watch.subject, fault))
+        call(deadline).map_err(|fault| self.communicator.fail(deadline.call_id, fault))
     }
 
     /// Earlier calls have their own deadlines, so this one's counts from their end.
-    fn await_earlier(&self, watch: &mut Watch) -> Result<(), Fault> {
-        self.communicator.drain(Duration::MAX).inspect(|()| watch.restart())
+    fn await_earlier(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.communicator.drain(Duration::MAX).inspect(|()| deadline.restart())
     }
 
     fn stream(&self) -> Result<&OwnStream, Fault> {
         self.stream.get().ok_or(Fault::Poisoned)
     }
 
-    fn share_id(&self, watch: &mut Watch) -> Result<UniqueId, Fault> {
+    fn share_id(&self, deadline: &mut Deadline) -> Result<UniqueId, Fault> {
         let mut id =
             if self.communicator.group.rank() == 0 { self.job.gpu.unique_id()? } else { [0; _] };
         let (collective, buffers) =
             (Collective::Broadcast { root: 0 }, Buffers::InPlace(ViewMut::plain(&mut id)));
-        self.host.execute(Call { collective, buffers, stamp: Stamp::default() }, watch)?;
+        self.host.execute(Call { collective, buffers, stamp: Stamp::default() }, deadline)?;
         Ok(id)
     }
 
@@ -127,7 +127,7 @@ impl NcclBackend {
         steps: &[Step],
         placement: &Placement<'_>,
         peers: Peers,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<(), Fault> {
         let Some(own) = (!steps.is_empty()).then(|| self.stream()).transpose()? else {
             return Ok(());
@@ -135,29 +135,30 @@ impl NcclBackend {
         let is_awaited = !placement.staged.is_empty() || queue::is_in_closure();
         // A non-blocking communicator launches from a thread of its own, to which the per-thread
         // stream would mean another one.
-        let theirs = placement.lanes.iter().copied().find(|&lane| lane != Lane::PER_THREAD);
-        let lead = theirs.filter(|_| !is_awaited).unwrap_or(own.lane());
-        let others = || placement.lanes.iter().copied().filter(|&lane| lane != lead);
-        let launched = self.guarded(watch, |watch| {
+        let theirs =
+            placement.streams.iter().copied().find(|&stream| stream != StreamRef::PER_THREAD);
+        let lead = theirs.filter(|_| !is_awaited).unwrap_or(own.borrow());
+        let others = || placement.streams.iter().copied().filter(|&stream| stream != lead);
+        let launched = self.guarded(deadline, |deadline| {
             if is_awaited {
-                self.await_earlier(watch)?;
+                self.await_earlier(deadline)?;
             }
-            others().try_for_each(|lane| Mark::new(&self.job.gpu, lane)?.hold_back(lead))?;
+            others().try_for_each(|stream| Mark::new(&self.job.gpu, stream)?.hold_back(lead))?;
             // SAFETY: a caller frees a buffer in the order of its stream, which is this one or is
             // held back for it. Or the steps are over, or aborted, before the borrow ends.
-            let end = unsafe { self.communicator.submit(steps, lead, &peers, watch) }?;
+            let end = unsafe { self.communicator.submit(steps, lead, &peers, deadline) }?;
             if is_awaited {
-                return self.communicator.wait_for(&end, &peers, watch);
+                return self.communicator.wait_for(&end, &peers, deadline);
             }
-            others().try_for_each(|lane| end.hold_back(lane))?;
-            self.communicator.entrust(end, peers, watch);
+            others().try_for_each(|stream| end.hold_back(stream))?;
+            self.communicator.entrust(end, peers, deadline);
             Ok(())
         });
         // In case the abort takes longer than the caller has waited for it.
         if launched.is_err()
             && let Ok(end) = Mark::new(&self.job.gpu, lead)
         {
-            others().for_each(|lane| _ = end.hold_back(lane));
+            others().for_each(|stream| _ = end.hold_back(stream));
         }
         launched
     }
@@ -165,7 +166,7 @@ impl NcclBackend {
     fn run(
         &self,
         Call { collective, buffers, .. }: Call<'_>,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<(), Fault> {
         let (group, stream, mut placement) =
             (&self.communicator.group, self.stream()?, Placement::default());
@@ -190,7 +191,7 @@ impl NcclBackend {
                 )
             }
         };
-        self.launch(&plan::steps(collective, shape, input, region), &placement, None, watch)?;
+        self.launch(&plan::steps(collective, shape, input, region), &placement, None, deadline)?;
         let staged = placement.staged.iter().find(|staged| writes && staged.region == region);
         Ok(staged.zip(output.host()).map_or(Ok(()), |(staged, bytes)| staged.download(bytes))?)
     }
@@ -233,19 +234,19 @@ impl Backend for NcclBackend {
         Capabilities { name: "nccl", device_buffers: true, shrink: true, vets: true }
     }
 
-    fn vet(&self, request: Request<'_>) -> Result<(), Refusal> {
+    fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {
         let obstacle = match request {
-            Request::Collective { collective, input, output } => {
+            Intent::Collective { collective, input, output } => {
                 let views = || input.into_iter().chain([output]);
                 views().try_for_each(|view| self.vet_device(view))?;
                 let lacking = plan::lacking(collective).filter(|_| views().any(is_on_device));
                 lacking.map(|reducer| format!("NCCL has no {} of {}; use another type, or host buffers", reducer.op(), reducer.dtype()))
             }
-            Request::Transfer(messages) if messages.iter().any(|message| is_on_device(message.view())) => {
+            Intent::Transfer(messages) if messages.iter().any(|message| is_on_device(message.view())) => {
                 messages.iter().try_for_each(|message| self.vet_device(message.view()))?;
                 messages.iter().find_map(obstacle).map(str::to_owned)
             }
-            Request::Post(message) if is_on_device(message.view()) => {
+            Intent::Post(message) if is_on_device(message.view()) => {
                 Some("NCCL's sends and receives block each other unless they are issued together; use `batch`, which does not wait for the device".into())
             }
             _ => None,
@@ -254,34 +255,34 @@ impl Backend for NcclBackend {
     }
 
     fn hand_off(&self) -> Option<Box<dyn Handoff>> {
-        Some(Box::new(Baton::new(self.communicator.clone())))
+        Some(Box::new(StreamHandoff::new(self.communicator.clone())))
     }
 
     fn transport_to(&self, _: usize) -> &'static str {
         "NCCL"
     }
 
-    fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
+    fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
         // This names a rank that is missing, as NCCL could not.
-        self.host.connect(watch)?;
-        let id = self.id.map_or_else(|| self.share_id(watch), Ok)?;
+        self.host.connect(deadline)?;
+        let id = self.id.map_or_else(|| self.share_id(deadline), Ok)?;
         let _ = self.stream.set(OwnStream::new(&self.job.gpu)?);
-        self.communicator.open(&id, self.job.stack_size, watch)
+        self.communicator.open(&id, self.job.stack_size, deadline)
     }
 
-    fn execute(&self, call: Call<'_>, watch: &mut Watch) -> Result<(), Fault> {
+    fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         match call.collective {
             Collective::Barrier => {
-                self.synchronize(watch).and_then(|()| self.host.execute(call, watch))
+                self.synchronize(deadline).and_then(|()| self.host.execute(call, deadline))
             }
-            collective if plan::lacking(collective).is_some() => self.host.execute(call, watch),
-            _ => self.run(call, watch),
+            collective if plan::lacking(collective).is_some() => self.host.execute(call, deadline),
+            _ => self.run(call, deadline),
         }
     }
 
-    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
+    fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
         if !messages.iter().any(|message| is_on_device(message.view())) {
-            return self.host.transfer(messages, watch);
+            return self.host.transfer(messages, deadline);
         }
         let (mut placement, mut steps) = (Placement::default(), Vec::new());
         for message in messages.iter_mut() {
@@ -297,11 +298,11 @@ impl Backend for NcclBackend {
         }
         steps.retain(|step| !plan::is_empty(step));
         let peers = messages.iter().filter_map(|message| message.peer).collect();
-        self.launch(&steps, &placement, Some(peers), watch)
+        self.launch(&steps, &placement, Some(peers), deadline)
     }
 
-    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket {
-        self.host.post(message, watch, done)
+    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
+        self.host.post(message, deadline, done)
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {
@@ -316,14 +317,14 @@ impl Backend for NcclBackend {
         Self::boxed(self.job.clone(), None, state.clone(), self.host.subgroup(state))
     }
 
-    fn synchronize(&self, watch: &mut Watch) -> Result<(), Fault> {
-        self.guarded(watch, |watch| self.await_earlier(watch))
+    fn synchronize(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.guarded(deadline, |deadline| self.await_earlier(deadline))
     }
 
     fn flush(&self, limit: Duration) {
         let started = Instant::now();
         if let Err(fault) = self.communicator.drain(limit) {
-            self.communicator.settle(Op::Close.into(), &fault);
+            self.communicator.diagnose(Op::Close.into(), &fault);
         }
         self.host.flush(limit.saturating_sub(started.elapsed()));
     }

@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::{GroupState, NAP, Watch};
-use c10d_core::call::Subject;
+use c10d_core::backend::{Deadline, GroupState, MAX_SLEEP};
+use c10d_core::call::CallId;
 use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Error, Result};
 use c10d_sys::process;
@@ -18,7 +18,7 @@ use c10d_sys::wait::pause;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::gpu::{Comm, Gpu, Step, UniqueId};
-use crate::resources::{Lane, Mark};
+use crate::resources::{Mark, StreamRef};
 
 /// How often the watchdog looks at work on the device.
 const TICK: Duration = Duration::from_millis(10);
@@ -53,7 +53,7 @@ struct Ledger {
 #[derive(Debug)]
 struct Running {
     end: Mark,
-    watch: Watch,
+    deadline: Deadline,
     peers: Peers,
 }
 
@@ -71,19 +71,20 @@ impl Communicator {
         })
     }
 
-    fn check(&self, watch: &mut Watch, peers: &Peers) -> Result<Duration, Fault> {
-        watch.check(&self.group, || peers.clone().unwrap_or_else(|| self.group.others().collect()))
+    fn check(&self, deadline: &mut Deadline, peers: &Peers) -> Result<Duration, Fault> {
+        deadline
+            .check(&self.group, || peers.clone().unwrap_or_else(|| self.group.others().collect()))
     }
 
     fn poll(
         &self,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
         peers: &Peers,
         mut is_over: impl FnMut() -> Result<bool>,
     ) -> Result<(), Fault> {
         let started = Instant::now();
         while !is_over()? {
-            pause(started, self.check(watch, peers)?);
+            pause(started, self.check(deadline, peers)?);
         }
         // An abort ends the work too, but not with its results.
         self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
@@ -91,13 +92,13 @@ impl Communicator {
 
     fn lock(
         &self,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
         peers: &Peers,
     ) -> Result<MutexGuard<'_, Option<Comm>>, Fault> {
         loop {
-            match self.handle.try_lock_for(NAP) {
+            match self.handle.try_lock_for(MAX_SLEEP) {
                 Some(handle) if self.group.failure().is_none() => return Ok(handle),
-                _ => self.check(watch, peers)?,
+                _ => self.check(deadline, peers)?,
             };
         }
     }
@@ -118,10 +119,10 @@ impl Communicator {
         self: &Arc<Self>,
         id: &UniqueId,
         stack_size: usize,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<(), Fault> {
         let (watched, weak) = (self.clone(), Arc::downgrade(self));
-        let mut handle = self.lock(watch, &None)?;
+        let mut handle = self.lock(deadline, &None)?;
         process::spawn("c10d-watchdog", stack_size, move || watched.watch_over())
             .map_err(Error::from)?;
         self.ledger.lock().has_watchdog = true;
@@ -133,7 +134,7 @@ impl Communicator {
         });
         let comm = *handle.insert(self.gpu.open(id, self.group.rank(), self.group.size())?);
         // SAFETY: the lock is held.
-        self.poll(watch, &None, || unsafe { self.gpu.is_ready(comm) })
+        self.poll(deadline, &None, || unsafe { self.gpu.is_ready(comm) })
     }
 
     /// Puts steps on a stream, and marks their end.
@@ -145,35 +146,35 @@ impl Communicator {
     pub(crate) unsafe fn submit(
         &self,
         steps: &[Step],
-        lane: Lane<'_>,
+        stream: StreamRef<'_>,
         peers: &Peers,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<Mark, Fault> {
-        let handle = self.lock(watch, peers)?;
+        let handle = self.lock(deadline, peers)?;
         let comm = handle.ok_or(Fault::Poisoned)?;
-        // SAFETY: the lock is held, a lane is live, and the caller vouches for the regions.
+        // SAFETY: the lock is held, a `StreamRef` is live, and the caller vouches for the regions.
         unsafe {
-            self.gpu.submit(comm, steps, lane.raw())?;
-            self.poll(watch, peers, || self.gpu.is_ready(comm))?;
+            self.gpu.submit(comm, steps, stream.raw())?;
+            self.poll(deadline, peers, || self.gpu.is_ready(comm))?;
         }
-        Ok(Mark::new(&self.gpu, lane)?)
+        Ok(Mark::new(&self.gpu, stream)?)
     }
 
     pub(crate) fn wait_for(
         &self,
         mark: &Mark,
         peers: &Peers,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<(), Fault> {
-        self.poll(watch, peers, || Ok(mark.is_reached()? & self.is_healthy()?))
+        self.poll(deadline, peers, || Ok(mark.is_reached()? & self.is_healthy()?))
     }
 
     /// Leaves a call that is on the device to the watchdog.
-    pub(crate) fn entrust(&self, end: Mark, peers: Peers, watch: &Watch) {
+    pub(crate) fn entrust(&self, end: Mark, peers: Peers, deadline: &Deadline) {
         // The watchdog cannot while calls follow each other closely. It finds any error again.
         let _ = self.retire();
         let mut ledger = self.ledger.lock();
-        ledger.running.push_back(Running { end, watch: watch.detached(), peers });
+        ledger.running.push_back(Running { end, deadline: deadline.detached(), peers });
         if std::mem::take(&mut ledger.is_dozing) {
             self.changed.notify_all();
         }
@@ -187,7 +188,10 @@ impl Communicator {
         {
             running.pop_front();
             // A call's deadline counts from when those before it have ended.
-            running.front_mut().into_iter().for_each(|next| next.watch = next.watch.detached());
+            running
+                .front_mut()
+                .into_iter()
+                .for_each(|next| next.deadline = next.deadline.detached());
         }
         self.is_healthy().map(|_| running.is_empty())
     }
@@ -206,22 +210,22 @@ impl Communicator {
                     Cause::Aborted { rank: self.group.rank(), reason: reason.into() }.into()
                 );
             }
-            pause(started, NAP);
+            pause(started, MAX_SLEEP);
         }
         self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
     }
 
     /// Fails the group on every rank. The peers must hear of the cause before NCCL's links break.
-    pub(crate) fn settle(&self, subject: Subject, fault: &Fault) {
+    pub(crate) fn diagnose(&self, call_id: CallId, fault: &Fault) {
         if matches!(fault, Fault::Local(_)) && self.group.size() > 1 {
             self.group.await_failure(NEWS_DELAY);
         }
-        self.group.settle(subject, fault);
+        self.group.diagnose(call_id, fault);
     }
 
     /// Fails the group, and waits until NCCL has let go of all buffers.
-    pub(crate) fn fail(&self, subject: Subject, fault: Fault) -> Fault {
-        self.settle(subject, &fault);
+    pub(crate) fn fail(&self, call_id: CallId, fault: Fault) -> Fault {
+        self.diagnose(call_id, &fault);
         self.await_end();
         fault
     }
@@ -249,15 +253,18 @@ impl Communicator {
             }
             let retired = self.retire();
             let mut ledger = self.ledger.lock();
-            let Some(Running { end, watch, peers }) = ledger.running.front_mut() else { continue };
+            let Some(Running { end, deadline, peers }) = ledger.running.front_mut() else {
+                continue;
+            };
             // A call that has ended stays here while a later one keeps NCCL busy on the host.
             let has_ended = retired.and_then(|_| end.is_reached()).map_err(Fault::from);
-            let verdict = has_ended
-                .and_then(|has_ended| if has_ended { Ok(NAP) } else { self.check(watch, peers) });
+            let verdict = has_ended.and_then(|has_ended| {
+                if has_ended { Ok(MAX_SLEEP) } else { self.check(deadline, peers) }
+            });
             if let Err(fault) = verdict {
-                let subject = watch.subject;
+                let call_id = deadline.call_id;
                 drop(ledger);
-                self.settle(subject, &fault);
+                self.diagnose(call_id, &fault);
             }
         }
         if let Err(error) = self.end() {
@@ -282,7 +289,7 @@ impl Communicator {
             let mut is_flushed =
                 if is_clean { self.gpu.finalize(comm).map(|()| false).ok() } else { None };
             while is_flushed == Some(false) && started.elapsed() < FLUSH_LIMIT {
-                pause(started, NAP);
+                pause(started, MAX_SLEEP);
                 is_flushed = self.gpu.is_ready(comm).ok();
             }
             if is_flushed == Some(true) {

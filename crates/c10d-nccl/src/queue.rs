@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use c10d_core::Result;
-use c10d_core::backend::{Handoff, NAP, Watch};
+use c10d_core::backend::{Deadline, Handoff, MAX_SLEEP};
 use c10d_core::failure::Fault;
 use c10d_sys::wait::pause;
 
 use crate::communicator::{Communicator, END_LIMIT};
-use crate::resources::{Lane, Mark};
+use crate::resources::{Mark, StreamRef};
 
 thread_local! {
     /// How many queued closures this thread is in.
@@ -23,48 +23,48 @@ pub(crate) fn is_in_closure() -> bool {
 
 /// A buffer on the per-thread stream means the worker's inside a closure. So that stream is made to
 /// follow the caller's, and whatever the closure does with the buffer follows it.
-pub(crate) struct Baton {
+pub(crate) struct StreamHandoff {
     communicator: Arc<Communicator>,
     submitted: Result<Mark>,
     has_begun: bool,
 }
 
-impl Baton {
+impl StreamHandoff {
     pub(crate) fn new(communicator: Arc<Communicator>) -> Self {
         Self {
-            submitted: Mark::new(&communicator.gpu, Lane::PER_THREAD),
+            submitted: Mark::new(&communicator.gpu, StreamRef::PER_THREAD),
             communicator,
             has_begun: false,
         }
     }
 }
 
-impl Handoff for Baton {
+impl Handoff for StreamHandoff {
     fn begin(&mut self) -> Result<(), Fault> {
         self.has_begun = DEPTH.try_with(|depth| depth.set(depth.get() + 1)).is_ok();
         // cudarc frees a slice on whatever device its thread is on, and fails if that is none.
         self.communicator.gpu.adopt_thread()?;
-        Ok(self.submitted.as_ref().map_err(Clone::clone)?.hold_back(Lane::PER_THREAD)?)
+        Ok(self.submitted.as_ref().map_err(Clone::clone)?.hold_back(StreamRef::PER_THREAD)?)
     }
 
-    fn end(&mut self, watch: &mut Watch) -> Result<(), Fault> {
+    fn end(&mut self, deadline: &mut Deadline) -> Result<(), Fault> {
         let Self { communicator, .. } = self;
-        let end = Mark::new(&communicator.gpu, Lane::PER_THREAD)?;
-        communicator.wait_for(&end, &Some(vec![communicator.group.rank()]), watch)
+        let end = Mark::new(&communicator.gpu, StreamRef::PER_THREAD)?;
+        communicator.wait_for(&end, &Some(vec![communicator.group.rank()]), deadline)
     }
 }
 
-impl Drop for Baton {
+impl Drop for StreamHandoff {
     fn drop(&mut self) {
         if self.has_begun {
             let _ = DEPTH.try_with(|depth| depth.set(depth.get() - 1));
             // A closure that failed may have left kernels running on what it borrowed.
             let (end, started) =
-                (Mark::new(&self.communicator.gpu, Lane::PER_THREAD), Instant::now());
+                (Mark::new(&self.communicator.gpu, StreamRef::PER_THREAD), Instant::now());
             while end.as_ref().is_ok_and(|end| matches!(end.is_reached(), Ok(false)))
                 && started.elapsed() < END_LIMIT
             {
-                pause(started, NAP);
+                pause(started, MAX_SLEEP);
             }
         }
     }

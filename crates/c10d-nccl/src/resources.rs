@@ -14,13 +14,13 @@ use crate::gpu::{Event, Gpu, Region, Stream};
 
 /// A stream that stays live for `'a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Lane<'a>(Stream, std::marker::PhantomData<&'a ()>);
+pub(crate) struct StreamRef<'a>(Stream, std::marker::PhantomData<&'a ()>);
 
-impl<'a> Lane<'a> {
+impl<'a> StreamRef<'a> {
     pub(crate) const PER_THREAD: Self = Self(Stream::PER_THREAD, std::marker::PhantomData);
 
     /// Where a device buffer is, and its stream, which `Buffer` promises to be live for the whole
-    /// call. The lane may outlast this view of the buffer, but must not outlast the call.
+    /// call. The `StreamRef` may outlast this view of the buffer, but must not outlast the call.
     pub(crate) fn of(view: View<'_>) -> Option<(Region, Self)> {
         let Location::Device { stream, .. } = view.location() else { return None };
         Some((
@@ -42,14 +42,14 @@ impl OwnStream {
         Ok(Self(gpu.clone(), gpu.create_stream()?))
     }
 
-    pub(crate) fn lane(&self) -> Lane<'_> {
-        Lane(self.1, std::marker::PhantomData)
+    pub(crate) fn borrow(&self) -> StreamRef<'_> {
+        StreamRef(self.1, std::marker::PhantomData)
     }
 }
 
 impl Drop for OwnStream {
     fn drop(&mut self) {
-        // SAFETY: the stream is ours, and no lane outlives it.
+        // SAFETY: the stream is ours, and no `StreamRef` outlives it.
         let _ = unsafe { self.0.destroy_stream(self.1) };
     }
 }
@@ -59,9 +59,9 @@ impl Drop for OwnStream {
 pub(crate) struct Mark(Arc<dyn Gpu>, Event);
 
 impl Mark {
-    pub(crate) fn new(gpu: &Arc<dyn Gpu>, lane: Lane<'_>) -> Result<Self> {
-        // SAFETY: a lane is live.
-        Ok(Self(gpu.clone(), unsafe { gpu.record(lane.0) }?))
+    pub(crate) fn new(gpu: &Arc<dyn Gpu>, stream: StreamRef<'_>) -> Result<Self> {
+        // SAFETY: a `StreamRef` is live.
+        Ok(Self(gpu.clone(), unsafe { gpu.record(stream.0) }?))
     }
 
     pub(crate) fn is_reached(&self) -> Result<bool> {
@@ -70,9 +70,9 @@ impl Mark {
     }
 
     /// Keeps a stream's later work from starting before this point.
-    pub(crate) fn hold_back(&self, lane: Lane<'_>) -> Result<()> {
-        // SAFETY: the event is ours, and a lane is live.
-        unsafe { self.0.make_wait(lane.0, self.1) }
+    pub(crate) fn hold_back(&self, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: the event is ours, and a `StreamRef` is live.
+        unsafe { self.0.make_wait(stream.0, self.1) }
     }
 }
 

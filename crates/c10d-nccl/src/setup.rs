@@ -26,7 +26,7 @@ pub fn load(library: Option<&Path>) -> (Option<String>, Result<Arc<dyn Gpu>>) {
 
 /// What a rank tells the others. It cannot pick its device before it knows its local rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Card {
+pub struct PeerInfo {
     visible: Vec<LocalDevice>,
     chosen: Option<usize>,
     /// What the launcher says, which wins over the topology.
@@ -35,7 +35,7 @@ pub struct Card {
     id: Vec<u8>,
 }
 
-impl Card {
+impl PeerInfo {
     pub fn new(
         gpu: &dyn Gpu,
         rank: usize,
@@ -67,7 +67,7 @@ impl Card {
 pub fn backend(
     gpu: Arc<dyn Gpu>,
     ordinal: usize,
-    first: &Card,
+    first: &PeerInfo,
     world: Arc<GroupState>,
     host: Box<dyn Backend>,
     stack_size: usize,

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use c10d::ProcessGroup;
-use c10d_core::backend::NAP;
+use c10d_core::backend::MAX_SLEEP;
 use pyo3::prelude::*;
 
 use crate::error::raise;
@@ -82,7 +82,7 @@ pub(crate) fn look() {
     let is_due = |blocked: &mut Blocked| {
         let since = *blocked.looked.get_or_insert_with(Instant::now);
         let is_due =
-            blocked.is_main_thread && blocked.raised.is_none() && since.elapsed() >= NAP / 2;
+            blocked.is_main_thread && blocked.raised.is_none() && since.elapsed() >= MAX_SLEEP / 2;
         is_due.then(|| blocked.looked = Some(Instant::now())).map(|()| blocked.group.clone())
     };
     // The library also waits while the process exits, when the variable may be gone.
@@ -102,7 +102,7 @@ pub(crate) fn wait(
     mut wait: impl FnMut(Duration) -> bool + Send,
 ) -> PyResult<bool> {
     let started = Instant::now();
-    while !py.detach(|| wait(timeout.saturating_sub(started.elapsed()).min(NAP))) {
+    while !py.detach(|| wait(timeout.saturating_sub(started.elapsed()).min(MAX_SLEEP))) {
         let outer = PAUSED.replace(true);
         let handled = py.check_signals();
         PAUSED.set(outer);

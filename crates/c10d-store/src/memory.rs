@@ -7,11 +7,11 @@ use std::time::Duration;
 use c10d_core::{Result, Store};
 use parking_lot::{Condvar, Mutex};
 
-use crate::table::{DEFAULT_CAPACITY, Refusal, Table, check_pairs, check_request};
+use crate::table::{DEFAULT_CAPACITY, KeyValues, Refusal, check_pairs, check_request};
 
 /// A store for ranks that are threads of one process. Its clones share their contents.
 #[derive(Clone)]
-pub struct MemoryStore(Arc<(Mutex<Table>, Condvar)>);
+pub struct MemoryStore(Arc<(Mutex<KeyValues>, Condvar)>);
 
 impl MemoryStore {
     /// An empty store that holds up to 4 GiB.
@@ -34,14 +34,14 @@ impl MemoryStore {
     /// assert!(MemoryStore::with_capacity(1000).set("key", &[0; 2000]).is_err());
     /// ```
     pub fn with_capacity(bytes: usize) -> Self {
-        Self(Arc::new((Mutex::new(Table::new(bytes)), Condvar::new())))
+        Self(Arc::new((Mutex::new(KeyValues::new(bytes)), Condvar::new())))
     }
 
     fn apply<T>(
         &self,
         key: &str,
         values: &[&[u8]],
-        action: impl FnOnce(&mut Table, &[u8]) -> Result<T, Refusal>,
+        action: impl FnOnce(&mut KeyValues, &[u8]) -> Result<T, Refusal>,
     ) -> Result<T> {
         check_request(&[key], values)?;
         let (table, changed) = &*self.0;
@@ -94,7 +94,7 @@ impl Store for MemoryStore {
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
         check_request(keys, &[])?;
         let (table, changed) = &*self.0;
-        let lacks_one = |table: &mut Table| !keys.iter().all(|key| table.has(key.as_bytes()));
+        let lacks_one = |table: &mut KeyValues| !keys.iter().all(|key| table.has(key.as_bytes()));
         let mut table = table.lock();
         changed.wait_while_for(&mut table, lacks_one, timeout);
         Ok(!lacks_one(&mut table))

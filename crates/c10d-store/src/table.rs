@@ -76,7 +76,7 @@ pub(crate) fn user_keys<'a>(raw: impl Iterator<Item = &'a Vec<u8>>) -> Vec<Strin
 }
 
 #[derive(Debug)]
-pub(crate) struct Table {
+pub(crate) struct KeyValues {
     values: HashMap<Vec<u8>, Value>,
     /// Never empty.
     queues: HashMap<Vec<u8>, VecDeque<Vec<u8>>>,
@@ -104,7 +104,7 @@ fn cost(key: &[u8], value: &[u8]) -> usize {
     OVERHEAD + key.len() + value.len()
 }
 
-impl Table {
+impl KeyValues {
     pub(crate) fn new(capacity: usize) -> Self {
         Self {
             values: HashMap::new(),

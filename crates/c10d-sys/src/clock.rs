@@ -24,9 +24,9 @@ fn monotonic() -> u64 {
 
 /// A moment, known to within a timer tick: 10 ms at most.
 #[derive(Clone, Copy, Debug)]
-pub struct Roughly(u64);
+pub struct CoarseInstant(u64);
 
-impl Roughly {
+impl CoarseInstant {
     #[inline]
     pub fn now() -> Self {
         Self(read(libc::clock_gettime, libc::CLOCK_MONOTONIC_COARSE))
@@ -91,7 +91,7 @@ mod tests {
             Stopwatch::start(),
             Stopwatch { uses_counter: false, origin: (monotonic(), monotonic()) },
         ] {
-            let (before, rough, fine) = (Instant::now(), Roughly::now(), stopwatch.read());
+            let (before, rough, fine) = (Instant::now(), CoarseInstant::now(), stopwatch.read());
             std::thread::sleep(pause);
             for elapsed in [rough.elapsed(), stopwatch.ages()(fine)] {
                 assert!((pause / 2..before.elapsed() * 3 / 2).contains(&elapsed), "{elapsed:?}");

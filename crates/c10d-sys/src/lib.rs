@@ -10,7 +10,7 @@ pub mod clock;
 pub mod net;
 pub mod process;
 pub mod procfs;
-pub mod reminder;
 #[cfg(feature = "net")]
 pub mod secret;
 pub mod wait;
+pub mod wait_notice;

@@ -7,10 +7,10 @@ use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::InterfaceFlags;
 use socket2::{Domain, Socket, Type};
 
-use crate::process::Private;
+use crate::process::CloseOnFork;
 
 /// A non-blocking listener. `[::]` stands for every address, also on a host without IPv6.
-pub fn listen(address: SocketAddr) -> io::Result<Private<TcpListener>> {
+pub fn listen(address: SocketAddr) -> io::Result<CloseOnFork<TcpListener>> {
     let bind = |address: SocketAddr| {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
         // A port that was asked for must be usable again straight after a job.
@@ -20,7 +20,7 @@ pub fn listen(address: SocketAddr) -> io::Result<Private<TcpListener>> {
         }
         socket.bind(&address.into())?;
         socket.listen(i32::MAX)?;
-        io::Result::Ok(Private::new(socket.into()))
+        io::Result::Ok(CloseOnFork::new(socket.into()))
     };
     match bind(address) {
         Err(error) if address.ip().is_unspecified() && error.kind() != io::ErrorKind::AddrInUse => {

@@ -17,22 +17,22 @@ const SLOW_WEIGHT: u32 = 16;
 const SUSPICIOUS: u32 = 3 * SLOW_WEIGHT;
 /// After slow yields, waiters sleep at once for this many times its length, so that trying again
 /// costs a few percent at most.
-const SHYNESS: u32 = 32;
-const LONGEST_SHYNESS: Duration = Duration::from_millis(250);
+const YIELD_HOLDOFF: u32 = 32;
+const LONGEST_HOLDOFF: Duration = Duration::from_millis(250);
 
 /// What the waiters of one process know about the machine.
 #[derive(Debug)]
-pub struct Patience {
+pub struct WaitPolicy {
     spin: bool,
     /// When yielding gives way to sleeping.
     limit: Duration,
     epoch: Instant,
     /// Nanoseconds after `epoch` until which yielding is not worth trying.
-    shy_until: AtomicU64,
+    holdoff_until: AtomicU64,
     suspicion: AtomicU32,
 }
 
-impl Patience {
+impl WaitPolicy {
     /// If `crowded`, the processes outnumber the CPUs, and spinning would only keep the awaited
     /// one from running.
     pub fn new(crowded: bool) -> Self {
@@ -40,7 +40,7 @@ impl Patience {
             spin: !crowded,
             limit: YIELD,
             epoch: Instant::now(),
-            shy_until: AtomicU64::new(0),
+            holdoff_until: AtomicU64::new(0),
             suspicion: AtomicU32::new(0),
         }
     }
@@ -52,14 +52,18 @@ impl Patience {
     /// Begins a wait.
     #[inline]
     pub fn backoff(&self) -> Backoff<'_> {
-        Backoff { patience: self, spins: if self.spin { SPINS_PER_LOOK } else { 0 }, started: None }
+        Backoff {
+            wait_policy: self,
+            spins: if self.spin { SPINS_PER_LOOK } else { 0 },
+            started: None,
+        }
     }
 }
 
 /// The state of one wait.
 #[derive(Debug)]
 pub struct Backoff<'a> {
-    patience: &'a Patience,
+    wait_policy: &'a WaitPolicy,
     spins: u32,
     started: Option<Instant>,
 }
@@ -77,7 +81,7 @@ impl Backoff<'_> {
     }
 
     fn look(&mut self) -> bool {
-        let Patience { spin, limit, epoch, shy_until, suspicion } = self.patience;
+        let WaitPolicy { spin, limit, epoch, holdoff_until, suspicion } = self.wait_policy;
         let now = Instant::now();
         let waited = now - *self.started.get_or_insert(now);
         if *spin && waited < SPIN {
@@ -85,7 +89,7 @@ impl Backoff<'_> {
             return true;
         }
         if waited >= *limit
-            || now - *epoch < Duration::from_nanos(shy_until.load(Ordering::Relaxed))
+            || now - *epoch < Duration::from_nanos(holdoff_until.load(Ordering::Relaxed))
         {
             return false;
         }
@@ -100,8 +104,8 @@ impl Backoff<'_> {
         };
         suspicion.store(after, Ordering::Relaxed);
         if is_slow && after >= SUSPICIOUS {
-            let until = now - *epoch + took + (took * SHYNESS).min(LONGEST_SHYNESS);
-            shy_until.store(until.as_nanos() as u64, Ordering::Relaxed);
+            let until = now - *epoch + took + (took * YIELD_HOLDOFF).min(LONGEST_HOLDOFF);
+            holdoff_until.store(until.as_nanos() as u64, Ordering::Relaxed);
         }
         true
     }

@@ -8,7 +8,7 @@ use c10d_control::node::Node;
 use c10d_core::backend::{Backend, GroupState};
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Topology};
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,25 +17,25 @@ use crate::settings::Settings;
 /// A backend before the ranks have met.
 pub(crate) trait Driver {
     /// What it must tell the other ranks.
-    fn card(&self) -> Vec<u8>;
+    fn peer_info(&self) -> Vec<u8>;
 
     /// Notes in each rank's place the devices that it drives.
     fn assign_devices(&self, _cards: &[Vec<u8>], _places: &mut [Place]) -> Result<()> {
         Ok(())
     }
 
-    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>>;
+    fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>>;
 }
 
 /// What a backend is given once they have.
-pub(crate) struct Met<'a> {
+pub(crate) struct StartContext<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) node: &'a Arc<Node>,
-    pub(crate) listener: Option<Private<TcpListener>>,
+    pub(crate) listener: Option<CloseOnFork<TcpListener>>,
     pub(crate) world: Arc<GroupState>,
     pub(crate) places: &'a [Place],
     pub(crate) topology: &'a Topology,
-    pub(crate) cards: Vec<Vec<u8>>,
+    pub(crate) peer_infos: Vec<Vec<u8>>,
     pub(crate) time_left: Duration,
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_bootstrap::launch::{Launch, Method};
-use c10d_bootstrap::rendezvous::{RANKS, Roster, Seat};
+use c10d_bootstrap::rendezvous::{Participant, RANKS, Roster};
 use c10d_bootstrap::roster::{self, RankRecord};
 use c10d_bootstrap::{interface, rendezvous};
 use c10d_control::handshake::Credentials;
@@ -17,17 +17,17 @@ use c10d_core::ranks::Identity;
 use c10d_core::topology::Place;
 use c10d_core::{Error, Job, ProcessGroup, Result, Store, Topology};
 use c10d_store::{PrefixStore, TcpStoreOptions};
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use c10d_sys::secret;
 use c10d_sys::secret::Secret;
 
-use crate::driver::{Driver, Met};
+use crate::driver::{Driver, StartContext};
 use crate::settings::Settings;
 
 /// What meeting the other ranks yields.
 pub(crate) struct Arrival {
     pub(crate) store: Arc<dyn Store>,
-    pub(crate) listener: Option<Private<TcpListener>>,
+    pub(crate) listener: Option<CloseOnFork<TcpListener>>,
     pub(crate) roster: Roster<RankRecord>,
 }
 
@@ -36,7 +36,7 @@ pub(crate) fn own_record(
     settings: &Settings,
     driver: &dyn Driver,
     ip: IpAddr,
-) -> Result<(RankRecord, Option<Private<TcpListener>>)> {
+) -> Result<(RankRecord, Option<CloseOnFork<TcpListener>>)> {
     let has_peers = settings.launch.world_size > 1;
     let (address, listener) = has_peers.then(|| interface::listen(ip)).transpose()?.unzip();
     let record = RankRecord {
@@ -45,7 +45,7 @@ pub(crate) fn own_record(
         reproducible: settings.reproducible,
         place: roster::place(settings.host_id.clone()),
         address,
-        card: driver.card(),
+        peer_info: driver.peer_info(),
     };
     Ok((record, listener))
 }
@@ -82,9 +82,9 @@ pub(crate) fn start(
     roster::check(&records)?;
 
     let addresses = roster::addresses(&records, store.route());
-    let (mut places, cards): (Vec<Place>, Vec<_>) =
-        records.into_iter().map(|record| (record.place, record.card)).unzip();
-    driver.assign_devices(&cards, &mut places)?;
+    let (mut places, peer_infos): (Vec<Place>, Vec<_>) =
+        records.into_iter().map(|record| (record.place, record.peer_info)).unzip();
+    driver.assign_devices(&peer_infos, &mut places)?;
     let topology = Topology::new(&places);
 
     let credentials =
@@ -107,17 +107,17 @@ pub(crate) fn start(
         Identity { id: 0, name: "world".into(), rank, members: (0..world_size).collect() },
         node.clone(),
     );
-    let met = Met {
+    let context = StartContext {
         settings,
         node: &node,
         listener,
         world: world.clone(),
         places: &places,
         topology: &topology,
-        cards,
+        peer_infos,
         time_left: time_left(),
     };
-    let backend = driver.start(met)?;
+    let backend = driver.start(context)?;
     let backend = if settings.checked { Checked::wrap(backend, world.clone()) } else { backend };
 
     // A rank that arrived at the last moment still gets time to connect.
@@ -150,7 +150,7 @@ fn arrive(
     loop {
         match rendezvous::meet(
             &*store,
-            Seat { words: RANKS, rank, world_size, nonce },
+            Participant { words: RANKS, rank, world_size, nonce },
             &record,
             time_left(),
             || Ok(()),

@@ -45,8 +45,8 @@ impl Rings {
 /// A non-blocking stream to another process.
 ///
 /// Reads and writes make no system call unless the peer is asleep. To wait, call
-/// [`doze`](Self::doze), poll the descriptor for reading in any event loop, then call
-/// [`rise`](Self::rise) and, if the descriptor was ready, [`acknowledge`](Self::acknowledge).
+/// [`arm_wakeup`](Self::doze), poll the descriptor for reading in any event loop, then call
+/// [`disarm_wakeup`](Self::rise) and, if the descriptor was ready, [`acknowledge`](Self::acknowledge).
 #[derive(Debug)]
 pub struct Connection {
     socket: UnixStream,
@@ -58,7 +58,7 @@ pub struct Connection {
 impl Connection {
     /// Makes the rings and sends them to the peer, which must [`accept`](Self::accept) them.
     ///
-    /// Until the first `doze` or write on either side, the socket can still carry other bytes.
+    /// Until the first `arm_wakeup` or write on either side, the socket can still carry other bytes.
     pub fn offer(socket: impl AsFd) -> io::Result<Rings> {
         let (rings, handle) = Rings::create()?;
         Segment::send(socket, &handle).map(|()| rings)
@@ -107,14 +107,14 @@ impl Connection {
 
     /// Asks the peer to make the descriptor readable when there is something to read or, if
     /// `for_room`, room to write. Returns `false` if that is so already.
-    pub fn doze(&mut self, for_room: bool) -> bool {
-        !self.peer_closed && self.reader.doze() && (!for_room || self.writer.doze())
+    pub fn arm_wakeup(&mut self, for_room: bool) -> bool {
+        !self.peer_closed && self.reader.arm_wakeup() && (!for_room || self.writer.arm_wakeup())
     }
 
-    /// Withdraws [`doze`](Self::doze).
-    pub fn rise(&mut self) {
-        self.reader.rise();
-        self.writer.rise();
+    /// Withdraws [`arm_wakeup`](Self::doze).
+    pub fn disarm_wakeup(&mut self) {
+        self.reader.disarm_wakeup();
+        self.writer.disarm_wakeup();
     }
 
     /// Consumes wake-ups from the descriptor, and notices if the peer has closed.

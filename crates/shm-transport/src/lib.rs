@@ -67,7 +67,7 @@ pub use stream::{Listener, ReadHalf, Stream, WriteHalf};
 /// Non-blocking building blocks, for event loops of our own. They may change in any release.
 #[doc(hidden)]
 pub mod raw {
-    pub use c10d_sys::wait::{Backoff, Patience};
+    pub use c10d_sys::wait::{Backoff, WaitPolicy};
 
     pub use crate::board::{Arrival, Board, Inboxes, Note, Ringer};
     pub use crate::connection::{Connection, Rings};

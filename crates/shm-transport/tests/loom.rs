@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cursor::{Cursor, Mark};
-use lockstep::{Arrival, Bell, Flag, Flags, Lockstep, Place};
+use lockstep::{Arrival, Bell, Flag, Flags, Lockstep, SlotId};
 use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
@@ -85,14 +85,14 @@ impl Ring {
         let (ours, theirs) = (&self.marks[side], &self.marks[1 - side]);
         for value in 1..=5 {
             while cursor.available(theirs, 1).unwrap() == 0 {
-                if cursor.doze(ours, theirs) {
+                if cursor.arm_wakeup(ours, theirs) {
                     let Doorbell(pending, rung) = &self.doorbells[side];
                     let mut pending = pending.lock().unwrap();
                     while !std::mem::take(&mut *pending) {
                         pending = rung.wait(pending).unwrap();
                     }
                 }
-                cursor.rise(ours);
+                cursor.disarm_wakeup(ours);
             }
             access(&self.bytes[cursor.offset()], value);
             cursor.advance(1);
@@ -125,8 +125,8 @@ struct Board {
 }
 
 impl Flags for Board {
-    fn flag(&self, (member, slot): Place) -> &Flag {
-        &self.slots[member][slot].0
+    fn flag(&self, (seat, slot): SlotId) -> &Flag {
+        &self.slots[seat][slot].0
     }
 
     fn bell(&self) -> &Bell {
@@ -135,11 +135,11 @@ impl Flags for Board {
 }
 
 impl Board {
-    fn run(&self, member: usize, members: usize, steps: usize) {
-        let mut lockstep = Lockstep::new(member, members);
+    fn run(&self, seat: usize, seats: usize, steps: usize) {
+        let mut lockstep = Lockstep::new(seat, seats);
         for step in 1..=steps {
             let (owner, slot) = lockstep.outbox();
-            self.slots[owner][slot].1.set(10 * step + member);
+            self.slots[owner][slot].1.set(10 * step + seat);
             lockstep.publish(self, [step as u64; 3]);
             loop {
                 match lockstep.poll(self) {
@@ -152,7 +152,7 @@ impl Board {
                     }
                 }
             }
-            for other in 0..members {
+            for other in 0..seats {
                 let (owner, slot) = lockstep.inbox(other);
                 assert_eq!(self.slots[owner][slot].1.get(), 10 * step + other);
             }
@@ -160,15 +160,15 @@ impl Board {
     }
 }
 
-fn lockstep_model(preemptions: usize, members: usize, steps: usize) {
+fn lockstep_model(preemptions: usize, seats: usize, steps: usize) {
     model(preemptions, move || {
         let board = Arc::new(Board::default());
-        let start = |member| {
+        let start = |seat| {
             let board = board.clone();
-            thread::spawn(move || board.run(member, members, steps))
+            thread::spawn(move || board.run(seat, seats, steps))
         };
-        let others: Vec<_> = (1..members).map(start).collect();
-        board.run(0, members, steps);
+        let others: Vec<_> = (1..seats).map(start).collect();
+        board.run(0, seats, steps);
         others.into_iter().for_each(|other| other.join().unwrap());
     });
 }

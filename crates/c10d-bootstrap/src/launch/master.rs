@@ -8,7 +8,7 @@ use std::{fmt, io, thread};
 use c10d_core::{Error, Result, Store};
 use c10d_store::{TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d_sys::net;
-use c10d_sys::reminder::Reminder;
+use c10d_sys::wait_notice::WaitNotice;
 use parking_lot::Mutex;
 
 /// Where a job's TCP store is.
@@ -144,9 +144,9 @@ impl Master {
         server: &str,
         options: &TcpStoreOptions,
     ) -> Result<TcpStore> {
-        let (started, mut reminder) = (Instant::now(), Reminder::start());
+        let (started, mut notice) = (Instant::now(), WaitNotice::start());
         let mut remind = |why: &dyn fmt::Display| {
-            reminder.tick(|| format!("{server} to serve the store at {self}: {why}"))
+            notice.tick(|| format!("{server} to serve the store at {self}: {why}"))
         };
         loop {
             let left = options.time_limit().saturating_sub(started.elapsed());

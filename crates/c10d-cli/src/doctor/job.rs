@@ -10,7 +10,7 @@ use c10d_bootstrap::launch::Launch;
 use super::Findings;
 
 /// Unless `C10D_TIMEOUT` says otherwise. Somebody is waiting for the report.
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_POLICY: Duration = Duration::from_secs(60);
 
 pub(super) fn examine(findings: &mut Findings, launch: Option<&Launch>) {
     match launch {
@@ -21,7 +21,7 @@ pub(super) fn examine(findings: &mut Findings, launch: Option<&Launch>) {
         _ => findings.section("Settings"),
     }
     let builder = match launch::text("C10D_TIMEOUT") {
-        Ok(None) => c10d::builder().timeout(PATIENCE),
+        Ok(None) => c10d::builder().timeout(WAIT_POLICY),
         _ => c10d::builder(),
     };
     if let Err(error) =

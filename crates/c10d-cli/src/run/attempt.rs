@@ -8,10 +8,10 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, gethostname};
 
 use super::args::OnFailure;
+use super::children::{self, End};
 use super::cluster::{Failure, Line, News, Roll, Verdict};
-use super::family::{self, End};
-use super::keeper::{Event, Events};
 use super::output;
+use super::supervisor::{Event, Events};
 use super::worker::{Site, Worker};
 
 /// How long ranks get to report a failure themselves, and their children to end, before `SIGTERM`.
@@ -110,11 +110,11 @@ impl Attempt<'_> {
     }
 
     fn is_patient(&self) -> bool {
-        self.left.is_none() && !family::has_children()
+        self.left.is_none() && !children::has_children()
     }
 
     fn reap(&mut self) {
-        while let Some((pid, end)) = family::reap() {
+        while let Some((pid, end)) = children::reap() {
             let Some(worker) = self.running.remove(&pid) else { continue };
             self.ended_well = end.code() == 0;
             if !self.ended_well && matches!(self.phase, Phase::Running | Phase::Ending(_)) {
@@ -175,7 +175,7 @@ impl Attempt<'_> {
     fn kill(&mut self) {
         // The ranks first and all at once, so that none has time to complain of another.
         self.running.keys().for_each(|&group| _ = killpg(group, Signal::SIGKILL));
-        family::kill_all(&[]);
+        children::kill_all(&[]);
         self.running.clear();
         self.phase = Phase::Killed;
     }
@@ -224,9 +224,9 @@ impl Attempt<'_> {
         match &mut self.phase {
             Phase::Running | Phase::Killed => None,
             Phase::Ending(due) => Some(*due),
-            Phase::Stopping(..) if !family::has_children() => None,
+            Phase::Stopping(..) if !children::has_children() => None,
             Phase::Stopping(signal, since, told) => {
-                let groups = family::groups().into_iter().chain(self.running.keys().copied());
+                let groups = children::groups().into_iter().chain(self.running.keys().copied());
                 for group in groups.filter(|&group| told.insert(group)) {
                     // A stopped process acts on no signal until it goes on.
                     let _ = killpg(group, *signal).and_then(|()| killpg(group, Signal::SIGCONT));
@@ -244,7 +244,7 @@ impl Attempt<'_> {
 
     /// The outcome, once it is known and no process is left.
     fn conclusion(&self) -> Option<Verdict> {
-        if !matches!(self.phase, Phase::Killed) && family::has_children() {
+        if !matches!(self.phase, Phase::Killed) && children::has_children() {
             return None;
         }
         match (&self.left, &self.verdict) {

@@ -4,10 +4,10 @@ use std::fmt::{Display, Write};
 use std::sync::mpsc;
 use std::time::Duration;
 
+use super::children::End;
 use super::cluster::Failure;
-use super::family::End;
-use super::keeper;
 use super::output::Stream;
+use super::supervisor;
 use super::worker::Worker;
 
 pub(super) fn list<'a>(failed: impl Iterator<Item = &'a (Worker, End)>) -> String {
@@ -57,7 +57,7 @@ pub(super) fn say_soon(text: String) {
 /// Waits for `work`, but no longer than `limit`.
 pub(super) fn briefly(limit: Duration, work: impl FnOnce() + Send + 'static) {
     let (busy, done) = mpsc::channel::<()>();
-    let _ = keeper::spawn("errand", move || {
+    let _ = supervisor::spawn("errand", move || {
         work();
         drop(busy);
     });

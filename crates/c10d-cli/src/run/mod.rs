@@ -3,11 +3,11 @@
 mod args;
 mod attempt;
 mod binding;
+mod children;
 mod cluster;
-mod family;
-mod keeper;
 mod messages;
 mod output;
+mod supervisor;
 mod worker;
 
 use std::path::{self, Path, PathBuf};
@@ -21,13 +21,13 @@ use anyhow::Context;
 pub(crate) use self::args::{Args, instead_of, parse_ranks};
 pub(crate) use self::binding::allowed_cpus;
 use self::cluster::{Cluster, Roll, Verdict};
-use self::keeper::Events;
 use self::messages::{briefly, list, say_soon, summary};
+use self::supervisor::Events;
 use self::worker::Site;
 use crate::limits::Descriptors;
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
-    keeper::run(|events| launch(&Arc::new(args), events))
+    supervisor::run(|events| launch(&Arc::new(args), events))
 }
 
 fn launch(args: &Arc<Args>, events: &Events) -> anyhow::Result<ExitCode> {

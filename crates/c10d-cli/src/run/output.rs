@@ -12,7 +12,7 @@ use std::sync::mpsc::Sender;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::Mutex;
 
-use super::keeper;
+use super::supervisor;
 
 /// A line that grows longer than this is passed on in pieces.
 const LINE_LIMIT: usize = 1 << 20;
@@ -135,7 +135,7 @@ pub(super) struct Sink {
 
 impl Sink {
     pub(super) fn start(self, source: impl Read + Send + 'static) -> io::Result<()> {
-        keeper::spawn("output", move || self.pump(source))
+        supervisor::spawn("output", move || self.pump(source))
     }
 
     fn pump(mut self, mut source: impl Read) {

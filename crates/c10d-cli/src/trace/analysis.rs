@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use c10d_core::log::record::{CAPACITY, CallRecord, CallState, GroupRecord, Record};
+use c10d_core::log::record::{CAPACITY, CallRecord, CallState, FlightRecord, GroupRecord};
 
 use super::Job;
 
@@ -71,7 +71,7 @@ pub(super) fn report(job: &Job) -> Vec<String> {
 }
 
 fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
-    let records: BTreeMap<usize, &Record> =
+    let records: BTreeMap<usize, &FlightRecord> =
         group.members.iter().filter_map(|rank| Some((*rank, job.get(rank)?))).collect();
     let calls = |rank: usize| records[&rank].calls.iter().filter(|call| call.group == group.name);
     let mut by_seq = BTreeMap::<u64, BTreeMap<usize, &CallRecord>>::new();
@@ -165,7 +165,8 @@ mod tests {
         let group = GroupRecord { name: "world".into(), members: vec![0, 1, 2], failure: None };
         let call = |seq| CallRecord { group: "world".into(), seq, ..CallRecord::default() };
         let calls = [vec![call(Some(1))], vec![call(None); CAPACITY], vec![call(None)]];
-        let record = |(rank, calls)| (rank, Record { rank, calls, ..Record::default() });
+        let record =
+            |(rank, calls)| (rank, FlightRecord { rank, calls, ..FlightRecord::default() });
         let lines = report_group(&calls.into_iter().enumerate().map(record).collect(), &group);
         assert!(lines.contains(&"  missing from call 1: rank 2".into()), "{lines:#?}");
     }

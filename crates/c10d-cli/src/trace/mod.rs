@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use c10d_core::log::record::Record;
+use c10d_core::log::record::FlightRecord;
 
 /// Far above what 2,000 calls take, so that a stray large file is not loaded.
 const SIZE_LIMIT: u64 = 256 << 20;
@@ -26,7 +26,7 @@ pub(crate) struct Args {
 }
 
 /// The latest record of each rank of one job.
-type Job = BTreeMap<usize, Record>;
+type Job = BTreeMap<usize, FlightRecord>;
 
 pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
     let jobs = load(&args.directory)
@@ -77,7 +77,7 @@ fn load(directory: &Path) -> io::Result<Vec<Job>> {
     Ok(jobs)
 }
 
-fn read(path: &Path) -> Result<Record, String> {
+fn read(path: &Path) -> Result<FlightRecord, String> {
     let metadata = fs::metadata(path).map_err(|error| error.to_string())?;
     if !metadata.is_file() || metadata.len() > SIZE_LIMIT {
         return Err("it is not a c10d flight record".into());
@@ -86,5 +86,5 @@ fn read(path: &Path) -> Result<Record, String> {
     File::open(path)
         .and_then(|file| file.take(SIZE_LIMIT).read_to_end(&mut bytes))
         .map_err(|error| error.to_string())?;
-    Record::parse(&bytes)
+    FlightRecord::parse(&bytes)
 }

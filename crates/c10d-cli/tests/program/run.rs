@@ -12,16 +12,16 @@ use tempfile::tempdir;
 use crate::support::*;
 
 /// Each rank is a shell with a child, a child in a session of its own, and an orphan.
-const FAMILY: &str = r#"
-    echo $$ >> pids; echo $PPID > keeper
+const PROCESS_TREE: &str = r#"
+    echo $$ >> pids; echo $PPID > supervisor
     sleep 600 & echo $! >> pids
     setsid sleep 600 & echo $! >> pids
     (setsid sh -c 'trap "" TERM; exec sleep 600' & echo $! >> pids)
     until [ -e "go-$RANK" ]; do sleep 0.02; done
     echo "a result"; echo "a warning" >&2; echo "the reason" >&2; exit 7"#;
 
-fn start_family(directory: &Path) -> Child {
-    let launcher = launch("-n 3 --shutdown-timeout 1", FAMILY, directory, "errors");
+fn start_process_tree(directory: &Path) -> Child {
+    let launcher = launch("-n 3 --shutdown-timeout 1", PROCESS_TREE, directory, "errors");
     eventually("all have started", || read(directory, "pids").lines().count() == 12);
     launcher
 }
@@ -30,13 +30,13 @@ fn survivors(directory: &Path) -> usize {
     let is_alive = |pid: &&str| {
         fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
     };
-    (read(directory, "pids") + &read(directory, "keeper")).lines().filter(is_alive).count()
+    (read(directory, "pids") + &read(directory, "supervisor")).lines().filter(is_alive).count()
 }
 
 #[test]
 fn s6_a_failure_is_named_with_its_last_lines_and_nothing_is_left() {
     let directory = tempdir().unwrap();
-    let mut launcher = start_family(directory.path());
+    let mut launcher = start_process_tree(directory.path());
     fs::write(directory.path().join("go-1"), "").unwrap();
     assert_eq!((exit_code(&mut launcher), survivors(directory.path())), (Some(7), 0));
     let errors = read(directory.path(), "errors");
@@ -47,20 +47,23 @@ fn s6_a_failure_is_named_with_its_last_lines_and_nothing_is_left() {
 #[test]
 fn s6_nothing_is_left_however_the_launcher_ends() {
     let directory = tempdir().unwrap();
-    let mut launcher = start_family(directory.path());
+    let mut launcher = start_process_tree(directory.path());
     signal(&launcher, Signal::SIGTERM);
     assert_eq!((exit_code(&mut launcher), survivors(directory.path())), (Some(143), 0));
 
     let directory = tempdir().unwrap();
-    let mut launcher = start_family(directory.path());
+    let mut launcher = start_process_tree(directory.path());
     signal(&launcher, Signal::SIGKILL);
     assert_eq!(exit_code(&mut launcher), None);
     eventually("all are gone", || survivors(directory.path()) == 0);
 
     let directory = tempdir().unwrap();
-    let mut launcher = start_family(directory.path());
-    kill(Pid::from_raw(read(directory.path(), "keeper").trim().parse().unwrap()), Signal::SIGKILL)
-        .unwrap();
+    let mut launcher = start_process_tree(directory.path());
+    kill(
+        Pid::from_raw(read(directory.path(), "supervisor").trim().parse().unwrap()),
+        Signal::SIGKILL,
+    )
+    .unwrap();
     assert_eq!((exit_code(&mut launcher), survivors(directory.path())), (Some(1), 0));
 }
 

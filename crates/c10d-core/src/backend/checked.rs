@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{
-    Backend, Capabilities, Completion, GroupState, Handoff, Refusal, Request, Ticket, Watch,
+    Backend, Capabilities, Completion, Deadline, GroupState, Handoff, Intent, Refusal, Ticket,
 };
 use crate::buffer::{View, ViewMut};
 use crate::call::{Buffers, Call, Collective, Counts, Message, Stamp};
@@ -27,7 +27,7 @@ impl Checked {
 }
 
 impl Backend for Checked {
-    fn execute(&self, call: Call<'_>, watch: &mut Watch) -> Result<(), Fault> {
+    fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         let Stamp(ours) = call.stamp;
         let mut stamps = vec![[0; 3]; self.state.size()];
         let meeting = Call {
@@ -35,11 +35,11 @@ impl Backend for Checked {
             buffers: Buffers::Apart(View::of(&ours), ViewMut::plain(stamps.as_flattened_mut())),
             stamp: Stamp::default(),
         };
-        watch.roll_call = true;
-        self.inner.execute(meeting, watch)?;
+        deadline.roll_call = true;
+        self.inner.execute(meeting, deadline)?;
         match stamps.iter().position(|&theirs| theirs != ours) {
             Some(rank) => Err(Suspicion::Disagrees { rank, stamp: Stamp(stamps[rank]) }.into()),
-            None => self.inner.execute(call, watch),
+            None => self.inner.execute(call, deadline),
         }
     }
 
@@ -51,7 +51,7 @@ impl Backend for Checked {
         self.inner.capabilities()
     }
 
-    fn vet(&self, request: Request<'_>) -> Result<(), Refusal> {
+    fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {
         self.inner.vet(request)
     }
 
@@ -63,16 +63,16 @@ impl Backend for Checked {
         self.inner.transport_to(rank)
     }
 
-    fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
-        self.inner.connect(watch)
+    fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.inner.connect(deadline)
     }
 
-    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
-        self.inner.transfer(messages, watch)
+    fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
+        self.inner.transfer(messages, deadline)
     }
 
-    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket {
-        self.inner.post(message, watch, done)
+    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
+        self.inner.post(message, deadline, done)
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {
@@ -83,8 +83,8 @@ impl Backend for Checked {
         self.inner.cancel(ticket)
     }
 
-    fn synchronize(&self, watch: &mut Watch) -> Result<(), Fault> {
-        self.inner.synchronize(watch)
+    fn synchronize(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.inner.synchronize(deadline)
     }
 
     fn flush(&self, limit: Duration) {

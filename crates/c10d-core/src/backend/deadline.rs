@@ -4,15 +4,15 @@ use std::mem;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use c10d_sys::clock::Roughly;
-use c10d_sys::reminder;
+use c10d_sys::clock::CoarseInstant;
+use c10d_sys::wait_notice;
 
 use super::GroupState;
-use crate::call::{Op, Subject};
+use crate::call::{CallId, Op};
 use crate::failure::{Fault, Suspicion};
 
 /// The longest that a waiting call sleeps before it looks around.
-pub const NAP: Duration = Duration::from_millis(100);
+pub const MAX_SLEEP: Duration = Duration::from_millis(100);
 /// The longest gap between two probes of a peer. A mismatch must be found within a second.
 const SLOWEST_PROBE: Duration = Duration::from_millis(400);
 
@@ -21,34 +21,34 @@ pub type Start = Arc<OnceLock<Instant>>;
 
 /// Accompanies one call. A backend consults it before every sleep.
 #[derive(Debug)]
-pub struct Watch {
-    pub subject: Subject,
+pub struct Deadline {
+    pub call_id: CallId,
     /// Whether a timeout should ask every rank, so as to name all that are missing.
     pub roll_call: bool,
     timeout: Duration,
-    started: Roughly,
+    started: CoarseInstant,
     /// Takes the place of `started` for the deadline.
     deferred: Option<Start>,
     next_probe: Duration,
     /// Whether a thread is stuck in the call. A posted transfer holds nobody up.
     blocking: bool,
-    has_reminded: bool,
+    has_given_notice: bool,
     /// The group from which this one is being formed; its failure ends the wait too.
     parent: Option<Arc<GroupState>>,
 }
 
-impl Watch {
+impl Deadline {
     #[inline]
-    pub fn new(subject: Subject, timeout: Duration) -> Self {
+    pub fn new(call_id: CallId, timeout: Duration) -> Self {
         Self {
-            subject,
+            call_id,
             roll_call: false,
             timeout,
-            started: Roughly::now(),
+            started: CoarseInstant::now(),
             deferred: None,
-            next_probe: NAP,
+            next_probe: MAX_SLEEP,
             blocking: true,
-            has_reminded: false,
+            has_given_notice: false,
             parent: None,
         }
     }
@@ -63,12 +63,12 @@ impl Watch {
 
     /// For a part of the call that goes on after the call has returned. Its time starts now.
     pub fn detached(&self) -> Self {
-        Self { roll_call: self.roll_call, ..Self::new(self.subject, self.timeout).posted() }
+        Self { roll_call: self.roll_call, ..Self::new(self.call_id, self.timeout).posted() }
     }
 
     /// Counts the deadline from now, for a call that had to let earlier ones end.
     pub fn restart(&mut self) {
-        self.started = Roughly::now();
+        self.started = CoarseInstant::now();
     }
 
     pub fn timeout(&self) -> Duration {
@@ -118,22 +118,22 @@ impl Watch {
             self.next_probe = elapsed + elapsed.min(SLOWEST_PROBE);
             let waiting_on = waiting_on();
             self.publish(group, &waiting_on);
-            if self.subject.op == Op::Init
-                && elapsed >= reminder::FIRST
-                && !mem::replace(&mut self.has_reminded, true)
+            if self.call_id.op == Op::Init
+                && elapsed >= wait_notice::FIRST
+                && !mem::replace(&mut self.has_given_notice, true)
             {
-                reminder::say(
+                wait_notice::say(
                     elapsed,
-                    &format!("a connection to {}", reminder::names("rank", &waiting_on)),
+                    &format!("a connection to {}", wait_notice::names("rank", &waiting_on)),
                 );
             }
             // One probe is enough: ranks that agree never wait for each other in a circle, so
             // some waiter's first suspect is one that disagrees.
             if let Some(&rank) = waiting_on.iter().find(|&&rank| rank != group.rank()) {
-                group.control.investigate(group.clone(), self.subject, Suspicion::Slow(rank));
+                group.control.investigate(group.clone(), self.call_id, Suspicion::Slow(rank));
             }
         }
-        Ok((self.next_probe - elapsed).min(remaining).min(NAP))
+        Ok((self.next_probe - elapsed).min(remaining).min(MAX_SLEEP))
     }
 
     fn publish(&self, group: &GroupState, waiting_on: &[usize]) {
@@ -146,7 +146,7 @@ impl Watch {
     /// others are still asking.
     #[inline]
     pub(crate) fn end(&self, group: &GroupState) {
-        if self.next_probe != NAP {
+        if self.next_probe != MAX_SLEEP {
             self.publish(group, &[]);
         }
     }

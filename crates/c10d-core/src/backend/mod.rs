@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use self::checked::Checked;
 pub use self::credit::allowance;
-pub use self::deadline::{NAP, Start, Watch};
+pub use self::deadline::{Deadline, MAX_SLEEP, Start};
 pub(crate) use self::state::VERDICT_LIMIT;
 pub use self::state::{Control, GroupState};
 use crate::Status;
@@ -30,7 +30,7 @@ pub struct Capabilities {
 
 /// What a caller is about to ask of a backend.
 #[derive(Clone, Copy, Debug)]
-pub enum Request<'a> {
+pub enum Intent<'a> {
     Collective { collective: Collective<'a>, input: Option<View<'a>>, output: View<'a> },
     Transfer(&'a [Message<'a>]),
     Post(&'a Message<'a>),
@@ -51,7 +51,7 @@ pub trait Handoff: Send {
     fn begin(&mut self) -> Result<(), Fault>;
 
     /// After it: waits for what it left running.
-    fn end(&mut self, watch: &mut Watch) -> Result<(), Fault>;
+    fn end(&mut self, deadline: &mut Deadline) -> Result<(), Fault>;
 }
 
 /// Called once when a posted transfer has ended and its buffer is no longer in use.
@@ -72,7 +72,7 @@ pub trait Backend: fmt::Debug + Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
     /// Comes before a call is numbered or anything is sent, on the thread that makes it.
-    fn vet(&self, _: Request<'_>) -> Result<(), Refusal> {
+    fn vet(&self, _: Intent<'_>) -> Result<(), Refusal> {
         Ok(())
     }
 
@@ -85,15 +85,15 @@ pub trait Backend: fmt::Debug + Send + Sync {
     fn transport_to(&self, rank: usize) -> &'static str;
 
     /// Meets the other members. It comes before any call, and succeeds only once all have begun it.
-    fn connect(&self, watch: &mut Watch) -> Result<(), Fault>;
+    fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault>;
 
-    fn execute(&self, call: Call<'_>, watch: &mut Watch) -> Result<(), Fault>;
+    fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault>;
 
     /// Runs the messages concurrently until all are complete.
-    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault>;
+    fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault>;
 
     /// Starts a transfer that progresses by itself.
-    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket;
+    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket;
 
     /// Lends the calling thread to a posted transfer until it ends or `until` passes.
     fn drive(&self, ticket: Ticket, until: Option<Instant>);
@@ -105,7 +105,7 @@ pub trait Backend: fmt::Debug + Send + Sync {
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend>;
 
     /// Waits for work that `execute` left running on a device.
-    fn synchronize(&self, watch: &mut Watch) -> Result<(), Fault>;
+    fn synchronize(&self, deadline: &mut Deadline) -> Result<(), Fault>;
 
     /// Waits until the posted sends have ended, for at most `limit`.
     fn flush(&self, limit: Duration);

@@ -153,7 +153,7 @@ impl<'a> Target<'a> {
 
     /// Ends the loan, and tells whether every element was valid.
     #[inline]
-    pub(crate) fn settle(&mut self) -> bool {
+    pub(crate) fn validate(&mut self) -> bool {
         // SAFETY: the function was made for this buffer's element type, and `&mut self` shows that
         // no view is out.
         self.repair.take().is_none_or(|repair| unsafe { repair(self.view.start, self.view.count) })
@@ -163,7 +163,7 @@ impl<'a> Target<'a> {
 impl Drop for Target<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.settle();
+        self.validate();
     }
 }
 
@@ -236,7 +236,7 @@ impl<B: 'static> Held<B> {
     /// Gives the buffer back, and tells whether every element was valid.
     pub(crate) fn release(self) -> (B, bool) {
         let Self { target, buffer } = self;
-        let valid = target.is_none_or(|mut target| target.settle());
+        let valid = target.is_none_or(|mut target| target.validate());
         let buffer = mem::ManuallyDrop::new(buffer);
         // SAFETY: the pointer came from `Box::leak`, and `Pinned::drop` will not run.
         (*unsafe { Box::from_raw(buffer.0.as_ptr()) }, valid)
@@ -252,7 +252,7 @@ mod tests {
         let mut flags = [true; 3];
         let mut target = Target::of(&mut flags);
         target.lend().host().unwrap().copy_from_slice(&[1, 7, 0]);
-        assert!(!target.settle());
+        assert!(!target.validate());
         drop(target);
         assert_eq!(flags, [true, false, false]);
     }

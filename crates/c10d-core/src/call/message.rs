@@ -17,6 +17,11 @@ pub struct Message<'a> {
 /// Messages match only within a channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Channel {
+    /// A backend's own messages within a collective.
+    Collective,
+    /// The meeting of a new group, whose messages may arrive before the group exists here.
+    Setup,
+    /// The sends and receives that a program makes.
     User,
     /// The bytes of a serialised object, announced by a message on the user's channel.
     Object,

@@ -9,7 +9,7 @@ use std::ops::Range;
 use c10d_kernels::Reducer;
 
 pub use self::message::{Channel, Message, Payload, Status};
-pub use self::op::{Op, Subject};
+pub use self::op::{CallId, Op};
 pub use self::signature::{Difference, Signature, Stamp, digest};
 use crate::buffer::{View, ViewMut};
 

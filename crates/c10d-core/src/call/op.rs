@@ -45,26 +45,26 @@ impl fmt::Display for Op {
 
 /// A call, as far as another rank can identify it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subject {
+pub struct CallId {
     pub op: Op,
     /// Collectives are numbered from 1 in each group; other calls have no number.
     pub seq: Option<u64>,
 }
 
-impl Subject {
+impl CallId {
     /// Whether this is the meeting of a new group's members.
     pub fn forms_group(self) -> bool {
         self.seq.is_none() && matches!(self.op, Op::Init | Op::Split | Op::NewGroup | Op::Shrink)
     }
 }
 
-impl From<Op> for Subject {
+impl From<Op> for CallId {
     fn from(op: Op) -> Self {
         Self { op, seq: None }
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for CallId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.seq {
             Some(seq) => write!(f, "{} (call {seq})", self.op),

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use c10d_sys::reminder;
+use c10d_sys::wait_notice;
 use serde::{Deserialize, Serialize};
 
-use crate::call::{Difference, Stamp, Subject};
+use crate::call::{CallId, Difference, Stamp};
 use crate::{Error, Field};
 
 /// The first failure of a group. Ranks are ranks of that group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     Mismatch {
-        subject: Subject,
+        call_id: CallId,
         rank: usize,
         other: usize,
         difference: Difference,
@@ -22,7 +22,7 @@ pub enum Cause {
         how: Departure,
     },
     Timeout {
-        subject: Subject,
+        call_id: CallId,
         timeout: Duration,
         late: Vec<(usize, Lateness)>,
     },
@@ -67,12 +67,12 @@ impl Cause {
         };
         match self {
             &Self::Mismatch {
-                subject,
+                call_id,
                 rank,
                 other,
                 difference: (field, ref value, ref other_value),
             } => {
-                let (place, advice) = match subject.seq {
+                let (place, advice) = match call_id.seq {
                     Some(seq) => (
                         format!("call {seq}"),
                         "every rank must make the same calls in the same order",
@@ -105,7 +105,7 @@ impl Cause {
                 };
                 Error::PeerLost { rank, message: format!("{site}: {} {what}", name(rank)) }
             }
-            Self::Timeout { subject, timeout, late } => {
+            Self::Timeout { call_id, timeout, late } => {
                 let describe = |&(rank, lateness): &(usize, Lateness)| match lateness {
                     Lateness::Behind(0) => format!("{} has entered no call yet", name(rank)),
                     Lateness::Behind(seq) => format!("{} last entered call {seq}", name(rank)),
@@ -119,12 +119,12 @@ impl Cause {
                     ),
                 };
                 // The call that timed out may be another than the one that reports it.
-                let call = Some(subject.to_string())
-                    .filter(|call| subject.seq.is_none() || !site.contains(call));
+                let call = Some(call_id.to_string())
+                    .filter(|call| call_id.seq.is_none() || !site.contains(call));
                 let call = call.as_deref().unwrap_or("it");
                 let message = format!(
                     "{site}: {call} timed out after {timeout:?}: {}; find what holds it up, or raise C10D_TIMEOUT",
-                    reminder::list(late.iter().map(describe))
+                    wait_notice::list(late.iter().map(describe))
                 );
                 Error::Timeout { ranks: late.iter().map(|&(rank, _)| rank).collect(), message }
             }
@@ -138,17 +138,17 @@ impl Cause {
 
     /// A mismatch between the length that `sender` sent and the one that `receiver` expected.
     pub fn length(
-        subject: Subject,
+        call_id: CallId,
         (sender, sent): (usize, usize),
         (receiver, expected): (usize, usize),
     ) -> Self {
         let difference = (Field::Length, sent.to_string(), expected.to_string());
-        Self::Mismatch { subject, rank: sender, other: receiver, difference }
+        Self::Mismatch { call_id, rank: sender, other: receiver, difference }
     }
 
     /// The same for a message's element type, which is all that its stamp holds.
     pub fn dtype(
-        subject: Subject,
+        call_id: CallId,
         (sender, sent): (usize, Stamp),
         (receiver, expected): (usize, Stamp),
     ) -> Self {
@@ -156,6 +156,6 @@ impl Cause {
             stamp.signature().map_or("an unknown type".into(), |it| it.dtype.to_string())
         };
         let difference = (Field::DType, name(sent), name(expected));
-        Self::Mismatch { subject, rank: sender, other: receiver, difference }
+        Self::Mismatch { call_id, rank: sender, other: receiver, difference }
     }
 }

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
 use c10d_sys::process;
-use c10d_sys::process::{Birth, Exit};
+use c10d_sys::process::{Exit, ForkEpoch};
 use parking_lot::Mutex;
 
-use super::sequencer::Order;
+use super::sequencer::Sequencer;
 use super::{Group, Origin, ProcessGroup};
-use crate::backend::{Backend, Control, GroupState, VERDICT_LIMIT, Watch};
+use crate::backend::{Backend, Control, Deadline, GroupState, VERDICT_LIMIT};
 use crate::call::Op;
 use crate::failure::{Cause, Departure, Suspicion};
 use crate::log::Recorder;
@@ -47,7 +47,7 @@ pub(super) struct Handle(pub(super) Arc<Group>);
 impl Drop for Handle {
     fn drop(&mut self) {
         let group = &self.0;
-        if group.birth.is_inherited() {
+        if group.fork_epoch.is_inherited() {
             // The sockets and shared memory still speak for the parent.
             return mem::forget(group.clone());
         }
@@ -60,7 +60,7 @@ impl Drop for Handle {
 
 impl Exit for Group {
     fn drain(&self, since: Instant) {
-        self.order.drain(LINGER.saturating_sub(since.elapsed()));
+        self.sequencer.drain(LINGER.saturating_sub(since.elapsed()));
     }
 
     fn exit(&self) {
@@ -103,7 +103,7 @@ impl Group {
         process::forget_at_exit(self);
         // The worker may be dropping the last handle, and so be waiting for this lock.
         drop(closing);
-        self.order.close();
+        self.sequencer.close();
     }
 }
 
@@ -130,8 +130,8 @@ impl ProcessGroup {
         timeout: Duration,
         origin: Option<Origin>,
     ) -> Self {
-        let order = Arc::<Order>::default();
-        let line = order.clone();
+        let sequencer = Arc::<Sequencer>::default();
+        let line = sequencer.clone();
         state.on_failure(move || line.interrupt());
         // A rank that is busy elsewhere writes its record too.
         let (recorder, weak) = (job.recorder.clone(), Arc::downgrade(&state));
@@ -145,11 +145,11 @@ impl ProcessGroup {
             capabilities: backend.capabilities(),
             backend,
             topology,
-            order,
+            sequencer,
             recorder: job.recorder.clone(),
             object_limit: job.object_limit,
             stack_size: job.stack_size,
-            birth: Birth::now(),
+            fork_epoch: ForkEpoch::now(),
             job: Mutex::new(Some(job)),
             closing: Mutex::default(),
             reported: false.into(),
@@ -165,9 +165,9 @@ impl ProcessGroup {
     /// Meets the other members. If `parent` fails meanwhile, so does this.
     pub(super) fn connect(&self, op: Op, parent: Option<&Group>) -> Result<()> {
         let group = self.group();
-        let mut watch = Watch::new(op.into(), self.timeout)
+        let mut deadline = Deadline::new(op.into(), self.timeout)
             .forming_from(parent.map(|parent| parent.state.clone()));
-        let outcome = group.backend.connect(&mut watch).inspect(|()| watch.end(&group.state));
+        let outcome = group.backend.connect(&mut deadline).inspect(|()| deadline.end(&group.state));
         outcome.map_err(|fault| match parent.map(|parent| parent.check_usable(op)) {
             Some(Err(error)) => error,
             _ => group.fail(op.into(), fault),
@@ -188,7 +188,7 @@ impl ProcessGroup {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn abort(&self, reason: impl fmt::Display) {
-        if !self.group().birth.is_inherited() {
+        if !self.group().fork_epoch.is_inherited() {
             self.group().abort(reason);
         }
     }
@@ -209,9 +209,9 @@ impl ProcessGroup {
     pub fn synchronize(&self) -> Result<()> {
         let (group, op) = (self.group(), Op::Synchronize);
         group.check_process(op)?;
-        let _turn = group.order.turn();
+        let _turn = group.sequencer.turn();
         // Also on a failed group, so that a device has let go of all buffers when this returns.
-        let waited = group.backend.synchronize(&mut Watch::new(op.into(), self.timeout));
+        let waited = group.backend.synchronize(&mut Deadline::new(op.into(), self.timeout));
         waited.map_err(|fault| group.fail(op.into(), fault))?;
         group.check_usable(op)
     }

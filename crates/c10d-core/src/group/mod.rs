@@ -17,18 +17,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
-use c10d_sys::process::Birth;
+use c10d_sys::process::ForkEpoch;
 use parking_lot::Mutex;
 
 pub use self::lifecycle::Job;
 pub use self::point_to_point::Transfer;
 pub use self::queue::Scope;
-use self::sequencer::{Order, Turn};
+use self::sequencer::{Sequencer, Turn};
 use self::subgroups::Origin;
 pub use self::work::Work;
-use crate::backend::{Backend, Capabilities, GroupState, Refusal, Request};
+use crate::backend::{Backend, Capabilities, GroupState, Intent, Refusal};
 use crate::buffer::View;
-use crate::call::{Op, Subject};
+use crate::call::{CallId, Op};
 use crate::failure::{Cause, Fault};
 use crate::log::{Labels, Recorder};
 use crate::{Error, Location, Result, Topology};
@@ -65,11 +65,11 @@ struct Group {
     backend: Box<dyn Backend>,
     capabilities: Capabilities,
     topology: Topology,
-    order: Arc<Order>,
+    sequencer: Arc<Sequencer>,
     recorder: Arc<Recorder>,
     object_limit: usize,
     stack_size: usize,
-    birth: Birth,
+    fork_epoch: ForkEpoch,
     /// `None` once closed. The job ends with the last of its groups.
     job: Mutex<Option<Arc<Job>>>,
     /// Held for the length of a shutdown, so that a second one waits for the first.
@@ -209,7 +209,7 @@ impl ProcessGroup {
 
     /// The backend, unless this is a forked child.
     pub(crate) fn live_backend(&self) -> Option<&dyn Backend> {
-        (!self.group().birth.is_inherited()).then_some(&*self.group().backend)
+        (!self.group().fork_epoch.is_inherited()).then_some(&*self.group().backend)
     }
 
     /// Notes that the caller has been given an error, which is the group's failure if it has one.
@@ -226,7 +226,7 @@ impl ProcessGroup {
     pub(crate) fn check_can_wait(&self) -> Result<()> {
         let (group, op) = (self.group(), Op::Wait);
         group.check_process(op)?;
-        if group.order.is_inside() {
+        if group.sequencer.is_inside() {
             return Err(
                 group.invalid(op, "a queued closure cannot wait for work that is queued behind it")
             );
@@ -237,12 +237,12 @@ impl ProcessGroup {
 
 impl Group {
     /// The start of every error message.
-    fn site(&self, subject: impl Into<Subject>) -> String {
-        self.site_with(subject.into(), &Labels::current())
+    fn site(&self, call_id: impl Into<CallId>) -> String {
+        self.site_with(call_id.into(), &Labels::current())
     }
 
-    fn site_with(&self, subject: Subject, labels: &Labels) -> String {
-        format!("group {}, {subject}{labels}", self.state.identity.name)
+    fn site_with(&self, call_id: CallId, labels: &Labels) -> String {
+        format!("group {}, {call_id}{labels}", self.state.identity.name)
     }
 
     #[cold]
@@ -260,7 +260,7 @@ impl Group {
 
     #[inline]
     fn check_process(&self, op: Op) -> Result<()> {
-        if self.birth.is_inherited() {
+        if self.fork_epoch.is_inherited() {
             let problem = "this process is a forked child, and the group belongs to its parent";
             return Err(Error::Closed { message: format!("{}: {problem}", self.site(op)) });
         }
@@ -288,7 +288,7 @@ impl Group {
     #[inline]
     fn turn(&self, op: Op) -> Result<Turn<'_>> {
         let has_failed = || self.state.failure().is_some();
-        self.order
+        self.sequencer
             .turn_unless(has_failed)
             .filter(|_| !has_failed())
             .ok_or_else(|| self.fail(op.into(), Fault::Poisoned))
@@ -319,7 +319,7 @@ impl Group {
     }
 
     #[inline]
-    fn vet(&self, op: Op, request: Request<'_>) -> Result<()> {
+    fn vet(&self, op: Op, request: Intent<'_>) -> Result<()> {
         if !self.capabilities.vets {
             return Ok(());
         }
@@ -333,10 +333,10 @@ impl Group {
 
     /// Turns a backend's fault into the group's failure on every rank, and into the caller's error.
     #[cold]
-    fn fail(&self, subject: Subject, fault: Fault) -> Error {
-        self.state.settle(subject, &fault);
+    fn fail(&self, call_id: CallId, fault: Fault) -> Error {
+        self.state.diagnose(call_id, &fault);
         self.reported.store(true, Ordering::Relaxed);
-        let error = self.failure(&self.site(subject));
+        let error = self.failure(&self.site(call_id));
         // The rank that is to blame gets its own error, in full.
         match (fault, &error) {
             (Fault::Local(own), Error::Aborted { rank, .. }) if *rank == self.state.rank() => *own,

@@ -3,10 +3,10 @@
 use smallvec::SmallVec;
 
 use super::{Group, ProcessGroup};
-use crate::backend::{Request, Watch};
+use crate::backend::{Deadline, Intent};
 use crate::buffer::{Target, View};
 use crate::call::{Message, Op, Payload, Signature};
-use crate::log::Address;
+use crate::log::CallKey;
 use crate::{Buffer, BufferMut, Result, Status};
 
 /// One send or receive of a [`batch`](ProcessGroup::batch).
@@ -230,7 +230,7 @@ impl ProcessGroup {
         let mut messages = [Message::new(src, tag, payload)];
         self.exchange(Op::Recv, &mut messages)?;
         let status = messages[0].status.expect("a backend sets the status of a completed receive");
-        if target.settle() {
+        if target.validate() {
             Ok(status)
         } else {
             Err(Group::invalid_data(&self.group().site(Op::Recv)))
@@ -261,7 +261,7 @@ impl ProcessGroup {
         }
         let valid = transfers.iter_mut().all(|transfer| match &mut transfer.buffer {
             Borrowed::Send(_) => true,
-            Borrowed::Recv(target) => target.settle(),
+            Borrowed::Recv(target) => target.validate(),
         });
         if valid { Ok(()) } else { Err(Group::invalid_data(&self.group().site(op))) }
     }
@@ -271,14 +271,14 @@ impl ProcessGroup {
         let group = self.group();
         group.check_usable(op)?;
         messages.iter().try_for_each(|message| group.check_message(op, message))?;
-        group.vet(op, Request::Transfer(messages))?;
-        let mut watch = Watch::new(op.into(), self.timeout);
+        group.vet(op, Intent::Transfer(messages))?;
+        let mut deadline = Deadline::new(op.into(), self.timeout);
         let entries: SmallVec<[usize; 8]> =
             messages.iter().map(|message| group.record(op, message)).collect();
-        let outcome = group.backend.transfer(messages, &mut watch);
+        let outcome = group.backend.transfer(messages, &mut deadline);
         entries.into_iter().for_each(|entry| group.recorder.end(entry, outcome.is_ok()));
         outcome.map_err(|fault| group.fail(op.into(), fault))?;
-        watch.end(&group.state);
+        deadline.end(&group.state);
         Ok(())
     }
 }
@@ -296,7 +296,7 @@ impl Group {
             (op, _) => op,
         };
         let signature = Signature::message(op, message.view().dtype(), message.view().count());
-        let address = Address::Message { peer: message.peer, tag: message.tag };
+        let address = CallKey::Message { peer: message.peer, tag: message.tag };
         self.recorder.begin(&self.state.identity, address, signature)
     }
 }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::work::{Slot, Source};
 use super::{Group, ProcessGroup};
-use crate::backend::{Request, Start, Watch};
+use crate::backend::{Deadline, Intent, Start};
 use crate::buffer::Held;
 use crate::call::{Message, Op, Payload};
 use crate::failure::Fault;
@@ -126,12 +126,12 @@ impl ProcessGroup {
         if let Err(error) = group
             .check_usable_later(op)
             .and_then(|()| group.check_message(op, &message))
-            .and_then(|()| group.vet(op, Request::Post(&message)))
+            .and_then(|()| group.vet(op, Intent::Post(&message)))
         {
             slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
             return Work::new(slot, self.clone(), Source::Refused);
         }
-        let watch = Watch::new(op.into(), self.timeout).posted().counted_from(start);
+        let deadline = Deadline::new(op.into(), self.timeout).posted().counted_from(start);
         let (entry, labels, result) = (group.record(op, &message), Labels::current(), slot.clone());
         let held = Arc::new(Mutex::new(Some(held)));
         let copy = held.clone();
@@ -152,7 +152,7 @@ impl ProcessGroup {
             };
             result.fill(Ok(Err(TransferError { error, buffer })));
         };
-        let ticket = self.group().backend.post(message, watch, Box::new(done));
+        let ticket = self.group().backend.post(message, deadline, Box::new(done));
         Work::new(slot, self.clone(), Source::Posted(ticket, Box::new(reclaim)))
     }
 }

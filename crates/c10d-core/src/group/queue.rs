@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use super::ProcessGroup;
 use super::sequencer::{Task, Turn};
 use super::work::{Slot, Source};
-use crate::backend::{Handoff, Request, Watch};
+use crate::backend::{Deadline, Handoff, Intent};
 use crate::call::Op;
 use crate::log::Context;
 use crate::{Error, Result, Work};
@@ -69,7 +69,7 @@ impl ProcessGroup {
     {
         let slot = Slot::new();
         if let Ok(task) = self.prepare(work, slot.clone()) {
-            self.group().order.submit(Box::new(move |turn| drop(task(turn))));
+            self.group().sequencer.submit(Box::new(move |turn| drop(task(turn))));
         }
         Work::new(slot, self.clone(), Source::Queued(convert::identity))
     }
@@ -126,8 +126,8 @@ impl ProcessGroup {
         if group.state.failure().is_some() {
             return Err(group.failure(&group.site(Op::Enqueue)));
         }
-        let (value, watch) = (work(self)?, || Watch::new(Op::Enqueue.into(), self.timeout));
-        handoff.iter_mut().try_for_each(|handoff| handoff.end(&mut watch())).map_err(fail)?;
+        let (value, deadline) = (work(self)?, || Deadline::new(Op::Enqueue.into(), self.timeout));
+        handoff.iter_mut().try_for_each(|handoff| handoff.end(&mut deadline())).map_err(fail)?;
         Ok(value)
     }
 
@@ -144,9 +144,9 @@ impl ProcessGroup {
     {
         let group = self.group();
         let ready = group.check_usable_later(Op::Enqueue).and_then(|()| {
-            group.vet(Op::Enqueue, Request::Closure)?;
+            group.vet(Op::Enqueue, Intent::Closure)?;
             // The other ranks are about to wait for this closure's calls.
-            group.order.start(group.stack_size).inspect_err(|error| group.abort(error))
+            group.sequencer.start(group.stack_size).inspect_err(|error| group.abort(error))
         });
         ready.inspect_err(|error| slot.fill(Ok(Err(error.clone()))))?;
         let (pg, context, handoff) = (self.clone(), Context::capture(), group.backend.hand_off());
@@ -220,7 +220,7 @@ impl<'scope> Scope<'scope, '_> {
                     *state = (state.0 - 1, state.1.take().or(failure));
                     tally.changed.notify_all();
                 });
-                group.order.submit(counted);
+                group.sequencer.submit(counted);
             }
             Err(error) => _ = tally.state.lock().1.get_or_insert(error),
         }

@@ -21,7 +21,7 @@ use crate::Result;
 pub(crate) type Task = Box<dyn for<'a> FnOnce(Turn<'a>) + Send>;
 
 #[derive(Default)]
-pub(crate) struct Order {
+pub(crate) struct Sequencer {
     // A newcomer adds to `next` and then reads `serving`, and a leaver does the reverse. In the
     // one order of `SeqCst` operations, one of them sees the other.
     next: AtomicU64,
@@ -50,9 +50,9 @@ fn this_thread() -> usize {
 }
 
 /// The right to run collectives. `None` inside a turn that this thread already has.
-pub(crate) struct Turn<'a>(Option<&'a Order>);
+pub(crate) struct Turn<'a>(Option<&'a Sequencer>);
 
-impl Order {
+impl Sequencer {
     /// Waits for everything submitted earlier.
     pub(crate) fn turn(&self) -> Turn<'_> {
         self.turn_unless(|| false).expect("nothing makes it give up")
@@ -102,8 +102,9 @@ impl Order {
     pub(crate) fn start(self: &Arc<Self>, stack_size: usize) -> Result<()> {
         let mut queue = self.queue.lock();
         if queue.worker.is_none() && !queue.closed {
-            let order = self.clone();
-            queue.worker = Some(process::spawn("c10d-worker", stack_size, move || order.work())?);
+            let sequencer = self.clone();
+            queue.worker =
+                Some(process::spawn("c10d-worker", stack_size, move || sequencer.work())?);
         }
         Ok(())
     }
@@ -170,16 +171,16 @@ impl Order {
 impl Drop for Turn<'_> {
     #[inline]
     fn drop(&mut self) {
-        let Some(order) = self.0 else { return };
-        order.owner.store(0, Relaxed);
-        let ticket = order.serving.fetch_add(1, SeqCst) + 1;
-        if order.next.load(SeqCst) != ticket {
-            order.call_next(ticket);
+        let Some(sequencer) = self.0 else { return };
+        sequencer.owner.store(0, Relaxed);
+        let ticket = sequencer.serving.fetch_add(1, SeqCst) + 1;
+        if sequencer.next.load(SeqCst) != ticket {
+            sequencer.call_next(ticket);
         }
     }
 }
 
-impl fmt::Debug for Order {
+impl fmt::Debug for Sequencer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Order").finish_non_exhaustive()
     }

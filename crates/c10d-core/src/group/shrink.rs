@@ -83,7 +83,7 @@ impl ProcessGroup {
         }
         let store = group.job(op)?.store.clone();
         group.abort("it called shrink");
-        let _turn = group.order.turn();
+        let _turn = group.sequencer.turn();
         if group.shrunk.load(Ordering::Relaxed) {
             return Err(group
                 .invalid(op, "this group has been shrunk already; use the group that came of it"));

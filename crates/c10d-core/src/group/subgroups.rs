@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
 use super::ProcessGroup;
-use crate::backend::{GroupState, Request};
+use crate::backend::{GroupState, Intent};
 use crate::buffer::Target;
 use crate::call::{Collective, Counts, Op, digest};
 use crate::failure::Cause;
@@ -91,7 +91,7 @@ impl ProcessGroup {
                 format_args!("only members call, and rank {} is not listed", self.rank()),
             ));
         }
-        group.vet(op, Request::Subgroup)?;
+        group.vet(op, Intent::Subgroup)?;
         let list = digest(ranks.iter().map(|&rank| rank as u64));
         let repeat = *group.formed.lock().entry(list).and_modify(|count| *count += 1).or_default();
         self.form(op, digest([list, repeat]), ranks)
@@ -121,7 +121,7 @@ impl ProcessGroup {
         let translate = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
         match &mut cause {
             Cause::Lost { rank, .. } => translate(rank),
-            Cause::Timeout { subject, late, .. } if subject.forms_group() => {
+            Cause::Timeout { call_id, late, .. } if call_id.forms_group() => {
                 late.iter_mut().for_each(|(rank, _)| translate(rank))
             }
             // The child's own business, such as what a faster member did with it. Its first call

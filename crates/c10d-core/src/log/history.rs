@@ -13,7 +13,7 @@ const COUNTS_HISTORY: usize = 8;
 
 /// A collective that a rank has entered.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Past {
+pub struct LoggedCall {
     pub seq: u64,
     pub signature: Signature,
     pub stamp: Stamp,
@@ -22,13 +22,13 @@ pub struct Past {
 
 /// A rank's answer to "which call are you in?".
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct RankStatus {
     /// The last collective it entered, or 0.
     pub entered: u64,
     /// The ranks that a blocking call has been waiting a while for.
     pub waiting_on: Vec<usize>,
     /// Its latest collectives up to the one asked about, oldest first.
-    pub calls: Vec<Past>,
+    pub calls: Vec<LoggedCall>,
 }
 
 #[derive(Debug)]
@@ -76,13 +76,13 @@ impl History {
     }
 
     /// Where this rank stands, with the calls it remembers up to number `upto`.
-    pub(crate) fn standing(&self, upto: u64) -> Standing {
+    pub(crate) fn status(&self, upto: u64) -> RankStatus {
         let first = self.entered + 1 - self.calls.len() as u64;
         let logged = |(seq, &(signature, stamp))| {
             let counts = self.counts.iter().find(|(kept, _)| *kept == seq);
-            Past { seq, signature, stamp, counts: counts.map(|(_, counts)| counts.clone()) }
+            LoggedCall { seq, signature, stamp, counts: counts.map(|(_, counts)| counts.clone()) }
         };
         let calls = (first..=upto).zip(&self.calls).map(logged).collect();
-        Standing { entered: self.entered, waiting_on: self.waiting_on.clone(), calls }
+        RankStatus { entered: self.entered, waiting_on: self.waiting_on.clone(), calls }
     }
 }

@@ -12,6 +12,6 @@ mod recorder;
 pub(crate) use self::context::{Context, Labels};
 pub use self::context::{LabelGuard, label};
 pub(crate) use self::history::History;
-pub use self::history::{Past, Standing};
-pub(crate) use self::recorder::Address;
+pub use self::history::{LoggedCall, RankStatus};
+pub(crate) use self::recorder::CallKey;
 pub use self::recorder::Recorder;

@@ -11,7 +11,7 @@ pub const CAPACITY: usize = 2000;
 
 /// One rank's latest calls. Times are nanoseconds since the Unix epoch, by that rank's clock.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
+pub struct FlightRecord {
     pub format: String,
     pub version: u32,
     /// The same in all records of one `init`.
@@ -73,7 +73,7 @@ pub enum CallState {
     Failed,
 }
 
-impl Record {
+impl FlightRecord {
     /// Reads a record, or says why these bytes are not one.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
@@ -114,16 +114,16 @@ mod tests {
 
     use super::*;
 
-    fn sample() -> (Record, Vec<u8>) {
+    fn sample() -> (FlightRecord, Vec<u8>) {
         let groups = vec![GroupRecord { name: "world".into(), members: vec![0, 1], failure: None }];
         let calls = vec![CallRecord { seq: Some(1), ..CallRecord::default() }];
-        let record = Record {
+        let record = FlightRecord {
             format: FORMAT.into(),
             version: VERSION,
             world_size: 2,
             groups,
             calls,
-            ..Record::default()
+            ..FlightRecord::default()
         };
         let bytes = serde_json::to_vec(&record).unwrap();
         (record, bytes)
@@ -132,10 +132,10 @@ mod tests {
     #[test]
     fn a_record_opens_only_when_whole() {
         let (record, bytes) = sample();
-        assert_eq!(Record::parse(&bytes), Ok(record));
+        assert_eq!(FlightRecord::parse(&bytes), Ok(record));
         assert!(
             (0..bytes.len())
-                .all(|len| Record::parse(&bytes[..len]) == Err("it is truncated".into()))
+                .all(|len| FlightRecord::parse(&bytes[..len]) == Err("it is truncated".into()))
         );
     }
 
@@ -146,7 +146,7 @@ mod tests {
         fn a_damaged_record_is_refused_or_keeps_its_ranks_in_range(place: prop::sample::Index, byte in prop_oneof![b'0'..=b'9', any::<u8>()]) {
             let (_, mut bytes) = sample();
             *place.get_mut(&mut bytes) = byte;
-            if let Ok(record) = Record::parse(&bytes) {
+            if let Ok(record) = FlightRecord::parse(&bytes) {
                 prop_assert!(record.version == VERSION && record.groups[0].members.iter().chain([&record.rank]).all(|&rank| rank < record.world_size));
             }
         }

@@ -11,7 +11,7 @@ use std::{fs, process, thread};
 use c10d_sys::clock::Stopwatch;
 use parking_lot::Mutex;
 
-use super::record::{CAPACITY, CallRecord, CallState, GroupRecord, Record};
+use super::record::{CAPACITY, CallRecord, CallState, FlightRecord, GroupRecord};
 use super::{Labels, record};
 use crate::call::Signature;
 use crate::failure::Cause;
@@ -19,7 +19,7 @@ use crate::ranks::Identity;
 
 /// What tells a call from the others of its group.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Address {
+pub(crate) enum CallKey {
     Collective { seq: u64 },
     Message { peer: Option<usize>, tag: u32 },
 }
@@ -27,7 +27,7 @@ pub(crate) enum Address {
 #[derive(Clone, Debug)]
 struct Entry {
     group: Arc<Identity>,
-    address: Address,
+    key: CallKey,
     signature: Signature,
     started: u64,
     thread: Option<Arc<str>>,
@@ -43,7 +43,7 @@ struct Ring {
 
 #[derive(Debug)]
 pub struct Recorder {
-    heading: Record,
+    heading: FlightRecord,
     directory: Option<PathBuf>,
     stopwatch: Stopwatch,
     ring: Mutex<Ring>,
@@ -74,7 +74,7 @@ impl Recorder {
         let (format, version, job) =
             (record::FORMAT.to_owned(), record::VERSION, format!("{job:032x}"));
         Self {
-            heading: Record {
+            heading: FlightRecord {
                 format,
                 version,
                 job,
@@ -82,7 +82,7 @@ impl Recorder {
                 world_size,
                 host,
                 pid: process::id(),
-                ..Record::default()
+                ..FlightRecord::default()
             },
             directory,
             stopwatch: Stopwatch::start(),
@@ -95,12 +95,7 @@ impl Recorder {
 
     /// Notes the start of a call, and returns its number for [`end`](Self::end).
     #[inline(always)]
-    pub(crate) fn begin(
-        &self,
-        group: &Arc<Identity>,
-        address: Address,
-        signature: Signature,
-    ) -> usize {
+    pub(crate) fn begin(&self, group: &Arc<Identity>, key: CallKey, signature: Signature) -> usize {
         let started = self.stopwatch.read();
         let mut ring = self.ring.lock();
         let number = ring.next;
@@ -109,7 +104,7 @@ impl Recorder {
         if ring.entries.len() < CAPACITY {
             ring.entries.push(Entry {
                 group: group.clone(),
-                address,
+                key,
                 signature,
                 started,
                 thread: None,
@@ -119,7 +114,7 @@ impl Recorder {
         // Most calls share group, thread and labels with the one they replace, and then leave the
         // reference counts alone.
         let entry = &mut ring.entries[number % CAPACITY];
-        (entry.address, entry.signature, entry.started) = (address, signature, started);
+        (entry.key, entry.signature, entry.started) = (key, signature, started);
         if !Arc::ptr_eq(&entry.group, group) {
             entry.group = group.clone();
         }
@@ -186,7 +181,7 @@ impl Recorder {
         Ok(path)
     }
 
-    fn snapshot(&self, failures: &VecDeque<(Arc<Identity>, String)>) -> Record {
+    fn snapshot(&self, failures: &VecDeque<(Arc<Identity>, String)>) -> FlightRecord {
         let entries: Vec<(Entry, u64)> = {
             let ring = self.ring.lock();
             let places =
@@ -210,7 +205,7 @@ impl Recorder {
             members: group.members.clone(),
             failure: failure.cloned(),
         };
-        Record {
+        FlightRecord {
             written_ns: wall.as_nanos() as u64,
             groups: groups.into_values().map(group).collect(),
             calls: entries.iter().map(|(entry, ending)| entry.to_record(*ending, nanos)).collect(),
@@ -222,9 +217,9 @@ impl Recorder {
 impl Entry {
     fn to_record(&self, ending: u64, nanos: impl Fn(u64) -> u64) -> CallRecord {
         let Signature { op, dtype, reduce_op, root, count, counts } = self.signature;
-        let (seq, peer, tag) = match self.address {
-            Address::Collective { seq } => (Some(seq), None, None),
-            Address::Message { peer, tag } => (None, peer, Some(tag)),
+        let (seq, peer, tag) = match self.key {
+            CallKey::Collective { seq } => (Some(seq), None, None),
+            CallKey::Message { peer, tag } => (None, peer, Some(tag)),
         };
         CallRecord {
             group: self.group.name.clone(),

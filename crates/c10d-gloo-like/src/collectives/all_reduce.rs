@@ -5,34 +5,34 @@ use c10d_kernels::Source::{Bytes, Output};
 
 use super::blocks::{Blocks, windows};
 use super::buffers::{InOut, Scratch};
-use super::{Outcome, Transport, distances, reduce_scatter};
+use super::{Network, Outcome, distances, reduce_scatter};
 
 /// Recursive doubling: ⌊log₂ P⌋ steps of N bytes. Ranks beyond the largest power of two hand
 /// their data to a partner first and get the result last, in two more steps.
 ///
 /// Both ranks of a pair put the lower one's data first, so they compute the same bits.
 pub(super) fn doubling(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     mut data: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (rank, size) = (transport.rank(), transport.size());
+    let (rank, size) = (network.rank(), network.size());
     let core = 1 << size.ilog2();
     let landing = scratch.take(scratch.sizes.segment);
     for window in windows(data.len(), landing.len()) {
         let landing = &mut landing[..window.len()];
         let mut data = data.slice(window);
         if rank >= core {
-            transport.send(rank - core, data.input())?;
-            transport.recv(rank - core, data.output())?;
+            network.send(rank - core, data.input())?;
+            network.recv(rank - core, data.output())?;
             continue;
         }
         let guest = Some(rank + core).filter(|&guest| guest < size);
         let mut folded = false;
         for partner in guest.into_iter().chain(distances(core).map(|distance| rank ^ distance)) {
             let current = if folded { data.output() } else { data.input() };
-            transport.exchange(
+            network.exchange(
                 (partner < core).then_some((partner, current)).as_slice(),
                 &mut [(partner, landing)],
             )?;
@@ -42,7 +42,7 @@ pub(super) fn doubling(
             reducer.fold(output, if rank < partner { [ours, theirs] } else { [theirs, ours] });
             folded = true;
         }
-        guest.map_or(Ok(()), |guest| transport.send(guest, data.output()))?;
+        guest.map_or(Ok(()), |guest| network.send(guest, data.output()))?;
     }
     Ok(())
 }
@@ -51,19 +51,19 @@ pub(super) fn doubling(
 ///
 /// It goes `span` bytes at a time, so that what was reduced is still in the cache when it is sent.
 pub(super) fn in_halves(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     mut data: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
     span: usize,
     reduce_scatter: reduce_scatter::Method,
-    all_gather: impl Fn(&mut dyn Transport, &mut [u8], Blocks<'_>) -> Outcome,
+    all_gather: impl Fn(&mut dyn Network, &mut [u8], Blocks<'_>) -> Outcome,
 ) -> Outcome {
     for window in windows(data.len(), span) {
-        let blocks = Blocks::divide(window.len(), reducer.dtype().size(), transport.size());
-        let (others, own) = data.slice(window.clone()).split(blocks, transport.rank());
-        reduce_scatter(transport, others, own, reducer, scratch.rest())?;
-        all_gather(transport, &mut data.output()[window], blocks)?;
+        let blocks = Blocks::divide(window.len(), reducer.dtype().size(), network.size());
+        let (others, own) = data.slice(window.clone()).split(blocks, network.rank());
+        reduce_scatter(network, others, own, reducer, scratch.rest())?;
+        all_gather(network, &mut data.output()[window], blocks)?;
     }
     Ok(())
 }

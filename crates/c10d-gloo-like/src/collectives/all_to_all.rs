@@ -7,34 +7,34 @@ use smallvec::SmallVec;
 
 use super::blocks::Blocks;
 use super::buffers::Scratch;
-use super::{Outcome, Transport, distances};
+use super::{Network, Outcome, distances};
 
 /// How many peers a rank exchanges with at once. More would only crowd the links.
 pub(super) const FAN: usize = 8;
 
 /// ⌈(P − 1)/8⌉ steps and N(P − 1)/P bytes, with no copy on the way.
 pub(super) fn pairwise(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     input: &[u8],
     output: &mut [u8],
     send: Blocks<'_>,
     recv: Blocks<'_>,
 ) -> Outcome {
-    let (rank, size) = (transport.rank(), transport.size());
+    let (rank, size) = (network.rank(), network.size());
     let mut landings: SmallVec<[_; 32]> = recv.split(output).map(|(_, block)| block).collect();
     copy(landings[rank], &input[send.of(rank)]);
     for first in (1..size).step_by(FAN) {
         let batch = first..size.min(first + FAN);
         let sends: SmallVec<[_; FAN]> = batch
             .clone()
-            .map(|distance| transport.ahead(distance))
+            .map(|distance| network.ahead(distance))
             .map(|to| (to, &input[send.of(to)]))
             .collect();
         let mut recvs: SmallVec<[_; FAN]> = batch
-            .map(|distance| transport.behind(distance))
+            .map(|distance| network.behind(distance))
             .map(|from| (from, mem::take(&mut landings[from])))
             .collect();
-        transport.exchange(&sends, &mut recvs)?;
+        network.exchange(&sends, &mut recvs)?;
     }
     Ok(())
 }
@@ -42,13 +42,13 @@ pub(super) fn pairwise(
 /// For equal blocks: ⌈log₂ P⌉ steps of at most N/2 bytes. A block that must go d ranks ahead makes
 /// one hop for each bit of d.
 pub(super) fn bruck(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     input: &[u8],
     output: &mut [u8],
     blocks: Blocks<'_>,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let size = transport.size();
+    let size = network.size();
     let piece = scratch.sizes.piece(size);
     let (held, outgoing, incoming) = (
         scratch.take(size * piece),
@@ -58,7 +58,7 @@ pub(super) fn bruck(
     for window in blocks.windows(piece) {
         let slots = Blocks::equal(window.len(), size);
         for (position, slot) in slots.split(held) {
-            slot.copy_from_slice(&input[blocks.piece(transport.ahead(position), &window)]);
+            slot.copy_from_slice(&input[blocks.piece(network.ahead(position), &window)]);
         }
         for distance in distances(size) {
             let hopping = || (0..size).filter(|position| position & distance != 0).enumerate();
@@ -66,16 +66,16 @@ pub(super) fn bruck(
                 outgoing[slots.of(index)].copy_from_slice(&held[slots.of(position)])
             });
             let len = hopping().count() * window.len();
-            transport.exchange(
-                &[(transport.ahead(distance), &outgoing[..len])],
-                &mut [(transport.behind(distance), &mut incoming[..len])],
+            network.exchange(
+                &[(network.ahead(distance), &outgoing[..len])],
+                &mut [(network.behind(distance), &mut incoming[..len])],
             )?;
             hopping().for_each(|(index, position)| {
                 held[slots.of(position)].copy_from_slice(&incoming[slots.of(index)])
             });
         }
         for (position, slot) in slots.split(held) {
-            output[blocks.piece(transport.behind(position), &window)].copy_from_slice(slot);
+            output[blocks.piece(network.behind(position), &window)].copy_from_slice(slot);
         }
     }
     Ok(())

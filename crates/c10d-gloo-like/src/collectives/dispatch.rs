@@ -7,10 +7,10 @@ use memmap2::MmapMut;
 
 use super::blocks::{Blocks, Offsets, offsets};
 use super::buffers::{InOut, Scratch, Sizes};
-use super::hierarchical::{Hierarchy, Islands};
+use super::hierarchical::{Hierarchy, Hosts};
 use super::phases::{all_gather, all_reduce, broadcast, reduce, reduce_scatter, shared_reduce};
 use super::select::{Algorithm, Case, Choices, Kind, Reach};
-use super::{Board, Outcome, Transport, all_to_all, barrier, gather, scatter, shared};
+use super::{Board, Network, Outcome, all_to_all, barrier, gather, scatter, shared};
 
 /// What a group keeps between calls in order to run them.
 #[derive(Debug)]
@@ -58,15 +58,15 @@ impl Runner {
 
     /// Runs a collective on elements of `unit` bytes.
     #[inline(always)]
-    pub(crate) fn run<M: Transport + Board>(
+    pub(crate) fn run<M: Network + Board>(
         &mut self,
-        mesh: &mut M,
-        islands: &Islands,
+        context: &mut M,
+        hosts: &Hosts,
         collective: Collective<'_>,
         data: InOut<'_>,
         unit: usize,
     ) -> Outcome {
-        let (rank, size, len) = (mesh.rank(), mesh.size(), data.len());
+        let (rank, size, len) = (context.rank(), context.size(), data.len());
         if size == 1 {
             if let InOut::Apart(input, output) = data {
                 copy(output, input);
@@ -75,7 +75,7 @@ impl Runner {
         }
         let (choices, sizes) = (&self.choices, self.sizes);
         let memory = &mut self.scratch;
-        let available = match islands.count() {
+        let available = match hosts.count() {
             1 => Reach::Board,
             count if count < size => Reach::Mixed,
             _ => Reach::Flat,
@@ -92,73 +92,82 @@ impl Runner {
 
         match collective {
             Collective::Barrier => match reach(Kind::Barrier) {
-                Reach::Board => mesh.step(),
-                Reach::Mixed => Hierarchy::new(mesh, islands, choices, None).barrier(),
-                Reach::Flat => barrier::dissemination(mesh),
+                Reach::Board => context.step(),
+                Reach::Mixed => Hierarchy::new(context, hosts, choices, None).barrier(),
+                Reach::Flat => barrier::dissemination(context),
             },
             Collective::Broadcast { root } => {
                 let buffer = data.into_output(0..len);
                 match reach(Kind::Broadcast) {
-                    Reach::Board => shared::broadcast(mesh, buffer, root),
-                    Reach::Mixed => Hierarchy::new(mesh, islands, choices, Some(root)).broadcast(
+                    Reach::Board => shared::broadcast(context, buffer, root),
+                    Reach::Mixed => Hierarchy::new(context, hosts, choices, Some(root)).broadcast(
                         buffer,
                         root,
                         scratch(memory, sizes)?,
                     ),
-                    Reach::Flat => broadcast(mesh, choices, buffer, root, sizes),
+                    Reach::Flat => broadcast(context, choices, buffer, root, sizes),
                 }
             }
             Collective::AllReduce { reducer } => match reach(Kind::AllReduce) {
-                Reach::Board => shared_reduce(mesh, choices, data, reducer, None),
-                Reach::Mixed => Hierarchy::new(mesh, islands, choices, None).all_reduce(
+                Reach::Board => shared_reduce(context, choices, data, reducer, None),
+                Reach::Mixed => Hierarchy::new(context, hosts, choices, None).all_reduce(
                     data,
                     reducer,
                     scratch(memory, sizes)?,
                 ),
-                Reach::Flat => all_reduce(mesh, choices, data, reducer, scratch(memory, sizes)?),
+                Reach::Flat => all_reduce(context, choices, data, reducer, scratch(memory, sizes)?),
             },
             Collective::Reduce { reducer, root } => {
                 let data = data.keep_output_if(rank == root);
                 match reach(Kind::Reduce) {
-                    Reach::Board => shared_reduce(mesh, choices, data, reducer, Some(root)),
-                    Reach::Mixed => Hierarchy::new(mesh, islands, choices, Some(root)).reduce(
+                    Reach::Board => shared_reduce(context, choices, data, reducer, Some(root)),
+                    Reach::Mixed => Hierarchy::new(context, hosts, choices, Some(root)).reduce(
                         data,
                         reducer,
                         root,
                         scratch(memory, sizes)?,
                     ),
                     Reach::Flat => {
-                        reduce(mesh, choices, data, reducer, root, scratch(memory, sizes)?)
+                        reduce(context, choices, data, reducer, root, scratch(memory, sizes)?)
                     }
                 }
             }
             Collective::AllGather { counts } => {
                 let blocks = blocks(counts, unit, size, &mut storage);
                 match reach(Kind::AllGather) {
-                    Reach::Board => shared::gather(mesh, data, blocks, None),
-                    Reach::Mixed => Hierarchy::new(mesh, islands, choices, None).all_gather(
+                    Reach::Board => shared::gather(context, data, blocks, None),
+                    Reach::Mixed => Hierarchy::new(context, hosts, choices, None).all_gather(
                         data.into_output(blocks.of(rank)),
                         blocks,
                         scratch(memory, sizes)?,
                     ),
-                    Reach::Flat => {
-                        all_gather(mesh, choices, data.into_output(blocks.of(rank)), blocks, sizes)
-                    }
+                    Reach::Flat => all_gather(
+                        context,
+                        choices,
+                        data.into_output(blocks.of(rank)),
+                        blocks,
+                        sizes,
+                    ),
                 }
             }
             Collective::ReduceScatter { reducer, counts } => {
                 let (others, own) = data.split(blocks(counts, unit, size, &mut storage), rank);
                 match reach(Kind::ReduceScatter) {
-                    Reach::Board => shared::reduce_scatter(mesh, others, own, reducer),
-                    Reach::Mixed => Hierarchy::new(mesh, islands, choices, None).reduce_scatter(
+                    Reach::Board => shared::reduce_scatter(context, others, own, reducer),
+                    Reach::Mixed => Hierarchy::new(context, hosts, choices, None).reduce_scatter(
                         others,
                         own,
                         reducer,
                         scratch(memory, sizes)?,
                     ),
-                    Reach::Flat => {
-                        reduce_scatter(mesh, choices, others, own, reducer, scratch(memory, sizes)?)
-                    }
+                    Reach::Flat => reduce_scatter(
+                        context,
+                        choices,
+                        others,
+                        own,
+                        reducer,
+                        scratch(memory, sizes)?,
+                    ),
                 }
             }
             // In the last three each byte has one destination, so a leader would only add hops.
@@ -168,15 +177,15 @@ impl Runner {
                 match choices.pick(&Case::new(Kind::Gather, size, blocks.total(), None), available)
                 {
                     Algorithm::Shared => shared::gather(
-                        mesh,
+                        context,
                         InOut::Apart(input, output).keep_output_if(rank == root),
                         blocks,
                         Some(root),
                     ),
                     Algorithm::Tree => {
-                        gather::tree(mesh, input, output, blocks, root, scratch(memory, sizes)?)
+                        gather::tree(context, input, output, blocks, root, scratch(memory, sizes)?)
                     }
-                    _ => gather::direct(mesh, input, output, blocks, root),
+                    _ => gather::direct(context, input, output, blocks, root),
                 }
             }
             Collective::Scatter { counts, root } => {
@@ -184,11 +193,11 @@ impl Runner {
                     (blocks(counts, unit, size, &mut storage), data.into_apart());
                 match choices.pick(&Case::new(Kind::Scatter, size, blocks.total(), None), available)
                 {
-                    Algorithm::Shared => shared::scatter(mesh, input, output, blocks, root),
+                    Algorithm::Shared => shared::scatter(context, input, output, blocks, root),
                     Algorithm::Tree => {
-                        scatter::tree(mesh, input, output, blocks, root, scratch(memory, sizes)?)
+                        scatter::tree(context, input, output, blocks, root, scratch(memory, sizes)?)
                     }
-                    _ => scatter::direct(mesh, input, output, blocks, root),
+                    _ => scatter::direct(context, input, output, blocks, root),
                 }
             }
             Collective::AllToAll { send, recv } => {
@@ -206,12 +215,12 @@ impl Runner {
                     available,
                 ) {
                     Algorithm::Shared => {
-                        shared::all_to_all(mesh, input, output, send, recv, uneven)
+                        shared::all_to_all(context, input, output, send, recv, uneven)
                     }
                     Algorithm::Bruck => {
-                        all_to_all::bruck(mesh, input, output, send, scratch(memory, sizes)?)
+                        all_to_all::bruck(context, input, output, send, scratch(memory, sizes)?)
                     }
-                    _ => all_to_all::pairwise(mesh, input, output, send, recv),
+                    _ => all_to_all::pairwise(context, input, output, send, recv),
                 }
             }
         }

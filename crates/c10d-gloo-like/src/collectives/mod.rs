@@ -1,4 +1,4 @@
-//! The collectives. Each is written once, against [`Transport`] or [`Board`], and works on bytes.
+//! The collectives. Each is written once, against [`Network`] or [`Board`], and works on bytes.
 //!
 //! Costs in the docs are for the busiest rank, with P ranks and N bytes in the full buffer, per
 //! window of scratch memory. `simulation` checks them. Every algorithm exchanges something even for
@@ -31,13 +31,13 @@ pub(crate) use self::barrier::dissemination;
 pub(crate) use self::blocks::Blocks;
 pub(crate) use self::buffers::{InOut, Sizes};
 pub(crate) use self::dispatch::Runner;
-pub(crate) use self::hierarchical::Islands;
+pub(crate) use self::hierarchical::Hosts;
 pub use self::select::Choices;
 
 pub(crate) type Outcome = Result<(), Fault>;
 
 /// Messages between the ranks of a group, in order for each pair.
-pub(crate) trait Transport {
+pub(crate) trait Network {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
 
@@ -98,8 +98,8 @@ struct Tree {
 }
 
 impl Tree {
-    fn new(transport: &dyn Transport, root: usize) -> Self {
-        Self { root, size: transport.size(), position: transport.behind(root) }
+    fn new(network: &dyn Network, root: usize) -> Self {
+        Self { root, size: network.size(), position: network.behind(root) }
     }
 
     fn rank_at(&self, position: usize) -> usize {

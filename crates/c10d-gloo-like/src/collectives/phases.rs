@@ -7,7 +7,7 @@ use super::blocks::Blocks;
 use super::buffers::{InOut, Others, Scratch, Sizes};
 use super::select::{Algorithm, Case, Choices, Kind, Reach};
 use super::{
-    Board, Outcome, Transport, all_gather, all_reduce, broadcast, reduce, reduce_scatter, shared,
+    Board, Network, Outcome, all_gather, all_reduce, broadcast, reduce, reduce_scatter, shared,
     widened,
 };
 
@@ -27,38 +27,37 @@ pub(super) fn shared_reduce(
 }
 
 pub(super) fn broadcast(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     choices: &Choices,
     buffer: &mut [u8],
     root: usize,
     sizes: Sizes,
 ) -> Outcome {
-    match choices
-        .pick(&Case::new(Kind::Broadcast, transport.size(), buffer.len(), None), Reach::Flat)
+    match choices.pick(&Case::new(Kind::Broadcast, network.size(), buffer.len(), None), Reach::Flat)
     {
-        Algorithm::Tree => broadcast::tree(transport, buffer, root, sizes),
-        _ => broadcast::chain(transport, buffer, root, sizes),
+        Algorithm::Tree => broadcast::tree(network, buffer, root, sizes),
+        _ => broadcast::chain(network, buffer, root, sizes),
     }
 }
 
 pub(super) fn all_reduce(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     choices: &Choices,
     data: InOut<'_>,
     reducer: Reducer,
     scratch: Scratch<'_>,
 ) -> Outcome {
-    let (size, sizes) = (transport.size(), scratch.sizes);
+    let (size, sizes) = (network.size(), scratch.sizes);
     let algorithm =
         choices.pick(&Case::new(Kind::AllReduce, size, data.len(), Some(reducer)), Reach::Flat);
     let span = size * if algorithm == Algorithm::Ring { sizes.segment } else { sizes.piece(size) };
-    let ring = |transport: &mut dyn Transport, buffer: &mut [u8], blocks: Blocks<'_>| {
-        all_gather::ring(transport, buffer, blocks, sizes)
+    let ring = |network: &mut dyn Network, buffer: &mut [u8], blocks: Blocks<'_>| {
+        all_gather::ring(network, buffer, blocks, sizes)
     };
     let mut run = |data: InOut<'_>, reducer, scratch: Scratch<'_>| match algorithm {
-        Algorithm::Doubling => all_reduce::doubling(transport, data, reducer, scratch),
+        Algorithm::Doubling => all_reduce::doubling(network, data, reducer, scratch),
         Algorithm::Direct => all_reduce::in_halves(
-            transport,
+            network,
             data,
             reducer,
             scratch,
@@ -67,7 +66,7 @@ pub(super) fn all_reduce(
             all_gather::direct,
         ),
         Algorithm::Bruck => all_reduce::in_halves(
-            transport,
+            network,
             data,
             reducer,
             scratch,
@@ -75,15 +74,9 @@ pub(super) fn all_reduce(
             reduce_scatter::bruck,
             all_gather::bruck,
         ),
-        _ => all_reduce::in_halves(
-            transport,
-            data,
-            reducer,
-            scratch,
-            span,
-            reduce_scatter::ring,
-            ring,
-        ),
+        _ => {
+            all_reduce::in_halves(network, data, reducer, scratch, span, reduce_scatter::ring, ring)
+        }
     };
     if folds_once(algorithm, size) {
         run(data, reducer, scratch)
@@ -93,20 +86,20 @@ pub(super) fn all_reduce(
 }
 
 pub(super) fn reduce(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     choices: &Choices,
     data: InOut<'_>,
     reducer: Reducer,
     root: usize,
     scratch: Scratch<'_>,
 ) -> Outcome {
-    let size = transport.size();
+    let size = network.size();
     let algorithm =
         choices.pick(&Case::new(Kind::Reduce, size, data.len(), Some(reducer)), Reach::Flat);
     let first = if choices.reproducible { 0 } else { (root + 1) % size };
     let mut run = |data: InOut<'_>, reducer, scratch: Scratch<'_>| match algorithm {
-        Algorithm::Tree => reduce::tree(transport, data, reducer, root, scratch),
-        _ => reduce::chain(transport, data, reducer, (first, root), scratch),
+        Algorithm::Tree => reduce::tree(network, data, reducer, root, scratch),
+        _ => reduce::chain(network, data, reducer, (first, root), scratch),
     };
     if folds_once(algorithm, size) {
         run(data, reducer, scratch)
@@ -116,30 +109,29 @@ pub(super) fn reduce(
 }
 
 pub(super) fn all_gather(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     choices: &Choices,
     buffer: &mut [u8],
     blocks: Blocks<'_>,
     sizes: Sizes,
 ) -> Outcome {
-    match choices
-        .pick(&Case::new(Kind::AllGather, transport.size(), buffer.len(), None), Reach::Flat)
+    match choices.pick(&Case::new(Kind::AllGather, network.size(), buffer.len(), None), Reach::Flat)
     {
-        Algorithm::Bruck => all_gather::bruck(transport, buffer, blocks),
-        Algorithm::Direct => all_gather::direct(transport, buffer, blocks),
-        _ => all_gather::ring(transport, buffer, blocks, sizes),
+        Algorithm::Bruck => all_gather::bruck(network, buffer, blocks),
+        Algorithm::Direct => all_gather::direct(network, buffer, blocks),
+        _ => all_gather::ring(network, buffer, blocks, sizes),
     }
 }
 
 pub(super) fn reduce_scatter(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     choices: &Choices,
     others: Others<'_>,
     own: InOut<'_>,
     reducer: Reducer,
     scratch: Scratch<'_>,
 ) -> Outcome {
-    let (rank, size) = (transport.rank(), transport.size());
+    let (rank, size) = (network.rank(), network.size());
     let algorithm = choices.pick(
         &Case::new(Kind::ReduceScatter, size, others.blocks.total(), Some(reducer)),
         Reach::Flat,
@@ -150,7 +142,7 @@ pub(super) fn reduce_scatter(
         _ => reduce_scatter::ring,
     };
     let mut run = |others: Others<'_>, own: InOut<'_>, reducer, scratch: Scratch<'_>| {
-        method(transport, others, own, reducer, scratch)
+        method(network, others, own, reducer, scratch)
     };
     if folds_once(algorithm, size) {
         run(others, own, reducer, scratch)

@@ -8,24 +8,24 @@ use smallvec::SmallVec;
 
 use super::blocks::{clip, windows};
 use super::buffers::{InOut, Scratch};
-use super::{Outcome, Transport, Tree};
+use super::{Network, Outcome, Tree};
 
 /// Up a binomial tree: ⌈log₂ P⌉ steps, and N⌈log₂ P⌉ bytes into the root.
 pub(super) fn tree(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     mut data: InOut<'_>,
     reducer: Reducer,
     root: usize,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (tree, segment) = (Tree::new(transport, root), scratch.sizes.segment);
+    let (tree, segment) = (Tree::new(network, root), scratch.sizes.segment);
     let (partial, landing) = (scratch.take(segment), scratch.take(segment));
     for window in windows(data.len(), segment) {
         let (partial, landing) = (&mut partial[..window.len()], &mut landing[..window.len()]);
         let mut data = data.slice(window);
         let last = tree.children().next_back();
         for (index, child) in tree.children().enumerate() {
-            transport.recv(tree.rank_at(child), landing)?;
+            network.recv(tree.rank_at(child), landing)?;
             if tree.parent().is_none() && Some(child) == last {
                 let (output, input) = data.parts();
                 reducer.fold(
@@ -40,7 +40,7 @@ pub(super) fn tree(
             }
         }
         if let Some(parent) = tree.parent() {
-            transport.send(parent, if last.is_some() { partial } else { data.input() })?;
+            network.send(parent, if last.is_some() { partial } else { data.input() })?;
         }
     }
     Ok(())
@@ -51,16 +51,16 @@ pub(super) fn tree(
 /// The fold starts at rank `first` and goes round the group. Unless it ends at the root, the last
 /// rank forwards the result there.
 pub(super) fn chain(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     mut data: InOut<'_>,
     reducer: Reducer,
     (first, root): (usize, usize),
     mut scratch: Scratch<'_>,
 ) -> Outcome {
     let (rank, size, segment, len) =
-        (transport.rank(), transport.size(), scratch.sizes.segment, data.len());
-    let (position, last) = (transport.behind(first), (first + size - 1) % size);
-    let next = if rank == last { root } else { transport.ahead(1) };
+        (network.rank(), network.size(), scratch.sizes.segment, data.len());
+    let (position, last) = (network.behind(first), (first + size - 1) % size);
+    let next = if rank == last { root } else { network.ahead(1) };
     let (mut partial, mut landing, result) =
         (scratch.take(segment), scratch.take(segment), scratch.take(segment));
     let count = windows(len, segment).count();
@@ -80,11 +80,11 @@ pub(super) fn chain(
         });
         let mut recvs = SmallVec::<[_; 2]>::new();
         recvs.extend(
-            incoming.as_ref().map(|range| (transport.behind(1), &mut landing[..range.len()])),
+            incoming.as_ref().map(|range| (network.behind(1), &mut landing[..range.len()])),
         );
         recvs.extend(finished.as_ref().map(|range| (last, &mut result[..range.len()])));
         if send.is_some() || !recvs.is_empty() {
-            transport.exchange(send.as_slice(), &mut recvs)?;
+            network.exchange(send.as_slice(), &mut recvs)?;
         }
         drop(recvs);
 

@@ -8,31 +8,31 @@ use smallvec::SmallVec;
 
 use super::blocks::{Blocks, clip};
 use super::buffers::{InOut, Others, Scratch};
-use super::{Outcome, Transport, distances};
+use super::{Network, Outcome, distances};
 
 pub(super) type Method =
-    fn(&mut dyn Transport, Others<'_>, InOut<'_>, Reducer, Scratch<'_>) -> Outcome;
+    fn(&mut dyn Network, Others<'_>, InOut<'_>, Reducer, Scratch<'_>) -> Outcome;
 
 /// One step, with a connection to every rank. One fold, in rank order.
 pub(super) fn direct(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     others: Others<'_>,
     mut own: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (rank, size) = (transport.rank(), transport.size());
+    let (rank, size) = (network.rank(), network.size());
     let piece = scratch.sizes.piece(size);
     let landing = scratch.take(size * piece.min(own.len()));
     for window in others.blocks.windows(piece) {
         let mut own = own.slice(clip(&window, own.len()));
         let slots = Blocks::equal(own.len(), size);
-        let peers = (1..size).map(|distance| transport.ahead(distance));
+        let peers = (1..size).map(|distance| network.ahead(distance));
         let sends: SmallVec<[_; 32]> =
             peers.map(|peer| (peer, others.piece(peer, &window))).collect();
         let mut recvs: SmallVec<[_; 32]> =
             slots.split(landing).filter(|(peer, _)| *peer != rank).collect();
-        transport.exchange(&sends, &mut recvs)?;
+        network.exchange(&sends, &mut recvs)?;
         drop(recvs);
         let (output, input) = own.parts();
         reducer.fold(
@@ -46,24 +46,24 @@ pub(super) fn direct(
 
 /// P − 1 steps between neighbours. Block r is folded from rank r + 1 round to rank r.
 pub(super) fn ring(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     others: Others<'_>,
     mut own: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (next, previous, size) = (transport.ahead(1), transport.behind(1), transport.size());
+    let (next, previous, size) = (network.ahead(1), network.behind(1), network.size());
     let piece = scratch.sizes.segment;
     let (mut partial, mut landing) = (scratch.take(piece), scratch.take(piece));
     for window in others.blocks.windows(piece) {
         let mut own = own.slice(clip(&window, own.len()));
         for step in 1..size {
-            let [sent, received] = [step, step + 1].map(|distance| transport.behind(distance));
+            let [sent, received] = [step, step + 1].map(|distance| network.behind(distance));
             let [sent_len, len] =
                 [sent, received].map(|block| others.blocks.piece(block, &window).len());
             let outgoing =
                 if step == 1 { others.piece(sent, &window) } else { &partial[..sent_len] };
-            transport.exchange(&[(next, outgoing)], &mut [(previous, &mut landing[..len])])?;
+            network.exchange(&[(next, outgoing)], &mut [(previous, &mut landing[..len])])?;
             if step + 1 < size {
                 reducer
                     .partial()
@@ -81,32 +81,32 @@ pub(super) fn ring(
 /// ⌈log₂ P⌉ steps, each of which halves the run of blocks that a rank holds: Bruck's all-gather
 /// backwards. The folds form a binomial tree.
 pub(super) fn bruck(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     others: Others<'_>,
     mut own: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let size = transport.size();
+    let size = network.size();
     let piece = scratch.sizes.piece(size);
     let (held, landing) = (scratch.take(size * piece), scratch.take(size * piece));
     for window in others.blocks.windows(piece) {
         let mut own = own.slice(clip(&window, own.len()));
         // Position i holds the piece for the rank i ahead.
         let offsets =
-            others.blocks.packed((0..size).map(|distance| transport.ahead(distance)), &window);
+            others.blocks.packed((0..size).map(|distance| network.ahead(distance)), &window);
         let positions = Blocks::Uneven(&offsets);
         for (position, slot) in positions.split(held) {
-            slot.copy_from_slice(others.piece_or(&own, transport.ahead(position), &window));
+            slot.copy_from_slice(others.piece_or(&own, network.ahead(position), &window));
         }
         for distance in distances(size).rev() {
             let count = distance.min(size - distance);
             let (kept, sent) =
                 (positions.span(0..count), positions.span(distance..distance + count));
             let landing = &mut landing[kept.clone()];
-            transport.exchange(
-                &[(transport.ahead(distance), &held[sent])],
-                &mut [(transport.behind(distance), landing)],
+            network.exchange(
+                &[(network.ahead(distance), &held[sent])],
+                &mut [(network.behind(distance), landing)],
             )?;
             if distance > 1 {
                 reducer.partial().fold(&mut held[kept], [Output, Bytes(landing)]);

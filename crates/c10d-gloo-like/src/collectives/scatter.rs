@@ -5,32 +5,32 @@ use smallvec::SmallVec;
 
 use super::blocks::{Blocks, clip};
 use super::buffers::Scratch;
-use super::{Outcome, Transport, Tree};
+use super::{Network, Outcome, Tree};
 
 /// Down a binomial tree: ⌈log₂ P⌉ steps.
 pub(super) fn tree(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     input: &[u8],
     output: &mut [u8],
     blocks: Blocks<'_>,
     root: usize,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (tree, piece) = (Tree::new(transport, root), scratch.sizes.piece(transport.size()));
+    let (tree, piece) = (Tree::new(network, root), scratch.sizes.piece(network.size()));
     let staged = scratch.take(tree.size * piece);
     for window in blocks.windows(piece) {
         let offsets = blocks.packed((0..tree.size).map(|position| tree.rank_at(position)), &window);
         let positions = Blocks::Uneven(&offsets);
         match tree.parent() {
             Some(parent) => {
-                transport.recv(parent, &mut staged[positions.span(tree.subtree(tree.position))])?
+                network.recv(parent, &mut staged[positions.span(tree.subtree(tree.position))])?
             }
             None => positions.split(staged).for_each(|(position, slot)| {
                 copy(slot, &input[blocks.piece(tree.rank_at(position), &window)])
             }),
         }
         for child in tree.children().rev() {
-            transport.send(tree.rank_at(child), &staged[positions.span(tree.subtree(child))])?;
+            network.send(tree.rank_at(child), &staged[positions.span(tree.subtree(child))])?;
         }
         let own = clip(&window, output.len());
         output[own].copy_from_slice(&staged[positions.of(tree.position)]);
@@ -40,18 +40,18 @@ pub(super) fn tree(
 
 /// One step, with no copy on the way.
 pub(super) fn direct(
-    transport: &mut dyn Transport,
+    network: &mut dyn Network,
     input: &[u8],
     output: &mut [u8],
     blocks: Blocks<'_>,
     root: usize,
 ) -> Outcome {
-    if transport.rank() != root {
-        return transport.recv(root, output);
+    if network.rank() != root {
+        return network.recv(root, output);
     }
-    let peers = (1..transport.size()).map(|distance| transport.ahead(distance));
+    let peers = (1..network.size()).map(|distance| network.ahead(distance));
     let sends: SmallVec<[_; 32]> = peers.map(|peer| (peer, &input[blocks.of(peer)])).collect();
-    transport.exchange(&sends, &mut [])?;
+    network.exchange(&sends, &mut [])?;
     copy(output, &input[blocks.of(root)]);
     Ok(())
 }

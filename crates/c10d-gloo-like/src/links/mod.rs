@@ -5,7 +5,7 @@ use std::io::{self, IoSlice, Read};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use socket2::SockRef;
 
 /// A stream that never blocks: reads and writes fail with `WouldBlock` instead.
@@ -29,11 +29,11 @@ pub(crate) trait Link: Send {
 
     /// Prepares for sleep until there is input or, if `for_room`, room for output. Returns `false`
     /// if that is so already.
-    fn doze(&mut self, _for_room: bool) -> bool {
+    fn arm_wakeup(&mut self, _for_room: bool) -> bool {
         true
     }
 
-    fn rise(&mut self) {}
+    fn disarm_wakeup(&mut self) {}
 
     /// The descriptor was ready.
     fn acknowledge(&mut self) {}
@@ -42,7 +42,7 @@ pub(crate) trait Link: Send {
     fn finish(&mut self) {}
 }
 
-impl Link for Private<TcpStream> {
+impl Link for CloseOnFork<TcpStream> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         Read::read(&mut **self, buffer)
     }
@@ -95,7 +95,7 @@ impl Link for Loopback {
         None
     }
 
-    fn doze(&mut self, for_room: bool) -> bool {
+    fn arm_wakeup(&mut self, for_room: bool) -> bool {
         self.0.is_empty() && !for_room
     }
 }

@@ -11,7 +11,7 @@ use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::net::persist;
 use c10d_core::Error;
 use c10d_core::backend::Control;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::TcpStream;
 
@@ -23,22 +23,22 @@ use crate::shm;
 const SHM_ATTEMPTS: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
+pub(crate) enum Admission {
     Taken,
     /// The callee's own call stands instead.
     Crossed,
 }
 
-impl Verdict {
+impl Admission {
     pub(crate) async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
         Ok(if stream.read_u8().await? == Self::Taken as u8 { Self::Taken } else { Self::Crossed })
     }
 }
 
 /// Takes a call over TCP.
-pub(crate) fn answer_tcp(endpoint: &Arc<Endpoint>, stream: Private<TcpStream>, rank: usize) {
+pub(crate) fn answer_tcp(endpoint: &Arc<Endpoint>, stream: CloseOnFork<TcpStream>, rank: usize) {
     if let Ok(stream) = stream.try_map(TcpStream::into_std) {
-        endpoint.admit(rank, stream, |stream, verdict| (&**stream).write_all(&[verdict as u8]));
+        endpoint.admit(rank, stream, |stream, admission| (&**stream).write_all(&[admission as u8]));
     }
 }
 
@@ -48,12 +48,13 @@ impl Endpoint {
         self: &Arc<Self>,
         rank: usize,
         link: L,
-        tell: impl FnOnce(&L, Verdict) -> io::Result<()>,
+        tell: impl FnOnce(&L, Admission) -> io::Result<()>,
     ) {
         self.update(|state| {
-            let verdict = if state.engine.admits(rank) { Verdict::Taken } else { Verdict::Crossed };
+            let admission =
+                if state.engine.admits(rank) { Admission::Taken } else { Admission::Crossed };
             // Hanging up on a caller makes it try again, and find this rank gone.
-            if !state.stopped && tell(&link, verdict).is_ok() && verdict == Verdict::Taken {
+            if !state.stopped && tell(&link, admission).is_ok() && admission == Admission::Taken {
                 state.engine.install(rank, Box::new(link), &self.epoll);
             }
         });
@@ -93,12 +94,12 @@ impl Endpoint {
             return Err(Failure::Gone("it has left".into()));
         }
         let crossed = || Failure::Transient(io::ErrorKind::AlreadyExists.into());
-        if self.directory.are_neighbours(self.node.credentials.rank, rank)
+        if self.peers.are_neighbours(self.node.credentials.rank, rank)
             && shm_failures.load(Ordering::Relaxed) < SHM_ATTEMPTS
         {
             match shm::dial(self, rank).await {
                 Ok(link) => return link.map(Some).ok_or_else(crossed),
-                Err(failure) if self.directory.requires_shm => return Err(failure),
+                Err(failure) if self.peers.requires_shm => return Err(failure),
                 Err(Failure::Transient(error)) => {
                     shm_failures.fetch_add(1, Ordering::Relaxed);
                     return Err(Failure::Transient(error));
@@ -109,9 +110,9 @@ impl Endpoint {
             }
         }
         let mut stream = self.node.dial(rank, Purpose::Data).await?;
-        match Verdict::read(&mut *stream).await? {
-            Verdict::Taken => Ok(Some(Box::new(stream.try_map(TcpStream::into_std)?))),
-            Verdict::Crossed => Err(crossed()),
+        match Admission::read(&mut *stream).await? {
+            Admission::Taken => Ok(Some(Box::new(stream.try_map(TcpStream::into_std)?))),
+            Admission::Crossed => Err(crossed()),
         }
     }
 }

@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use c10d_control::node::Node;
-use c10d_core::backend::{GroupState, NAP, Ticket, Watch};
+use c10d_core::backend::{Deadline, GroupState, MAX_SLEEP, Ticket};
+use c10d_core::call::Channel;
 use c10d_core::failure::{Fault, Suspicion};
 use c10d_core::{Error, Result};
 use c10d_sys::process;
@@ -22,11 +23,10 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::engine::Engine;
-use super::frame::Lane;
 use super::posted::{Finished, Posted};
-use super::request::Order;
-use crate::setup::Directory;
-use crate::shm::{Neighbourhood, Patience};
+use super::request::Transfer;
+use crate::setup::PeerTable;
+use crate::shm::{Neighbourhood, WaitPolicy};
 
 /// How long the last group's close waits for peers to confirm that they have all that was sent.
 const LINGER: Duration = Duration::from_secs(5);
@@ -37,8 +37,8 @@ const KICK: u64 = u64::MAX;
 /// A rank's end of the data plane.
 pub(crate) struct Endpoint {
     pub(crate) node: Arc<Node>,
-    pub(crate) directory: Directory,
-    pub(crate) patience: Patience,
+    pub(crate) peers: PeerTable,
+    pub(crate) wait_policy: WaitPolicy,
     pub(crate) neighbourhood: Neighbourhood,
     pub(super) state: Mutex<State>,
     pub(super) epoll: Epoll,
@@ -88,12 +88,12 @@ impl Drop for Visit<'_> {
         if !self.state.posted.is_empty() {
             self.endpoint.standby.notify_one();
         }
-        self.endpoint.settle(&mut self.state);
+        self.endpoint.run_deferred(&mut self.state);
     }
 }
 
 impl Endpoint {
-    pub(crate) fn new(node: Arc<Node>, directory: Directory) -> Result<Arc<Self>> {
+    pub(crate) fn new(node: Arc<Node>, peers: PeerTable) -> Result<Arc<Self>> {
         let poller = || {
             let (epoll, kick) = (
                 Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
@@ -115,10 +115,10 @@ impl Endpoint {
             stopped: false,
         };
         Ok(Arc::new(Self {
-            patience: Patience::new(directory.crowded),
+            wait_policy: WaitPolicy::new(peers.crowded),
             neighbourhood: Neighbourhood::default(),
             node,
-            directory,
+            peers,
             state: Mutex::new(state),
             epoll,
             kick,
@@ -138,8 +138,8 @@ impl Endpoint {
     pub(crate) fn run<'a>(
         self: &Arc<Self>,
         group: &Arc<GroupState>,
-        watch: &mut Watch,
-        orders: impl Iterator<Item = Order<'a>>,
+        deadline: &mut Deadline,
+        transfers: impl Iterator<Item = Transfer<'a>>,
         mut report: impl FnMut(usize, usize),
     ) -> Result<(), Fault> {
         let mut visit = self.visit();
@@ -147,21 +147,20 @@ impl Endpoint {
         if state.stopped || group.failure().is_some() {
             return Err(Fault::Poisoned);
         }
-        for order in orders {
+        for transfer in transfers {
             // SAFETY: only the lifetime changes. The engine uses the buffer under the lock alone,
             // and `visit` removes the request before this function returns or unwinds.
-            ids.push(
-                state
-                    .engine
-                    .start(unsafe { mem::transmute::<Order<'a>, Order<'static>>(order) }, false),
-            );
+            ids.push(state.engine.start(
+                unsafe { mem::transmute::<Transfer<'a>, Transfer<'static>>(transfer) },
+                false,
+            ));
         }
-        let subject = watch.subject;
+        let call_id = deadline.call_id;
         let mut complete = 0;
         let outcome = |state: &mut State| {
             let mut in_order = true;
             for &id in &ids[complete..] {
-                match state.engine.ledger.requests[id].result(group, subject) {
+                match state.engine.ledger.requests[id].result(group, call_id) {
                     Some(Err(fault)) => return Some(Err(fault)),
                     Some(Ok((peer, len))) if in_order => {
                         report(peer, len);
@@ -172,7 +171,7 @@ impl Endpoint {
             }
             in_order.then_some(Ok(()))
         };
-        self.wait(state, outcome, |state| self.check(&mut state.engine, group, watch, ids))
+        self.wait(state, outcome, |state| self.check(&mut state.engine, group, deadline, ids))
     }
 
     /// Consults a call's watch on behalf of its requests.
@@ -180,29 +179,29 @@ impl Endpoint {
         &self,
         engine: &mut Engine,
         group: &Arc<GroupState>,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
         ids: &[usize],
     ) -> Result<Duration, Fault> {
         self.neighbourhood.check_lifelines(&*self.node);
         let (members, id) = (&group.identity.members, group.identity.id);
         let mut deserted = None;
-        let nap = watch.check(group, || {
+        let limit = deadline.check(group, || {
             let mut ranks = Vec::new();
             for &request in ids
                 .iter()
                 .filter(|&&request| engine.ledger.requests[request].outcome.is_none())
                 .collect::<Vec<_>>()
             {
-                let order = engine.ledger.order(request);
-                let lane = order.address.lane;
-                let awaited: Vec<usize> = match order.peer {
+                let transfer = engine.ledger.transfer(request);
+                let channel = transfer.key.channel;
+                let awaited: Vec<usize> = match transfer.peer {
                     Some(peer) => group.rank_of(peer).into_iter().collect(),
                     None => (0..group.size())
                         .filter(|&rank| rank != group.rank() && !engine.has_left(members[rank], id))
                         .collect(),
                 };
                 match awaited.first() {
-                    Some(&rank) if lane != Lane::Setup => engine.probe(members[rank], id),
+                    Some(&rank) if channel != Channel::Setup => engine.probe(members[rank], id),
                     Some(_) => {}
                     None => deserted = (0..group.size()).find(|&rank| rank != group.rank()),
                 }
@@ -213,7 +212,7 @@ impl Endpoint {
             ranks
         });
         // A receive from anyone, when everyone has left.
-        deserted.map_or(nap, |rank| Err(Suspicion::Gone(rank).into()))
+        deserted.map_or(limit, |rank| Err(Suspicion::Gone(rank).into()))
     }
 
     /// Drives the engine until `outcome` has one. `check` tells how long a sleep may last.
@@ -223,26 +222,26 @@ impl Endpoint {
         mut outcome: impl FnMut(&mut State) -> Option<Result<(), Fault>>,
         mut check: impl FnMut(&mut State) -> Result<Duration, Fault>,
     ) -> Result<(), Fault> {
-        let (mut backoff, mut is_drowsy, mut rounds) = (self.patience.backoff(), false, 0u32);
+        let (mut backoff, mut is_drowsy, mut rounds) = (self.wait_policy.backoff(), false, 0u32);
         loop {
             let moved = state.engine.progress(&self.epoll);
-            self.settle(state);
+            self.run_deferred(state);
             if let Some(outcome) = outcome(state) {
                 return outcome;
             }
             if moved {
                 (backoff, is_drowsy, rounds) =
-                    (self.patience.backoff(), false, rounds.wrapping_add(1));
+                    (self.wait_policy.backoff(), false, rounds.wrapping_add(1));
                 if rounds % ROUNDS_PER_CHECK == 0 {
                     check(state)?;
                 }
                 MutexGuard::bump(state);
             } else if is_drowsy {
                 // The lock has been held since `outcome`, so no news can slip by.
-                let nap = check(state)?;
+                let limit = check(state)?;
                 if !state.engine.ledger.changed {
-                    self.sleep(state, Some(nap));
-                    process::between_naps().inspect(|hook| MutexGuard::unlocked(state, hook));
+                    self.sleep(state, Some(limit));
+                    process::after_sleep().inspect(|hook| MutexGuard::unlocked(state, hook));
                 }
             } else {
                 is_drowsy = !MutexGuard::unlocked(state, || backoff.snooze());
@@ -251,15 +250,15 @@ impl Endpoint {
     }
 
     /// Sleeps until something happens on a link or another thread changes something.
-    pub(super) fn sleep(&self, state: &mut Locked<'_>, nap: Option<Duration>) {
+    pub(super) fn sleep(&self, state: &mut Locked<'_>, limit: Option<Duration>) {
         if state.poller != Poller::None {
-            self.followers.wait_for(state, nap.unwrap_or(NAP));
+            self.followers.wait_for(state, limit.unwrap_or(MAX_SLEEP));
             return;
         }
         // Even with work in hand it polls, or a busy ring could hide the sockets for ever.
-        let nap = if state.engine.doze(&self.epoll) { nap } else { Some(Duration::ZERO) };
-        let timeout = nap.map_or(EpollTimeout::NONE, |nap| {
-            EpollTimeout::from(nap.min(NAP).as_micros().div_ceil(1000) as u16)
+        let limit = if state.engine.arm_wakeup(&self.epoll) { limit } else { Some(Duration::ZERO) };
+        let timeout = limit.map_or(EpollTimeout::NONE, |limit| {
+            EpollTimeout::from(limit.min(MAX_SLEEP).as_micros().div_ceil(1000) as u16)
         });
         let mut events = [EpollEvent::empty(); 64];
         state.poller = Poller::Asleep;
@@ -279,7 +278,7 @@ impl Endpoint {
     /// Acts on what the engine has left to do: calls, wake-ups and completions.
     ///
     /// It may release the lock for a while, but never after the last thing it looks at.
-    pub(super) fn settle(self: &Arc<Self>, state: &mut Locked<'_>) {
+    pub(super) fn run_deferred(self: &Arc<Self>, state: &mut Locked<'_>) {
         loop {
             while let Some(rank) = state.engine.to_dial.pop() {
                 self.dial(rank);
@@ -304,7 +303,7 @@ impl Endpoint {
         let mut state = self.state.lock();
         let value = change(&mut state);
         state.engine.ledger.changed = true;
-        self.settle(&mut state);
+        self.run_deferred(&mut state);
         value
     }
 

@@ -7,7 +7,7 @@
 use c10d_core::backend::GroupState;
 
 use super::endpoint::Endpoint;
-use super::request::Order;
+use super::request::Transfer;
 
 /// Longer messages gain nothing, and with its header this fits what a link reads ahead.
 pub(super) const LONGEST: usize = 2048;
@@ -18,8 +18,8 @@ impl Endpoint {
     /// Completes the order at once, and returns the length of its message. Otherwise
     /// the caller must run it as a request, which takes up whatever was read here.
     #[inline]
-    pub(crate) fn express(&self, group: &GroupState, order: &mut Order<'_>) -> Option<usize> {
-        let rank = order.peer.filter(|_| order.buffer.bytes().len() <= LONGEST)?;
+    pub(crate) fn express(&self, group: &GroupState, transfer: &mut Transfer<'_>) -> Option<usize> {
+        let rank = transfer.peer.filter(|_| transfer.buffer.bytes().len() <= LONGEST)?;
         let state = &mut *self.state.try_lock()?;
         if state.callers > 0
             || !state.posted.is_empty()
@@ -29,11 +29,11 @@ impl Endpoint {
             return None;
         }
         state.visits += 1;
-        let (link, inbound, outbound) = state.engine.idle_ring(rank, order.address.group)?;
-        if order.is_send() {
-            return outbound.express(link, order);
+        let (link, inbound, outbound) = state.engine.idle_ring(rank, transfer.key.group)?;
+        if transfer.is_send() {
+            return outbound.express(link, transfer);
         }
-        let looks = if self.directory.crowded { 1 } else { LOOKS };
-        inbound.express(link, outbound, order, looks)
+        let looks = if self.peers.crowded { 1 } else { LOOKS };
+        inbound.express(link, outbound, transfer, looks)
     }
 }

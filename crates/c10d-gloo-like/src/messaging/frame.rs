@@ -2,7 +2,7 @@
 //!
 //! | Word | Holds |
 //! |---|---|
-//! | 0 | kind (8 bits), lane (2), chunk length (22), tag (32) |
+//! | 0 | kind (8 bits), channel (2), chunk length (22), tag (32) |
 //! | 1 | group id |
 //! | 2 | message length, or credit |
 //! | 3 | offer id |
@@ -10,34 +10,24 @@
 
 use std::io;
 
-use c10d_core::call::Stamp;
+use c10d_core::call::{Channel, Stamp};
 
 pub(crate) const HEADER: usize = 56;
 /// The longest payload of one frame. A sender that gives up on a message must finish the frame it
 /// has begun, and so copies at most this much.
 pub(crate) const CHUNK: usize = 1 << 20;
 
-/// Messages match only within a lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lane {
-    Collective,
-    /// The meeting of a new group, whose messages may arrive before the group exists here.
-    Setup,
-    User,
-    Object,
-}
-
 /// What a receive matches, besides the sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Address {
+pub(crate) struct MatchKey {
     pub(crate) group: u64,
-    pub(crate) lane: Lane,
+    pub(crate) channel: Channel,
     pub(crate) tag: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Envelope {
-    pub(crate) address: Address,
+    pub(crate) key: MatchKey,
     pub(crate) stamp: Stamp,
     pub(crate) len: usize,
 }
@@ -68,10 +58,10 @@ pub(crate) fn violation(what: &str) -> io::Error {
 impl Frame {
     #[inline]
     pub(crate) fn encode(self, chunk: usize) -> [u8; HEADER] {
-        let envelope = |kind: u64, Envelope { address, stamp: Stamp([a, b, c]), len }, id| {
+        let envelope = |kind: u64, Envelope { key, stamp: Stamp([a, b, c]), len }, id| {
             [
-                kind | (address.lane as u64) << 8 | u64::from(address.tag) << 32,
-                address.group,
+                kind | (key.channel as u64) << 8 | u64::from(key.tag) << 32,
+                key.group,
                 len as u64,
                 id,
                 a,
@@ -98,11 +88,11 @@ impl Frame {
     pub(crate) fn decode(header: [u8; HEADER]) -> io::Result<(Self, usize)> {
         let [first, group, len, id, a, b, c] =
             bytemuck::cast::<_, [u64; 7]>(header).map(u64::from_le);
-        let lane =
-            [Lane::Collective, Lane::Setup, Lane::User, Lane::Object][first as usize >> 8 & 3];
+        let channel = [Channel::Collective, Channel::Setup, Channel::User, Channel::Object]
+            [first as usize >> 8 & 3];
         let len = isize::try_from(len).map_err(|_| violation("an impossible length"))? as usize;
         let envelope = Envelope {
-            address: Address { group, lane, tag: (first >> 32) as u32 },
+            key: MatchKey { group, channel, tag: (first >> 32) as u32 },
             stamp: Stamp([a, b, c]),
             len,
         };

@@ -1,11 +1,11 @@
 //! An engine that is fed bytes which no well-behaved peer would send.
 
-use c10d_core::call::Stamp;
+use c10d_core::call::{Channel, Stamp};
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 
 use super::engine::Engine;
-use super::frame::{Address, Lane};
-use super::request::{Buffer, Order};
+use super::frame::MatchKey;
+use super::request::{Buffer, Transfer};
 use crate::links::Loopback;
 
 /// Delivers `bytes` from a peer to an engine that has receives posted and a send under way.
@@ -20,9 +20,9 @@ pub(crate) fn feed(bytes: &[u8]) -> usize {
             .into_iter()
             .enumerate()
     {
-        let address = Address { group: 0, lane: Lane::User, tag: tag as u32 };
+        let key = MatchKey { group: 0, channel: Channel::User, tag: tag as u32 };
         engine.start(
-            Order { peer: Some(1), address, stamp: Stamp::default(), unit: 1, buffer },
+            Transfer { peer: Some(1), key, stamp: Stamp::default(), unit: 1, buffer },
             false,
         );
     }
@@ -44,12 +44,13 @@ mod tests {
 
     fn frame() -> impl Strategy<Value = Frame> {
         let len = prop_oneof![4 => 0..40usize, 1 => 0..isize::MAX as usize];
-        let lane =
-            prop::sample::select(&[Lane::Collective, Lane::Setup, Lane::User, Lane::Object][..]);
-        (0..8usize, 0..2u64, lane, 0..3u32, len, 0..5u64).prop_map(
-            |(kind, group, lane, tag, len, id)| {
+        let channel = prop::sample::select(
+            &[Channel::Collective, Channel::Setup, Channel::User, Channel::Object][..],
+        );
+        (0..8usize, 0..2u64, channel, 0..3u32, len, 0..5u64).prop_map(
+            |(kind, group, channel, tag, len, id)| {
                 let envelope = Envelope {
-                    address: Address { group, lane, tag },
+                    key: MatchKey { group, channel, tag },
                     stamp: Stamp::default(),
                     len,
                 };
@@ -88,7 +89,7 @@ mod tests {
     #[test]
     fn a_claim_beyond_the_credit_is_refused_before_memory_is_reserved() {
         let envelope = Envelope {
-            address: Address { group: 0, lane: Lane::Object, tag: 0 },
+            key: MatchKey { group: 0, channel: Channel::Object, tag: 0 },
             stamp: Stamp::default(),
             len: 1 << 50,
         };

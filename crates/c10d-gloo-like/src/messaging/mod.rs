@@ -21,9 +21,9 @@ mod progress;
 mod request;
 
 #[cfg(feature = "shm")]
-pub(crate) use self::dial::Verdict;
+pub(crate) use self::dial::Admission;
 pub(crate) use self::dial::answer_tcp;
 pub(crate) use self::endpoint::Endpoint;
-pub(crate) use self::frame::{Address, Lane};
+pub(crate) use self::frame::MatchKey;
 pub(crate) use self::fuzz::feed;
-pub(crate) use self::request::{Buffer, Order};
+pub(crate) use self::request::{Buffer, Transfer};

@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use std::ops::Range;
 
 use super::frame::{CHUNK, Frame, HEADER};
-use super::request::{Ledger, Order, Outcome};
+use super::request::{Ending, Ledger, Transfer};
 use crate::links::{Link, ready};
 
 /// The most bytes moved on one link in one direction before others get a turn.
@@ -94,7 +94,8 @@ impl Outbound {
     /// waiting to be read, or the end of the link.
     pub(super) fn needs_input(&self, ledger: &Ledger) -> bool {
         let is_short = |&(id, stage): &(usize, Stage)| {
-            matches!(stage, Stage::Fresh) && charge(ledger.order(id).envelope().len) > self.credit
+            matches!(stage, Stage::Fresh)
+                && charge(ledger.transfer(id).envelope().len) > self.credit
         };
         self.closed || !self.offered.is_empty() || self.queue.front().is_some_and(is_short)
     }
@@ -120,19 +121,23 @@ impl Outbound {
             && let Chunk::Of(owner, range) = &writing.chunk
             && *owner == id
         {
-            writing.chunk = Chunk::Kept(ledger.order(id).buffer.bytes()[range.clone()].to_vec());
+            writing.chunk = Chunk::Kept(ledger.transfer(id).buffer.bytes()[range.clone()].to_vec());
         }
     }
 
     /// Sends a whole message with no request, if credit and room allow. There must be no output.
     #[inline]
-    pub(super) fn express(&mut self, link: &mut dyn Link, order: &Order<'_>) -> Option<usize> {
-        let payload = order.buffer.bytes();
+    pub(super) fn express(
+        &mut self,
+        link: &mut dyn Link,
+        transfer: &Transfer<'_>,
+    ) -> Option<usize> {
+        let payload = transfer.buffer.bytes();
         let left = self.credit.checked_sub(charge(payload.len()))?;
         if self.closed || !link.has_room(HEADER + payload.len()) {
             return None;
         }
-        let header = Frame::Eager(order.envelope()).encode(payload.len());
+        let header = Frame::Eager(transfer.envelope()).encode(payload.len());
         link.write(&[IoSlice::new(&header), IoSlice::new(payload)]).ok()?;
         self.credit = left;
         Some(payload.len())
@@ -147,7 +152,7 @@ impl Outbound {
             }
             let Some(Writing { header, chunk, written }) = &mut self.writing else { break };
             let payload = match chunk {
-                Chunk::Of(id, range) => &ledger.order(*id).buffer.bytes()[range.clone()],
+                Chunk::Of(id, range) => &ledger.transfer(*id).buffer.bytes()[range.clone()],
                 Chunk::Kept(bytes) => bytes,
             };
             let slices = [
@@ -163,8 +168,8 @@ impl Outbound {
                 break;
             }
             if let Some(Writing { chunk: Chunk::Of(id, range), .. }) = self.writing.take() {
-                if range.end == ledger.order(id).envelope().len {
-                    ledger.end(id, Outcome::Done { peer, len: range.end });
+                if range.end == ledger.transfer(id).envelope().len {
+                    ledger.end(id, Ending::Done { peer, len: range.end });
                 } else {
                     self.queue.push_front((id, Stage::Begun(range.end)));
                 }
@@ -182,7 +187,7 @@ impl Outbound {
         }
         let (id, stage) = std::iter::from_fn(|| self.queue.pop_front())
             .find(|&(id, _)| !ledger.is_faulted(id))?;
-        let envelope = ledger.order(id).envelope();
+        let envelope = ledger.transfer(id).envelope();
         let (frame, start) = match stage {
             Stage::Fresh if charge(envelope.len) > self.credit => {
                 let offer = ledger.requests[id].time;

@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Status;
-use c10d_core::backend::{Completion, GroupState, NAP, Ticket, Watch};
+use c10d_core::backend::{Completion, Deadline, GroupState, MAX_SLEEP, Ticket};
 use c10d_core::failure::Fault;
 
 use super::endpoint::{Endpoint, State};
-use super::request::Order;
+use super::request::Transfer;
 
 pub(super) struct Posted {
     /// `None` once it has met a fault, and waits for the control plane to name the cause.
     request: Option<usize>,
     is_send: bool,
     group: Arc<GroupState>,
-    watch: Watch,
+    deadline: Deadline,
     done: Completion,
 }
 
@@ -39,12 +39,12 @@ impl State {
     }
 
     fn report(&mut self, ticket: Ticket, fault: &Fault) {
-        let Some(Posted { request, group, watch, .. }) = self.posted.get_mut(&ticket) else {
+        let Some(Posted { request, group, deadline, .. }) = self.posted.get_mut(&ticket) else {
             return;
         };
         request.take().into_iter().for_each(|id| self.engine.remove(id));
         if let Some(suspicion) = fault.suspicion(group.rank()) {
-            group.control.investigate(group.clone(), watch.subject, suspicion);
+            group.control.investigate(group.clone(), deadline.call_id, suspicion);
         }
     }
 
@@ -53,14 +53,14 @@ impl State {
             return;
         }
         for ticket in std::mem::take(&mut self.engine.ledger.ended) {
-            let Some(Posted { request: Some(id), group, watch, .. }) = self.posted.get(&ticket)
+            let Some(Posted { request: Some(id), group, deadline, .. }) = self.posted.get(&ticket)
             else {
                 continue;
             };
             let request = &self.engine.ledger.requests[*id];
-            match request.result(group, watch.subject) {
+            match request.result(group, deadline.call_id) {
                 Some(Ok((peer, len))) => {
-                    self.finish(ticket, Ok(Status::new(peer, request.order.address.tag, len)))
+                    self.finish(ticket, Ok(Status::new(peer, request.transfer.key.tag, len)))
                 }
                 Some(Err(fault)) => self.report(ticket, &fault),
                 None => {}
@@ -80,8 +80,8 @@ impl Endpoint {
     pub(crate) fn post(
         self: &Arc<Self>,
         group: &Arc<GroupState>,
-        order: Order<'static>,
-        watch: Watch,
+        transfer: Transfer<'static>,
+        deadline: Deadline,
         done: Completion,
     ) -> Ticket {
         let mut visit = self.visit();
@@ -91,12 +91,13 @@ impl Endpoint {
             state.finished.push(Finished(done, Err(Fault::Poisoned)));
             return state.engine.ledger.tick();
         }
-        let (is_send, due) = (order.is_send(), Instant::now() + watch.remaining().min(NAP));
-        let id = state.engine.start(order, true);
+        let (is_send, due) =
+            (transfer.is_send(), Instant::now() + deadline.remaining().min(MAX_SLEEP));
+        let id = state.engine.start(transfer, true);
         let ticket = state.engine.ledger.requests[id].time;
         state.posted.insert(
             ticket,
-            Posted { request: Some(id), is_send, group: group.clone(), watch, done },
+            Posted { request: Some(id), is_send, group: group.clone(), deadline, done },
         );
         state.next_review = Some(state.next_review.map_or(due, |next| next.min(due)));
         state.engine.progress(&self.epoll);
@@ -108,18 +109,18 @@ impl Endpoint {
     pub(super) fn review(&self, state: &mut State) -> Option<Duration> {
         let now = Instant::now();
         if state.next_review.is_some_and(|due| due <= now) {
-            let (mut nap, mut faults) = (NAP, Vec::new());
-            for (&ticket, Posted { request, group, watch, .. }) in
+            let (mut limit, mut faults) = (MAX_SLEEP, Vec::new());
+            for (&ticket, Posted { request, group, deadline, .. }) in
                 state.posted.iter_mut().filter(|(_, posted)| posted.request.is_some())
             {
-                match self.check(&mut state.engine, group, watch, request.as_slice()) {
-                    Ok(allowed) => nap = nap.min(allowed),
+                match self.check(&mut state.engine, group, deadline, request.as_slice()) {
+                    Ok(allowed) => limit = limit.min(allowed),
                     Err(fault) => faults.push((ticket, fault)),
                 }
             }
             faults.iter().for_each(|(ticket, fault)| state.report(*ticket, fault));
             // Reviewing many transfers at each one's own time would take quadratic work.
-            state.next_review = (!state.posted.is_empty()).then(|| now + nap.max(NAP / 10));
+            state.next_review = (!state.posted.is_empty()).then(|| now + limit.max(MAX_SLEEP / 10));
         }
         state.next_review.map(|due| due.saturating_duration_since(now))
     }
@@ -149,7 +150,8 @@ impl Endpoint {
     }
 
     fn drive_while(self: &Arc<Self>, until: Option<Instant>, is_pending: impl Fn(&State) -> bool) {
-        let left = || until.map_or(NAP, |until| until.saturating_duration_since(Instant::now()));
+        let left =
+            || until.map_or(MAX_SLEEP, |until| until.saturating_duration_since(Instant::now()));
         let outcome =
             |state: &mut State| (!is_pending(state) || left().is_zero()).then_some(Ok(()));
         // The progress thread keeps the deadlines, so this wait has no fault of its own.

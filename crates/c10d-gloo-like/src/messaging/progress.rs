@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Result;
-use c10d_core::backend::NAP;
+use c10d_core::backend::MAX_SLEEP;
 use c10d_sys::process;
 use parking_lot::MutexGuard;
 
@@ -22,7 +22,7 @@ impl Endpoint {
     pub(crate) fn start_progress(self: &Arc<Self>, lifeline: Option<Lifeline>) -> Result<()> {
         let endpoint = self.clone();
         let thread =
-            process::spawn("c10d-progress", self.directory.stack_size, move || match lifeline {
+            process::spawn("c10d-progress", self.peers.stack_size, move || match lifeline {
                 Some(lifeline) => lifeline.hold_during(|| endpoint.keep_moving()),
                 None => endpoint.keep_moving(),
             })?;
@@ -35,7 +35,7 @@ impl Endpoint {
         let (mut visits, mut swept) = (state.visits, Instant::now());
         loop {
             // Callers that never have to sleep read only the links that they are waiting for.
-            if swept.elapsed() >= NAP {
+            if swept.elapsed() >= MAX_SLEEP {
                 self.sleep(&mut state, Some(Duration::ZERO));
                 swept = Instant::now();
             }
@@ -44,14 +44,14 @@ impl Endpoint {
             let stands_by = state.callers > 0 || (was_visited && state.posted.is_empty());
             let moved = !stands_by && state.engine.progress(&self.epoll);
             let visits_before = state.visits;
-            self.settle(&mut state);
+            self.run_deferred(&mut state);
             if state.stopped {
                 return;
             }
             if moved || state.visits != visits_before {
                 MutexGuard::bump(&mut state);
             } else if stands_by && (state.callers > 0 || state.posted.is_empty()) {
-                let pause = if was_visited { HANDOVER } else { NAP };
+                let pause = if was_visited { HANDOVER } else { MAX_SLEEP };
                 self.standby.wait_for(&mut state, review.map_or(pause, |review| review.min(pause)));
             } else {
                 self.sleep(&mut state, review);

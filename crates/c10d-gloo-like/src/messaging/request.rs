@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use c10d_core::Error;
 use c10d_core::backend::GroupState;
-use c10d_core::call::{Stamp, Subject};
+use c10d_core::call::{CallId, Channel, Stamp};
 use c10d_core::failure::{Cause, Fault, Suspicion};
 use slab::Slab;
 
-use super::frame::{Address, Envelope, Lane};
+use super::frame::{Envelope, MatchKey};
 
 #[derive(Debug)]
 pub(crate) enum Buffer<'a> {
@@ -36,23 +36,23 @@ impl Buffer<'_> {
 
 /// What a caller asks for. In this module and below, peers are ranks of the job.
 #[derive(Debug)]
-pub(crate) struct Order<'a> {
+pub(crate) struct Transfer<'a> {
     /// `None` receives from anyone.
     pub(crate) peer: Option<usize>,
-    pub(crate) address: Address,
+    pub(crate) key: MatchKey,
     pub(crate) stamp: Stamp,
     /// The size of an element, for error messages.
     pub(crate) unit: usize,
     pub(crate) buffer: Buffer<'a>,
 }
 
-impl Order<'_> {
+impl Transfer<'_> {
     pub(super) fn is_send(&self) -> bool {
         matches!(self.buffer, Buffer::Send(_))
     }
 
     pub(super) fn envelope(&self) -> Envelope {
-        Envelope { address: self.address, stamp: self.stamp, len: self.buffer.bytes().len() }
+        Envelope { key: self.key, stamp: self.stamp, len: self.buffer.bytes().len() }
     }
 
     /// Whether a message that matched this receive is the one it expects.
@@ -65,7 +65,7 @@ impl Order<'_> {
 }
 
 #[derive(Clone, Debug)]
-pub(super) enum Outcome {
+pub(super) enum Ending {
     Done {
         peer: usize,
         len: usize,
@@ -80,11 +80,11 @@ pub(super) enum Outcome {
 #[derive(Debug)]
 pub(super) struct Request {
     /// Its owner withdraws and removes the request before the real borrow ends.
-    pub(super) order: Order<'static>,
+    pub(super) transfer: Transfer<'static>,
     /// Orders receives for one peer among those for anyone, and is a posted request's ticket.
     pub(super) time: u64,
     pub(super) is_posted: bool,
-    pub(super) outcome: Option<Outcome>,
+    pub(super) outcome: Option<Ending>,
 }
 
 impl Request {
@@ -92,32 +92,32 @@ impl Request {
     pub(super) fn result(
         &self,
         group: &GroupState,
-        subject: Subject,
+        call_id: CallId,
     ) -> Option<Result<(usize, usize), Fault>> {
-        let order = &self.order;
+        let transfer = &self.transfer;
         let rank = |peer: usize| group.rank_of(peer).unwrap_or(group.rank());
-        let elements = |bytes: usize| bytes.checked_div(order.unit).unwrap_or(0);
+        let elements = |bytes: usize| bytes.checked_div(transfer.unit).unwrap_or(0);
         Some(Err(match *self.outcome.as_ref()? {
             // Only a user's receive needs the rank, and finding it takes a search in a sub-group.
-            Outcome::Done { peer, len } => {
+            Ending::Done { peer, len } => {
                 return Some(Ok((
-                    if order.address.lane == Lane::User { rank(peer) } else { 0 },
+                    if transfer.key.channel == Channel::User { rank(peer) } else { 0 },
                     elements(len),
                 )));
             }
-            Outcome::Gone(peer) => Suspicion::Gone(rank(peer)).into(),
-            Outcome::Broken(ref error) => error.clone().into(),
-            Outcome::Differs(peer, message) if message.stamp == order.stamp => Cause::length(
-                subject,
+            Ending::Gone(peer) => Suspicion::Gone(rank(peer)).into(),
+            Ending::Broken(ref error) => error.clone().into(),
+            Ending::Differs(peer, message) if message.stamp == transfer.stamp => Cause::length(
+                call_id,
                 (rank(peer), elements(message.len)),
-                (group.rank(), elements(order.buffer.bytes().len())),
+                (group.rank(), elements(transfer.buffer.bytes().len())),
             )
             .into(),
-            Outcome::Differs(peer, message) if order.address.lane == Lane::Collective => {
+            Ending::Differs(peer, message) if transfer.key.channel == Channel::Collective => {
                 Suspicion::Disagrees { rank: rank(peer), stamp: message.stamp }.into()
             }
-            Outcome::Differs(peer, message) => {
-                Cause::dtype(subject, (rank(peer), message.stamp), (group.rank(), order.stamp))
+            Ending::Differs(peer, message) => {
+                Cause::dtype(call_id, (rank(peer), message.stamp), (group.rank(), transfer.stamp))
                     .into()
             }
         }))
@@ -151,8 +151,8 @@ impl Ledger {
         self.clock
     }
 
-    pub(super) fn order(&self, id: usize) -> &Order<'static> {
-        &self.requests[id].order
+    pub(super) fn transfer(&self, id: usize) -> &Transfer<'static> {
+        &self.requests[id].transfer
     }
 
     #[inline]
@@ -161,11 +161,11 @@ impl Ledger {
     }
 
     pub(super) fn is_faulted(&self, id: usize) -> bool {
-        self.has_faulted(self.order(id).address.group)
+        self.has_faulted(self.transfer(id).key.group)
     }
 
     /// Ends a request that no queue refers to any more.
-    pub(super) fn end(&mut self, id: usize, outcome: Outcome) {
+    pub(super) fn end(&mut self, id: usize, outcome: Ending) {
         if self.is_faulted(id) {
             return;
         }

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::Arc;
 
 use c10d_control::handshake::Failure;
-use c10d_core::backend::{Control, GroupState, Watch};
+use c10d_core::backend::{Control, Deadline, GroupState};
 use c10d_core::call::Stamp;
 use c10d_core::failure::Fault;
 
@@ -71,7 +71,7 @@ impl Attachment {
         _: &Arc<GroupState>,
         _: usize,
         _: usize,
-        _: &mut Watch,
+        _: &mut Deadline,
     ) -> Result<io::Result<Self>, Fault> {
         Ok(Err(switched_off()))
     }
@@ -80,9 +80,9 @@ impl Attachment {
 type Inboxes<'a> = fn(usize) -> &'a [u8];
 
 #[derive(Debug)]
-pub(crate) enum Table {}
+pub(crate) enum Seat {}
 
-impl Table {
+impl Seat {
     pub(crate) fn new(attachment: Attachment, _: &GroupState, _: &[usize]) -> Result<Self, Fault> {
         match attachment {}
     }
@@ -112,7 +112,7 @@ impl Table {
         _: Stamp,
         _: &Endpoint,
         _: &Arc<GroupState>,
-        _: &mut Watch,
+        _: &mut Deadline,
     ) -> Result<(), Fault> {
         match *self {}
     }
@@ -120,9 +120,9 @@ impl Table {
 
 /// With sockets alone, a waiter polls for about one round trip and then sleeps. Crowded ranks sleep
 /// at once, because a yield may cost them a whole time slice.
-pub(crate) struct Patience(u32);
+pub(crate) struct WaitPolicy(u32);
 
-impl Patience {
+impl WaitPolicy {
     pub(crate) fn new(crowded: bool) -> Self {
         Self(if crowded { 0 } else { 64 })
     }

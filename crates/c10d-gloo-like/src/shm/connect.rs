@@ -7,7 +7,7 @@ use std::sync::Arc;
 use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::net::persist;
 use c10d_sys::process;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use shm_transport::raw::{Connection, Rings, Segment, check_user, connect};
 use socket2::SockRef;
 use tokio::io::Interest;
@@ -15,9 +15,9 @@ use tokio::net::{UnixListener, UnixStream};
 
 use super::Listener;
 use crate::links::Link;
-use crate::messaging::{Endpoint, Verdict};
+use crate::messaging::{Admission, Endpoint};
 
-impl Link for Private<Connection> {
+impl Link for CloseOnFork<Connection> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         Connection::read(self, buffer)
     }
@@ -34,12 +34,12 @@ impl Link for Private<Connection> {
         Some(self.as_fd())
     }
 
-    fn doze(&mut self, for_room: bool) -> bool {
-        Connection::doze(self, for_room)
+    fn arm_wakeup(&mut self, for_room: bool) -> bool {
+        Connection::arm_wakeup(self, for_room)
     }
 
-    fn rise(&mut self) {
-        Connection::rise(self);
+    fn disarm_wakeup(&mut self) {
+        Connection::disarm_wakeup(self);
     }
 
     fn acknowledge(&mut self) {
@@ -51,14 +51,14 @@ async fn call(
     endpoint: &Endpoint,
     rank: usize,
     purpose: Purpose,
-) -> Result<Private<UnixStream>, Failure> {
-    let address = endpoint.directory.shm_address(rank).parse()?;
-    let mut stream = Private::new(UnixStream::from_std(connect(&address)?)?);
+) -> Result<CloseOnFork<UnixStream>, Failure> {
+    let address = endpoint.peers.shm_address(rank).parse()?;
+    let mut stream = CloseOnFork::new(UnixStream::from_std(connect(&address)?)?);
     endpoint.node.credentials.call(&mut *stream, rank, purpose).await?;
     Ok(stream)
 }
 
-fn join(stream: Private<UnixStream>, rings: Rings) -> io::Result<Private<Connection>> {
+fn join(stream: CloseOnFork<UnixStream>, rings: Rings) -> io::Result<CloseOnFork<Connection>> {
     stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings)))
 }
 
@@ -72,9 +72,9 @@ pub(crate) async fn dial(
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Failure::Transient(error),
         _ => Failure::Fatal(error),
     })?;
-    Ok(match Verdict::read(&mut *stream).await? {
-        Verdict::Taken => Some(Box::new(join(stream, rings)?)),
-        Verdict::Crossed => None,
+    Ok(match Admission::read(&mut *stream).await? {
+        Admission::Taken => Some(Box::new(join(stream, rings)?)),
+        Admission::Crossed => None,
     })
 }
 
@@ -91,7 +91,7 @@ pub(super) async fn fetch(
 
 async fn answer(
     endpoint: &Arc<Endpoint>,
-    stream: Private<UnixStream>,
+    stream: CloseOnFork<UnixStream>,
     rank: usize,
     purpose: Purpose,
 ) -> io::Result<()> {
@@ -99,9 +99,9 @@ async fn answer(
         Purpose::Data => {
             let rings =
                 stream.async_io(Interest::READABLE, || Connection::accept(&*stream)).await?;
-            let tell = |link: &Private<Connection>, verdict| {
+            let tell = |link: &CloseOnFork<Connection>, admission| {
                 SockRef::from(&**link)
-                    .send_with_flags(&[verdict as u8], nix::libc::MSG_NOSIGNAL)
+                    .send_with_flags(&[admission as u8], nix::libc::MSG_NOSIGNAL)
                     .map(drop)
             };
             endpoint.admit(rank, join(stream, rings)?, tell);

@@ -8,22 +8,22 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 
 use c10d_core::backend::Control;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use parking_lot::Mutex;
 use shm_transport::raw::Handle;
-pub(crate) use shm_transport::raw::{Lifeline, Patience};
+pub(crate) use shm_transport::raw::{Lifeline, WaitPolicy};
 
 pub(crate) use self::connect::{dial, serve};
-pub(crate) use self::table::{Attachment, Table, capacity};
+pub(crate) use self::table::{Attachment, Seat, capacity};
 
 pub(crate) const AVAILABLE: bool = true;
 
 #[derive(Debug)]
-pub(crate) struct Listener(Private<shm_transport::Listener>);
+pub(crate) struct Listener(CloseOnFork<shm_transport::Listener>);
 
 impl Listener {
     pub(crate) fn bind() -> io::Result<Self> {
-        Ok(Self(Private::new(shm_transport::Listener::bind()?)))
+        Ok(Self(CloseOnFork::new(shm_transport::Listener::bind()?)))
     }
 
     pub(crate) fn address(&self) -> String {

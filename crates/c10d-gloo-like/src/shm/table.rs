@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 
 use c10d_control::handshake::Failure;
 use c10d_core::Error;
-use c10d_core::backend::{GroupState, Watch};
+use c10d_core::backend::{Deadline, GroupState};
 use c10d_core::call::Stamp;
 use c10d_core::failure::{Fault, Suspicion};
 use c10d_sys::process;
@@ -57,7 +57,7 @@ impl Attachment {
         group: &Arc<GroupState>,
         leader: usize,
         seats: usize,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<io::Result<Self>, Fault> {
         let (done, outcome) = mpsc::channel();
         let (caller, job_rank, id) =
@@ -67,12 +67,12 @@ impl Attachment {
         });
         loop {
             endpoint.neighbourhood.check_lifelines(&*endpoint.node);
-            return match outcome.recv_timeout(watch.check(group, || vec![leader])?) {
+            return match outcome.recv_timeout(deadline.check(group, || vec![leader])?) {
                 Ok(Ok(segment)) => Ok(Ok(Self { segment, _offer: None })),
                 Ok(Err(Failure::Gone(reason))) => Ok(Err(io::Error::other(reason))),
                 Ok(Err(Failure::Transient(error) | Failure::Fatal(error))) => Ok(Err(error)),
                 Err(mpsc::RecvTimeoutError::Timeout) => {
-                    process::between_naps().inspect(|hook| hook());
+                    process::after_sleep().inspect(|hook| hook());
                     continue;
                 }
                 Err(mpsc::RecvTimeoutError::Disconnected) => Err(Fault::Poisoned),
@@ -83,7 +83,7 @@ impl Attachment {
 
 /// A rank's seat at the board. Dropping it tells the others that the rank has left.
 #[derive(Debug)]
-pub(crate) struct Table {
+pub(crate) struct Seat {
     board: Board,
     /// The group's rank at each seat.
     ranks: Vec<usize>,
@@ -93,7 +93,7 @@ fn out_of_memory(error: io::Error) -> Fault {
     Error::io("cannot allocate shared memory", error).into()
 }
 
-impl Table {
+impl Seat {
     /// Seats `ranks`, all of which have attached.
     pub(crate) fn new(
         attachment: Attachment,
@@ -120,7 +120,7 @@ impl Table {
 
     #[inline]
     pub(crate) fn seat(&self) -> usize {
-        self.board.member()
+        self.board.seat()
     }
 
     #[inline]
@@ -146,10 +146,10 @@ impl Table {
         stamp: Stamp,
         endpoint: &Endpoint,
         group: &Arc<GroupState>,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<(), Fault> {
         self.board.publish(stamp.0);
-        let mut backoff = endpoint.patience.backoff();
+        let mut backoff = endpoint.wait_policy.backoff();
         loop {
             match self.board.poll() {
                 Arrival::Complete => return Ok(()),
@@ -161,7 +161,7 @@ impl Table {
                     .into());
                 }
                 Arrival::Awaiting(_) if backoff.snooze() => {}
-                Arrival::Awaiting(seat) => self.sleep(seat, endpoint, group, watch)?,
+                Arrival::Awaiting(seat) => self.sleep(seat, endpoint, group, deadline)?,
             }
         }
     }
@@ -172,11 +172,11 @@ impl Table {
         awaited: usize,
         endpoint: &Endpoint,
         group: &Arc<GroupState>,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<(), Fault> {
         endpoint.neighbourhood.check_lifelines(&*endpoint.node);
         let missing = || (0..self.ranks.len()).filter(|&seat| !self.board.has_published(seat));
-        let nap = watch.check(group, || missing().map(|seat| self.ranks[seat]).collect())?;
+        let limit = deadline.check(group, || missing().map(|seat| self.ranks[seat]).collect())?;
         // In this order: a rank that was gone, and has not published since, never will.
         let has_vanished = group.control.is_gone(group.identity.members[self.ranks[awaited]])
             && !self.board.has_published(awaited);
@@ -186,8 +186,8 @@ impl Table {
         {
             return Err(Suspicion::Gone(self.ranks[seat]).into());
         }
-        self.board.sleep(awaited, nap, || group.failure().is_some());
-        process::between_naps().inspect(|hook| hook());
+        self.board.sleep(awaited, limit, || group.failure().is_some());
+        process::after_sleep().inspect(|hook| hook());
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use num_complex::Complex;
 
 /// An element as it is stored, and its conversion to and from the type it accumulates in.
-pub(super) trait Lane: Copy {
+pub(super) trait Stored: Copy {
     type Acc: Accumulator;
 
     fn load<const N: usize>(block: [Self; N]) -> [Self::Acc; N];
@@ -58,7 +58,7 @@ macro_rules! combine {
 
 macro_rules! accumulates_in_itself {
     ($($type:ty),*) => {$(
-        impl Lane for $type {
+        impl Stored for $type {
             type Acc = Self;
 
             #[inline(always)]
@@ -144,7 +144,7 @@ floats!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
 
 /// A block is taken as pairs, with the even elements in the first half of the accumulators and the
 /// odd ones in the second. That takes shifts and masks, where keeping the order would take shuffles.
-impl Lane for bf16 {
+impl Stored for bf16 {
     type Acc = f32;
 
     #[inline(always)]
@@ -173,7 +173,7 @@ impl Lane for bf16 {
     }
 }
 
-impl Lane for f16 {
+impl Stored for f16 {
     type Acc = f32;
 
     #[inline(always)]
@@ -204,7 +204,7 @@ impl<const WIDE: bool> F16c<WIDE> {
 }
 
 #[cfg(target_arch = "x86_64")]
-impl<const WIDE: bool> Lane for F16c<WIDE> {
+impl<const WIDE: bool> Stored for F16c<WIDE> {
     type Acc = f32;
 
     #[inline(always)]

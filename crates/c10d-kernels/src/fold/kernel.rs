@@ -7,7 +7,7 @@ use num_complex::{Complex32, Complex64};
 
 #[cfg(target_arch = "x86_64")]
 use super::arithmetic::F16c;
-use super::arithmetic::{Accumulator, Add, And, Combine, Lane, Max, Min, Mul, Or, Xor};
+use super::arithmetic::{Accumulator, Add, And, Combine, Max, Min, Mul, Or, Stored, Xor};
 use crate::{DType, ReduceOp};
 
 /// The arguments of a kernel. Every pointer is good for `len` bytes and may be unaligned.
@@ -116,10 +116,10 @@ pub(super) fn select(isa: Isa, dtype: DType, op: ReduceOp) -> Option<Kernel> {
     }
 }
 
-fn compiled<T: Lane, C: Combine<T::Acc>, const N: usize>(isa: Isa) -> Kernel {
+fn compiled<T: Stored, C: Combine<T::Acc>, const N: usize>(isa: Isa) -> Kernel {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,f16c")]
-    unsafe fn avx2<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
+    unsafe fn avx2<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
         // SAFETY: the caller upholds `Pass`.
         unsafe { run::<T, C, N>(pass) }
     }
@@ -133,9 +133,9 @@ fn compiled<T: Lane, C: Combine<T::Acc>, const N: usize>(isa: Isa) -> Kernel {
 
 /// The AVX-512 kernel of a 16-bit float.
 #[cfg(target_arch = "x86_64")]
-fn wide<T: Lane<Acc = f32>>(op: ReduceOp) -> Option<Kernel> {
+fn wide<T: Stored<Acc = f32>>(op: ReduceOp) -> Option<Kernel> {
     #[target_feature(enable = "avx512bw,f16c")]
-    unsafe fn avx512<T: Lane, C: Combine<T::Acc>>(pass: &Pass<'_>) {
+    unsafe fn avx512<T: Stored, C: Combine<T::Acc>>(pass: &Pass<'_>) {
         // SAFETY: the caller upholds `Pass`.
         unsafe { run::<T, C, 64>(pass) }
     }
@@ -153,7 +153,7 @@ fn wide<T: Lane<Acc = f32>>(op: ReduceOp) -> Option<Kernel> {
 ///
 /// `pass` must be as its type describes.
 #[inline(always)]
-unsafe fn run<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
+unsafe fn run<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
     let Pass { output, copy, sources, len, divisor } = *pass;
     // A local copy, which the stores below cannot alias, so that its fields stay in registers.
     let pass = Pass { output, copy, sources, len, divisor };
@@ -184,7 +184,7 @@ unsafe fn run<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
 /// As for `run`, and `N` elements must lie at byte offset `at`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "indexing arrays is what vectorises reliably")]
-unsafe fn block<T: Lane, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>, at: usize) {
+unsafe fn block<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>, at: usize) {
     // SAFETY: all accesses are in bounds and unaligned. Every source is read before anything is
     // written, so one of them may be the output.
     unsafe {

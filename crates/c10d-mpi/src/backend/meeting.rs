@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use c10d_core::Result;
-use c10d_core::backend::Watch;
+use c10d_core::backend::Deadline;
 use c10d_core::call::Stamp;
 use c10d_core::failure::{Fault, Suspicion};
 
 use super::MpiBackend;
-use crate::post::{Header, Kind};
+use crate::messaging::{Header, Kind};
 use crate::stall::Blocking;
 
 /// How long a rank that has seen all arrive stays in the meeting, whatever happens.
@@ -19,7 +19,7 @@ impl MpiBackend {
     pub(super) fn meet(
         &self,
         stamp: Stamp,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
         committed: Option<Instant>,
     ) -> Result<(), Fault> {
         let (rank, size, members) =
@@ -27,18 +27,18 @@ impl MpiBackend {
         for distance in (0..).map(|round| 1 << round).take_while(|&distance| distance < size) {
             let (to, from, mut theirs) =
                 ((rank + distance) % size, (rank + size - distance) % size, None);
-            let token = self.job.office.counter.lock().send(
+            let token = self.job.engine.state.lock().send(
                 members[to],
                 Header::new(self.mailbox, Kind::Token, stamp),
                 &[],
             )?;
-            self.wait(watch, committed, |counter, lacking| {
-                theirs = theirs.or_else(|| counter.mailbox(self.mailbox).token_from(members[from]));
+            self.wait(deadline, committed, |state, lacking| {
+                theirs = theirs.or_else(|| state.mailbox(self.mailbox).token_from(members[from]));
                 match theirs {
                     Some(theirs) if theirs != stamp => {
                         return Err(Suspicion::Disagrees { rank: from, stamp: theirs }.into());
                     }
-                    Some(_) if counter.has_left(token)? => return Ok(Some(())),
+                    Some(_) if state.has_left(token)? => return Ok(Some(())),
                     Some(_) => lacking.push(Some(to)),
                     None => lacking.push(Some(from)),
                 }
@@ -56,19 +56,19 @@ impl MpiBackend {
     pub(super) fn together<T>(
         &self,
         stamp: Stamp,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
         calls: impl FnOnce() -> Result<T>,
     ) -> Result<T, Fault> {
-        self.meet(stamp, watch, None)?;
+        self.meet(stamp, deadline, None)?;
         if self.group.failure().is_some() {
             return Err(Fault::Poisoned);
         }
-        self.meet(stamp, watch, Some(Instant::now() + COMMITMENT))?;
+        self.meet(stamp, deadline, Some(Instant::now() + COMMITMENT))?;
         let blocking = Blocking {
-            subject: watch.subject,
-            timeout: watch.timeout(),
+            call_id: deadline.call_id,
+            timeout: deadline.timeout(),
             group: Some(self.group.clone()),
         };
-        Ok(blocking.run(watch.remaining(), calls)?)
+        Ok(blocking.run(deadline.remaining(), calls)?)
     }
 }

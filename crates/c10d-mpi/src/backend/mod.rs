@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
-    Backend, Capabilities, Completion, GroupState, NAP, Refusal, Request, Ticket, Watch,
+    Backend, Capabilities, Completion, Deadline, GroupState, Intent, MAX_SLEEP, Refusal, Ticket,
 };
 use c10d_core::call::{Buffers, Call, Collective, Counts, Message, Payload, Stamp, digest};
 use c10d_core::failure::{Cause, Fault};
@@ -15,8 +15,8 @@ use c10d_core::{Error, Result};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::collectives::Runner;
+use crate::messaging::{Engine, EngineState, Transfer};
 use crate::native::{Comm, Library, Threading};
-use crate::post::{Counter, Office, Transfer};
 use crate::wait::{Absences, Pace, awaited};
 
 pub(crate) const ON_HOST: &str = "the group lets no device buffer through to this backend";
@@ -31,7 +31,7 @@ static TURN: Mutex<()> = Mutex::new(());
 /// What the groups of one `init` share.
 #[derive(Clone)]
 pub(crate) struct Job {
-    pub(crate) office: Arc<Office>,
+    pub(crate) engine: Arc<Engine>,
     pub(crate) id: u64,
     pub(crate) reproducible: bool,
     pub(crate) stack_size: usize,
@@ -47,7 +47,7 @@ pub(crate) struct MpiBackend {
 
 impl MpiBackend {
     pub(crate) fn boxed(job: Job, group: Arc<GroupState>) -> Box<dyn Backend> {
-        let (library, failed) = (job.office.comm.library.clone(), Arc::downgrade(&group));
+        let (library, failed) = (job.engine.comm.library.clone(), Arc::downgrade(&group));
         group.on_failure(move || {
             if failed.upgrade().is_some_and(|group| group.failure() != Some(&Cause::Closed)) {
                 library.poison();
@@ -62,15 +62,15 @@ impl MpiBackend {
     }
 
     fn threading(&self) -> Threading {
-        self.job.office.comm.library.threading
+        self.job.engine.comm.library.threading
     }
 
-    fn turn(&self, watch: &mut Watch) -> Result<Option<MutexGuard<'static, ()>>, Fault> {
+    fn turn(&self, deadline: &mut Deadline) -> Result<Option<MutexGuard<'static, ()>>, Fault> {
         while self.threading() == Threading::Serialized {
-            if let Some(turn) = TURN.try_lock_for(NAP) {
+            if let Some(turn) = TURN.try_lock_for(MAX_SLEEP) {
                 return Ok(Some(turn));
             }
-            watch.check(&self.group, || vec![self.group.rank()])?;
+            deadline.check(&self.group, || vec![self.group.rank()])?;
         }
         Ok(None)
     }
@@ -79,28 +79,28 @@ impl MpiBackend {
     /// Until the time that it is `committed` to, no deadline or failure ends the wait.
     fn wait<T>(
         &self,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
         committed: Option<Instant>,
-        mut step: impl FnMut(&mut Counter, &mut Vec<Option<usize>>) -> Result<Option<T>, Fault>,
+        mut step: impl FnMut(&mut EngineState, &mut Vec<Option<usize>>) -> Result<Option<T>, Fault>,
     ) -> Result<T, Fault> {
         let (group, mut absences, mut lacking) = (&self.group, Absences::default(), Vec::new());
         let (started, mut pace) = (Instant::now(), Pace::new());
         loop {
-            let mut counter = self.job.office.counter.lock();
-            counter.poll()?;
+            let mut state = self.job.engine.state.lock();
+            state.poll()?;
             lacking.clear();
-            if let Some(outcome) = step(&mut counter, &mut lacking)? {
+            if let Some(outcome) = step(&mut state, &mut lacking)? {
                 return Ok(outcome);
             }
-            let progress = counter.progress;
+            let progress = state.progress;
             // Most waits are over before anything could be due.
             if started.elapsed() >= GLANCE && committed.is_none_or(|until| until < Instant::now()) {
                 let ranks = || lacking.iter().flat_map(|&peer| awaited(group, peer)).collect();
-                watch.check(group, || absences.note(group, ranks(), lacking.contains(&None)))?;
-                absences.check(group, counter.mailbox(self.mailbox))?;
+                deadline.check(group, || absences.note(group, ranks(), lacking.contains(&None)))?;
+                absences.check(group, state.mailbox(self.mailbox))?;
             }
-            drop(counter);
-            pace.pause(progress, NAP);
+            drop(state);
+            pace.pause(progress, MAX_SLEEP);
         }
     }
 }
@@ -115,9 +115,9 @@ impl Backend for MpiBackend {
         }
     }
 
-    fn vet(&self, request: Request<'_>) -> Result<(), Refusal> {
+    fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {
         match request {
-            Request::Post(_) | Request::Closure => Err(Refusal::Unsupported(
+            Intent::Post(_) | Intent::Closure => Err(Refusal::Unsupported(
                 "work in the background needs MPI_THREAD_MULTIPLE; initialise MPI with that, or leave it to c10d".into(),
             )),
             _ if Library::allows_this_thread() => Ok(()),
@@ -129,24 +129,24 @@ impl Backend for MpiBackend {
         "MPI"
     }
 
-    fn connect(&self, watch: &mut Watch) -> Result<(), Fault> {
-        let (_turn, mut comm) = (self.turn(watch)?, self.comm.lock());
-        let subset = || self.job.office.comm.subset(&self.group.identity.members, self.mailbox);
-        *comm = Some(self.together(Stamp::default(), watch, subset)?);
+    fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        let (_turn, mut comm) = (self.turn(deadline)?, self.comm.lock());
+        let subset = || self.job.engine.comm.subset(&self.group.identity.members, self.mailbox);
+        *comm = Some(self.together(Stamp::default(), deadline, subset)?);
         Ok(())
     }
 
     fn execute(
         &self,
         Call { collective, buffers, stamp }: Call<'_>,
-        watch: &mut Watch,
+        deadline: &mut Deadline,
     ) -> Result<(), Fault> {
-        let _turn = self.turn(watch)?;
+        let _turn = self.turn(deadline)?;
         if let Collective::Barrier = collective {
-            return self.meet(stamp, watch, None);
+            return self.meet(stamp, deadline, None);
         }
-        let (comm, unit, subject) =
-            (self.comm.lock(), buffers.input().dtype().size(), watch.subject);
+        let (comm, unit, call_id) =
+            (self.comm.lock(), buffers.input().dtype().size(), deadline.call_id);
         let runner = Runner {
             comm: comm.as_ref().ok_or(Fault::Poisoned)?,
             reproducible: self.job.reproducible,
@@ -157,27 +157,27 @@ impl Backend for MpiBackend {
                 (Some(input.host().expect(ON_HOST)), output.host().expect(ON_HOST))
             }
         };
-        let outcome = self.together(stamp, watch, || {
+        let outcome = self.together(stamp, deadline, || {
             if let Collective::AllToAll { send: Counts::Each(send), recv: Counts::Each(recv) } =
                 collective
                 && let Some([sender, receiver]) = runner.find_odd_pair(send, recv)?
             {
-                return Ok(Err(Cause::length(subject, sender, receiver).into()));
+                return Ok(Err(Cause::length(call_id, sender, receiver).into()));
             }
             runner.run(collective, input, output, unit).map(Ok)
         });
         outcome.flatten()
     }
 
-    fn transfer(&self, messages: &mut [Message<'_>], watch: &mut Watch) -> Result<(), Fault> {
-        let subject = watch.subject;
+    fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
+        let call_id = deadline.call_id;
         let start = |message| {
-            Transfer::start(&mut self.job.office.counter.lock(), self.mailbox, &self.group, message)
+            Transfer::start(&mut self.job.engine.state.lock(), self.mailbox, &self.group, message)
         };
         let mut transfers = messages.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
-        self.wait(watch, None, |counter, lacking| {
+        self.wait(deadline, None, |state, lacking| {
             for (transfer, message) in transfers.iter_mut().zip(&mut *messages) {
-                transfer.step(counter, &self.group, subject, message)?;
+                transfer.step(state, &self.group, call_id, message)?;
                 match transfer.status() {
                     None => lacking.push(message.peer),
                     Some(_) if matches!(message.payload, Payload::Send(_)) => {}
@@ -188,16 +188,23 @@ impl Backend for MpiBackend {
         })
     }
 
-    fn post(&self, message: Message<'static>, watch: Watch, done: Completion) -> Ticket {
-        self.job.office.post(self.mailbox, &self.group, message, watch, done, self.job.stack_size)
+    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
+        self.job.engine.post(
+            self.mailbox,
+            &self.group,
+            message,
+            deadline,
+            done,
+            self.job.stack_size,
+        )
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {
-        self.job.office.drive(ticket, until);
+        self.job.engine.drive(ticket, until);
     }
 
     fn cancel(&self, ticket: Ticket) -> bool {
-        self.job.office.cancel(ticket)
+        self.job.engine.cancel(ticket)
     }
 
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
@@ -205,21 +212,21 @@ impl Backend for MpiBackend {
     }
 
     /// A call on host memory is complete when it returns.
-    fn synchronize(&self, _: &mut Watch) -> Result<(), Fault> {
+    fn synchronize(&self, _: &mut Deadline) -> Result<(), Fault> {
         Ok(())
     }
 
     fn flush(&self, limit: Duration) {
-        self.job.office.flush(&self.group, limit);
+        self.job.engine.flush(&self.group, limit);
     }
 
     fn close(&self) {
-        self.job.office.flush(&self.group, Duration::MAX);
-        self.job.office.counter.lock().close(self.mailbox);
+        self.job.engine.flush(&self.group, Duration::MAX);
+        self.job.engine.state.lock().close(self.mailbox);
         // A communicator that cannot be freed now is left to `MPI_Finalize`.
         if Library::allows_this_thread() {
             self.comm
-                .try_lock_for(NAP)
+                .try_lock_for(MAX_SLEEP)
                 .and_then(|mut comm| comm.take())
                 .into_iter()
                 .for_each(Comm::free);

@@ -22,11 +22,11 @@ if TYPE_CHECKING:
 _NAP = 0.1
 _LINGER = 5
 _EXITING = threading.Event()
-_COURIERS: weakref.WeakSet[Courier] = weakref.WeakSet()
+_COMPLETERS: weakref.WeakSet[FutureCompleter] = weakref.WeakSet()
 
 
 def _persist(wait: Callable[[float], bool]) -> bool:
-    """Repeats `wait` until it is true, but a courier gives up when the interpreter exits."""
+    """Repeats `wait` until it is true, but a completer gives up when the interpreter exits."""
     while not wait(_NAP):
         if _EXITING.is_set() and threading.current_thread().daemon:
             return False
@@ -34,7 +34,7 @@ def _persist(wait: Callable[[float], bool]) -> bool:
 
 
 class Future(torch.futures.Future):
-    """Unlike PyTorch's own, its wait sees signals, and does the work of a courier that is busy."""
+    """Unlike PyTorch's own, its wait sees signals, and does the work of a completer that is busy."""
 
     def settle(self) -> bool:
         """Tells whether the future is complete, or some thread is completing it."""
@@ -93,7 +93,7 @@ class Sequel(Future):
         return self._parent.settle() and _persist(self._has_run.wait)
 
 
-class Courier:
+class FutureCompleter:
     """Completes futures in the order that it takes them. Its thread starts with the first."""
 
     def __init__(self, group: _native.Group) -> None:
@@ -110,14 +110,14 @@ class Courier:
             return
         self._futures.put(future)
         if self._unstarted.acquire(blocking=False):
-            _COURIERS.add(self)
+            _COMPLETERS.add(self)
             self._thread.start()
 
     def take_apart(self, future: Future) -> None:
         """For a future that must hold up no other."""
-        courier = Courier(self._group)
-        courier.take(future)
-        courier.close()
+        completer = FutureCompleter(self._group)
+        completer.take(future)
+        completer.close()
 
     def _run(self) -> None:
         while (future := self._futures.get()) is not None:
@@ -139,8 +139,8 @@ class Courier:
 
 
 @atexit.register
-def _stop_couriers() -> None:
+def _stop_completers() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
     _EXITING.set()
-    for courier in list(_COURIERS):
-        courier.join()
+    for completer in list(_COMPLETERS):
+        completer.join()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _native
-from ._futures import Courier
+from ._futures import FutureCompleter
 from ._options import Options, op_name, options
 from ._tensors import Operands
 from ._work import Work
@@ -64,7 +64,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self._native, self._store = native, store
         self._name = self._description = ""
-        self._courier = Courier(native)
+        self._completer = FutureCompleter(native)
         # The last queued call; and the same as `_undelivered` if it writes to stand-ins.
         self._last: _native.Work | None = None
         self._undelivered: Work | None = None
@@ -83,9 +83,9 @@ class ProcessGroup(dist.ProcessGroup):
         if not opts.asyncOp:
             self._native.run(calls, timeout)
             operands.deliver()
-            return Work(None, operands, self._courier)
+            return Work(None, operands, self._completer)
         self._last = native = self._native.start(calls, timeout)
-        work = Work(native, operands, self._courier)
+        work = Work(native, operands, self._completer)
         if operands.stand_ins:
             self._undelivered = work
         return work
@@ -229,12 +229,12 @@ class ProcessGroup(dist.ProcessGroup):
     def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
         operands = Operands()
         native = self._native.send(operands.read([_only(tensors)])[0], peer, tag)
-        return Work(native, operands, self._courier, is_ordered=False)
+        return Work(native, operands, self._completer, is_ordered=False)
 
     def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
         operands = Operands()
         native = self._native.recv(operands.write([_only(tensors)])[0], peer, tag)
-        return Work(native, operands, self._courier, is_ordered=False)
+        return Work(native, operands, self._completer, is_ordered=False)
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -262,7 +262,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def abort(self) -> None:
         self._native.abort("the program aborted the group")
-        self._courier.close()
+        self._completer.close()
 
     def shutdown(self) -> None:
         """Only warns of a failure, since PyTorch has yet to forget the group."""
@@ -271,7 +271,7 @@ class ProcessGroup(dist.ProcessGroup):
         except dist.DistBackendError as error:
             warnings.warn(f"the group had failed unnoticed: {error}", stacklevel=3)
         finally:
-            self._courier.close()
+            self._completer.close()
         if self._undelivered is not None:
             self._undelivered.exception()
         self._last = self._undelivered = None

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from . import _native
-from ._futures import Courier, Outcome
+from ._futures import FutureCompleter, Outcome
 from ._tensors import Operands
 
 
@@ -19,11 +19,11 @@ class Work(dist.Work):
         self,
         native: _native.Work | None,
         operands: Operands,
-        courier: Courier,
+        completer: FutureCompleter,
         is_ordered: bool = True,
     ) -> None:
         super().__init__()
-        self._native, self._operands, self._courier = native, operands, courier
+        self._native, self._operands, self._completer = native, operands, completer
         self._is_ordered = is_ordered
 
     def has_ended(self, seconds: float) -> bool:
@@ -75,9 +75,9 @@ class Work(dist.Work):
         future = Outcome(self)
         if self._native is not None and not self._is_ordered:
             self._native.start_deadline()
-            self._courier.take_apart(future)
+            self._completer.take_apart(future)
             return future
-        self._courier.take(future)
+        self._completer.take(future)
         if torch._C._current_graph_task_id() == -1:
             return future
         # In a backward pass, DDP waits for the future in C++. That sees no signal, and would take

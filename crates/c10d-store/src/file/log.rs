@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use c10d_core::{Error, Result};
 
 use super::record::{self, CLOSED, Damage, OPENED};
-use crate::table::{DEFAULT_CAPACITY, Refusal, Table};
+use crate::table::{DEFAULT_CAPACITY, KeyValues, Refusal};
 
 /// The first and the longest pause between attempts to lock.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(10));
@@ -27,7 +27,7 @@ pub(super) struct Log {
     pub(super) lock_limit: Duration,
     /// The file that `table` was read from. While it is open, no other can get its inode number.
     known: Option<File>,
-    table: Table,
+    table: KeyValues,
     /// The end of its last whole record.
     offset: u64,
 }
@@ -45,7 +45,12 @@ fn identity(metadata: &fs::Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
 }
 
-fn count(table: &Table, records: &mut Vec<u8>, key: &[u8], amount: i64) -> Result<i64, Refusal> {
+fn count(
+    table: &KeyValues,
+    records: &mut Vec<u8>,
+    key: &[u8],
+    amount: i64,
+) -> Result<i64, Refusal> {
     let sum = table.sum(key, amount)?;
     record::put(records, key, sum.to_string().as_bytes());
     Ok(sum)
@@ -53,14 +58,14 @@ fn count(table: &Table, records: &mut Vec<u8>, key: &[u8], amount: i64) -> Resul
 
 impl Log {
     pub(super) fn new(path: PathBuf, lock_limit: Duration) -> Self {
-        Self { path, lock_limit, known: None, table: Table::new(DEFAULT_CAPACITY), offset: 0 }
+        Self { path, lock_limit, known: None, table: KeyValues::new(DEFAULT_CAPACITY), offset: 0 }
     }
 
     /// Runs `action` on the current contents, and appends the records that it puts out.
     pub(super) fn transact<T>(
         &mut self,
         access: Access,
-        action: impl FnOnce(&Table, &mut Vec<u8>) -> Result<T, Refusal>,
+        action: impl FnOnce(&KeyValues, &mut Vec<u8>) -> Result<T, Refusal>,
     ) -> Result<T> {
         let (file, mut records) =
             (self.enter(access).map_err(|error| self.explain(error))?, Vec::new());

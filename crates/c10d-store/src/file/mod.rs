@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use c10d_core::{Error, Result, Route, Store};
 use c10d_sys::net;
-use c10d_sys::process::Birth;
+use c10d_sys::process::ForkEpoch;
 use parking_lot::Mutex;
 
 use self::log::{Access, Log};
 use self::record::{DELETE, POP, PUSH};
-use crate::table::{Refusal, Table, check_pairs, check_request, user_keys};
+use crate::table::{KeyValues, Refusal, check_pairs, check_request, user_keys};
 
 /// How long an operation waits for the file's lock.
 const LOCK_LIMIT: Duration = Duration::from_secs(60);
@@ -31,7 +31,7 @@ const PAUSES: (Duration, Duration) = (Duration::from_micros(200), Duration::from
 pub struct FileStore {
     log: Mutex<Log>,
     workers: Option<usize>,
-    birth: Birth,
+    fork_epoch: ForkEpoch,
 }
 
 fn user_key(key: &str) -> Vec<u8> {
@@ -81,7 +81,7 @@ impl FileStore {
             .map_err(|error| Error::io(format!("cannot use the store file {path:?}"), error))?;
         let mut log = Log::new(absolute, limit.clamp(LEAVE_LIMIT, LOCK_LIMIT));
         log.transact(Access::Write, |_, _| Ok(()))?;
-        Ok(Self { log: Mutex::new(log), workers: None, birth: Birth::now() })
+        Ok(Self { log: Mutex::new(log), workers: None, fork_epoch: ForkEpoch::now() })
     }
 
     /// Has the last to close the file remove it, once at least `workers` have closed it.
@@ -102,7 +102,7 @@ impl FileStore {
         self
     }
 
-    fn read<T>(&self, keys: &[&str], look: impl FnOnce(&Table) -> T) -> Result<T> {
+    fn read<T>(&self, keys: &[&str], look: impl FnOnce(&KeyValues) -> T) -> Result<T> {
         check_request(keys, &[])?;
         self.log.lock().transact(Access::Read, |table, _| Ok(look(table)))
     }
@@ -111,7 +111,7 @@ impl FileStore {
         &self,
         key: &str,
         values: &[&[u8]],
-        change: impl FnOnce(&Table, &[u8], &mut Vec<u8>) -> Result<T, Refusal>,
+        change: impl FnOnce(&KeyValues, &[u8], &mut Vec<u8>) -> Result<T, Refusal>,
     ) -> Result<T> {
         check_request(&[key], values)?;
         self.log
@@ -124,7 +124,7 @@ impl Drop for FileStore {
     fn drop(&mut self) {
         let log = self.log.get_mut();
         log.lock_limit = LEAVE_LIMIT;
-        if !self.birth.is_inherited()
+        if !self.fork_epoch.is_inherited()
             && let Err(error) = log.leave(self.workers)
         {
             tracing::debug!("cannot sign out of the store file {}: {error}", log.path.display());
@@ -180,7 +180,7 @@ impl Store for FileStore {
 
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
         let has_all =
-            |table: &Table| keys.iter().all(|key| table.has(&user_key(key))).then_some(());
+            |table: &KeyValues| keys.iter().all(|key| table.has(&user_key(key))).then_some(());
         Ok(poll(timeout, || self.read(keys, has_all))?.is_some())
     }
 

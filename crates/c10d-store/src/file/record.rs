@@ -9,7 +9,7 @@
 //! | `>/k`, `</k` | This item joined the queue `k`; its oldest item left. PyTorch ignores both |
 //! | `refcount/`, `cleanup/` | How many have the file open; how many have closed it |
 
-use crate::table::{KEY_LIMIT, Refusal, Table};
+use crate::table::{KEY_LIMIT, KeyValues, Refusal};
 
 pub(super) const DELETE: u8 = b'-';
 pub(super) const PUSH: u8 = b'>';
@@ -58,7 +58,11 @@ pub(super) enum Damage {
 
 /// Applies the whole records of `log`, which stands at `offset` in its file, and advances that.
 /// What is left over is a record whose writer died.
-pub(super) fn replay(mut log: &[u8], table: &mut Table, offset: &mut u64) -> Result<(), Damage> {
+pub(super) fn replay(
+    mut log: &[u8],
+    table: &mut KeyValues,
+    offset: &mut u64,
+) -> Result<(), Damage> {
     while !log.is_empty() {
         if !is_plausible(log) {
             return Err(Damage::At(*offset));

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 
 use super::TcpStoreOptions;
 use super::protocol::{CANCELLED, CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op};
@@ -13,7 +13,7 @@ pub(super) const PING: [u8; 5] = [op::PING, b'p', b'i', b'n', b'g'];
 
 #[derive(Debug)]
 pub(super) struct Connection {
-    stream: Private<TcpStream>,
+    stream: CloseOnFork<TcpStream>,
     deadline: Option<Instant>,
 }
 
@@ -24,7 +24,7 @@ impl Connection {
         limit: Duration,
     ) -> io::Result<Self> {
         let mut connection = Self {
-            stream: Private::new(TcpStream::connect_timeout(&address, limit)?),
+            stream: CloseOnFork::new(TcpStream::connect_timeout(&address, limit)?),
             deadline: None,
         };
         connection.stream.set_nodelay(true)?;

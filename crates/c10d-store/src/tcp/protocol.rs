@@ -49,7 +49,7 @@ pub(super) mod op {
 type Bytes = Vec<u8>;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Request {
+pub(super) enum Command {
     Set(Vec<(Bytes, Bytes)>),
     Get(Vec<Bytes>),
     CompareSet { key: Bytes, expected: Bytes, desired: Bytes },
@@ -141,7 +141,7 @@ impl<R: AsyncRead + Unpin> Fields<'_, R> {
     }
 }
 
-impl Request {
+impl Command {
     /// Reads a request that is no larger than the store's `capacity`.
     pub(super) async fn read(
         reader: &mut (impl AsyncRead + Unpin),
@@ -185,7 +185,7 @@ impl Request {
 /// Feeds arbitrary bytes to the request parser, and returns how many requests they held.
 pub(super) fn parse_all(mut bytes: &[u8]) -> usize {
     let mut context = std::task::Context::from_waker(std::task::Waker::noop());
-    let mut next = || std::pin::pin!(Request::read(&mut bytes, 1 << 20)).poll(&mut context);
+    let mut next = || std::pin::pin!(Command::read(&mut bytes, 1 << 20)).poll(&mut context);
     std::iter::from_fn(|| matches!(next(), std::task::Poll::Ready(Ok(_))).then_some(())).count()
 }
 

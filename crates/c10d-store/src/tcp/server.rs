@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use c10d_core::{Error, Result};
-use c10d_sys::process::{Birth, Private};
+use c10d_sys::process::{CloseOnFork, ForkEpoch};
 use c10d_sys::secret::{Proof, Secret};
 use c10d_sys::{net, process, secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -20,7 +20,7 @@ use tokio::task::AbortHandle;
 use super::TcpStoreOptions;
 use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
 use super::session::{self, Contents};
-use crate::table::Table;
+use crate::table::KeyValues;
 
 /// How long a connection may take to show that it is a client.
 const GREETING_LIMIT: Duration = Duration::from_secs(30);
@@ -32,7 +32,7 @@ const STRANGERS: usize = 512;
 pub struct TcpStoreServer {
     address: SocketAddr,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
-    birth: Birth,
+    fork_epoch: ForkEpoch,
 }
 
 impl TcpStoreServer {
@@ -75,7 +75,7 @@ impl TcpStoreServer {
             };
             listeners.extend(net::listen((other, address.port()).into()).ok());
         }
-        let mut table = Table::new(options.capacity);
+        let mut table = KeyValues::new(options.capacity);
         if let Some((key, job)) = owner {
             table.set(format!("/{key}").as_bytes(), job.into())?;
         }
@@ -91,7 +91,7 @@ impl TcpStoreServer {
             }
             Ok(((), move || drop(runtime.block_on(stopped))))
         })?;
-        Ok(Self { address, running: Some((stop, thread)), birth: Birth::now() })
+        Ok(Self { address, running: Some((stop, thread)), fork_epoch: ForkEpoch::now() })
     }
 
     /// The address that the server listens on.
@@ -102,7 +102,7 @@ impl TcpStoreServer {
     /// Whether this is a forked child's copy, which serves nothing.
     #[doc(hidden)]
     pub fn is_inherited(&self) -> bool {
-        self.birth.is_inherited()
+        self.fork_epoch.is_inherited()
     }
 }
 
@@ -118,7 +118,7 @@ impl Drop for TcpStoreServer {
     }
 }
 
-async fn accept(listener: Private<TcpListener>, secret: Secret, contents: Arc<Contents>) {
+async fn accept(listener: CloseOnFork<TcpListener>, secret: Secret, contents: Arc<Contents>) {
     let mut strangers = VecDeque::<AbortHandle>::new();
     // Given up when descriptors run out, to accept a client just long enough to tell it so.
     let mut spare = File::open("/dev/null").ok();
@@ -133,7 +133,7 @@ async fn accept(listener: Private<TcpListener>, secret: Secret, contents: Arc<Co
                     continue;
                 }
                 let (stream, secret, contents) =
-                    (Private::new(stream), secret.clone(), contents.clone());
+                    (CloseOnFork::new(stream), secret.clone(), contents.clone());
                 let greeting = tokio::spawn(async move {
                     if let Ok(Ok(stream)) =
                         tokio::time::timeout(GREETING_LIMIT, greet(stream, &secret)).await
@@ -166,7 +166,10 @@ fn refusal(reason: &str) -> Vec<u8> {
 }
 
 /// Lets through a connection that speaks the protocol and knows the secret.
-async fn greet(mut stream: Private<TcpStream>, secret: &Secret) -> io::Result<Private<TcpStream>> {
+async fn greet(
+    mut stream: CloseOnFork<TcpStream>,
+    secret: &Secret,
+) -> io::Result<CloseOnFork<TcpStream>> {
     stream.set_nodelay(true)?;
     let mut opening = [0; 5];
     stream.read_exact(&mut opening).await?;

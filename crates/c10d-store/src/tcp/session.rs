@@ -4,14 +4,14 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 
-use super::protocol::{CANCELLED, NOT_READY, READY, Request, put_bytes};
-use crate::table::{Refusal, Table, Value};
+use super::protocol::{CANCELLED, Command, NOT_READY, READY, put_bytes};
+use crate::table::{KeyValues, Refusal, Value};
 
 /// Small, because a server may have tens of thousands of clients.
 const BUFFER: usize = 512;
@@ -23,7 +23,7 @@ pub(super) struct Contents {
 }
 
 struct State {
-    table: Table,
+    table: KeyValues,
     waiters: HashMap<Event, HashMap<u64, oneshot::Sender<()>>>,
     next_waiter: u64,
 }
@@ -75,7 +75,7 @@ impl State {
     fn write<T>(
         &mut self,
         key: Vec<u8>,
-        change: impl FnOnce(&mut Table, &[u8]) -> Result<T, Refusal>,
+        change: impl FnOnce(&mut KeyValues, &[u8]) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let result = change(&mut self.table, &key)?;
         if !self.waiters.is_empty() && self.table.has(&key) {
@@ -86,7 +86,7 @@ impl State {
 }
 
 impl Contents {
-    pub(super) fn new(table: Table) -> Arc<Self> {
+    pub(super) fn new(table: KeyValues) -> Arc<Self> {
         Arc::new(Self {
             capacity: table.capacity(),
             state: Mutex::new(State { table, waiters: HashMap::new(), next_waiter: 0 }),
@@ -100,58 +100,58 @@ impl Contents {
         Reply::Later(Wait { contents: self.clone(), id: state.next_waiter, event, happened, rest })
     }
 
-    fn apply(self: &Arc<Self>, request: Request) -> Result<Reply, Refusal> {
+    fn apply(self: &Arc<Self>, request: Command) -> Result<Reply, Refusal> {
         let state = &mut *self.state.lock();
         let nothing = |()| Reply::Bytes(Vec::new());
         Ok(match request {
-            Request::Set(pairs) => nothing(pairs.into_iter().try_for_each(|(key, value)| {
+            Command::Set(pairs) => nothing(pairs.into_iter().try_for_each(|(key, value)| {
                 state.write(key, |table, key| table.set(key, value))
             })?),
-            Request::Append(key, tail) => {
+            Command::Append(key, tail) => {
                 nothing(state.write(key, |table, key| table.append(key, &tail))?)
             }
-            Request::QueuePush(key, item) => {
+            Command::QueuePush(key, item) => {
                 nothing(state.write(key, |table, key| table.push(key, item))?)
             }
-            Request::Get(keys) => Reply::Values(
+            Command::Get(keys) => Reply::Values(
                 keys.iter().map(|key| state.table.get(key).unwrap_or_default()).collect(),
             ),
-            Request::CompareSet { key, expected, desired } => Reply::Values(vec![
+            Command::CompareSet { key, expected, desired } => Reply::Values(vec![
                 state.write(key, |table, key| table.compare_set(key, &expected, &desired))?,
             ]),
-            Request::Add(key, amount) => {
+            Command::Add(key, amount) => {
                 integer(state.write(key, |table, key| table.add(key, amount))?)
             }
-            Request::Delete(key) => integer(state.table.delete(&key)),
-            Request::NumKeys => integer(state.table.keys().len()),
-            Request::QueueLen(key) => integer(state.table.queue_len(&key)),
-            Request::Check(keys) => {
+            Command::Delete(key) => integer(state.table.delete(&key)),
+            Command::NumKeys => integer(state.table.keys().len()),
+            Command::QueueLen(key) => integer(state.table.queue_len(&key)),
+            Command::Check(keys) => {
                 Reply::Bytes(vec![if keys.iter().all(|key| state.table.has(key)) {
                     READY
                 } else {
                     NOT_READY
                 }])
             }
-            Request::Ping(nonce) => Reply::Bytes(nonce.to_vec()),
-            Request::CancelWait => Reply::Bytes(vec![CANCELLED]),
-            Request::ListKeys => {
+            Command::Ping(nonce) => Reply::Bytes(nonce.to_vec()),
+            Command::CancelWait => Reply::Bytes(vec![CANCELLED]),
+            Command::ListKeys => {
                 let mut reply = (state.table.keys().len() as i64).to_ne_bytes().to_vec();
                 state.table.keys().for_each(|key| put_bytes(&mut reply, key));
                 Reply::Bytes(reply)
             }
-            Request::QueuePop(key) => {
+            Command::QueuePop(key) => {
                 let mut reply = (state.table.queue_len(&key) as i64).to_ne_bytes().to_vec();
                 state.table.pop(&key).into_iter().for_each(|item| put_bytes(&mut reply, &item));
                 Reply::Bytes(reply)
             }
-            Request::Wait(keys) => {
+            Command::Wait(keys) => {
                 let mut keys = VecDeque::from(keys);
                 match std::iter::from_fn(|| keys.pop_front()).find(|key| !state.table.has(key)) {
                     Some(missing) => self.later(state, Event::Written(missing), keys),
                     None => Reply::Bytes(vec![READY]),
                 }
             }
-            Request::Barrier(key, size) => {
+            Command::Barrier(key, size) => {
                 let (arrived, event) = (
                     state.write(key.clone(), |table, key| table.add(key, 1))?,
                     Event::Released(key),
@@ -166,7 +166,7 @@ impl Contents {
     }
 }
 
-pub(super) async fn serve(mut stream: Private<TcpStream>, contents: Arc<Contents>) {
+pub(super) async fn serve(mut stream: CloseOnFork<TcpStream>, contents: Arc<Contents>) {
     if let Err(error) = converse(&mut stream, &contents).await
         && error.kind() == io::ErrorKind::InvalidData
     {
@@ -193,10 +193,10 @@ async fn converse(stream: &mut TcpStream, contents: &Arc<Contents>) -> io::Resul
             None => false,
         };
         let request = match pending.take_if(|_| woken) {
-            Some(mut wait) => Request::Wait(std::mem::take(&mut wait.rest).into()),
-            None => Request::read(&mut reader, contents.capacity).await?,
+            Some(mut wait) => Command::Wait(std::mem::take(&mut wait.rest).into()),
+            None => Command::read(&mut reader, contents.capacity).await?,
         };
-        if request == Request::CancelWait {
+        if request == Command::CancelWait {
             pending = None;
         }
         match contents.apply(request)? {

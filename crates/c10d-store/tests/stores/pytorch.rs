@@ -10,7 +10,7 @@ use c10d_testkit::{Job, python};
 
 use crate::conformance;
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const WAIT_POLICY: Duration = Duration::from_secs(90);
 
 fn start(python: &str, words: &[&str]) -> Child {
     let mut command = Command::new(python);
@@ -26,9 +26,9 @@ fn converse(store: Arc<dyn Store>) {
     PrefixStore::new("job", store.clone()).set("k", b"prefixed").unwrap();
     store.set("rust/ready", b"").unwrap();
 
-    assert!(store.wait(&["owner"], PATIENCE).unwrap());
+    assert!(store.wait(&["owner"], WAIT_POLICY).unwrap());
     (0..300).for_each(|_| _ = store.add("contended", 1).unwrap());
-    assert!(store.barrier("end", 2, PATIENCE).unwrap());
+    assert!(store.barrier("end", 2, WAIT_POLICY).unwrap());
     let values =
         store.multi_get(&["count", "text", "m/1", "m/2", "owner", "absent", "rust/bytes"]).unwrap();
     let expected = [Some("-3"), Some("ab"), Some("1"), Some(""), Some("torch"), None, None];
@@ -66,7 +66,7 @@ fn our_client_conforms_on_its_server_and_counts_as_a_worker() {
     let Some(python) = python() else { return };
     Job::new(1).on_hosts(&[0]).run(|_| {
         let connect = |port| {
-            TcpStore::connect(("127.0.0.1", port), &TcpStoreOptions::default().timeout(PATIENCE))
+            TcpStore::connect(("127.0.0.1", port), &TcpStoreOptions::default().timeout(WAIT_POLICY))
                 .unwrap()
         };
         let (mut torch, mut counting) =

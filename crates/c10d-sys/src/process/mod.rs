@@ -8,22 +8,22 @@ use std::sync::OnceLock;
 
 pub use self::limits::{explain, is_out_of_descriptors};
 pub use self::registry::{
-    Birth, Exit, Private, forget_at_exit, run_at_exit, was_forked_with_groups,
+    CloseOnFork, Exit, ForkEpoch, forget_at_exit, run_at_exit, was_forked_with_groups,
 };
 pub use self::threads::{
     DEFAULT_STACK_SIZE, SpawnError, check_stack_size, join, spawn, spawn_prepared,
 };
 
-static BETWEEN_NAPS: OnceLock<fn()> = OnceLock::new();
+static AFTER_SLEEP: OnceLock<fn()> = OnceLock::new();
 
 /// Has a thread that waits in a call of the CPU backend run `hook` after each sleep, so at least
 /// ten times a second. This is how an interpreter sees its signals. The hook may abort the group
 /// and use others, but must not make a call on it. Only the first hook counts.
-pub fn run_between_naps(hook: fn()) {
-    BETWEEN_NAPS.get_or_init(|| hook);
+pub fn run_after_sleep(hook: fn()) {
+    AFTER_SLEEP.get_or_init(|| hook);
 }
 
 /// The hook, for a backend to run while it holds no lock that another group needs.
-pub fn between_naps() -> Option<fn()> {
-    BETWEEN_NAPS.get().copied()
+pub fn after_sleep() -> Option<fn()> {
+    AFTER_SLEEP.get().copied()
 }

@@ -109,9 +109,9 @@ pub fn was_forked_with_groups() -> bool {
 
 /// Remembers which process made something, to tell it from a forked copy.
 #[derive(Clone, Copy, Debug)]
-pub struct Birth(u32);
+pub struct ForkEpoch(u32);
 
-impl Birth {
+impl ForkEpoch {
     pub fn now() -> Self {
         drop(registry());
         Self(FORKS.load(Ordering::Relaxed))
@@ -126,14 +126,14 @@ impl Birth {
 
 /// A socket that forked children do not keep open.
 #[derive(Debug)]
-pub struct Private<T> {
+pub struct CloseOnFork<T> {
     // Declared first, so that the number is deregistered before it is closed and reused.
     registration: Registration,
     inner: T,
 }
 
 #[derive(Debug)]
-struct Registration(RawFd, Birth);
+struct Registration(RawFd, ForkEpoch);
 
 impl Drop for Registration {
     fn drop(&mut self) {
@@ -143,23 +143,23 @@ impl Drop for Registration {
     }
 }
 
-impl<T: AsRawFd> Private<T> {
+impl<T: AsRawFd> CloseOnFork<T> {
     pub fn new(inner: T) -> Self {
         registry().descriptors.insert(inner.as_raw_fd());
-        Self { registration: Registration(inner.as_raw_fd(), Birth::now()), inner }
+        Self { registration: Registration(inner.as_raw_fd(), ForkEpoch::now()), inner }
     }
 
     /// Moves the same descriptor into another type.
     pub fn try_map<U: AsRawFd>(
         self,
         convert: impl FnOnce(T) -> io::Result<U>,
-    ) -> io::Result<Private<U>> {
+    ) -> io::Result<CloseOnFork<U>> {
         drop(self.registration);
-        convert(self.inner).map(Private::new)
+        convert(self.inner).map(CloseOnFork::new)
     }
 }
 
-impl<T> Deref for Private<T> {
+impl<T> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -167,7 +167,7 @@ impl<T> Deref for Private<T> {
     }
 }
 
-impl<T> DerefMut for Private<T> {
+impl<T> DerefMut for CloseOnFork<T> {
     fn deref_mut(&mut self) -> &mut T {
         &mut self.inner
     }

@@ -2,9 +2,9 @@
 
 use c10d_core::Result;
 use c10d_core::backend::Backend;
-use c10d_gloo_like::setup::{Choices, Directory, Setup};
+use c10d_gloo_like::setup::{Choices, PeerTable, Setup};
 
-use crate::driver::{Driver, Met, decode, encode};
+use crate::driver::{Driver, StartContext, decode, encode};
 use crate::settings::Settings;
 
 pub(super) fn setup(settings: &Settings) -> Result<Setup> {
@@ -16,19 +16,19 @@ pub(super) fn setup(settings: &Settings) -> Result<Setup> {
 }
 
 impl Driver for Setup {
-    fn card(&self) -> Vec<u8> {
-        encode(&Setup::card(self))
+    fn peer_info(&self) -> Vec<u8> {
+        encode(&Setup::peer_info(self))
     }
 
-    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>> {
-        let Settings { launch, stack_size, .. } = met.settings;
-        let directory = Directory::new(
+    fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
+        let Settings { launch, stack_size, .. } = context.settings;
+        let peers = PeerTable::new(
             launch.rank,
-            met.places,
-            met.topology,
-            decode(&met.cards)?,
+            context.places,
+            context.topology,
+            decode(&context.peer_infos)?,
             *stack_size,
         )?;
-        self.finish(met.node, met.listener, directory, met.world, met.time_left)
+        self.finish(context.node, context.listener, peers, context.world, context.time_left)
     }
 }

@@ -15,9 +15,9 @@ use c10d_mpi::rsmpi::topology::Communicator;
 use c10d_mpi::setup::Assembly;
 use c10d_store::MemoryStore;
 use c10d_sys::net;
-use c10d_sys::process::Private;
+use c10d_sys::process::CloseOnFork;
 
-use crate::driver::{Driver, Met, decode, encode};
+use crate::driver::{Driver, StartContext, decode, encode};
 use crate::settings::Settings;
 use crate::start;
 use crate::start::Arrival;
@@ -67,7 +67,7 @@ fn introduce(
     settings: &Settings,
     driver: &Setup,
     interface: Option<IpAddr>,
-) -> Result<(u128, Vec<RankRecord>, Option<Private<TcpListener>>)> {
+) -> Result<(u128, Vec<RankRecord>, Option<CloseOnFork<TcpListener>>)> {
     let own = (roster::place(settings.host_id.clone()), start::nonce()?);
     let (places, nonces): (Vec<_>, Vec<_>) =
         decode::<(Place, u128)>(&driver.assembly.all_gather(&encode(&own))?)?.into_iter().unzip();
@@ -84,17 +84,18 @@ struct Setup {
 }
 
 impl Driver for Setup {
-    fn card(&self) -> Vec<u8> {
+    fn peer_info(&self) -> Vec<u8> {
         Vec::new()
     }
 
-    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>> {
-        met.listener
-            .map_or(Ok(()), |listener| met.node.open(listener, |_, _| {}, met.time_left))?;
-        let Settings { reproducible, stack_size, .. } = *met.settings;
+    fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
+        context
+            .listener
+            .map_or(Ok(()), |listener| context.node.open(listener, |_, _| {}, context.time_left))?;
+        let Settings { reproducible, stack_size, .. } = *context.settings;
         Ok(self.assembly.backend(
-            met.world,
-            met.node.credentials.job as u64,
+            context.world,
+            context.node.credentials.job as u64,
             reproducible,
             stack_size,
         ))

@@ -7,10 +7,10 @@ use c10d_core::backend::Backend;
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Topology};
 use c10d_nccl::gpu::Gpu;
-use c10d_nccl::setup::{self, Card};
+use c10d_nccl::setup::{self, PeerInfo};
 
 use super::gloo;
-use crate::driver::{Driver, Met, decode, encode};
+use crate::driver::{Driver, StartContext, decode, encode};
 use crate::settings::{self, Settings};
 
 /// The library, if it loads, and the problem, if there is one.
@@ -21,12 +21,12 @@ pub(super) fn probe() -> (Option<String>, Option<String>) {
 
 pub(super) struct Setup {
     gpu: Arc<dyn Gpu>,
-    card: Card,
+    peer_info: PeerInfo,
     host: Box<dyn Driver>,
 }
 
 /// This backend's card, and the CPU backend's.
-type Cards = (Card, Vec<u8>);
+type PeerInfos = (PeerInfo, Vec<u8>);
 
 impl Setup {
     pub(super) fn new(settings: &Settings) -> Result<Self> {
@@ -44,40 +44,41 @@ impl Setup {
             .gpu
             .clone()
             .map_or_else(|| setup::load(settings.nccl_library.as_deref()).1, Ok)?;
-        let card = Card::new(
+        let peer_info = PeerInfo::new(
             &*gpu,
             settings.launch.rank,
             settings.device,
             launch::number("LOCAL_RANK", "a rank, counted from 0")?,
         )?;
-        Ok(Self { gpu, card, host: Box::new(gloo::setup(settings)?) })
+        Ok(Self { gpu, peer_info, host: Box::new(gloo::setup(settings)?) })
     }
 }
 
 impl Driver for Setup {
-    fn card(&self) -> Vec<u8> {
-        encode(&(&self.card, self.host.card()))
+    fn peer_info(&self) -> Vec<u8> {
+        encode(&(&self.peer_info, self.host.peer_info()))
     }
 
-    fn assign_devices(&self, cards: &[Vec<u8>], places: &mut [Place]) -> Result<()> {
+    fn assign_devices(&self, peer_infos: &[Vec<u8>], places: &mut [Place]) -> Result<()> {
         let hosts = Topology::new(places);
-        for (rank, (card, _)) in decode::<Cards>(cards)?.into_iter().enumerate() {
-            places[rank].devices = vec![card.device(rank, hosts.ranks()[rank].local_rank)?];
+        for (rank, (peer_info, _)) in decode::<PeerInfos>(peer_infos)?.into_iter().enumerate() {
+            places[rank].devices = vec![peer_info.device(rank, hosts.ranks()[rank].local_rank)?];
         }
         Ok(())
     }
 
-    fn start(self: Box<Self>, met: Met<'_>) -> Result<Box<dyn Backend>> {
-        let (own, cards): (Vec<_>, _) = decode::<Cards>(&met.cards)?.into_iter().unzip();
-        let (world, stack_size) = (met.world.clone(), met.settings.stack_size);
-        let ordinal = met.places[world.rank()].devices[0].ordinal;
+    fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
+        let (own, peer_infos): (Vec<_>, _) =
+            decode::<PeerInfos>(&context.peer_infos)?.into_iter().unzip();
+        let (world, stack_size) = (context.world.clone(), context.settings.stack_size);
+        let ordinal = context.places[world.rank()].devices[0].ordinal;
         self.gpu.select(ordinal)?;
         setup::backend(
             self.gpu,
             ordinal,
             &own[0],
             world,
-            self.host.start(Met { cards, ..met })?,
+            self.host.start(StartContext { peer_infos, ..context })?,
             stack_size,
         )
     }

@@ -63,11 +63,11 @@ impl Bell {
 }
 
 /// A slot: whose it is at first, and which of the two.
-pub(crate) type Place = (usize, usize);
+pub(crate) type SlotId = (usize, usize);
 
 /// Where the shared words are.
 pub(crate) trait Flags {
-    fn flag(&self, place: Place) -> &Flag;
+    fn flag(&self, place: SlotId) -> &Flag;
     fn bell(&self) -> &Bell;
 }
 
@@ -85,8 +85,8 @@ pub enum Arrival {
 /// One member's place in the protocol.
 #[derive(Debug)]
 pub(crate) struct Lockstep {
-    members: usize,
-    member: usize,
+    seats: usize,
+    seat: usize,
     step: u32,
     note: Note,
     /// Members below this have been seen in the current step.
@@ -94,33 +94,33 @@ pub(crate) struct Lockstep {
 }
 
 impl Lockstep {
-    pub(crate) fn new(member: usize, members: usize) -> Self {
-        Self { members, member, step: 0, note: Note::default(), seen: members }
+    pub(crate) fn new(seat: usize, seats: usize) -> Self {
+        Self { seats, seat, step: 0, note: Note::default(), seen: seats }
     }
 
     /// Where a member publishes in a step.
     #[inline]
-    fn place(&self, member: usize, step: u32) -> Place {
-        let is_traded = self.members == 2 && step & 2 != 0;
-        (member ^ usize::from(is_traded), step as usize % 2)
+    fn place(&self, seat: usize, step: u32) -> SlotId {
+        let is_traded = self.seats == 2 && step & 2 != 0;
+        (seat ^ usize::from(is_traded), step as usize % 2)
     }
 
     #[inline]
     pub(crate) fn is_complete(&self) -> bool {
-        self.seen == self.members
+        self.seen == self.seats
     }
 
     /// The slot that we fill next. The last step must be complete.
     #[inline]
-    pub(crate) fn outbox(&self) -> Place {
+    pub(crate) fn outbox(&self) -> SlotId {
         assert!(self.is_complete());
-        self.place(self.member, self.step.wrapping_add(1))
+        self.place(self.seat, self.step.wrapping_add(1))
     }
 
     /// The slot in which a member publishes the current step, or has published the last.
     #[inline]
-    pub(crate) fn inbox(&self, member: usize) -> Place {
-        self.place(member, self.step)
+    pub(crate) fn inbox(&self, seat: usize) -> SlotId {
+        self.place(seat, self.step)
     }
 
     /// Begins the next step. The previous one must be complete.
@@ -136,15 +136,15 @@ impl Lockstep {
     }
 
     #[inline]
-    pub(crate) fn has_published(&self, flags: &impl Flags, member: usize) -> bool {
-        flags.flag(self.inbox(member)).step.load(Ordering::Acquire) == self.step
+    pub(crate) fn has_published(&self, flags: &impl Flags, seat: usize) -> bool {
+        flags.flag(self.inbox(seat)).step.load(Ordering::Acquire) == self.step
     }
 
     #[inline]
     pub(crate) fn poll(&mut self, flags: &impl Flags) -> Arrival {
-        while self.seen < self.members {
+        while self.seen < self.seats {
             // Our own line is left alone: the others are reading it.
-            if self.seen != self.member {
+            if self.seen != self.seat {
                 if !self.has_published(flags, self.seen) {
                     return Arrival::Awaiting(self.seen);
                 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{io, slice};
 
 pub use self::lockstep::{Arrival, Note};
-use self::lockstep::{Bell, Flag, Flags, Lockstep, Place};
+use self::lockstep::{Bell, Flag, Flags, Lockstep, SlotId};
 use crate::lifeline::Lifeline;
 use crate::prefetch;
 use crate::segment::Segment;
@@ -23,43 +23,43 @@ const LIFELINE: usize = 64;
 #[derive(Clone, Debug)]
 struct Layout {
     segment: Arc<Segment>,
-    members: usize,
+    seats: usize,
     capacity: usize,
 }
 
 impl Layout {
     /// The odd line in each slot's stride spreads the flags over the cache's sets.
     #[inline]
-    fn slot_at(members: usize, capacity: usize, member: usize, slot: usize) -> usize {
-        (1 + members) * LINE + (2 * member + slot) * (capacity + LINE)
+    fn slot_at(seats: usize, capacity: usize, seat: usize, slot: usize) -> usize {
+        (1 + seats) * LINE + (2 * seat + slot) * (capacity + LINE)
     }
 
     #[inline]
-    fn slot(&self, (member, slot): Place) -> usize {
-        assert!(member < self.members);
-        Self::slot_at(self.members, self.capacity, member, slot)
+    fn slot(&self, (seat, slot): SlotId) -> usize {
+        assert!(seat < self.seats);
+        Self::slot_at(self.seats, self.capacity, seat, slot)
     }
 
     #[inline]
-    fn bytes(&self, place: Place, len: usize) -> *mut u8 {
+    fn bytes(&self, place: SlotId, len: usize) -> *mut u8 {
         assert!(len <= self.capacity);
         self.segment.at(self.slot(place) + size_of::<Flag>(), len)
     }
 
-    fn line(&self, member: usize) -> usize {
-        assert!(member < self.members);
-        (1 + member) * LINE
+    fn line(&self, seat: usize) -> usize {
+        assert!(seat < self.seats);
+        (1 + seat) * LINE
     }
 
-    fn left(&self, member: usize) -> &AtomicU32 {
+    fn left(&self, seat: usize) -> &AtomicU32 {
         // SAFETY: the start of a member's line is this atomic and nothing else.
-        unsafe { self.segment.shared(self.line(member)) }
+        unsafe { self.segment.shared(self.line(seat)) }
     }
 }
 
 impl Flags for Layout {
     #[inline]
-    fn flag(&self, place: Place) -> &Flag {
+    fn flag(&self, place: SlotId) -> &Flag {
         // SAFETY: a flag is atomics, and the slot's bytes start after it.
         unsafe { self.segment.shared(self.slot(place)) }
     }
@@ -79,7 +79,7 @@ impl Flags for Layout {
 #[derive(Debug)]
 pub struct Board {
     layout: Layout,
-    member: usize,
+    seat: usize,
     lockstep: Lockstep,
     /// How much of our slots has pages.
     reserved: usize,
@@ -95,48 +95,42 @@ pub struct Inboxes<'a> {
 impl<'a> Inboxes<'a> {
     /// All of a member's slot; the member may have filled only part.
     #[inline]
-    pub fn of(self, member: usize) -> &'a [u8] {
+    pub fn of(self, seat: usize) -> &'a [u8] {
         let len = self.layout.capacity;
         // SAFETY: this slot is rewritten only after our next `publish`, which needs the
         // `&mut Board` that `'a` borrows. Our outbox is the other slot.
-        unsafe { slice::from_raw_parts(self.layout.bytes(self.lockstep.inbox(member), len), len) }
+        unsafe { slice::from_raw_parts(self.layout.bytes(self.lockstep.inbox(seat), len), len) }
     }
 }
 
 impl Board {
     /// The length of the segment for slots of `capacity` bytes, a multiple of 128.
-    pub fn segment_len(members: usize, capacity: usize) -> usize {
-        Layout::slot_at(members, capacity, members, 0)
+    pub fn segment_len(seats: usize, capacity: usize) -> usize {
+        Layout::slot_at(seats, capacity, seats, 0)
     }
 
-    /// Takes place `member` on a fresh segment.
-    pub fn new(
-        segment: Segment,
-        member: usize,
-        members: usize,
-        capacity: usize,
-    ) -> io::Result<Self> {
+    /// Takes place `seat` on a fresh segment.
+    pub fn new(segment: Segment, seat: usize, seats: usize, capacity: usize) -> io::Result<Self> {
         assert!(
-            capacity.is_multiple_of(LINE) && segment.len() >= Self::segment_len(members, capacity)
+            capacity.is_multiple_of(LINE) && segment.len() >= Self::segment_len(seats, capacity)
         );
-        segment.reserve(0..(1 + members) * LINE)?;
-        let layout = Layout { segment: Arc::new(segment), members, capacity };
-        let mut board =
-            Self { layout, member, lockstep: Lockstep::new(member, members), reserved: 0 };
+        segment.reserve(0..(1 + seats) * LINE)?;
+        let layout = Layout { segment: Arc::new(segment), seats, capacity };
+        let mut board = Self { layout, seat, lockstep: Lockstep::new(seat, seats), reserved: 0 };
         board.reserve(LINE)?;
         Ok(board)
     }
 
     /// Our place.
     #[inline]
-    pub fn member(&self) -> usize {
-        self.member
+    pub fn seat(&self) -> usize {
+        self.seat
     }
 
     /// The number of places.
     #[inline]
-    pub fn members(&self) -> usize {
-        self.layout.members
+    pub fn seats(&self) -> usize {
+        self.layout.seats
     }
 
     /// The bytes in an outbox.
@@ -152,7 +146,7 @@ impl Board {
         if len > self.reserved && self.reserved < self.capacity() {
             let len = len.next_power_of_two().min(self.capacity());
             // A pair trades its slots.
-            let owners = if self.members() == 2 { 0..2 } else { self.member..self.member + 1 };
+            let owners = if self.seats() == 2 { 0..2 } else { self.seat..self.seat + 1 };
             for place in owners.flat_map(|owner| [(owner, 0), (owner, 1)]) {
                 let start = self.layout.slot(place);
                 self.layout.segment.reserve(start..start + size_of::<Flag>() + len)?;
@@ -196,21 +190,21 @@ impl Board {
     }
 
     /// Whether the member has published the current step.
-    pub fn has_published(&self, member: usize) -> bool {
-        self.lockstep.has_published(&self.layout, member)
+    pub fn has_published(&self, seat: usize) -> bool {
+        self.lockstep.has_published(&self.layout, seat)
     }
 
     /// Whether the member has left without publishing the current step.
-    pub fn has_deserted(&self, member: usize) -> bool {
+    pub fn has_deserted(&self, seat: usize) -> bool {
         // Acquires the store in `drop`, and so sees the member's last flag.
-        self.layout.left(member).load(Ordering::Acquire) != 0 && !self.has_published(member)
+        self.layout.left(seat).load(Ordering::Acquire) != 0 && !self.has_published(seat)
     }
 
-    /// Sleeps until the step completes, the bell rings or `timeout` passes; not at all if `member`
+    /// Sleeps until the step completes, the bell rings or `timeout` passes; not at all if `seat`
     /// has published or left, or `interrupted` holds. Whoever makes that hold must then ring.
-    pub fn sleep(&self, member: usize, timeout: Duration, interrupted: impl FnOnce() -> bool) {
+    pub fn sleep(&self, seat: usize, timeout: Duration, interrupted: impl FnOnce() -> bool) {
         self.layout.bell().sleep(timeout, || {
-            self.has_published(member) || self.has_deserted(member) || interrupted()
+            self.has_published(seat) || self.has_deserted(seat) || interrupted()
         });
     }
 
@@ -220,15 +214,15 @@ impl Board {
     }
 
     /// The lifeline that the member may hold, and the others watch.
-    pub fn lifeline(&self, member: usize) -> Lifeline {
-        Lifeline::new(self.layout.segment.clone(), self.layout.line(member) + LIFELINE)
+    pub fn lifeline(&self, seat: usize) -> Lifeline {
+        Lifeline::new(self.layout.segment.clone(), self.layout.line(seat) + LIFELINE)
     }
 }
 
 impl Drop for Board {
     fn drop(&mut self) {
         // Released to the load in `has_deserted`.
-        self.layout.left(self.member).store(1, Ordering::Release);
+        self.layout.left(self.seat).store(1, Ordering::Release);
         self.layout.bell().ring();
     }
 }

@@ -75,21 +75,21 @@ impl Cursor {
     pub(crate) fn publish(&self, ours: &Mark, theirs: &Mark) -> bool {
         // Released to the load in `available`.
         ours.position.0.store(self.position, Ordering::Release);
-        // With the fence in `doze`: either we see its flag, or it sees our position.
+        // With the fence in `arm_wakeup`: either we see its flag, or it sees our position.
         fence(Ordering::SeqCst);
         theirs.asleep.0.load(Ordering::Relaxed) != 0
             && theirs.asleep.0.swap(0, Ordering::Relaxed) != 0
     }
 
     /// Asks to be woken, and tells whether it is safe to sleep until then.
-    pub(crate) fn doze(&mut self, ours: &Mark, theirs: &Mark) -> bool {
+    pub(crate) fn arm_wakeup(&mut self, ours: &Mark, theirs: &Mark) -> bool {
         ours.asleep.0.swap(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         self.available(theirs, 1) == Ok(0)
     }
 
     /// Withdraws the request, to save the other side a system call.
-    pub(crate) fn rise(&self, ours: &Mark) {
+    pub(crate) fn disarm_wakeup(&self, ours: &Mark) {
         ours.asleep.0.swap(0, Ordering::Relaxed);
     }
 }

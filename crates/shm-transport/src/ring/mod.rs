@@ -156,14 +156,14 @@ impl End {
         Ok((moved, wake))
     }
 
-    pub(crate) fn doze(&mut self) -> bool {
+    pub(crate) fn arm_wakeup(&mut self) -> bool {
         let (cursor, ours, theirs) = self.parts();
-        cursor.doze(ours, theirs)
+        cursor.arm_wakeup(ours, theirs)
     }
 
-    pub(crate) fn rise(&mut self) {
+    pub(crate) fn disarm_wakeup(&mut self) {
         let (cursor, ours, _) = self.parts();
-        cursor.rise(ours);
+        cursor.disarm_wakeup(ours);
     }
 }
 

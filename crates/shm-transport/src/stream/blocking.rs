@@ -7,15 +7,16 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use c10d_sys::wait::Patience;
+use c10d_sys::wait::WaitPolicy;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::side::{Offer, QUICK, REDIAL, Side, Sides, VIGIL};
 use crate::Address;
 
-static PATIENCE: LazyLock<Patience> = LazyLock::new(|| {
-    Patience::new(thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1)).at_most(VIGIL)
+static WAIT_POLICY: LazyLock<WaitPolicy> = LazyLock::new(|| {
+    WaitPolicy::new(thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1))
+        .at_most(VIGIL)
 });
 
 /// A two-way byte stream to another process of this host, like a `UnixStream`.
@@ -71,7 +72,7 @@ impl Waiter {
         &mut self,
         mut attempt: impl FnMut(&mut Side) -> io::Result<Option<usize>>,
     ) -> io::Result<usize> {
-        let mut backoff = PATIENCE.backoff();
+        let mut backoff = WAIT_POLICY.backoff();
         loop {
             if let Some(len) = attempt(&mut self.side)? {
                 return Ok(len);
@@ -83,10 +84,10 @@ impl Waiter {
         let started = Instant::now();
         let mut left = self.timeout;
         loop {
-            if self.side.doze() && await_readable(&self.side, left)? {
+            if self.side.arm_wakeup() && await_readable(&self.side, left)? {
                 self.side.listen();
             }
-            self.side.rise();
+            self.side.disarm_wakeup();
             let (outcome, waited) = (attempt(&mut self.side)?, started.elapsed());
             self.was_quick = outcome.is_some() && waited < QUICK;
             if let Some(len) = outcome {

@@ -139,12 +139,12 @@ impl Side {
     }
 
     /// Asks the peer to make the socket readable when bytes can move. Returns `false` if they can.
-    pub(super) fn doze(&mut self) -> bool {
-        matches!(self.state, State::Open) && self.end.doze()
+    pub(super) fn arm_wakeup(&mut self) -> bool {
+        matches!(self.state, State::Open) && self.end.arm_wakeup()
     }
 
-    pub(super) fn rise(&mut self) {
-        self.end.rise();
+    pub(super) fn disarm_wakeup(&mut self) {
+        self.end.disarm_wakeup();
     }
 
     /// Takes news from the socket, and tells whether there was any.

@@ -90,7 +90,7 @@ impl Waiter {
             if let Some(len) = attempt(self.side.get_mut())? {
                 if let Some(since) = self.waiting_since.take() {
                     self.was_quick = since.elapsed() < QUICK;
-                    self.side.get_mut().rise();
+                    self.side.get_mut().disarm_wakeup();
                 }
                 budget.made_progress();
                 return Poll::Ready(Ok(len));
@@ -100,7 +100,7 @@ impl Waiter {
                 // Comes again once the runtime has seen to its other tasks and its I/O.
                 ready!(pin!(yield_now()).poll(context));
             }
-            if self.side.get_mut().doze() {
+            if self.side.get_mut().arm_wakeup() {
                 let mut readiness = ready!(self.side.poll_read_ready_mut(context))?;
                 if !readiness.get_inner_mut().listen() {
                     readiness.clear_ready();

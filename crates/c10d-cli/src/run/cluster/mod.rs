@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use c10d::store::{MemoryStore, PrefixStore, Store, TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d_bootstrap::launch::Master;
-use c10d_bootstrap::rendezvous::{NODES, Seat};
+use c10d_bootstrap::rendezvous::{NODES, Participant};
 use c10d_bootstrap::{launch, rendezvous};
 use c10d_core::ranks::MAX_WORLD_SIZE;
 use c10d_sys::secret;
@@ -42,7 +42,7 @@ pub(super) struct Cluster {
 
 /// What a node tells the others before an attempt.
 #[derive(Serialize, Deserialize)]
-struct Record {
+struct NodeRecord {
     ranks: usize,
     restarts: usize,
     serves: bool,
@@ -161,8 +161,8 @@ impl Cluster {
     }
 
     /// This node's place in the next roll call.
-    pub(super) fn seat(&self) -> std::io::Result<Seat> {
-        Ok(Seat {
+    pub(super) fn seat(&self) -> std::io::Result<Participant> {
+        Ok(Participant {
             words: NODES,
             rank: self.node,
             world_size: self.args.nnodes,
@@ -171,7 +171,7 @@ impl Cluster {
     }
 
     /// Leaves a roll call. Another launcher may take the seat in the first, but a later one is off.
-    pub(super) fn leave(&self, seat: Seat, last: Option<&Roll>) -> c10d::Result<()> {
+    pub(super) fn leave(&self, seat: Participant, last: Option<&Roll>) -> c10d::Result<()> {
         last.map_or(Ok(()), |last| last.store.set(verdict::BROKEN, b""))?;
         rendezvous::withdraw(&*self.store, seat)?;
         // In a store that outlives the job, a later job would draw the number twice.
@@ -182,12 +182,12 @@ impl Cluster {
     }
 
     /// Waits until no node has a rank of the `last` attempt left, and all are ready to start.
-    pub(super) fn call_roll(&self, seat: Seat, last: Option<&Roll>) -> anyhow::Result<Roll> {
+    pub(super) fn call_roll(&self, seat: Participant, last: Option<&Roll>) -> anyhow::Result<Roll> {
         let restarts = last.map_or(0, |last| last.restarts + 1);
         let Args { nnodes, nproc_per_node, max_restarts, on_failure, node_timeout, .. } =
             *self.args;
         let on_failure = on_failure.to_possible_value().context("every policy has a name")?;
-        let record = Record {
+        let record = NodeRecord {
             ranks: nproc_per_node,
             restarts,
             serves: self.server.is_some(),
@@ -202,7 +202,7 @@ impl Cluster {
         let roster = rendezvous::meet(&*self.store, seat, &record, node_timeout, is_still_on)?;
         let (records, generation) = (roster.records, roster.generation);
 
-        let ranks = |nodes: &[Record]| nodes.iter().map(|node| node.ranks).sum::<usize>();
+        let ranks = |nodes: &[NodeRecord]| nodes.iter().map(|node| node.ranks).sum::<usize>();
         let problem = match records.iter().position(|other| other.policy != records[0].policy) {
             Some(odd) => Some(format!(
                 "node {odd} has {} but node 0 has {}",

@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Roll;
 use crate::run::args::{Args, OnFailure};
-use crate::run::keeper::{self, Event};
+use crate::run::supervisor::{self, Event};
 
 /// An attempt has this key once a node is gone.
 pub(super) const BROKEN: &str = "broken";
@@ -62,7 +62,7 @@ pub(in crate::run) struct Line {
     done: Receiver<()>,
 }
 
-struct Jury {
+struct OutcomeVote {
     store: Arc<dyn Store>,
     node: usize,
     nodes: usize,
@@ -78,7 +78,7 @@ impl Line {
         args: &Args,
         events: Sender<Event>,
     ) -> io::Result<Self> {
-        let jury = Arc::new(Jury {
+        let vote = Arc::new(OutcomeVote {
             store: roll.store.clone(),
             node: roll.node,
             nodes: args.nnodes,
@@ -88,20 +88,20 @@ impl Line {
             silence_limit: args.node_timeout.max(HEARTBEAT * 3),
         });
         let cut_off = |error: anyhow::Error| Event::News(News::CutOff(error.to_string()));
-        let (watcher, news) = (jury.clone(), events.clone());
-        keeper::spawn("watch", move || {
+        let (watcher, news) = (vote.clone(), events.clone());
+        supervisor::spawn("watch", move || {
             let _ = news.send(
                 watcher.watch().map_or_else(cut_off, |verdict| Event::News(News::Verdict(verdict))),
             );
         })?;
         let ((reports, inbox), (busy, done), serves) =
             (mpsc::channel(), mpsc::channel(), roll.serves);
-        keeper::spawn("report", move || {
+        supervisor::spawn("report", move || {
             // After a failure here the store is gone, which the watcher finds out too, or it is full.
-            if let Err(error) = inbox.into_iter().try_for_each(|report| jury.report(report)) {
+            if let Err(error) = inbox.into_iter().try_for_each(|report| vote.report(report)) {
                 let _ = events.send(cut_off(error));
-            } else if serves && jury.store.check(&["verdict"]).unwrap_or(false) {
-                let _ = jury.store.barrier("told", jury.nodes + 1, FAREWELL);
+            } else if serves && vote.store.check(&["verdict"]).unwrap_or(false) {
+                let _ = vote.store.barrier("told", vote.nodes + 1, FAREWELL);
             }
             drop(busy);
         })?;
@@ -129,7 +129,7 @@ impl Line {
     }
 }
 
-impl Jury {
+impl OutcomeVote {
     /// Proposes a value for `key`, and returns the first that was proposed.
     fn propose<T: Serialize + for<'de> Deserialize<'de>>(
         &self,

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backend::GroupState;
-use crate::call::Subject;
+use crate::call::CallId;
 use crate::failure::Suspicion;
 
 /// One rank's end of its job's control plane. Only `audit` and `shutdown` block.
@@ -17,7 +17,7 @@ pub trait Control: fmt::Debug + Send + Sync {
     /// Finds the cause behind a suspicion, and poisons the group with it on every rank.
     ///
     /// The work happens on another thread, so the caller may hold any lock.
-    fn investigate(&self, group: Arc<GroupState>, subject: Subject, suspicion: Suspicion);
+    fn investigate(&self, group: Arc<GroupState>, call_id: CallId, suspicion: Suspicion);
 
     /// Compares this rank's calls with those of some others, and poisons the group if they differ.
     fn audit(&self, group: Arc<GroupState>);

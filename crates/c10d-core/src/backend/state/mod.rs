@@ -10,9 +10,9 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 
 pub use self::control::Control;
-use crate::call::{Signature, Stamp, Subject};
+use crate::call::{CallId, Signature, Stamp};
 use crate::failure::{Cause, Fault};
-use crate::log::{History, Standing};
+use crate::log::{History, RankStatus};
 use crate::ranks::Identity;
 
 /// How long a failed call waits for the control plane to name the cause.
@@ -91,9 +91,9 @@ impl GroupState {
     }
 
     /// Has the control plane find the cause behind a fault, and returns once the group has failed.
-    pub fn settle(self: &Arc<Self>, subject: Subject, fault: &Fault) {
+    pub fn diagnose(self: &Arc<Self>, call_id: CallId, fault: &Fault) {
         if let Some(suspicion) = fault.suspicion(self.rank()).filter(|_| self.failure().is_none()) {
-            self.control.investigate(self.clone(), subject, suspicion);
+            self.control.investigate(self.clone(), call_id, suspicion);
         }
         if self.await_failure(VERDICT_LIMIT).is_none() {
             let reason = format!("its control plane gave no verdict on {fault:?}");
@@ -146,8 +146,8 @@ impl GroupState {
     }
 
     /// Where this rank stands, with the calls it remembers up to number `upto`.
-    pub fn standing(&self, upto: u64) -> Standing {
-        self.history.lock().standing(upto)
+    pub fn status(&self, upto: u64) -> RankStatus {
+        self.history.lock().status(upto)
     }
 }
 

@@ -6,10 +6,10 @@ mod validate;
 use c10d_kernels::{DType, Reducer};
 
 use super::{Group, ProcessGroup};
-use crate::backend::{Request, Watch};
+use crate::backend::{Deadline, Intent};
 use crate::buffer::{Target, View};
-use crate::call::{Buffers, Call, Collective, Op, Subject};
-use crate::log::Address;
+use crate::call::{Buffers, Call, CallId, Collective, Op};
+use crate::log::CallKey;
 use crate::{Buffer, BufferMut, ReduceOp, Reducible, Result};
 
 impl ProcessGroup {
@@ -141,23 +141,23 @@ impl ProcessGroup {
         let group = self.group();
         group.check_usable(op)?;
         let (signature, counts) = group.validate(op, collective, input, output.view())?;
-        group.vet(op, Request::Collective { collective, input, output: output.view() })?;
+        group.vet(op, Intent::Collective { collective, input, output: output.view() })?;
 
         let _turn = group.turn(op)?;
         let (seq, stamp) = group.state.enter(signature, counts);
-        let subject = Subject { op, seq: Some(seq) };
-        let mut watch = Watch::new(subject, self.timeout);
+        let call_id = CallId { op, seq: Some(seq) };
+        let mut deadline = Deadline::new(call_id, self.timeout);
         let entry =
-            group.recorder.begin(&group.state.identity, Address::Collective { seq }, signature);
+            group.recorder.begin(&group.state.identity, CallKey::Collective { seq }, signature);
         let buffers = match input {
             Some(input) => Buffers::Apart(input, output.lend()),
             None => Buffers::InPlace(output.lend()),
         };
-        let outcome = group.backend.execute(Call { collective, buffers, stamp }, &mut watch);
+        let outcome = group.backend.execute(Call { collective, buffers, stamp }, &mut deadline);
         group.recorder.end(entry, outcome.is_ok());
-        outcome.map_err(|fault| group.fail(subject, fault))?;
-        watch.end(&group.state);
+        outcome.map_err(|fault| group.fail(call_id, fault))?;
+        deadline.end(&group.state);
         group.state.complete(seq);
-        if output.settle() { Ok(()) } else { Err(Group::invalid_data(&group.site(subject))) }
+        if output.validate() { Ok(()) } else { Err(Group::invalid_data(&group.site(call_id))) }
     }
 }

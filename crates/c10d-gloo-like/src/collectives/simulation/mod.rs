@@ -9,7 +9,7 @@ use c10d_kernels::{DType, Reducer};
 use self::network::{Cost, simulate};
 use super::all_to_all::FAN;
 use super::select::{Algorithm, Choices, Kind, Reach};
-use super::{InOut, Runner, Sizes, Transport};
+use super::{InOut, Network, Runner, Sizes};
 
 /// One call, on elements of two bytes.
 #[derive(Clone, Debug)]
@@ -93,8 +93,8 @@ impl Trial {
             range.map(move |index| self.value(rank, index))
         };
 
-        simulate(&self.leaders, self.cell, |mesh, islands| {
-            let rank = mesh.rank();
+        simulate(&self.leaders, self.cell, |context, hosts| {
+            let rank = context.rank();
             let (outgoing, incoming): (Vec<_>, Vec<_>) =
                 (0..size).map(|peer| (len(rank, peer), len(peer, rank))).unzip();
             let [counts, recv] = [&outgoing, &incoming].map(|each| {
@@ -144,7 +144,7 @@ impl Trial {
                 InOut::Apart(bytemuck::cast_slice(&input), bytes)
             };
             Runner::new(choices.clone(), self.sizes)
-                .run(mesh, islands, collective, data, 2)
+                .run(context, hosts, collective, data, 2)
                 .unwrap();
             assert!(output == expected, "rank {rank} in {self:?}");
         })

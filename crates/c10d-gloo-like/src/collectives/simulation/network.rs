@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use c10d_core::failure::Fault;
 
-use crate::collectives::{Board, Islands, Outcome, Transport};
+use crate::collectives::{Board, Hosts, Network, Outcome};
 
 enum Event {
     /// From a rank, with the number of steps that led up to it.
@@ -40,7 +40,7 @@ pub(super) struct Simulated<'a> {
     cost: Cost,
 }
 
-impl Transport for Simulated<'_> {
+impl Network for Simulated<'_> {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -126,25 +126,25 @@ impl Board for Simulated<'_> {
     }
 }
 
-/// Runs `body` on every rank. `leaders` is as for [`Islands::new`], and each seat's share of an
+/// Runs `body` on every rank. `leaders` is as for [`Hosts::new`], and each seat's share of an
 /// outbox is `cell` bytes.
 pub(super) fn simulate(
     leaders: &[usize],
     cell: usize,
-    body: impl Fn(&mut Simulated<'_>, &Islands) + Sync,
+    body: impl Fn(&mut Simulated<'_>, &Hosts) + Sync,
 ) -> Cost {
-    let islands = Islands::new(leaders);
+    let hosts = Hosts::new(leaders);
     let (peers, inboxes): (Vec<_>, Vec<_>) = leaders.iter().map(|_| channel()).unzip();
-    let empty = |rank: usize| vec![(Arc::default(), 0); islands.neighbours(rank).len()];
+    let empty = |rank: usize| vec![(Arc::default(), 0); hosts.neighbours(rank).len()];
     let boards: Vec<_> = (0..leaders.len())
         .map(|rank| (Barrier::new(empty(rank).len()), Mutex::new(empty(rank))))
         .collect();
     thread::scope(|scope| {
         let start = |(rank, inbox)| {
             let (seat, last_step) =
-                (islands.neighbours(rank).partition_point(|&other| other < rank), empty(rank));
+                (hosts.neighbours(rank).partition_point(|&other| other < rank), empty(rank));
             let (board, outbox) = (&boards[leaders[rank]], vec![0; cell * last_step.len()]);
-            let mut mesh = Simulated {
+            let mut context = Simulated {
                 rank,
                 seat,
                 peers: &peers,
@@ -155,14 +155,14 @@ pub(super) fn simulate(
                 last_step,
                 cost: Cost::default(),
             };
-            let (body, islands) = (&body, &islands);
+            let (body, hosts) = (&body, &hosts);
             scope.spawn(move || {
-                body(&mut mesh, islands);
+                body(&mut context, hosts);
                 assert!(
-                    mesh.early.is_empty(),
+                    context.early.is_empty(),
                     "rank {rank} was sent a message that it never received"
                 );
-                mesh.cost
+                context.cost
             })
         };
         let ranks: Vec<_> = inboxes.into_iter().enumerate().map(start).collect();

@@ -10,7 +10,7 @@ use c10d_core::backend::allowance;
 use super::frame::Frame;
 use super::inbound::{Context, Inbound};
 use super::outbound::Outbound;
-use super::request::{Ledger, Order, Outcome, Request};
+use super::request::{Ending, Ledger, Request, Transfer};
 use crate::links::{Link, Loopback};
 
 enum Wire {
@@ -103,12 +103,12 @@ impl Engine {
         (!link.is_socket() && !outbound.has_output()).then_some((&mut **link, inbound, outbound))
     }
 
-    pub(super) fn start(&mut self, order: Order<'static>, is_posted: bool) -> usize {
-        let (address, is_send, named) = (order.address, order.is_send(), order.peer);
+    pub(super) fn start(&mut self, transfer: Transfer<'static>, is_posted: bool) -> usize {
+        let (key, is_send, named) = (transfer.key, transfer.is_send(), transfer.peer);
         let time = self.ledger.tick();
-        let id = self.ledger.requests.insert(Request { order, time, is_posted, outcome: None });
+        let id = self.ledger.requests.insert(Request { transfer, time, is_posted, outcome: None });
         let earliest =
-            |&rank: &usize| Some((self.peers[rank].as_ref()?.inbound.earliest(address)?, rank));
+            |&rank: &usize| Some((self.peers[rank].as_ref()?.inbound.earliest(key)?, rank));
         let Some(rank) =
             named.or_else(|| self.known.iter().filter_map(earliest).min().map(|(_, rank)| rank))
         else {
@@ -117,7 +117,7 @@ impl Engine {
             self.ledger.changed = true;
             return id;
         };
-        let has_left = self.has_left(rank, address.group);
+        let has_left = self.has_left(rank, key.group);
         let (peer, ledger) = self.touch(rank);
         if is_send
             || !peer
@@ -125,7 +125,7 @@ impl Engine {
                 .claim(id, &mut Context { peer: rank, ledger, outbound: &mut peer.outbound })
         {
             match is_send {
-                _ if has_left => ledger.end(id, Outcome::Gone(rank)),
+                _ if has_left => ledger.end(id, Ending::Gone(rank)),
                 true => peer.outbound.push(id),
                 false => peer.inbound.post(id),
             }
@@ -139,7 +139,7 @@ impl Engine {
     pub(super) fn remove(&mut self, id: usize) {
         if self.ledger.requests[id].outcome.is_none() {
             self.withdraw(id);
-            let group = self.ledger.order(id).address.group;
+            let group = self.ledger.transfer(id).key.group;
             self.ledger.faulted.extend(self.ledger.groups.contains_key(&group).then_some(group));
         }
         self.ledger.requests.remove(id);
@@ -147,7 +147,8 @@ impl Engine {
 
     fn withdraw(&mut self, id: usize) {
         self.ledger.any.retain(|&any| any != id);
-        if let Some(peer) = self.ledger.order(id).peer.and_then(|rank| self.peers[rank].as_mut()) {
+        if let Some(peer) = self.ledger.transfer(id).peer.and_then(|rank| self.peers[rank].as_mut())
+        {
             peer.inbound.withdraw(id);
             peer.outbound.withdraw(id, &self.ledger);
         }
@@ -155,7 +156,7 @@ impl Engine {
 
     /// Takes a receive out if no message has matched it, which harms nothing else.
     pub(super) fn cancel(&mut self, id: usize) -> bool {
-        let peer = self.ledger.order(id).peer.and_then(|rank| self.peers[rank].as_ref());
+        let peer = self.ledger.transfer(id).peer.and_then(|rank| self.peers[rank].as_ref());
         let is_unmatched =
             self.ledger.any.contains(&id) || peer.is_some_and(|peer| peer.inbound.is_unmatched(id));
         if is_unmatched {
@@ -166,11 +167,11 @@ impl Engine {
     }
 
     /// Ends the requests that involve a rank, in one group or in all.
-    fn fail(&mut self, rank: usize, group: Option<u64>, outcome: &Outcome) {
+    fn fail(&mut self, rank: usize, group: Option<u64>, outcome: &Ending) {
         let (peer, ledger) = self.touch(rank);
         peer.inbound.forget_unfinished(group, &mut peer.outbound);
         let concerned =
-            |&id: &usize| group.is_none_or(|group| ledger.order(id).address.group == group);
+            |&id: &usize| group.is_none_or(|group| ledger.transfer(id).key.group == group);
         for id in peer
             .inbound
             .requests()

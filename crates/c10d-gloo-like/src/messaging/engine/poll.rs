@@ -8,7 +8,7 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use super::{Engine, Peer, Wire};
 use crate::links::Link;
 use crate::messaging::inbound::Context;
-use crate::messaging::request::{Ledger, Outcome};
+use crate::messaging::request::{Ending, Ledger};
 
 impl Engine {
     /// Moves what can be moved on one link, and tells whether anything was.
@@ -35,7 +35,7 @@ impl Engine {
 
         for group in closed {
             self.ledger.groups.entry(group).and_modify(|closed| closed.extend([rank]));
-            self.fail(rank, Some(group), &Outcome::Gone(rank));
+            self.fail(rank, Some(group), &Ending::Gone(rank));
         }
         moved |= read.unwrap_or_else(|error| {
             let is_violation = error.kind() == io::ErrorKind::InvalidData;
@@ -97,7 +97,7 @@ impl Engine {
     }
 
     /// Arranges for `epoll` to report whatever happens next. Returns `false` if something has.
-    pub(in crate::messaging) fn doze(&mut self, epoll: &Epoll) -> bool {
+    pub(in crate::messaging) fn arm_wakeup(&mut self, epoll: &Epoll) -> bool {
         self.links().all(|(rank, link, polls_output, has_output)| {
             if let Some(descriptor) =
                 link.descriptor().filter(|_| link.is_socket() && *polls_output != has_output)
@@ -112,7 +112,7 @@ impl Engine {
                 }
                 *polls_output = has_output;
             }
-            link.doze(has_output)
+            link.arm_wakeup(has_output)
         })
     }
 
@@ -124,7 +124,7 @@ impl Engine {
             else {
                 continue;
             };
-            link.rise();
+            link.disarm_wakeup();
             if is_ready(rank) {
                 link.acknowledge();
             } else if link.is_socket() {

@@ -5,7 +5,7 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 
 use super::{Engine, Wire};
 use crate::links::Link;
-use crate::messaging::request::Outcome;
+use crate::messaging::request::Ending;
 
 impl Engine {
     /// Has the peer called unless that is done or under way. A receiver calls too, so that it
@@ -71,7 +71,7 @@ impl Engine {
             // Closing alone would not do while a process that is about to `exec` shares the socket.
             let _ = link.descriptor().map(|descriptor| epoll.delete(descriptor));
         }
-        self.fail(rank, None, &error.map_or(Outcome::Gone(rank), Outcome::Broken));
+        self.fail(rank, None, &error.map_or(Ending::Gone(rank), Ending::Broken));
     }
 
     /// Half-closes the sockets. Closing one that has unread input would reset it, and could lose

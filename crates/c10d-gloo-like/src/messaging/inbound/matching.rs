@@ -3,44 +3,43 @@
 use std::collections::VecDeque;
 
 use super::{Arriving, Body, Context, Early, Inbound, Sink};
-use crate::messaging::frame::{Address, Envelope, Frame};
+use crate::messaging::frame::{Envelope, Frame, MatchKey};
 use crate::messaging::outbound::Outbound;
-use crate::messaging::request::{Ledger, Outcome};
+use crate::messaging::request::{Ending, Ledger};
 
 impl Inbound {
-    /// When the oldest early message for `address` came, if there is one.
-    pub(in crate::messaging) fn earliest(&self, address: Address) -> Option<u64> {
+    /// When the oldest early message for `key` came, if there is one.
+    pub(in crate::messaging) fn earliest(&self, key: MatchKey) -> Option<u64> {
         let held = self.arriving.as_ref().and_then(Arriving::held);
-        let is_arriving = held.is_some_and(|envelope| envelope.address == address);
+        let is_arriving = held.is_some_and(|envelope| envelope.key == key);
         self.early
             .iter()
-            .find(|early| early.envelope.address == address)
+            .find(|early| early.envelope.key == key)
             .map(|early| early.time)
             .or(is_arriving.then_some(u64::MAX))
     }
 
     /// Matches a receive with an early message, and tells whether there was one.
     pub(in crate::messaging) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
-        let address = context.ledger.order(id).address;
-        let index = self.early.iter().position(|early| early.envelope.address == address);
+        let key = context.ledger.transfer(id).key;
+        let index = self.early.iter().position(|early| early.envelope.key == key);
         if let Some(Early { envelope, body, .. }) = index.and_then(|index| self.early.remove(index))
         {
             match body {
                 Body::Offered(offer) => self.take_offer(id, envelope, offer, context),
-                Body::Lost => context.ledger.end(id, Outcome::Gone(context.peer)),
+                Body::Lost => context.ledger.end(id, Ending::Gone(context.peer)),
                 Body::Held(bytes) => {
                     if self.take_held(id, envelope, bytes, envelope.len, context) {
                         context
                             .ledger
-                            .end(id, Outcome::Done { peer: context.peer, len: envelope.len });
+                            .end(id, Ending::Done { peer: context.peer, len: envelope.len });
                     }
                 }
             }
             return true;
         }
-        let is_wanted = |arriving: &mut Arriving| {
-            arriving.held().is_some_and(|envelope| envelope.address == address)
-        };
+        let is_wanted =
+            |arriving: &mut Arriving| arriving.held().is_some_and(|envelope| envelope.key == key);
         let Some(Arriving { len, filled, sink: Sink::Held(envelope, bytes) }) =
             self.arriving.take_if(is_wanted)
         else {
@@ -61,11 +60,11 @@ impl Inbound {
 
     /// Ends the request if the message does not fit it.
     pub(super) fn check(id: usize, envelope: Envelope, context: &mut Context<'_>) -> bool {
-        let order = &mut context.ledger.requests[id].order;
-        order.peer = Some(context.peer);
-        let fits = order.fits(&envelope);
+        let transfer = &mut context.ledger.requests[id].transfer;
+        transfer.peer = Some(context.peer);
+        let fits = transfer.fits(&envelope);
         if !fits {
-            context.ledger.end(id, Outcome::Differs(context.peer, envelope));
+            context.ledger.end(id, Ending::Differs(context.peer, envelope));
         }
         fits
     }
@@ -80,7 +79,7 @@ impl Inbound {
     ) -> bool {
         let fits = Self::check(id, envelope, context);
         if fits {
-            context.ledger.requests[id].order.buffer.landing()[..filled]
+            context.ledger.requests[id].transfer.buffer.landing()[..filled]
                 .copy_from_slice(&bytes[..filled]);
         }
         context.ledger.recycle(bytes);
@@ -101,17 +100,17 @@ impl Inbound {
         }
     }
 
-    /// Takes the oldest receive that wants a message for `address` from this peer.
+    /// Takes the oldest receive that wants a message for `key` from this peer.
     pub(super) fn match_receive(
         &mut self,
-        address: Address,
+        key: MatchKey,
         context: &mut Context<'_>,
     ) -> Option<usize> {
         let Ledger { requests, any, .. } = &mut *context.ledger;
         let first = |queue: &VecDeque<usize>| {
             queue
                 .iter()
-                .position(|&id| requests[id].order.address == address)
+                .position(|&id| requests[id].transfer.key == key)
                 .map(|index| (requests[queue[index]].time, index))
         };
         match (first(&self.posted), first(any)) {
@@ -149,7 +148,7 @@ impl Inbound {
     /// Drops the early messages of a group that is closed here.
     pub(in crate::messaging) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
         let (dropped, kept) =
-            self.early.drain(..).partition(|early| early.envelope.address.group == group);
+            self.early.drain(..).partition(|early| early.envelope.key.group == group);
         self.early = kept;
         for early in
             VecDeque::into_iter(dropped).filter(|early| matches!(early.body, Body::Held(_)))
@@ -157,7 +156,7 @@ impl Inbound {
             self.free(early.envelope.len, outbound);
         }
         if let Some(arriving) = &mut self.arriving
-            && arriving.held().is_some_and(|envelope| envelope.address.group == group)
+            && arriving.held().is_some_and(|envelope| envelope.key.group == group)
         {
             arriving.sink = Sink::Discard;
             let len = arriving.len;
@@ -171,8 +170,7 @@ impl Inbound {
         group: Option<u64>,
         outbound: &mut Outbound,
     ) {
-        let concerns =
-            |envelope: &Envelope| group.is_none_or(|group| group == envelope.address.group);
+        let concerns = |envelope: &Envelope| group.is_none_or(|group| group == envelope.key.group);
         for early in self
             .early
             .iter_mut()

@@ -6,9 +6,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::{hint, io};
 
-use super::frame::{Address, Envelope, Frame, HEADER, Lane, violation};
+use c10d_core::call::Channel;
+
+use super::frame::{Envelope, Frame, HEADER, MatchKey, violation};
 use super::outbound::{BUDGET, Outbound, charge};
-use super::request::{Ledger, Order, Outcome};
+use super::request::{Ending, Ledger, Transfer};
 use crate::links::{Link, ready};
 
 /// How much is read along with a header, so that a small message takes one system call.
@@ -117,7 +119,7 @@ impl Inbound {
         &mut self,
         link: &mut dyn Link,
         outbound: &mut Outbound,
-        order: &mut Order<'_>,
+        transfer: &mut Transfer<'_>,
         looks: u32,
     ) -> Option<usize> {
         const { assert!(HEADER + super::express::LONGEST <= READ_AHEAD) };
@@ -125,7 +127,7 @@ impl Inbound {
         if !is_idle || !self.early.is_empty() {
             return None;
         }
-        let room = &mut self.ahead[..HEADER + order.buffer.bytes().len()];
+        let room = &mut self.ahead[..HEADER + transfer.buffer.bytes().len()];
         let read =
             (0..looks).find_map(|_| link.read(room).inspect_err(|_| hint::spin_loop()).ok())?;
         self.unparsed = 0..read;
@@ -134,10 +136,10 @@ impl Inbound {
         let Ok((Frame::Eager(envelope), chunk)) = Frame::decode(header) else { return None };
         let used = self.used + charge(payload.len());
         let is_whole = chunk == payload.len() && chunk == envelope.len && used <= self.allowance;
-        if !is_whole || envelope.address != order.address || !order.fits(&envelope) {
+        if !is_whole || envelope.key != transfer.key || !transfer.fits(&envelope) {
             return None;
         }
-        order.buffer.landing()[..chunk].copy_from_slice(payload);
+        transfer.buffer.landing()[..chunk].copy_from_slice(payload);
         (self.unparsed, self.used) = (0..0, used);
         // If this makes a note of credit, the link is no longer idle, and the next call sends it.
         self.free(chunk, outbound);
@@ -240,9 +242,9 @@ impl Inbound {
                 if self.used > self.allowance {
                     return Err(violation("more bytes than it has credit for"));
                 }
-                let sink = match self.match_receive(envelope.address, context) {
+                let sink = match self.match_receive(envelope.key, context) {
                     Some(id) if Self::check(id, envelope, context) => Sink::Request(id),
-                    None if Self::is_open(envelope.address, context) => {
+                    None if Self::is_open(envelope.key, context) => {
                         Sink::Held(envelope, context.ledger.spare(envelope.len))
                     }
                     _ => Sink::Discard,
@@ -252,9 +254,9 @@ impl Inbound {
                 }
                 self.arriving = Some(Arriving { len: envelope.len, filled: 0, sink });
             }
-            Frame::Offer(envelope, offer) => match self.match_receive(envelope.address, context) {
+            Frame::Offer(envelope, offer) => match self.match_receive(envelope.key, context) {
                 Some(id) => self.take_offer(id, envelope, offer, context),
-                None if Self::is_open(envelope.address, context) => {
+                None if Self::is_open(envelope.key, context) => {
                     self.early.push_back(Early {
                         envelope,
                         time: context.ledger.tick(),
@@ -279,7 +281,7 @@ impl Inbound {
             Frame::Accept(offer) => context.outbound.accept(offer),
             Frame::Credit(credit) => context.outbound.grant(credit),
             Frame::Probe(group) => {
-                Self::is_open(Address { group, lane: Lane::User, tag: 0 }, context);
+                Self::is_open(MatchKey { group, channel: Channel::User, tag: 0 }, context);
             }
             Frame::Closed(group) => closed.push(group),
         }
@@ -287,11 +289,11 @@ impl Inbound {
     }
 
     /// Whether anyone here may yet want a message. If not, the peer is told.
-    fn is_open(address: Address, context: &mut Context<'_>) -> bool {
+    fn is_open(key: MatchKey, context: &mut Context<'_>) -> bool {
         let is_open =
-            address.lane == Lane::Setup || context.ledger.groups.contains_key(&address.group);
+            key.channel == Channel::Setup || context.ledger.groups.contains_key(&key.group);
         if !is_open {
-            context.outbound.note(Frame::Closed(address.group));
+            context.outbound.note(Frame::Closed(key.group));
         }
         is_open
     }
@@ -305,7 +307,7 @@ impl Inbound {
         };
         match self.arriving.take_if(is_complete) {
             Some(Arriving { len, sink: Sink::Request(id), .. }) => {
-                context.ledger.end(id, Outcome::Done { peer: context.peer, len })
+                context.ledger.end(id, Ending::Done { peer: context.peer, len })
             }
             Some(Arriving { sink: Sink::Held(envelope, bytes), .. }) => {
                 self.early.push_back(Early {
@@ -329,7 +331,7 @@ impl Arriving {
     fn landing<'a>(&'a mut self, ledger: &'a mut Ledger, len: usize) -> Option<&'a mut [u8]> {
         let range = self.filled..self.filled + len;
         match &mut self.sink {
-            Sink::Request(id) => Some(&mut ledger.requests[*id].order.buffer.landing()[range]),
+            Sink::Request(id) => Some(&mut ledger.requests[*id].transfer.buffer.landing()[range]),
             Sink::Held(_, bytes) => Some(&mut bytes[range]),
             Sink::Discard => None,
         }

@@ -22,15 +22,15 @@ pub(crate) use self::transfer::Transfer;
 use crate::native::{Comm, Wire};
 
 /// The post of all groups that descend from one communicator. Peers are its ranks.
-pub(crate) struct Office {
+pub(crate) struct Engine {
     pub(crate) comm: Arc<Comm>,
-    pub(crate) counter: Mutex<Counter>,
+    pub(crate) state: Mutex<EngineState>,
     posted: Mutex<Posted>,
     /// Wakes the thread that moves posted transfers.
     work: Condvar,
 }
 
-pub(crate) struct Counter {
+pub(crate) struct EngineState {
     wire: Wire,
     /// A packet may come before this rank has joined its group.
     mailboxes: HashMap<u64, Mailbox>,
@@ -41,22 +41,27 @@ pub(crate) struct Counter {
     pub(crate) progress: u64,
 }
 
-impl Office {
+impl Engine {
     pub(crate) fn new(comm: Comm) -> Arc<Self> {
         let comm = Arc::new(comm);
         let (mailboxes, closed) = Default::default();
-        let counter =
-            Counter { wire: Wire::new(comm.clone()), mailboxes, closed, issued: 0, progress: 0 };
+        let state = EngineState {
+            wire: Wire::new(comm.clone()),
+            mailboxes,
+            closed,
+            issued: 0,
+            progress: 0,
+        };
         Arc::new(Self {
             comm,
-            counter: Mutex::new(counter),
+            state: Mutex::new(state),
             posted: Mutex::default(),
             work: Condvar::new(),
         })
     }
 }
 
-impl Counter {
+impl EngineState {
     pub(crate) fn mailbox(&mut self, id: u64) -> &mut Mailbox {
         self.mailboxes.entry(id).or_default()
     }

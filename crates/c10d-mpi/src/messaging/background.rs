@@ -5,13 +5,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::{Completion, GroupState, NAP, Ticket, Watch};
+use c10d_core::backend::{Completion, Deadline, GroupState, MAX_SLEEP, Ticket};
 use c10d_core::call::{Message, Payload};
 use c10d_core::failure::Fault;
 use c10d_core::{Error, Status};
 use c10d_sys::process;
 
-use super::{Office, Transfer};
+use super::{Engine, Transfer};
 use crate::wait::{Absences, Pace, awaited};
 
 /// How long the thread stays when it has nothing to do.
@@ -22,7 +22,7 @@ struct Entry {
     /// `None` once it has met a fault, and waits for the control plane to name the cause.
     transfer: Option<Transfer>,
     message: Message<'static>,
-    watch: Watch,
+    deadline: Deadline,
     absences: Absences,
     done: Completion,
 }
@@ -38,7 +38,7 @@ impl Entry {
     fn report(&mut self, fault: &Fault) {
         self.transfer = None;
         if let Some(suspicion) = fault.suspicion(self.group.rank()) {
-            self.group.control.investigate(self.group.clone(), self.watch.subject, suspicion);
+            self.group.control.investigate(self.group.clone(), self.deadline.call_id, suspicion);
         }
     }
 
@@ -54,31 +54,31 @@ impl Entry {
     }
 }
 
-impl Office {
+impl Engine {
     pub(crate) fn post(
         self: &Arc<Self>,
         mailbox: u64,
         group: &Arc<GroupState>,
         message: Message<'static>,
-        watch: Watch,
+        deadline: Deadline,
         done: Completion,
         stack_size: usize,
     ) -> Ticket {
         let mut posted = self.posted.lock();
         let started = (!posted.has_thread).then(|| {
-            let office = self.clone();
-            process::spawn("c10d-progress", stack_size, move || office.attend())
+            let engine = self.clone();
+            process::spawn("c10d-progress", stack_size, move || engine.attend())
                 .map_err(Error::from)
         });
         posted.has_thread |= matches!(started, Some(Ok(_)));
         let transfer = started
             .transpose()
-            .and_then(|_| Transfer::start(&mut self.counter.lock(), mailbox, group, &message));
+            .and_then(|_| Transfer::start(&mut self.state.lock(), mailbox, group, &message));
         let mut entry = Entry {
             group: group.clone(),
             transfer: None,
             message,
-            watch,
+            deadline,
             absences: Absences::default(),
             done,
         };
@@ -92,7 +92,7 @@ impl Office {
             }
             Err(error) => {
                 drop(posted);
-                group.settle(entry.watch.subject, &error.into());
+                group.diagnose(entry.deadline.call_id, &error.into());
                 entry.finish(Err(Fault::Poisoned));
             }
         }
@@ -116,40 +116,40 @@ impl Office {
                 pace = Pace::new();
             }
             drop(posted);
-            pace.pause(self.advance_posted(), NAP);
+            pace.pause(self.advance_posted(), MAX_SLEEP);
         }
     }
 
     /// Steps every posted transfer once, and returns the count of progress.
     fn advance_posted(&self) -> u64 {
         let mut posted = self.posted.lock();
-        let mut counter = self.counter.lock();
-        let polled = if posted.entries.is_empty() { Ok(()) } else { counter.poll() };
+        let mut state = self.state.lock();
+        let polled = if posted.entries.is_empty() { Ok(()) } else { state.poll() };
         for entry in posted.entries.values_mut().filter(|entry| entry.group.failure().is_none()) {
-            let Entry { group, transfer: Some(transfer), message, watch, absences, .. } = entry
+            let Entry { group, transfer: Some(transfer), message, deadline, absences, .. } = entry
             else {
                 continue;
             };
             let outcome = polled.clone().map_err(Fault::from).and_then(|()| {
-                transfer.step(&mut counter, group, watch.subject, message)?;
+                transfer.step(&mut state, group, deadline.call_id, message)?;
                 if transfer.status().is_none() {
-                    watch.check(group, || {
+                    deadline.check(group, || {
                         absences.note(
                             group,
                             awaited(group, message.peer).collect(),
                             message.peer.is_none(),
                         )
                     })?;
-                    absences.check(group, counter.mailbox(transfer.mailbox))?;
+                    absences.check(group, state.mailbox(transfer.mailbox))?;
                 }
                 Ok(())
             });
             outcome.unwrap_or_else(|fault| entry.report(&fault));
         }
-        let progress = counter.progress;
+        let progress = state.progress;
         let ended: Vec<_> =
             posted.entries.extract_if(.., |_, entry| entry.outcome().is_some()).collect();
-        drop((counter, posted));
+        drop((state, posted));
         for (_, entry) in ended {
             let outcome = entry.outcome().unwrap_or(Err(Fault::Poisoned));
             entry.finish(outcome);
@@ -162,7 +162,8 @@ impl Office {
         let mut pace = Pace::new();
         while is_awaited(&self.posted.lock()) {
             let progress = self.advance_posted();
-            let left = until.map_or(NAP, |until| until.saturating_duration_since(Instant::now()));
+            let left =
+                until.map_or(MAX_SLEEP, |until| until.saturating_duration_since(Instant::now()));
             if left.is_zero() {
                 return;
             }
@@ -188,7 +189,7 @@ impl Office {
         let mut posted = self.posted.lock();
         let transfer = posted.entries.get(&ticket).and_then(|entry| entry.transfer.as_ref());
         let is_withdrawn =
-            transfer.is_some_and(|transfer| transfer.withdraw(&mut self.counter.lock()));
+            transfer.is_some_and(|transfer| transfer.withdraw(&mut self.state.lock()));
         let entry = is_withdrawn.then(|| posted.entries.remove(&ticket)).flatten();
         drop(posted);
         entry.map(|entry| entry.finish(Err(Fault::Cancelled))).is_some()

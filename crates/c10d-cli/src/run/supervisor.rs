@@ -1,6 +1,6 @@
 //! The launcher's two processes.
 //!
-//! The one that the user started only passes signals down a pipe. Its child, the keeper, does the
+//! The one that the user started only passes signals down a pipe. Its child, the supervisor, does the
 //! work and adopts every orphan of the ranks. Whichever of the two is killed, the other ends all
 //! that is left; a parent-death signal alone would miss the ranks' children.
 
@@ -19,8 +19,8 @@ use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 
+use super::children;
 use super::cluster::News;
-use super::family;
 
 /// These end the job.
 const STOPPING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
@@ -36,13 +36,13 @@ pub(super) enum Event {
     Wake,
 }
 
-/// All that the keeper waits for.
+/// All that the supervisor waits for.
 pub(super) struct Events {
     sender: Sender<Event>,
     receiver: Receiver<Event>,
 }
 
-/// Runs `work` in the keeper, and returns its outcome in both processes. The process must have no
+/// Runs `work` in the supervisor, and returns its outcome in both processes. The process must have no
 /// other thread yet.
 pub(super) fn run(
     work: impl FnOnce(&Events) -> anyhow::Result<ExitCode>,
@@ -63,7 +63,7 @@ pub(super) fn run(
         }
     }
     // A shell that ends in `exec` hands down its own children, such as a `tee`.
-    let (inherited, (reader, writer)) = (family::children(), io::pipe()?);
+    let (inherited, (reader, writer)) = (children::children(), io::pipe()?);
     prctl::set_child_subreaper(true)?;
     // SAFETY: the process has one thread, so the child may do anything.
     match unsafe { fork() }? {
@@ -77,7 +77,7 @@ pub(super) fn run(
             setsid()?;
             prctl::set_child_subreaper(true)?;
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(&Events::start(reader)?)));
-            family::kill_all(&[]);
+            children::kill_all(&[]);
             outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
         }
     }
@@ -86,15 +86,15 @@ pub(super) fn run(
 fn relay(
     awaited: &SigSet,
     mut pipe: PipeWriter,
-    keeper: Pid,
+    supervisor: Pid,
     inherited: &[Pid],
 ) -> anyhow::Result<ExitCode> {
     loop {
         match awaited.wait()? {
-            Signal::SIGCHLD => match waitpid(keeper, Some(WaitPidFlag::WNOHANG))? {
+            Signal::SIGCHLD => match waitpid(supervisor, Some(WaitPidFlag::WNOHANG))? {
                 WaitStatus::Exited(_, code) => return Ok(ExitCode::from(code as u8)),
                 WaitStatus::Signaled(_, signal, _) => {
-                    family::kill_all(inherited);
+                    children::kill_all(inherited);
                     bail!(
                         "the launcher's second process was killed by {signal}, so the ranks were too"
                     );
@@ -102,7 +102,7 @@ fn relay(
                 _ => {}
             },
             signal => {
-                // It fails only if the keeper has just ended.
+                // It fails only if the supervisor has just ended.
                 let _ = pipe.write_all(&[signal as u8]);
                 if signal == Signal::SIGTSTP {
                     signal::raise(Signal::SIGSTOP)?;

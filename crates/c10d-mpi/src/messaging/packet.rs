@@ -9,13 +9,13 @@ pub(crate) enum Kind {
     /// One round of a meeting, with the call's `stamp`.
     Token,
     /// A whole message of `count` elements.
-    Letter,
+    Eager,
     /// The same without its bytes, which stay with the sender until they are called for.
-    Notice,
+    Rts,
     /// Calls for the bytes of `transfer`.
-    Call,
+    Cts,
     /// Some of them.
-    Piece,
+    Data,
     /// Letters that cost `count` in all have been received, and the sender may spend that again.
     Credit,
 }

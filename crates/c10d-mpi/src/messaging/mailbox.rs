@@ -8,14 +8,14 @@ use super::packet::{Kind, Packet};
 
 /// What a receive takes.
 #[derive(Clone, Copy)]
-pub(super) struct Wish {
+pub(super) struct PostedReceive {
     pub(super) transfer: u64,
     pub(super) sender: Option<usize>,
     pub(super) channel: u64,
     pub(super) tag: u32,
 }
 
-impl Wish {
+impl PostedReceive {
     fn fits(&self, packet: &Packet) -> bool {
         self.sender.is_none_or(|sender| sender == packet.sender)
             && (self.channel, self.tag) == (packet.header.channel, packet.header.tag)
@@ -27,12 +27,12 @@ pub(crate) struct Mailbox {
     heard: HashMap<usize, u64>,
     tokens: VecDeque<Packet>,
     /// Messages that no receive has asked for, and the reverse, oldest first.
-    unasked: VecDeque<Packet>,
-    unmet: VecDeque<Wish>,
+    unexpected: VecDeque<Packet>,
+    posted: VecDeque<PostedReceive>,
     /// The message for each receive that has one.
     pub(super) matched: HashMap<u64, Packet>,
     /// This rank's sends whose bytes are called for.
-    pub(super) called: HashSet<u64>,
+    pub(super) cleared: HashSet<u64>,
     /// By sender and its number for the message.
     pub(super) pieces: HashMap<(usize, u64), VecDeque<Packet>>,
     /// By peer: the cost of our letters that it may still hold, and of its that we have not credited.
@@ -46,16 +46,16 @@ impl Mailbox {
         *self.heard.entry(sender).or_default() += 1;
         match header.kind {
             Kind::Token => self.tokens.push_back(packet),
-            Kind::Letter | Kind::Notice => {
-                match self.unmet.iter().position(|wish| wish.fits(&packet)) {
-                    Some(index) => self
-                        .matched
-                        .extend(self.unmet.remove(index).map(|wish| (wish.transfer, packet))),
-                    None => self.unasked.push_back(packet),
+            Kind::Eager | Kind::Rts => {
+                match self.posted.iter().position(|receive| receive.fits(&packet)) {
+                    Some(index) => self.matched.extend(
+                        self.posted.remove(index).map(|receive| (receive.transfer, packet)),
+                    ),
+                    None => self.unexpected.push_back(packet),
                 }
             }
-            Kind::Call => drop(self.called.insert(header.transfer)),
-            Kind::Piece => {
+            Kind::Cts => drop(self.cleared.insert(header.transfer)),
+            Kind::Data => {
                 self.pieces.entry((sender, header.transfer)).or_default().push_back(packet)
             }
             Kind::Credit => {
@@ -69,19 +69,19 @@ impl Mailbox {
         self.heard.get(&sender).copied().unwrap_or(0)
     }
 
-    pub(super) fn ask(&mut self, wish: Wish) {
-        match self.unasked.iter().position(|packet| wish.fits(packet)) {
+    pub(super) fn post(&mut self, receive: PostedReceive) {
+        match self.unexpected.iter().position(|packet| receive.fits(packet)) {
             Some(index) => self
                 .matched
-                .extend(self.unasked.remove(index).map(|packet| (wish.transfer, packet))),
-            None => self.unmet.push_back(wish),
+                .extend(self.unexpected.remove(index).map(|packet| (receive.transfer, packet))),
+            None => self.posted.push_back(receive),
         }
     }
 
     /// Takes back a wish, unless a message has met it.
     pub(super) fn withdraw(&mut self, transfer: u64) -> bool {
-        let index = self.unmet.iter().position(|wish| wish.transfer == transfer);
-        index.and_then(|index| self.unmet.remove(index)).is_some()
+        let index = self.posted.iter().position(|receive| receive.transfer == transfer);
+        index.and_then(|index| self.posted.remove(index)).is_some()
     }
 
     pub(crate) fn token_from(&mut self, sender: usize) -> Option<Stamp> {

@@ -12,12 +12,12 @@ pub const FIRST: Duration = Duration::from_secs(10);
 const LISTED: usize = 16;
 
 #[derive(Debug)]
-pub struct Reminder {
+pub struct WaitNotice {
     started: Instant,
     due: Duration,
 }
 
-impl Reminder {
+impl WaitNotice {
     pub fn start() -> Self {
         Self { started: Instant::now(), due: FIRST }
     }
