@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use c10d_core::backend::Control;
+use c10d_core::ranks::distances;
 use c10d_sys::process::CloseOnFork;
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -69,10 +70,6 @@ impl Links {
         };
         let _ = timeout(GOODBYE_LIMIT, all_ended).await;
     }
-}
-
-fn distances(size: usize) -> impl Iterator<Item = usize> {
-    (0..usize::BITS).map(|bit| 1usize << bit).take_while(move |&distance| distance < size)
 }
 
 /// The ranks that `rank` calls. Each pair of neighbours has one caller.

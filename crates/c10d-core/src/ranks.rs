@@ -24,3 +24,7 @@ pub struct Identity {
     /// The job's rank for each of the group's.
     pub members: Vec<usize>,
 }
+/// 1, 2, 4 and so on, below `size`: the distances at which ⌈log₂ size⌉ rounds reach every rank.
+pub fn distances(size: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit)
+}

@@ -10,7 +10,7 @@ use c10d_core::failure::{Cause, Fault};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use crate::collectives::{Hosts, InOut, Runner, Sizes};
+use crate::collectives::{InOut, Runner, Sizes};
 use crate::context::CallContext;
 use crate::formation;
 use crate::messaging::{Buffer, Endpoint, MatchKey, Transfer};
@@ -28,7 +28,6 @@ pub(crate) struct CpuBackend {
 
 #[derive(Debug)]
 struct Formed {
-    hosts: Hosts,
     table: Option<Seat>,
     runner: Runner,
 }
@@ -60,7 +59,8 @@ impl Backend for CpuBackend {
     }
 
     fn transport_to(&self, rank: usize) -> &'static str {
-        let is_near = |formed: &Formed| formed.hosts.neighbours(self.group.rank()).contains(&rank);
+        let is_near =
+            |formed: &Formed| formed.runner.hosts().neighbours(self.group.rank()).contains(&rank);
         if self.formed.lock().as_ref().is_some_and(is_near) { "shared memory" } else { "TCP" }
     }
 
@@ -80,14 +80,15 @@ impl Backend for CpuBackend {
         if is_first {
             endpoint.start_progress(table.as_ref().map(|table| table.share_lifelines(endpoint)))?;
         }
-        let runner = Runner::new(endpoint.peers.choices.clone(), Sizes::for_group(group.size()));
-        *formed = Some(Formed { hosts, table, runner });
+        let runner =
+            Runner::new(hosts, endpoint.peers.choices.clone(), Sizes::for_group(group.size()));
+        *formed = Some(Formed { table, runner });
         Ok(())
     }
 
     fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         let mut formed = self.formed.lock();
-        let Formed { hosts, table, runner } = formed.as_mut().ok_or(Fault::Poisoned)?;
+        let Formed { table, runner } = formed.as_mut().ok_or(Fault::Poisoned)?;
         let unit = call.buffers.input().dtype().size();
         let data = match call.buffers {
             Buffers::InPlace(buffer) => InOut::InPlace(buffer.host().expect(ON_HOST)),
@@ -105,7 +106,7 @@ impl Backend for CpuBackend {
             stamp: call.stamp,
             unit,
         };
-        runner.run(&mut context, hosts, call.collective, data, unit)
+        runner.run(&mut context, call.collective, data, unit)
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {

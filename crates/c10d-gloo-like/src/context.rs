@@ -6,7 +6,7 @@ use c10d_core::backend::{Deadline, GroupState};
 use c10d_core::call::{Channel, Stamp};
 use c10d_core::failure::{Cause, Fault};
 
-use crate::collectives::{Board, Network, Outcome};
+use crate::collectives::{Board, Inboxes, Network, Outcome};
 use crate::messaging::{Buffer, Endpoint, MatchKey, Transfer};
 use crate::shm::{self, Seat};
 
@@ -49,6 +49,11 @@ impl Network for CallContext<'_> {
         });
         self.endpoint.run(self.group, self.deadline, transfers, |_, _| {})
     }
+
+    #[inline]
+    fn board(&mut self) -> Option<&mut dyn Board> {
+        if self.table.is_some() { Some(self) } else { None }
+    }
 }
 
 impl Board for CallContext<'_> {
@@ -83,7 +88,7 @@ impl Board for CallContext<'_> {
     }
 
     #[inline(always)]
-    fn boxes<'a>(&'a mut self) -> (&'a mut [u8], impl Fn(usize) -> &'a [u8]) {
+    fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
         self.table.as_mut().expect(SEATED).boxes()
     }
 

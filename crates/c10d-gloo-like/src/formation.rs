@@ -29,7 +29,7 @@ pub(crate) fn form(context: &mut CallContext<'_>) -> Result<(Hosts, Option<Seat>
     let mut attachment =
         (seats > 1 && leader == rank).then(|| Attachment::offer(endpoint, group, seats));
     // From here on every member knows the group, and every offer stands.
-    collectives::dissemination(context)?;
+    collectives::barrier::dissemination::run(context)?;
     if leaders.iter().enumerate().all(|(rank, &leader)| leader == rank) {
         return Ok((Hosts::new(&leaders), None));
     }
@@ -39,7 +39,7 @@ pub(crate) fn form(context: &mut CallContext<'_>) -> Result<(Hosts, Option<Seat>
     let attachment = attachment.transpose();
 
     let mut attached = vec![u8::from(matches!(attachment, Ok(Some(_)))); context.size()];
-    collectives::all_gather_bruck(context, &mut attached, Blocks::equal(1, leaders.len()))?;
+    collectives::all_gather::bruck::run(context, &mut attached, Blocks::equal(1, leaders.len()))?;
     // Only now is it certain that a failure to attach was not the leader's death.
     let attachment = match attachment {
         Err(error) if endpoint.peers.requires_shm => {

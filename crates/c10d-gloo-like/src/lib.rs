@@ -8,12 +8,12 @@
 #![cfg(feature = "gloo")]
 
 mod backend;
-#[allow(clippy::missing_errors_doc, reason = "plumbing for our own crates")]
 mod collectives;
 mod context;
 mod formation;
 mod links;
 mod messaging;
+mod select;
 #[cfg_attr(not(feature = "shm"), path = "shm/absent.rs")]
 mod shm;
 

@@ -16,8 +16,9 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::backend::CpuBackend;
-pub use crate::collectives::Choices;
+use crate::collectives::candidates;
 use crate::messaging::Endpoint;
+use crate::select::Choices;
 use crate::{messaging, shm};
 
 /// What a rank tells the others about its backend.
@@ -25,7 +26,8 @@ use crate::{messaging, shm};
 pub struct PeerInfo {
     /// Whether its transport is [`Transport::Shm`], so that TCP will not do.
     requires_shm: bool,
-    choices: Choices,
+    /// Its [`Choices`], as they print.
+    choices: String,
     /// Where it listens for neighbours, if it does.
     shm_address: Option<String>,
     /// The CPUs that it may run on, as runs from a first to a last.
@@ -35,12 +37,20 @@ pub struct PeerInfo {
 /// A rank's backend before the ranks have met.
 #[derive(Debug)]
 pub struct Setup {
+    choices: Choices,
     peer_info: PeerInfo,
     listener: Option<shm::Listener>,
 }
 
 impl Setup {
-    pub fn new(transport: Transport, choices: Choices, world_size: usize) -> Result<Self> {
+    /// `algorithms` is a list such as `all_reduce=ring,broadcast=tree`.
+    pub fn new(
+        transport: Transport,
+        algorithms: &str,
+        reproducible: bool,
+        world_size: usize,
+    ) -> Result<Self> {
+        let choices = Choices::parse(algorithms, reproducible, candidates)?;
         if transport == Transport::Shm && !shm::AVAILABLE {
             return Err(Error::unavailable(
                 "C10D_TRANSPORT is shm, but this build has no shared memory; enable the cargo feature `shm` of c10d",
@@ -57,11 +67,11 @@ impl Setup {
         };
         let peer_info = PeerInfo {
             requires_shm: transport == Transport::Shm,
-            choices,
+            choices: choices.to_string(),
             shm_address: listener.as_ref().map(shm::Listener::address),
             cpus: allowed_cpus(),
         };
-        Ok(Self { peer_info, listener })
+        Ok(Self { choices, peer_info, listener })
     }
 
     pub fn peer_info(&self) -> PeerInfo {
@@ -118,6 +128,7 @@ pub struct PeerTable {
 
 impl PeerTable {
     pub fn new(
+        setup: &Setup,
         rank: usize,
         places: &[Place],
         topology: &Topology,
@@ -158,7 +169,7 @@ impl PeerTable {
         let domains = (0..peer_infos.len()).map(&mut domain).collect();
         let peers = Self {
             requires_shm: peer_infos[rank].requires_shm,
-            choices: peer_infos[rank].choices.clone(),
+            choices: setup.choices.clone(),
             crowded,
             stack_size,
             domains,

@@ -1,9 +1,22 @@
 //! What the tests and the fuzzer need to know of the inside.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use crate::collectives::{Choices, Sizes};
+use crate::collectives::{Sizes, candidates};
+use crate::select::{Case, Kind};
 use crate::{messaging, shm};
+
+/// Values of `C10D_ALGORITHM` that between them force every algorithm of every collective.
+pub fn force_each_algorithm() -> Vec<String> {
+    let mut lists = BTreeMap::<&str, Vec<String>>::new();
+    for kind in Kind::ALL {
+        for candidate in candidates(kind) {
+            let item = format!("{}={}", kind.name(), candidate.name);
+            lists.entry(candidate.name).or_default().push(item);
+        }
+    }
+    lists.values().map(|items| items.join(",")).collect()
+}
 
 /// The buffer sizes at which a group of `ranks` changes algorithm or starts another chunk.
 pub fn edges(ranks: usize) -> Vec<usize> {
@@ -18,10 +31,14 @@ pub fn edges(ranks: usize) -> Vec<usize> {
     .map(|len| len * ranks);
     let whole =
         [16 << 10, 64 << 10, capacity, sizes.segment, messaging::frame::CHUNK, sizes.window];
-    Choices::thresholds(ranks)
+    let limits = Kind::ALL
+        .into_iter()
+        .flat_map(candidates)
+        .filter_map(|candidate| (candidate.limit)(&Case::moving(ranks, 0)));
+    limits
         .chain(per_rank)
         .chain(whole)
-        .filter(|&edge| edge > 0)
+        .filter(|&edge| edge > 0 && edge < usize::MAX)
         .collect::<BTreeSet<_>>()
         .into_iter()
         .collect()

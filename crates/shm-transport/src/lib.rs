@@ -69,7 +69,7 @@ pub use stream::{Listener, ReadHalf, Stream, WriteHalf};
 pub mod raw {
     pub use c10d_sys::wait::{Backoff, WaitPolicy};
 
-    pub use crate::board::{Arrival, Board, Inboxes, Note, Ringer};
+    pub use crate::board::{Arrival, Board, Note, Ringer};
     pub use crate::connection::{Connection, Rings};
     pub use crate::lifeline::Lifeline;
     pub use crate::segment::{Handle, Segment};

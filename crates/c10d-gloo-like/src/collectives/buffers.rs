@@ -134,7 +134,7 @@ impl<'a> Others<'a> {
     }
 }
 
-/// How large messages are cut up. It is the same on all ranks, and sets the scratch memory's size.
+/// How large messages are cut up. It is the same on all ranks.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Sizes {
     /// The longest message of a pipeline: long enough to hide the cost of a step, and short enough
@@ -148,11 +148,6 @@ impl Sizes {
     pub(crate) fn for_group(ranks: usize) -> Self {
         // A window holds at least one element, widened, for each rank.
         Self { segment: 512 << 10, window: (2 << 20).max(ranks * 32) }
-    }
-
-    /// A window each for host-aware staging and for widening, two for the algorithm, and padding.
-    pub(crate) fn scratch_len(&self) -> usize {
-        4 * self.window + 1024
     }
 
     /// The length of a piece such that `count` of them fit a window: a multiple of 16, and so of
@@ -169,12 +164,13 @@ pub(super) struct Scratch<'a> {
 }
 
 impl<'a> Scratch<'a> {
+    /// What is lent beyond an algorithm's stated need, since [`take`](Self::take) rounds up.
+    pub(super) const PADDING: usize = 8 * 64;
+
     /// Takes `len` bytes that are aligned for any element.
     pub(super) fn take(&mut self, len: usize) -> &'a mut [u8] {
-        &mut self
-            .bytes
-            .split_off_mut(..len.next_multiple_of(64))
-            .expect("`scratch_len` covers every algorithm")[..len]
+        let taken = self.bytes.split_off_mut(..len.next_multiple_of(64));
+        &mut taken.expect("an algorithm states how much scratch memory it takes")[..len]
     }
 
     /// Lends the rest, to be free again afterwards.

@@ -1,38 +1,42 @@
-//! The collectives. Each is written once, against [`Network`] or [`Board`], and works on bytes.
+//! The collectives. Each algorithm works on bytes, through a [`Network`] or a [`Board`].
 //!
-//! Costs in the docs are for the busiest rank, with P ranks and N bytes in the full buffer, per
-//! window of scratch memory. `simulation` checks them. Every algorithm exchanges something even for
-//! an empty buffer, because that is what carries the call's stamp.
+//! A collective is a folder. Its `mod.rs` has its arguments and its [`table`], and every other file
+//! is one algorithm. To add one, write its file and give it a row: `C10D_ALGORITHM`, the
+//! `simulation` and the conformance tests all read the tables.
+//!
+//! Costs are for the busiest rank, with P ranks and N bytes in the full buffer, per window of
+//! scratch memory. Every algorithm exchanges something even for an empty buffer, because that is
+//! what carries the call's stamp.
 
-mod all_gather;
+pub(crate) mod all_gather;
 mod all_reduce;
 mod all_to_all;
-mod barrier;
-mod blocks;
+pub(crate) mod barrier;
 mod broadcast;
-mod buffers;
-mod dispatch;
 mod gather;
-mod hierarchical;
-mod phases;
 mod reduce;
 mod reduce_scatter;
 mod scatter;
-mod select;
-mod shared;
+
+mod blocks;
+mod buffers;
+mod cells;
+mod cost;
+mod hierarchy;
+mod hosts;
+mod runner;
 #[cfg(test)]
 mod simulation;
+mod table;
+mod tree;
 mod widened;
 
 use c10d_core::failure::Fault;
 
-pub(crate) use self::all_gather::bruck as all_gather_bruck;
-pub(crate) use self::barrier::dissemination;
 pub(crate) use self::blocks::Blocks;
 pub(crate) use self::buffers::{InOut, Sizes};
-pub(crate) use self::dispatch::Runner;
-pub(crate) use self::hierarchical::Hosts;
-pub use self::select::Choices;
+pub(crate) use self::hosts::Hosts;
+pub(crate) use self::runner::{Runner, candidates};
 
 pub(crate) type Outcome = Result<(), Fault>;
 
@@ -43,6 +47,9 @@ pub(crate) trait Network {
 
     /// One step: runs all transfers at once, and returns when they are complete.
     fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome;
+
+    /// The board at which this rank meets the others of its host, unless it is alone there.
+    fn board(&mut self) -> Option<&mut dyn Board>;
 
     fn send(&mut self, to: usize, bytes: &[u8]) -> Outcome {
         self.exchange(&[(to, bytes)], &mut [])
@@ -64,6 +71,9 @@ pub(crate) trait Network {
 }
 
 /// Memory that the ranks of one host share. Their seats at it are in rank order.
+///
+/// An algorithm takes one step per outbox of data. Because a rank has two outboxes and uses them in
+/// turn, it fills the next while the others still read the last.
 pub(crate) trait Board {
     fn seat(&self) -> usize;
     fn seats(&self) -> usize;
@@ -78,49 +88,14 @@ pub(crate) trait Board {
     fn step(&mut self) -> Outcome;
 
     /// The next outbox, and what each seat published in the last step.
-    fn boxes<'a>(&'a mut self) -> (&'a mut [u8], impl Fn(usize) -> &'a [u8]);
+    fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes);
 
     /// The fault for a seat that `sent` another number of bytes than this rank `expected`.
     fn length_mismatch(&self, seat: usize, sent: usize, expected: usize) -> Fault;
 }
 
-/// 1, 2, 4 and so on, below `size`.
-fn distances(size: usize) -> impl DoubleEndedIterator<Item = usize> {
-    (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit)
-}
-
-/// A binomial tree. Positions count from the root, so each subtree is a run of positions.
-#[derive(Clone, Copy)]
-struct Tree {
-    root: usize,
-    size: usize,
-    position: usize,
-}
-
-impl Tree {
-    fn new(network: &dyn Network, root: usize) -> Self {
-        Self { root, size: network.size(), position: network.behind(root) }
-    }
-
-    fn rank_at(&self, position: usize) -> usize {
-        (self.root + position) % self.size
-    }
-
-    fn parent(&self) -> Option<usize> {
-        (self.position > 0).then(|| self.rank_at(self.position & (self.position - 1)))
-    }
-
-    /// The positions under `position`, itself included.
-    fn subtree(&self, position: usize) -> std::ops::Range<usize> {
-        position..if position == 0 {
-            self.size
-        } else {
-            self.size.min(position + (1 << position.trailing_zeros()))
-        }
-    }
-
-    /// The children's positions, smallest subtree first.
-    fn children(self) -> impl DoubleEndedIterator<Item = usize> {
-        distances(self.subtree(self.position).len()).map(move |distance| self.position + distance)
-    }
+/// What the seats of a board published in its last step.
+pub(crate) trait Inboxes {
+    /// All of a seat's outbox, of which it may have filled only the start.
+    fn of(&self, seat: usize) -> &[u8];
 }

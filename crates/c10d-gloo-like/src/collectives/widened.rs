@@ -5,23 +5,38 @@
 
 use c10d_kernels::Reducer;
 
-use super::Outcome;
 use super::blocks::{Blocks, clip, offsets, windows};
-use super::buffers::{InOut, Others, Scratch};
+use super::buffers::{InOut, Others, Scratch, Sizes};
+use super::{Network, Outcome};
+
+/// What widening takes of the scratch memory, beside the algorithm's own share.
+pub(super) fn scratch(sizes: Sizes) -> usize {
+    sizes.window
+}
+
+/// The reducer to run instead of `reducer`, if any. Two ranks fold only once, whatever the algorithm.
+fn wide_reducer(network: &dyn Network, reducer: Reducer) -> Option<Reducer> {
+    if network.size() > 2 { reducer.widened() } else { None }
+}
 
 /// Runs an all-reduce or a reduce, widened if the reducer needs it.
 pub(super) fn whole(
+    network: &mut dyn Network,
     mut data: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
-    mut run: impl FnMut(InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
+    run: impl Fn(&mut dyn Network, InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
 ) -> Outcome {
-    let Some(wide) = reducer.widened() else { return run(data, reducer, scratch) };
+    let Some(wide) = wide_reducer(network, reducer) else {
+        return run(network, data, reducer, scratch);
+    };
     let staged = scratch.take(scratch.sizes.window);
     for window in windows(data.len(), staged.len() / 2) {
-        let (staged, mut data) = (&mut staged[..2 * window.len()], data.slice(window));
+        let staged = &mut staged[..2 * window.len()];
+        let mut data = data.slice(window);
         reducer.widen(staged, data.input());
-        run(InOut::InPlace(staged).keep_output_if(data.has_output()), wide, scratch.rest())?;
+        let wide_data = InOut::InPlace(staged).keep_output_if(data.has_output());
+        run(network, wide_data, wide, scratch.rest())?;
         reducer.narrow(data.output(), staged);
     }
     Ok(())
@@ -29,26 +44,29 @@ pub(super) fn whole(
 
 /// Runs a reduce-scatter, widened if the reducer needs it.
 pub(super) fn scattered(
-    rank: usize,
+    network: &mut dyn Network,
     others: Others<'_>,
     mut own: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
-    mut run: impl FnMut(Others<'_>, InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
+    run: impl Fn(&mut dyn Network, Others<'_>, InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
 ) -> Outcome {
-    let Some(wide) = reducer.widened() else { return run(others, own, reducer, scratch) };
-    let size = others.blocks.ranks();
-    let (piece, staged) = (scratch.sizes.piece(size) / 2, scratch.take(scratch.sizes.window));
-    for window in others.blocks.windows(piece) {
+    let Some(wide) = wide_reducer(network, reducer) else {
+        return run(network, others, own, reducer, scratch);
+    };
+    let rank = network.rank();
+    let size = network.size();
+    let staged = scratch.take(scratch.sizes.window);
+    for window in others.blocks.windows(scratch.sizes.piece(size) / 2) {
         let mut own = own.slice(clip(&window, own.len()));
         let offsets = offsets((0..size).map(|rank| 2 * others.blocks.piece(rank, &window).len()));
         let blocks = Blocks::Uneven(&offsets);
-        blocks
-            .split(staged)
-            .for_each(|(rank, slot)| reducer.widen(slot, others.piece_or(&own, rank, &window)));
+        for (rank, slot) in blocks.split(staged) {
+            reducer.widen(slot, others.piece_or(&own, rank, &window));
+        }
         let (wide_others, wide_own) =
             InOut::InPlace(&mut staged[..blocks.total()]).split(blocks, rank);
-        run(wide_others, wide_own, wide, scratch.rest())?;
+        run(network, wide_others, wide_own, wide, scratch.rest())?;
         reducer.narrow(own.output(), &staged[blocks.of(rank)]);
     }
     Ok(())

@@ -10,6 +10,7 @@ use c10d_core::backend::{Control, Deadline, GroupState};
 use c10d_core::call::Stamp;
 use c10d_core::failure::Fault;
 
+use crate::collectives::Inboxes;
 use crate::links::Link;
 use crate::messaging::Endpoint;
 
@@ -77,8 +78,6 @@ impl Attachment {
     }
 }
 
-type Inboxes<'a> = fn(usize) -> &'a [u8];
-
 #[derive(Debug)]
 pub(crate) enum Seat {}
 
@@ -103,7 +102,7 @@ impl Seat {
         match *self {}
     }
 
-    pub(crate) fn boxes<'a>(&'a mut self) -> (&'a mut [u8], Inboxes<'a>) {
+    pub(crate) fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
         match *self {}
     }
 

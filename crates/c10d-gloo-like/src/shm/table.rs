@@ -12,6 +12,7 @@ use c10d_sys::process;
 use shm_transport::raw::{Arrival, Board, Lifeline, Segment};
 
 use super::connect::fetch;
+use crate::collectives::Inboxes;
 use crate::messaging::Endpoint;
 
 /// The bytes that a rank publishes per step. Two outboxes and the data that passes through them
@@ -89,6 +90,13 @@ pub(crate) struct Seat {
     ranks: Vec<usize>,
 }
 
+impl Inboxes for Board {
+    #[inline]
+    fn of(&self, seat: usize) -> &[u8] {
+        self.inbox(seat)
+    }
+}
+
 fn out_of_memory(error: io::Error) -> Fault {
     Error::io("cannot allocate shared memory", error).into()
 }
@@ -135,9 +143,9 @@ impl Seat {
     }
 
     #[inline]
-    pub(crate) fn boxes<'a>(&'a mut self) -> (&'a mut [u8], impl Fn(usize) -> &'a [u8]) {
-        let (outbox, inboxes) = self.board.boxes();
-        (outbox, move |seat| inboxes.of(seat))
+    pub(crate) fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
+        let (outbox, board) = self.board.boxes();
+        (outbox, board)
     }
 
     #[inline]

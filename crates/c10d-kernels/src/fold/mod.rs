@@ -70,7 +70,7 @@ impl Reducer {
     ///
     /// A 16-bit average divides in both stages, so that the value between them stays in range.
     pub fn in_two_stages(self, fan_in: usize) -> (Self, Self) {
-        if self.op == ReduceOp::Avg && self.widened().is_some() {
+        if self.op == ReduceOp::Avg && self.rounds() {
             let first = fan_in as f64;
             (Self { divisor: first, ..self }, Self { divisor: self.divisor / first, ..self })
         } else {
@@ -78,12 +78,20 @@ impl Reducer {
         }
     }
 
-    /// The same reduction on `f32`, if this one rounds to 16 bits at the end of every fold.
+    /// Whether every fold ends by rounding to 16 bits.
+    #[inline]
+    pub fn rounds(&self) -> bool {
+        matches!(self.dtype, DType::F16 | DType::Bf16)
+            && !matches!(self.op, ReduceOp::Min | ReduceOp::Max)
+    }
+
+    /// This reduction on `f32`, if it [`rounds`](Self::rounds).
     #[inline]
     pub fn widened(self) -> Option<Self> {
-        let rounds = matches!(self.dtype, DType::F16 | DType::Bf16)
-            && !matches!(self.op, ReduceOp::Min | ReduceOp::Max);
-        let kernel = rounds.then(|| kernel::select(Isa::detect(), DType::F32, self.op))??;
+        if !self.rounds() {
+            return None;
+        }
+        let kernel = kernel::select(Isa::detect(), DType::F32, self.op)?;
         Some(Self { dtype: DType::F32, kernel, ..self })
     }
 

@@ -6,6 +6,7 @@ use c10d_core::Result;
 use c10d_core::backend::Deadline;
 use c10d_core::call::Stamp;
 use c10d_core::failure::{Fault, Suspicion};
+use c10d_core::ranks::distances;
 
 use super::MpiBackend;
 use crate::messaging::{Header, Kind};
@@ -24,7 +25,7 @@ impl MpiBackend {
     ) -> Result<(), Fault> {
         let (rank, size, members) =
             (self.group.rank(), self.group.size(), &self.group.identity.members);
-        for distance in (0..).map(|round| 1 << round).take_while(|&distance| distance < size) {
+        for distance in distances(size) {
             let (to, from, mut theirs) =
                 ((rank + distance) % size, (rank + size - distance) % size, None);
             let token = self.job.engine.state.lock().send(

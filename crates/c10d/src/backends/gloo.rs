@@ -2,7 +2,7 @@
 
 use c10d_core::Result;
 use c10d_core::backend::Backend;
-use c10d_gloo_like::setup::{Choices, PeerTable, Setup};
+use c10d_gloo_like::setup::{PeerTable, Setup};
 
 use crate::driver::{Driver, StartContext, decode, encode};
 use crate::settings::Settings;
@@ -10,7 +10,8 @@ use crate::settings::Settings;
 pub(super) fn setup(settings: &Settings) -> Result<Setup> {
     Setup::new(
         settings.transport,
-        Choices::new(&settings.algorithm, settings.reproducible)?,
+        &settings.algorithm,
+        settings.reproducible,
         settings.launch.world_size,
     )
 }
@@ -23,6 +24,7 @@ impl Driver for Setup {
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
         let Settings { launch, stack_size, .. } = context.settings;
         let peers = PeerTable::new(
+            &self,
             launch.rank,
             context.places,
             context.topology,

@@ -2,8 +2,7 @@
 
 use c10d::store::MemoryStore;
 use c10d::{ProcessGroup, Transport};
-use c10d_gloo_like::setup::Choices;
-use c10d_gloo_like::testing::edges;
+use c10d_gloo_like::testing::{edges, force_each_algorithm};
 use c10d_testkit::conformance;
 
 use crate::support::*;
@@ -55,7 +54,7 @@ fn with_every_algorithm_by_name() {
     for &layout in LAYOUTS {
         for size in [2, 3, 4, 5, 8] {
             job(size, layout).run(|_| {
-                for list in Choices::sweep() {
+                for list in force_each_algorithm() {
                     let pg = c10d::builder().algorithm(list).init().unwrap();
                     conformance::shapes(&pg);
                     if size == 3 {

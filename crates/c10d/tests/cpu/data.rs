@@ -1,7 +1,7 @@
 //! Awkward lengths and awkward numbers.
 
 use c10d::{ProcessGroup, ReduceOp, Transport};
-use c10d_gloo_like::setup::Choices;
+use c10d_gloo_like::testing::force_each_algorithm;
 use c10d_testkit::conformance::{self, Check, Form};
 
 use crate::support::*;
@@ -10,7 +10,7 @@ use crate::support::*;
 fn with_every_reduction(size: usize, body: impl Fn(&ProcessGroup)) {
     for &layout in LAYOUTS {
         job(size, layout).run(|_| {
-            for list in Choices::sweep().into_iter().filter(|list| list.contains("reduce")) {
+            for list in force_each_algorithm().into_iter().filter(|list| list.contains("reduce")) {
                 body(&c10d::builder().algorithm(list).init().unwrap());
             }
         });

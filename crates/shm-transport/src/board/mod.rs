@@ -16,10 +16,10 @@ use crate::prefetch;
 use crate::segment::Segment;
 
 const LINE: usize = 128;
-/// Where in a member's line its lifeline lies, after the word that says it has left.
+/// Where in a seat's line its lifeline lies, after the word that says it has left.
 const LIFELINE: usize = 64;
 
-/// The bell's line, a line for each member, then two slots for each member.
+/// The bell's line, a line for each seat, then two slots for each seat.
 #[derive(Clone, Debug)]
 struct Layout {
     segment: Arc<Segment>,
@@ -41,9 +41,9 @@ impl Layout {
     }
 
     #[inline]
-    fn bytes(&self, place: SlotId, len: usize) -> *mut u8 {
+    fn bytes(&self, slot_id: SlotId, len: usize) -> *mut u8 {
         assert!(len <= self.capacity);
-        self.segment.at(self.slot(place) + size_of::<Flag>(), len)
+        self.segment.at(self.slot(slot_id) + size_of::<Flag>(), len)
     }
 
     fn line(&self, seat: usize) -> usize {
@@ -52,16 +52,16 @@ impl Layout {
     }
 
     fn left(&self, seat: usize) -> &AtomicU32 {
-        // SAFETY: the start of a member's line is this atomic and nothing else.
+        // SAFETY: the start of a seat's line is this atomic and nothing else.
         unsafe { self.segment.shared(self.line(seat)) }
     }
 }
 
 impl Flags for Layout {
     #[inline]
-    fn flag(&self, place: SlotId) -> &Flag {
+    fn flag(&self, slot_id: SlotId) -> &Flag {
         // SAFETY: a flag is atomics, and the slot's bytes start after it.
-        unsafe { self.segment.shared(self.slot(place)) }
+        unsafe { self.segment.shared(self.slot(slot_id)) }
     }
 
     #[inline]
@@ -71,10 +71,10 @@ impl Flags for Layout {
     }
 }
 
-/// One member's handle. In each step every member fills its outbox and publishes, and once all
+/// One process's seat at the board. In each step every process fills its outbox and publishes, and once all
 /// have, each can read all their inboxes.
 ///
-/// Members must follow the protocol for the bytes to hold still while they are borrowed. One that
+/// The processes must follow the protocol for the bytes to hold still while they are borrowed. One that
 /// does not can garble them, but cannot cause an access out of bounds.
 #[derive(Debug)]
 pub struct Board {
@@ -85,31 +85,13 @@ pub struct Board {
     reserved: usize,
 }
 
-/// What the members published in the last step.
-#[derive(Clone, Copy, Debug)]
-pub struct Inboxes<'a> {
-    layout: &'a Layout,
-    lockstep: &'a Lockstep,
-}
-
-impl<'a> Inboxes<'a> {
-    /// All of a member's slot; the member may have filled only part.
-    #[inline]
-    pub fn of(self, seat: usize) -> &'a [u8] {
-        let len = self.layout.capacity;
-        // SAFETY: this slot is rewritten only after our next `publish`, which needs the
-        // `&mut Board` that `'a` borrows. Our outbox is the other slot.
-        unsafe { slice::from_raw_parts(self.layout.bytes(self.lockstep.inbox(seat), len), len) }
-    }
-}
-
 impl Board {
     /// The length of the segment for slots of `capacity` bytes, a multiple of 128.
     pub fn segment_len(seats: usize, capacity: usize) -> usize {
         Layout::slot_at(seats, capacity, seats, 0)
     }
 
-    /// Takes place `seat` on a fresh segment.
+    /// Takes `seat` on a fresh segment.
     pub fn new(segment: Segment, seat: usize, seats: usize, capacity: usize) -> io::Result<Self> {
         assert!(
             capacity.is_multiple_of(LINE) && segment.len() >= Self::segment_len(seats, capacity)
@@ -121,13 +103,13 @@ impl Board {
         Ok(board)
     }
 
-    /// Our place.
+    /// Our seat.
     #[inline]
     pub fn seat(&self) -> usize {
         self.seat
     }
 
-    /// The number of places.
+    /// The number of seats.
     #[inline]
     pub fn seats(&self) -> usize {
         self.layout.seats
@@ -147,8 +129,8 @@ impl Board {
             let len = len.next_power_of_two().min(self.capacity());
             // A pair trades its slots.
             let owners = if self.seats() == 2 { 0..2 } else { self.seat..self.seat + 1 };
-            for place in owners.flat_map(|owner| [(owner, 0), (owner, 1)]) {
-                let start = self.layout.slot(place);
+            for slot_id in owners.flat_map(|owner| [(owner, 0), (owner, 1)]) {
+                let start = self.layout.slot(slot_id);
                 self.layout.segment.reserve(start..start + size_of::<Flag>() + len)?;
             }
             self.reserved = len;
@@ -156,19 +138,33 @@ impl Board {
         Ok(())
     }
 
-    /// Our outbox for the next step, and the inboxes of the last.
+    /// Our outbox for the next step, and the board itself for the [inboxes](Self::inbox) of the last.
     ///
     /// # Panics
     ///
     /// If the last step is not complete.
     #[inline]
-    pub fn boxes(&mut self) -> (&mut [u8], Inboxes<'_>) {
+    pub fn boxes(&mut self) -> (&mut [u8], &Self) {
         let next = self.lockstep.outbox();
         let len = self.capacity();
         // SAFETY: everyone has published the last step, so nobody still reads this slot, and
         // nobody will before our next `publish`.
         let outbox = unsafe { slice::from_raw_parts_mut(self.layout.bytes(next, len), len) };
-        (outbox, Inboxes { layout: &self.layout, lockstep: &self.lockstep })
+        (outbox, self)
+    }
+
+    /// What a seat published in the last step: all of its slot, which it may have filled only in part.
+    ///
+    /// # Panics
+    ///
+    /// If the last step is not complete.
+    #[inline]
+    pub fn inbox(&self, seat: usize) -> &[u8] {
+        assert!(self.lockstep.is_complete());
+        let len = self.capacity();
+        // SAFETY: this slot is rewritten only after our next `publish`, which needs `&mut self`.
+        // Our outbox is the other slot.
+        unsafe { slice::from_raw_parts(self.layout.bytes(self.lockstep.inbox(seat), len), len) }
     }
 
     /// Publishes the outbox. Then [`poll`](Self::poll) until the step is complete.
@@ -189,12 +185,12 @@ impl Board {
         arrival
     }
 
-    /// Whether the member has published the current step.
+    /// Whether the process at `seat` has published the current step.
     pub fn has_published(&self, seat: usize) -> bool {
         self.lockstep.has_published(&self.layout, seat)
     }
 
-    /// Whether the member has left without publishing the current step.
+    /// Whether the process at `seat` has left without publishing the current step.
     pub fn has_deserted(&self, seat: usize) -> bool {
         // Acquires the store in `drop`, and so sees the member's last flag.
         self.layout.left(seat).load(Ordering::Acquire) != 0 && !self.has_published(seat)
@@ -213,7 +209,7 @@ impl Board {
         Ringer(self.layout.clone())
     }
 
-    /// The lifeline that the member may hold, and the others watch.
+    /// The lifeline that the process at `seat` may hold, and the others watch.
     pub fn lifeline(&self, seat: usize) -> Lifeline {
         Lifeline::new(self.layout.segment.clone(), self.layout.line(seat) + LIFELINE)
     }
@@ -232,7 +228,7 @@ impl Drop for Board {
 pub struct Ringer(Layout);
 
 impl Ringer {
-    /// Wakes every member that sleeps.
+    /// Wakes every process that sleeps.
     pub fn ring(&self) {
         self.0.bell().ring();
     }

@@ -1,4 +1,4 @@
-//! Every algorithm in memory, on up to 256 ranks: its results, and its cost against its docs.
+//! Every algorithm in memory, on up to 256 ranks: its results, and its cost against what it states.
 
 mod network;
 
@@ -6,16 +6,17 @@ use c10d_core::call::{Collective, Counts};
 use c10d_core::{ReduceOp, bf16};
 use c10d_kernels::{DType, Reducer};
 
-use self::network::{Cost, simulate};
-use super::all_to_all::FAN;
-use super::select::{Algorithm, Choices, Kind, Reach};
-use super::{InOut, Network, Runner, Sizes};
+use self::network::{Tally, simulate};
+use super::cost::{Cost, Shape};
+use super::runner::{Entry, entries};
+use super::{Hosts, InOut, Network, Runner, Sizes, candidates};
+use crate::select::{Choices, Kind, Reach};
 
 /// One call, on elements of two bytes.
 #[derive(Clone, Debug)]
 struct Trial {
     kind: Kind,
-    algorithm: Algorithm,
+    algorithm: Entry,
     leaders: Vec<usize>,
     /// Elements in a block. A collective without blocks gets as many as there are ranks.
     count: usize,
@@ -28,12 +29,12 @@ struct Trial {
 
 impl Trial {
     /// Sizes at which everything fits one window.
-    fn new(kind: Kind, algorithm: Algorithm, ranks: usize) -> Self {
-        let leader = |rank: usize| match algorithm.reach() {
+    fn new(kind: Kind, algorithm: Entry, ranks: usize) -> Self {
+        let leader = |rank: usize| match algorithm.reach {
             Reach::Board => 0,
             // Dealt round-robin, but for a last rank that is alone.
-            Reach::Mixed if rank + 1 < ranks => rank % ranks.ilog2() as usize,
-            _ => rank,
+            Reach::Hierarchy if rank + 1 < ranks => rank % ranks.ilog2() as usize,
+            Reach::Hierarchy | Reach::Messages => rank,
         };
         let (leaders, sizes) =
             ((0..ranks).map(leader).collect(), Sizes { segment: ranks * 64, window: ranks * 256 });
@@ -71,11 +72,10 @@ impl Trial {
         }
     }
 
-    fn run(&self) -> Cost {
+    fn run(&self) -> Tally {
         let (size, kind) = (self.leaders.len(), self.kind);
-        let choices =
-            Choices::new(&format!("{}={}", kind.name(), self.algorithm.name()), self.reproducible)
-                .unwrap();
+        let list = format!("{}={}", kind.name(), self.algorithm.candidate.name);
+        let choices = Choices::parse(&list, self.reproducible, candidates).unwrap();
         let (root, reducer) =
             (size * 2 / 3, Reducer::new(self.dtype, ReduceOp::Sum, size).unwrap());
         let len = |from: usize, to: usize| {
@@ -93,8 +93,8 @@ impl Trial {
             range.map(move |index| self.value(rank, index))
         };
 
-        simulate(&self.leaders, self.cell, |context, hosts| {
-            let rank = context.rank();
+        simulate(&self.leaders, self.cell, |network| {
+            let rank = network.rank();
             let (outgoing, incoming): (Vec<_>, Vec<_>) =
                 (0..size).map(|peer| (len(rank, peer), len(peer, rank))).unzip();
             let [counts, recv] = [&outgoing, &incoming].map(|each| {
@@ -143,65 +143,51 @@ impl Trial {
             } else {
                 InOut::Apart(bytemuck::cast_slice(&input), bytes)
             };
-            Runner::new(choices.clone(), self.sizes)
-                .run(context, hosts, collective, data, 2)
+            Runner::new(Hosts::new(&self.leaders), choices.clone(), self.sizes)
+                .run(network, collective, data, 2)
                 .unwrap();
             assert!(output == expected, "rank {rank} in {self:?}");
         })
     }
 
-    /// The steps and the bytes, in the busier direction, that the algorithm's docs state.
-    fn stated_cost(&self) -> (usize, usize) {
-        use Algorithm::*;
-        let p = self.leaders.len();
-        let (n, log) = (2 * self.count * p, p.next_power_of_two().ilog2() as usize);
-        let (share, extra) = (n / p * (p - 1), usize::from(!p.is_power_of_two()));
-        match (self.kind, self.algorithm) {
-            (_, Shared | OneShot) => (1, 0),
-            (_, TwoShot) => (2, 0),
-            (_, Dissemination) => (log, 0),
-            (Kind::Broadcast | Kind::Reduce, Tree) => (log, n * log),
-            (_, Chain) => (p - 1, n),
-            (_, Doubling) => (p.ilog2() as usize + 2 * extra, n * log),
-            (Kind::AllReduce, Bruck) => (2 * log, 2 * share),
-            (Kind::AllReduce, Ring) => (2 * (p - 1), 2 * share),
-            (Kind::AllReduce, Direct) => (2, 2 * share),
-            (Kind::AllToAll, Bruck) => (log, n / 2 * log),
-            (_, Pairwise) => ((p - 1).div_ceil(FAN), share),
-            (_, Bruck | Tree) => (log, share),
-            (_, Ring) => (p - 1, share),
-            (_, Direct) => (1, share),
-            // A phase on each side of a flat algorithm, which at these sizes is one of the above.
-            (_, Hierarchical) => {
-                let hosts = p.ilog2() as usize + 1;
-                let log = hosts.next_power_of_two().ilog2() as usize;
-                (3 + log + 1, n * log)
-            }
-        }
+    fn stated_cost(&self) -> Cost {
+        let ranks = self.leaders.len();
+        let hosts = Hosts::new(&self.leaders).count();
+        (self.algorithm.cost)(Shape { ranks, hosts, bytes: 2 * self.count * ranks })
+    }
+
+    fn is_hierarchical(&self) -> bool {
+        self.algorithm.reach == Reach::Hierarchy
     }
 }
 
+/// A trial of every algorithm that `ranks` can run.
 fn trials(ranks: usize) -> impl Iterator<Item = Trial> {
-    let of_kind = move |&kind: &Kind| {
-        kind.algorithms().map(move |algorithm| Trial::new(kind, algorithm, ranks))
-    };
+    let of_kind =
+        move |kind| entries(kind).into_iter().map(move |entry| Trial::new(kind, entry, ranks));
     Kind::ALL
-        .iter()
+        .into_iter()
         .flat_map(of_kind)
-        .filter(move |trial| trial.algorithm != Algorithm::Hierarchical || ranks > 2)
+        .filter(move |trial| !trial.is_hierarchical() || ranks > 2)
+}
+
+fn trial(kind: Kind, name: &str, ranks: usize) -> Trial {
+    trials(ranks)
+        .find(|trial| trial.kind == kind && trial.algorithm.candidate.name == name)
+        .unwrap()
 }
 
 #[test]
 fn every_algorithm_is_right_and_costs_what_it_says() {
     for trial in [2, 3, 4, 5, 6, 7, 8, 13, 64, 100, 256].into_iter().flat_map(trials) {
-        let (Cost { steps, sent, received }, (stated_steps, stated_bytes)) =
-            (trial.run(), trial.stated_cost());
-        let measured = (steps, sent.max(received));
-        if trial.leaders.len().is_power_of_two() && trial.algorithm != Algorithm::Hierarchical {
-            assert_eq!(measured, (stated_steps, stated_bytes), "{trial:?}");
+        let Tally { steps, sent, received } = trial.run();
+        let measured = Cost { steps, bytes: sent.max(received) };
+        let stated = trial.stated_cost();
+        if trial.leaders.len().is_power_of_two() && !trial.is_hierarchical() {
+            assert_eq!(measured, stated, "{trial:?}");
         } else {
             assert!(
-                measured.0 <= stated_steps && measured.1 <= stated_bytes,
+                measured.steps <= stated.steps && measured.bytes <= stated.bytes,
                 "{measured:?} in {trial:?}"
             );
         }
@@ -236,9 +222,10 @@ fn every_algorithm_is_right_across_windows_and_with_uneven_blocks() {
 #[test]
 fn sixteen_bit_floats_are_not_rounded_at_every_hop() {
     for ranks in [3, 5, 7, 12] {
-        for trial in trials(ranks)
-            .filter(|trial| trial.kind.reduces() && trial.algorithm != Algorithm::Hierarchical)
-        {
+        let reduces = |trial: &Trial| {
+            matches!(trial.kind, Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter)
+        };
+        for trial in trials(ranks).filter(|trial| reduces(trial) && !trial.is_hierarchical()) {
             Trial {
                 dtype: DType::Bf16,
                 count: 21,
@@ -254,13 +241,9 @@ fn sixteen_bit_floats_are_not_rounded_at_every_hop() {
 fn a_chain_in_rank_order_forwards_to_the_root() {
     for ranks in [2, 4, 7] {
         let sizes = Sizes { segment: 16, window: 256 };
-        let Cost { steps, .. } = Trial {
-            reproducible: true,
-            count: 8,
-            sizes,
-            ..Trial::new(Kind::Reduce, Algorithm::Chain, ranks)
-        }
-        .run();
+        let Tally { steps, .. } =
+            Trial { reproducible: true, count: 8, sizes, ..trial(Kind::Reduce, "chain", ranks) }
+                .run();
         assert!(steps < 2 * ranks, "{steps} steps for {ranks} segments on {ranks} ranks");
     }
 }
@@ -272,7 +255,7 @@ fn between_two_hosts_an_all_reduce_sends_the_buffer_once() {
         count: 100_000,
         sizes: Sizes::for_group(4),
         cell: 4096,
-        ..Trial::new(Kind::AllReduce, Algorithm::Hierarchical, 4)
+        ..trial(Kind::AllReduce, "hierarchical", 4)
     };
     assert_eq!(trial.run().sent, 2 * 4 * 100_000);
 }

@@ -1,4 +1,4 @@
-//! Ranks as threads, with a transport and a board in memory that count what passes.
+//! Ranks as threads, with a network and a board in memory that count what passes.
 //!
 //! A send completes only once it is received, so an algorithm that counts on buffering hangs.
 
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use c10d_core::failure::Fault;
 
-use crate::collectives::{Board, Hosts, Network, Outcome};
+use crate::collectives::{Board, Hosts, Inboxes, Network, Outcome};
 
 enum Event {
     /// From a rank, with the number of steps that led up to it.
@@ -21,7 +21,7 @@ type Slots = Vec<(Arc<Vec<u8>>, usize)>;
 
 /// What the busiest rank had to do.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Cost {
+pub(super) struct Tally {
     /// The longest chain of exchanges and board steps.
     pub(super) steps: usize,
     pub(super) sent: usize,
@@ -37,7 +37,7 @@ pub(super) struct Simulated<'a> {
     board: &'a (Barrier, Mutex<Slots>),
     outbox: Vec<u8>,
     last_step: Slots,
-    cost: Cost,
+    tally: Tally,
 }
 
 impl Network for Simulated<'_> {
@@ -51,9 +51,9 @@ impl Network for Simulated<'_> {
 
     fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome {
         for &(to, bytes) in sends {
-            self.cost.sent += bytes.len();
+            self.tally.sent += bytes.len();
             self.peers[to]
-                .send(Event::Message(self.rank, bytes.to_vec(), self.cost.steps))
+                .send(Event::Message(self.rank, bytes.to_vec(), self.tally.steps))
                 .unwrap();
         }
         let (mut untaken, mut open): (_, Vec<_>) = (sends.len(), recvs.iter_mut().collect());
@@ -69,10 +69,10 @@ impl Network for Simulated<'_> {
                     match open.iter().position(|(peer, _)| *peer == from) {
                         Some(index) => {
                             open.remove(index).1.copy_from_slice(&bytes);
-                            self.cost = Cost {
-                                steps: self.cost.steps.max(steps),
-                                received: self.cost.received + bytes.len(),
-                                ..self.cost
+                            self.tally = Tally {
+                                steps: self.tally.steps.max(steps),
+                                received: self.tally.received + bytes.len(),
+                                ..self.tally
                             };
                             self.peers[from].send(Event::Taken).unwrap();
                         }
@@ -81,8 +81,18 @@ impl Network for Simulated<'_> {
                 }
             }
         }
-        self.cost.steps += 1;
+        self.tally.steps += 1;
         Ok(())
+    }
+
+    fn board(&mut self) -> Option<&mut dyn Board> {
+        if self.seats() > 1 { Some(self) } else { None }
+    }
+}
+
+impl Inboxes for Slots {
+    fn of(&self, seat: usize) -> &[u8] {
+        &self[seat].0
     }
 }
 
@@ -108,17 +118,16 @@ impl Board for Simulated<'_> {
         // Nothing may rely on what an outbox held before.
         let garbage = vec![0xee; self.outbox.len()];
         slots.lock().unwrap()[self.seat] =
-            (Arc::new(std::mem::replace(&mut self.outbox, garbage)), self.cost.steps);
+            (Arc::new(std::mem::replace(&mut self.outbox, garbage)), self.tally.steps);
         barrier.wait();
         self.last_step = slots.lock().unwrap().clone();
         barrier.wait();
-        self.cost.steps = self.last_step.iter().map(|&(_, steps)| steps + 1).max().unwrap();
+        self.tally.steps = self.last_step.iter().map(|&(_, steps)| steps + 1).max().unwrap();
         Ok(())
     }
 
-    fn boxes<'a>(&'a mut self) -> (&'a mut [u8], impl Fn(usize) -> &'a [u8]) {
-        let last_step = &self.last_step;
-        (&mut self.outbox, move |seat: usize| &last_step[seat].0[..])
+    fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
+        (&mut self.outbox, &self.last_step)
     }
 
     fn length_mismatch(&self, seat: usize, sent: usize, expected: usize) -> Fault {
@@ -131,8 +140,8 @@ impl Board for Simulated<'_> {
 pub(super) fn simulate(
     leaders: &[usize],
     cell: usize,
-    body: impl Fn(&mut Simulated<'_>, &Hosts) + Sync,
-) -> Cost {
+    body: impl Fn(&mut Simulated<'_>) + Sync,
+) -> Tally {
     let hosts = Hosts::new(leaders);
     let (peers, inboxes): (Vec<_>, Vec<_>) = leaders.iter().map(|_| channel()).unzip();
     let empty = |rank: usize| vec![(Arc::default(), 0); hosts.neighbours(rank).len()];
@@ -144,7 +153,7 @@ pub(super) fn simulate(
             let (seat, last_step) =
                 (hosts.neighbours(rank).partition_point(|&other| other < rank), empty(rank));
             let (board, outbox) = (&boards[leaders[rank]], vec![0; cell * last_step.len()]);
-            let mut context = Simulated {
+            let mut network = Simulated {
                 rank,
                 seat,
                 peers: &peers,
@@ -153,24 +162,24 @@ pub(super) fn simulate(
                 board,
                 outbox,
                 last_step,
-                cost: Cost::default(),
+                tally: Tally::default(),
             };
-            let (body, hosts) = (&body, &hosts);
+            let body = &body;
             scope.spawn(move || {
-                body(&mut context, hosts);
+                body(&mut network);
                 assert!(
-                    context.early.is_empty(),
+                    network.early.is_empty(),
                     "rank {rank} was sent a message that it never received"
                 );
-                context.cost
+                network.tally
             })
         };
         let ranks: Vec<_> = inboxes.into_iter().enumerate().map(start).collect();
-        let worst = |a: Cost, b: Cost| Cost {
+        let worst = |a: Tally, b: Tally| Tally {
             steps: a.steps.max(b.steps),
             sent: a.sent.max(b.sent),
             received: a.received.max(b.received),
         };
-        ranks.into_iter().map(|rank| rank.join().unwrap()).fold(Cost::default(), worst)
+        ranks.into_iter().map(|rank| rank.join().unwrap()).fold(Tally::default(), worst)
     })
 }

@@ -1,4 +1,4 @@
-//! Reduce. Only the root has an output.
+//! From rank to rank in a pipeline: at most P − 1 steps more than there are segments, and N bytes.
 
 use std::mem;
 
@@ -6,55 +6,37 @@ use c10d_kernels::Reducer;
 use c10d_kernels::Source::{Bytes, Output};
 use smallvec::SmallVec;
 
-use super::blocks::{clip, windows};
-use super::buffers::{InOut, Scratch};
-use super::{Network, Outcome, Tree};
+use super::{Args, Reduce};
+use crate::collectives::blocks::{clip, windows};
+use crate::collectives::buffers::{InOut, Scratch};
+use crate::collectives::cost::Cost;
+use crate::collectives::table::{Algorithm, Run};
+use crate::collectives::{Network, Outcome, widened};
 
-/// Up a binomial tree: ⌈log₂ P⌉ steps, and N⌈log₂ P⌉ bytes into the root.
-pub(super) fn tree(
-    network: &mut dyn Network,
-    mut data: InOut<'_>,
-    reducer: Reducer,
-    root: usize,
-    mut scratch: Scratch<'_>,
-) -> Outcome {
-    let (tree, segment) = (Tree::new(network, root), scratch.sizes.segment);
-    let (partial, landing) = (scratch.take(segment), scratch.take(segment));
-    for window in windows(data.len(), segment) {
-        let (partial, landing) = (&mut partial[..window.len()], &mut landing[..window.len()]);
-        let mut data = data.slice(window);
-        let last = tree.children().next_back();
-        for (index, child) in tree.children().enumerate() {
-            network.recv(tree.rank_at(child), landing)?;
-            if tree.parent().is_none() && Some(child) == last {
-                let (output, input) = data.parts();
-                reducer.fold(
-                    output,
-                    [if index == 0 { input } else { Bytes(partial) }, Bytes(landing)],
-                );
-            } else {
-                reducer.partial().fold(
-                    partial,
-                    [if index == 0 { Bytes(data.input()) } else { Output }, Bytes(landing)],
-                );
-            }
-        }
-        if let Some(parent) = tree.parent() {
-            network.send(parent, if last.is_some() { partial } else { data.input() })?;
-        }
-    }
-    Ok(())
+pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
+    name: "chain",
+    ordered: true,
+    scratch: |sizes| widened::scratch(sizes) + 3 * sizes.segment,
+    cost: |shape| Cost { steps: shape.ranks - 1, bytes: shape.bytes },
+    run: Run::<Reduce>::Messages(run),
+};
+
+fn run(network: &mut dyn Network, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
+    let Args { data, reducer, root, ordered } = args;
+    let first = if ordered { 0 } else { (root + 1) % network.size() };
+    widened::whole(network, data, reducer, scratch, |network, data, reducer, scratch| {
+        pipeline(network, data, reducer, first, root, scratch)
+    })
 }
 
-/// From rank to rank in a pipeline: at most P − 1 steps more than there are segments, and N bytes.
-///
 /// The fold starts at rank `first` and goes round the group. Unless it ends at the root, the last
 /// rank forwards the result there.
-pub(super) fn chain(
+fn pipeline(
     network: &mut dyn Network,
     mut data: InOut<'_>,
     reducer: Reducer,
-    (first, root): (usize, usize),
+    first: usize,
+    root: usize,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
     let (rank, size, segment, len) =
@@ -79,10 +61,12 @@ pub(super) fn chain(
             (next, if position == 0 { &data.input()[range] } else { &partial[..range.len()] })
         });
         let mut recvs = SmallVec::<[_; 2]>::new();
-        recvs.extend(
-            incoming.as_ref().map(|range| (network.behind(1), &mut landing[..range.len()])),
-        );
-        recvs.extend(finished.as_ref().map(|range| (last, &mut result[..range.len()])));
+        if let Some(range) = &incoming {
+            recvs.push((network.behind(1), &mut landing[..range.len()]));
+        }
+        if let Some(range) = &finished {
+            recvs.push((last, &mut result[..range.len()]));
+        }
         if send.is_some() || !recvs.is_empty() {
             network.exchange(send.as_slice(), &mut recvs)?;
         }

@@ -1,0 +1,46 @@
+//! All-gather. Every algorithm over messages moves N(P − 1)/P bytes.
+
+pub(crate) mod bruck;
+pub(super) mod direct;
+mod hierarchical;
+pub(super) mod ring;
+mod shared;
+
+use super::blocks::Blocks;
+use super::buffers::InOut;
+use super::table::{Row, Table};
+use crate::select::{ALWAYS, Case, KIB, Kind};
+
+pub(super) struct AllGather;
+
+pub(super) struct Args<'a> {
+    /// In place, this rank's input is its block of the buffer.
+    pub(super) data: InOut<'a>,
+    pub(super) blocks: Blocks<'a>,
+}
+
+impl Table for AllGather {
+    const KIND: Kind = Kind::AllGather;
+    #[rustfmt::skip]
+    const ROWS: &[Row<Self>] = &[
+        (shared::ALGORITHM,       |_| ALWAYS),
+        (hierarchical::ALGORITHM, |_| ALWAYS),
+        (bruck::ALGORITHM,        |case| Some(case.ranks * 64 * KIB)),
+        (ring::ALGORITHM,         |_| ALWAYS),
+        (direct::ALGORITHM,       |_| None),
+    ];
+
+    type Args<'a> = Args<'a>;
+
+    #[inline(always)]
+    fn case(args: &Args<'_>, ranks: usize) -> Case {
+        Case::moving(ranks, args.blocks.total())
+    }
+}
+
+impl<'a> Args<'a> {
+    /// The output with the block of `rank`, which is this one, in its place; and the blocks.
+    fn into_output(self, rank: usize) -> (&'a mut [u8], Blocks<'a>) {
+        (self.data.into_output(self.blocks.of(rank)), self.blocks)
+    }
+}

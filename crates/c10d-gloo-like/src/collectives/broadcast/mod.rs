@@ -1,0 +1,34 @@
+//! Broadcast.
+
+mod chain;
+pub(super) mod hierarchical;
+mod shared;
+mod tree;
+
+use super::table::{Row, Table};
+use crate::select::{ALWAYS, Case, KIB, Kind};
+
+pub(super) struct Broadcast;
+
+pub(super) struct Args<'a> {
+    pub(super) buffer: &'a mut [u8],
+    pub(super) root: usize,
+}
+
+impl Table for Broadcast {
+    const KIND: Kind = Kind::Broadcast;
+    #[rustfmt::skip]
+    const ROWS: &[Row<Self>] = &[
+        (shared::ALGORITHM,       |_| ALWAYS),
+        (hierarchical::ALGORITHM, |_| ALWAYS),
+        (tree::ALGORITHM,         |case| Some(case.ranks * 256 * KIB)),
+        (chain::ALGORITHM,        |_| ALWAYS),
+    ];
+
+    type Args<'a> = Args<'a>;
+
+    #[inline(always)]
+    fn case(args: &Args<'_>, ranks: usize) -> Case {
+        Case::moving(ranks, args.buffer.len())
+    }
+}

@@ -1,0 +1,59 @@
+//! How algorithms divide the outbox of a board.
+
+use std::ops::Range;
+
+use c10d_kernels::copy;
+
+use super::{Board, Outcome};
+
+/// The outbox as one cell per seat, each a whole number of cache lines and no longer than needed.
+#[derive(Clone, Copy)]
+pub(super) struct Cells {
+    pub(super) len: usize,
+    seats: usize,
+}
+
+impl Cells {
+    pub(super) fn new(board: &dyn Board, needed: usize) -> Self {
+        let seats = board.seats();
+        let room = board.capacity() / seats / 64 * 64;
+        Self { len: room.min(needed.max(1).next_multiple_of(64)), seats }
+    }
+
+    pub(super) fn total(self) -> usize {
+        self.len * self.seats
+    }
+
+    /// The start of the cell in which seat `from` publishes for seat `to`. Cells go by the distance
+    /// between the two, so that a pair, which trades outboxes, writes the very lines it has read.
+    pub(super) fn at(self, from: usize, to: usize, len: usize) -> Range<usize> {
+        let start = self.len * if to < from { to + self.seats - from } else { to - from };
+        start..start + len
+    }
+}
+
+/// The seats but `seat`, starting with the next, so that the ranks do not all read the same one.
+pub(super) fn other_seats(seat: usize, seats: usize) -> impl Iterator<Item = usize> {
+    (seat + 1..seats).chain(0..seat)
+}
+
+/// How much to publish per step when data flows one way, so that writer and readers overlap.
+pub(super) fn stride(board: &dyn Board, len: usize) -> usize {
+    (len / 4).next_multiple_of(64).max(16 << 10).min(board.capacity())
+}
+
+/// One step in which each other seat is sent a piece of its own.
+#[inline]
+pub(super) fn publish_cells<'a>(
+    board: &mut dyn Board,
+    cells: Cells,
+    piece: impl Fn(usize) -> &'a [u8],
+) -> Outcome {
+    let seat = board.seat();
+    let outbox = board.outbox(cells.total())?;
+    for other in other_seats(seat, cells.seats) {
+        let piece = piece(other);
+        copy(&mut outbox[cells.at(seat, other, piece.len())], piece);
+    }
+    board.step()
+}

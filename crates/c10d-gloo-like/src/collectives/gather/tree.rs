@@ -1,0 +1,44 @@
+//! Up a binomial tree: ⌈log₂ P⌉ steps.
+
+use c10d_kernels::copy;
+
+use super::{Args, Gather};
+use crate::collectives::blocks::{Blocks, clip};
+use crate::collectives::buffers::Scratch;
+use crate::collectives::cost::Cost;
+use crate::collectives::table::{Algorithm, Run};
+use crate::collectives::tree::Tree;
+use crate::collectives::{Network, Outcome};
+
+pub(super) const ALGORITHM: Algorithm<Gather> = Algorithm {
+    name: "tree",
+    ordered: true,
+    scratch: |sizes| sizes.window,
+    cost: |shape| Cost { steps: shape.log(), bytes: shape.share() },
+    run: Run::<Gather>::Messages(run),
+};
+
+fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> Outcome {
+    let Args { input, output, blocks, root } = args;
+    let (tree, piece) = (Tree::new(network, root), scratch.sizes.piece(network.size()));
+    let staged = scratch.take(tree.size * piece);
+    for window in blocks.windows(piece) {
+        let offsets = blocks.packed((0..tree.size).map(|position| tree.rank_at(position)), &window);
+        let positions = Blocks::Uneven(&offsets);
+        staged[positions.of(tree.position)].copy_from_slice(&input[clip(&window, input.len())]);
+        for child in tree.children() {
+            network.recv(tree.rank_at(child), &mut staged[positions.span(tree.subtree(child))])?;
+        }
+        match tree.parent() {
+            Some(parent) => {
+                network.send(parent, &staged[positions.span(tree.subtree(tree.position))])?
+            }
+            None => {
+                for (position, bytes) in positions.split(staged) {
+                    copy(&mut output[blocks.piece(tree.rank_at(position), &window)], bytes);
+                }
+            }
+        }
+    }
+    Ok(())
+}

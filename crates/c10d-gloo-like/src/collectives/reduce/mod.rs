@@ -1,0 +1,43 @@
+//! Reduce.
+
+mod chain;
+pub(super) mod hierarchical;
+pub(super) mod one_shot;
+mod tree;
+pub(super) mod two_shot;
+
+use c10d_kernels::Reducer;
+
+use super::buffers::InOut;
+use super::table::{Row, Table};
+use crate::select::{ALWAYS, Case, KIB, Kind};
+
+pub(super) struct Reduce;
+
+pub(super) struct Args<'a> {
+    /// Only the root's has an output.
+    pub(super) data: InOut<'a>,
+    pub(super) reducer: Reducer,
+    pub(super) root: usize,
+    /// Whether the ranks must be folded in their order.
+    pub(super) ordered: bool,
+}
+
+impl Table for Reduce {
+    const KIND: Kind = Kind::Reduce;
+    #[rustfmt::skip]
+    const ROWS: &[Row<Self>] = &[
+        (one_shot::ALGORITHM,     |case| if case.ranks <= 3 { ALWAYS } else { Some(32 * KIB / case.ranks) }),
+        (two_shot::ALGORITHM,     |_| ALWAYS),
+        (hierarchical::ALGORITHM, |_| ALWAYS),
+        (tree::ALGORITHM,         |case| Some(case.ranks * 256 * KIB)),
+        (chain::ALGORITHM,        |_| ALWAYS),
+    ];
+
+    type Args<'a> = Args<'a>;
+
+    #[inline(always)]
+    fn case(args: &Args<'_>, ranks: usize) -> Case {
+        Case::reducing(ranks, args.data.len(), args.reducer)
+    }
+}

@@ -1,0 +1,50 @@
+//! All publish everything, and whoever wants the result folds it. A rank publishes N bytes, and one
+//! that folds reads N(P − 1).
+
+use c10d_kernels::Source::Bytes;
+use c10d_kernels::{Reducer, copy};
+
+use super::Reduce;
+use crate::collectives::blocks::windows;
+use crate::collectives::buffers::InOut;
+use crate::collectives::cells::stride;
+use crate::collectives::cost::Cost;
+use crate::collectives::table::{Algorithm, Run};
+use crate::collectives::{Board, Outcome};
+
+pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
+    name: "one_shot",
+    ordered: true,
+    scratch: |_| 0,
+    cost: |_| Cost { steps: 1, bytes: 0 },
+    run: Run::<Reduce>::Board(|board, args| run(board, args.data, args.reducer, Some(args.root))),
+};
+
+/// With no `root`, every rank gets the result.
+#[inline]
+pub(in crate::collectives) fn run(
+    board: &mut dyn Board,
+    mut data: InOut<'_>,
+    reducer: Reducer,
+    root: Option<usize>,
+) -> Outcome {
+    let seat = board.seat();
+    let seats = board.seats();
+    let step = if root.is_some() { stride(board, data.len()) } else { board.capacity() };
+    for window in windows(data.len(), step) {
+        let len = window.len();
+        let mut data = data.slice(window);
+        if root != Some(seat) {
+            copy(board.outbox(len)?, data.input());
+        }
+        board.step()?;
+        if root.is_none_or(|root| root == seat) {
+            let (output, input) = data.parts();
+            let (_, inboxes) = board.boxes();
+            let source =
+                |other| if other == seat { input } else { Bytes(&inboxes.of(other)[..len]) };
+            reducer.fold(output, (0..seats).map(source));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,259 @@
+//! From a call to the algorithm that its table picks.
+
+use c10d_core::Error;
+use c10d_core::call::{Collective, Counts};
+use c10d_kernels::copy;
+use memmap2::MmapMut;
+
+use super::all_gather::{self, AllGather};
+use super::all_reduce::{self, AllReduce};
+use super::all_to_all::{self, AllToAll};
+use super::barrier::Barrier;
+use super::blocks::{Blocks, Offsets, offsets};
+use super::broadcast::{self, Broadcast};
+use super::buffers::{InOut, Scratch, Sizes};
+use super::cost::{Cost, Shape};
+use super::gather::{self, Gather};
+use super::hierarchy::Hierarchy;
+use super::hosts::Hosts;
+use super::reduce::{self, Reduce};
+use super::reduce_scatter::{self, ReduceScatter};
+use super::scatter::{self, Scatter};
+use super::table::{Row, Run, Table, pick};
+use super::{Network, Outcome};
+use crate::select::{Candidate, Choices, Kind, Reach};
+
+/// A row of any collective's table, without its code.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(test), expect(dead_code, reason = "only the simulation reads the reach and cost"))]
+pub(super) struct Entry {
+    pub(super) candidate: Candidate,
+    pub(super) reach: Reach,
+    pub(super) scratch: fn(Sizes) -> usize,
+    pub(super) cost: fn(Shape) -> Cost,
+}
+
+pub(super) fn entries(kind: Kind) -> Vec<Entry> {
+    fn of<T: Table>() -> Vec<Entry> {
+        let entry = |(algorithm, limit): &Row<T>| Entry {
+            candidate: algorithm.candidate(*limit),
+            reach: algorithm.reach(),
+            scratch: algorithm.scratch,
+            cost: algorithm.cost,
+        };
+        T::ROWS.iter().map(entry).collect()
+    }
+    match kind {
+        Kind::Barrier => of::<Barrier>(),
+        Kind::Broadcast => of::<Broadcast>(),
+        Kind::AllReduce => of::<AllReduce>(),
+        Kind::Reduce => of::<Reduce>(),
+        Kind::AllGather => of::<AllGather>(),
+        Kind::ReduceScatter => of::<ReduceScatter>(),
+        Kind::Gather => of::<Gather>(),
+        Kind::Scatter => of::<Scatter>(),
+        Kind::AllToAll => of::<AllToAll>(),
+    }
+}
+
+/// The algorithms of a collective, in order of preference.
+pub(crate) fn candidates(kind: Kind) -> Vec<Candidate> {
+    entries(kind).iter().map(|entry| entry.candidate).collect()
+}
+
+/// What a group keeps between calls in order to run them.
+#[derive(Debug)]
+pub(crate) struct Runner {
+    hosts: Hosts,
+    /// The best that the group's ranks can do. Messages are always possible too.
+    reach: Reach,
+    choices: Choices,
+    sizes: Sizes,
+    /// Made by the first call that needs it. As a mapping of its own it takes memory only as far
+    /// as calls touch it, and gives all of it back.
+    scratch: Option<MmapMut>,
+}
+
+/// Turns counts of elements into blocks of bytes; uneven ones are kept in `storage`.
+fn blocks<'a>(
+    counts: Counts<'_>,
+    unit: usize,
+    ranks: usize,
+    storage: &'a mut Offsets,
+) -> Blocks<'a> {
+    match counts {
+        Counts::Equal(count) => Blocks::equal(count * unit, ranks),
+        Counts::Each(counts) => {
+            *storage = offsets(counts.iter().map(|count| count * unit));
+            Blocks::Uneven(storage)
+        }
+    }
+}
+
+/// Lends `len` bytes of the scratch memory, which is mapped first if need be.
+fn lend(memory: &mut Option<MmapMut>, len: usize, sizes: Sizes) -> Result<Scratch<'_>, Error> {
+    let bytes = match memory {
+        None if len == 0 => return Ok(Scratch { bytes: &mut [], sizes }),
+        None => {
+            let needs = Kind::ALL.into_iter().flat_map(entries).map(|entry| (entry.scratch)(sizes));
+            let mapped = MmapMut::map_anon(needs.max().unwrap_or(0) + Scratch::PADDING);
+            memory
+                .insert(mapped.map_err(|error| Error::io("cannot allocate scratch memory", error))?)
+        }
+        Some(bytes) => bytes,
+    };
+    Ok(Scratch { bytes: &mut bytes[..len + Scratch::PADDING], sizes })
+}
+
+impl Runner {
+    pub(crate) fn new(hosts: Hosts, choices: Choices, sizes: Sizes) -> Self {
+        let reach = match hosts.count() {
+            1 => Reach::Board,
+            count if count < hosts.ranks().len() => Reach::Hierarchy,
+            _ => Reach::Messages,
+        };
+        Self { hosts, reach, choices, sizes, scratch: None }
+    }
+
+    pub(crate) fn hosts(&self) -> &Hosts {
+        &self.hosts
+    }
+
+    /// Runs a collective on elements of `unit` bytes.
+    #[inline(always)]
+    pub(crate) fn run(
+        &mut self,
+        network: &mut impl Network,
+        collective: Collective<'_>,
+        data: InOut<'_>,
+        unit: usize,
+    ) -> Outcome {
+        let rank = network.rank();
+        let size = network.size();
+        if size == 1 {
+            if let InOut::Apart(input, output) = data {
+                copy(output, input);
+            }
+            return Ok(());
+        }
+        let mut storage = Offsets::new();
+        match collective {
+            Collective::Barrier => self.dispatch::<Barrier>(network, ()),
+            Collective::Broadcast { root } => {
+                let len = data.len();
+                let buffer = data.into_output(0..len);
+                self.dispatch::<Broadcast>(network, broadcast::Args { buffer, root })
+            }
+            Collective::AllReduce { reducer } => {
+                self.dispatch::<AllReduce>(network, all_reduce::Args { data, reducer })
+            }
+            Collective::Reduce { reducer, root } => {
+                let data = data.keep_output_if(rank == root);
+                let ordered = self.choices.is_reproducible();
+                self.dispatch::<Reduce>(network, reduce::Args { data, reducer, root, ordered })
+            }
+            Collective::AllGather { counts } => {
+                let blocks = blocks(counts, unit, size, &mut storage);
+                self.dispatch::<AllGather>(network, all_gather::Args { data, blocks })
+            }
+            Collective::ReduceScatter { reducer, counts } => {
+                let (others, own) = data.split(blocks(counts, unit, size, &mut storage), rank);
+                let args = reduce_scatter::Args { others, own, reducer };
+                self.dispatch::<ReduceScatter>(network, args)
+            }
+            Collective::Gather { counts, root } => {
+                let blocks = blocks(counts, unit, size, &mut storage);
+                let (input, output) = data.into_apart();
+                self.dispatch::<Gather>(network, gather::Args { input, output, blocks, root })
+            }
+            Collective::Scatter { counts, root } => {
+                let blocks = blocks(counts, unit, size, &mut storage);
+                let (input, output) = data.into_apart();
+                self.dispatch::<Scatter>(network, scatter::Args { input, output, blocks, root })
+            }
+            Collective::AllToAll { send, recv } => {
+                let uneven = matches!(send, Counts::Each(_));
+                let mut more_storage = Offsets::new();
+                let send = blocks(send, unit, size, &mut storage);
+                let recv = blocks(recv, unit, size, &mut more_storage);
+                let (input, output) = data.into_apart();
+                let args = all_to_all::Args { input, output, send, recv, uneven };
+                self.dispatch::<AllToAll>(network, args)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn dispatch<T: Table>(&mut self, network: &mut impl Network, args: T::Args<'_>) -> Outcome {
+        let Self { hosts, reach, choices, sizes, scratch } = self;
+        let reaches = [*reach, Reach::Messages];
+        let algorithm = pick::<T, _>(choices, &args, network.size(), |algorithm| {
+            reaches.contains(&algorithm.reach()).then_some(algorithm)
+        });
+        match algorithm.run {
+            Run::Board(run) => run(network.board().expect("all ranks share memory"), args),
+            Run::Hierarchy(run) => {
+                let scratch = lend(scratch, (algorithm.scratch)(*sizes), *sizes)?;
+                run(Hierarchy::new(network, hosts, choices), args, scratch)
+            }
+            Run::Messages(run) => {
+                run(network, args, lend(scratch, (algorithm.scratch)(*sizes), *sizes)?)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use c10d_core::ReduceOp;
+    use c10d_kernels::{DType, Reducer};
+
+    use super::*;
+
+    fn parse(list: &str, reproducible: bool) -> Result<Choices, Error> {
+        Choices::parse(list, reproducible, candidates)
+    }
+
+    fn all_reduce(choices: &Choices, reach: Reach, ranks: usize, bytes: usize) -> &'static str {
+        let reducer = Reducer::new(DType::F32, ReduceOp::Sum, ranks).unwrap();
+        let buffer = vec![0; bytes];
+        let args = all_reduce::Args { data: InOut::Input(&buffer), reducer };
+        pick::<AllReduce, _>(choices, &args, ranks, |algorithm| {
+            [reach, Reach::Messages].contains(&algorithm.reach()).then_some(algorithm.name)
+        })
+    }
+
+    #[test]
+    fn a_forced_algorithm_wins_where_it_can_run() {
+        let choices = parse(" All-Reduce = TWO_SHOT ,", false).unwrap();
+        assert_eq!(all_reduce(&choices, Reach::Board, 4, 8), "two_shot");
+        assert_eq!(all_reduce(&choices, Reach::Messages, 4, 8), "doubling");
+    }
+
+    #[test]
+    fn reproducible_reductions_fold_in_rank_order_at_any_scale() {
+        let choices = parse("", true).unwrap();
+        for (ranks, bytes) in [(2, 8), (1000, 8), (1000, 1 << 30)] {
+            assert_eq!(all_reduce(&choices, Reach::Hierarchy, ranks, bytes), "direct");
+        }
+    }
+
+    #[test]
+    fn every_collective_has_an_ordered_algorithm_at_the_board_and_over_messages() {
+        for kind in Kind::ALL {
+            for reach in [Reach::Board, Reach::Messages] {
+                let will_do = |entry: &Entry| entry.reach == reach && entry.candidate.ordered;
+                assert!(entries(kind).iter().any(will_do), "{kind:?} by {reach:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_wrong_list_says_what_would_be_right() {
+        let message = |list, reproducible| parse(list, reproducible).unwrap_err().to_string();
+        assert!(message("ring", false).contains("all_reduce=ring"));
+        assert!(message("allreduce=ring", false).contains("barrier, broadcast, all_reduce"));
+        assert!(message("gather=ring", false).ends_with("shared, tree, direct"));
+        assert!(message("all_reduce=ring", true).ends_with("one_shot, two_shot, direct"));
+    }
+}

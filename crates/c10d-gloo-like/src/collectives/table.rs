@@ -1,0 +1,108 @@
+//! An algorithm as a value, and the table in which a collective lists its own.
+
+use super::buffers::{Scratch, Sizes};
+use super::cost::{Cost, Shape};
+use super::hierarchy::Hierarchy;
+use super::{Board, Network, Outcome};
+use crate::select::{Candidate, Case, Choices, Kind, Limit, Reach};
+
+/// A collective: what its algorithms are given, and which there are.
+pub(super) trait Table: Sized + 'static {
+    const KIND: Kind;
+    /// In order of preference; see [`Choices::pick`]. One of them must be ordered, and need only
+    /// messages.
+    const ROWS: &[Row<Self>];
+
+    type Args<'a>;
+
+    /// The facts that the limits weigh. They must be the same on all `ranks`.
+    fn case(args: &Self::Args<'_>, ranks: usize) -> Case;
+
+    /// The rows that can take these arguments.
+    fn rows(_: &Self::Args<'_>) -> &'static [Row<Self>] {
+        Self::ROWS
+    }
+}
+
+/// An algorithm, and up to how many bytes it is preferred to the rows after it.
+pub(super) type Row<T> = (Algorithm<T>, Limit);
+
+pub(super) struct Algorithm<T: Table> {
+    /// What `C10D_ALGORITHM` calls it.
+    pub(super) name: &'static str,
+    /// Whether `C10D_REPRODUCIBLE` may use it: it can fold in rank order, or folds nothing.
+    pub(super) ordered: bool,
+    /// The most bytes that it takes of the scratch memory. It is lent no more.
+    pub(super) scratch: fn(Sizes) -> usize,
+    pub(super) cost: fn(Shape) -> Cost,
+    pub(super) run: Run<T>,
+}
+
+/// An algorithm's code. The variant is its [`Reach`], and decides what the code is given.
+pub(super) enum Run<T: Table> {
+    Board(fn(&mut dyn Board, T::Args<'_>) -> Outcome),
+    Hierarchy(fn(Hierarchy<'_>, T::Args<'_>, Scratch<'_>) -> Outcome),
+    Messages(fn(&mut dyn Network, T::Args<'_>, Scratch<'_>) -> Outcome),
+}
+
+impl<T: Table> Algorithm<T> {
+    #[inline(always)]
+    pub(super) fn reach(&self) -> Reach {
+        match self.run {
+            Run::Board(_) => Reach::Board,
+            Run::Hierarchy(_) => Reach::Hierarchy,
+            Run::Messages(_) => Reach::Messages,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn candidate(&self, limit: Limit) -> Candidate {
+        Candidate { name: self.name, ordered: self.ordered, limit }
+    }
+}
+
+/// Picks among the rows of which `usable` makes something, and returns what it made of the winner.
+#[inline(always)]
+pub(super) fn pick<T: Table, R>(
+    choices: &Choices,
+    args: &T::Args<'_>,
+    ranks: usize,
+    usable: impl Fn(&'static Algorithm<T>) -> Option<R> + Copy,
+) -> R {
+    let rows = T::rows(args).iter().filter_map(move |(algorithm, limit)| {
+        Some((algorithm.candidate(*limit), usable(algorithm)?))
+    });
+    choices.pick(T::KIND, &T::case(args, ranks), rows)
+}
+
+/// Runs a collective among the leaders of the hosts, if this rank is one.
+pub(super) fn among_leaders<T: Table>(
+    hierarchy: &mut Hierarchy<'_>,
+    args: T::Args<'_>,
+    scratch: Scratch<'_>,
+) -> Outcome {
+    let choices = hierarchy.choices;
+    let Some(mut leaders) = hierarchy.leaders() else { return Ok(()) };
+    let run = pick::<T, _>(choices, &args, leaders.size(), |algorithm| match algorithm.run {
+        Run::Messages(run) => Some(run),
+        Run::Board(_) | Run::Hierarchy(_) => None,
+    });
+    run(&mut leaders, args, scratch)
+}
+
+/// Runs a collective among the ranks of this host, where this rank must not be alone.
+pub(super) fn within_host<T: Table>(hierarchy: &mut Hierarchy<'_>, args: T::Args<'_>) -> Outcome {
+    let choices = hierarchy.choices;
+    let board = hierarchy.board().expect("a rank with neighbours has a board");
+    let run = pick::<T, _>(choices, &args, board.seats(), |algorithm| match algorithm.run {
+        Run::Board(run) => Some(run),
+        Run::Hierarchy(_) | Run::Messages(_) => None,
+    });
+    run(board, args)
+}
+
+/// The scratch memory that [`among_leaders`] may need.
+pub(super) fn most_scratch<T: Table>(sizes: Sizes) -> usize {
+    let flat = T::ROWS.iter().filter(|(algorithm, _)| algorithm.reach() == Reach::Messages);
+    flat.map(|(algorithm, _)| (algorithm.scratch)(sizes)).max().unwrap_or(0)
+}

@@ -1,0 +1,193 @@
+//! Which algorithm runs when. Every rank of a group makes the same choice from the same facts.
+//!
+//! The limits in the tables weigh a step against the bytes that can move in the same time: about
+//! 16 KiB through shared memory and 64 KiB through TCP, from where the algorithms cross at 2 to 8
+//! ranks.
+
+use std::fmt;
+
+use c10d_core::{Error, Result};
+use c10d_kernels::Reducer;
+
+/// A collective with its uneven, in-place and out-of-place forms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Barrier,
+    Broadcast,
+    AllReduce,
+    Reduce,
+    AllGather,
+    ReduceScatter,
+    Gather,
+    Scatter,
+    AllToAll,
+}
+
+impl Kind {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Barrier,
+        Self::Broadcast,
+        Self::AllReduce,
+        Self::Reduce,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::Gather,
+        Self::Scatter,
+        Self::AllToAll,
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::Broadcast => "broadcast",
+            Self::AllReduce => "all_reduce",
+            Self::Reduce => "reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::AllToAll => "all_to_all",
+        }
+    }
+}
+
+/// How a group's ranks can reach each other, and what an algorithm needs of that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// All share memory.
+    Board,
+    /// Some share memory, and the rest needs messages.
+    Hierarchy,
+    /// By messages alone, which is always possible.
+    Messages,
+}
+
+/// The facts that a choice rests on.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Case {
+    pub(crate) ranks: usize,
+    /// The length of the full buffer.
+    bytes: usize,
+    /// Whether the elements would have to be widened to be folded more than once.
+    narrow: bool,
+}
+
+impl Case {
+    /// A call that only moves bytes.
+    #[inline]
+    pub(crate) fn moving(ranks: usize, bytes: usize) -> Self {
+        Self { ranks, bytes, narrow: false }
+    }
+
+    #[inline]
+    pub(crate) fn reducing(ranks: usize, bytes: usize, reducer: Reducer) -> Self {
+        Self { ranks, bytes, narrow: reducer.rounds() }
+    }
+}
+
+/// Up to how many bytes an algorithm is preferred, if at all.
+pub(crate) type Limit = fn(&Case) -> Option<usize>;
+
+pub(crate) const KIB: usize = 1 << 10;
+pub(crate) const ALWAYS: Option<usize> = Some(usize::MAX);
+
+/// The limit of a direct reduction. With few ranks a connection to each is cheap, and it is worth
+/// more of them to avoid widening.
+pub(crate) fn few_ranks(case: &Case) -> Option<usize> {
+    let most = if case.narrow { 32 } else { 8 };
+    if case.ranks <= most { ALWAYS } else { None }
+}
+
+/// What the choice needs to know of a row in a collective's table.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Candidate {
+    pub(crate) name: &'static str,
+    pub(crate) ordered: bool,
+    pub(crate) limit: Limit,
+}
+
+/// The user's say in the choice. It prints as the settings that make it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Choices {
+    forced: [Option<&'static str>; Kind::ALL.len()],
+    reproducible: bool,
+}
+
+impl Choices {
+    /// Reads a list such as `all_reduce=ring,broadcast=tree`, whose names are among `candidates`.
+    pub(crate) fn parse(
+        list: &str,
+        reproducible: bool,
+        candidates: impl Fn(Kind) -> Vec<Candidate>,
+    ) -> Result<Self> {
+        let mut choices = Self { reproducible, ..Self::default() };
+        let wrong =
+            |problem: String| Error::config(format!("C10D_ALGORITHM is {list:?}, but {problem}"));
+        let is =
+            |known: &str, typed: &str| known.eq_ignore_ascii_case(&typed.trim().replace('-', "_"));
+        for item in list.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()) {
+            let Some((kind, name)) = item.split_once('=') else {
+                return Err(wrong("each item must look like all_reduce=ring".into()));
+            };
+            let Some(kind) = Kind::ALL.into_iter().find(|known| is(known.name(), kind)) else {
+                let known = Kind::ALL.map(Kind::name).join(", ");
+                return Err(wrong(format!("the collectives are {known}")));
+            };
+            let allowed =
+                candidates(kind).into_iter().filter(|candidate| choices.allows(candidate));
+            let known: Vec<_> = allowed.map(|candidate| candidate.name).collect();
+            let Some(&name) = known.iter().find(|known| is(known, name)) else {
+                let condition = if reproducible { "with C10D_REPRODUCIBLE " } else { "" };
+                let known = known.join(", ");
+                return Err(wrong(format!(
+                    "{condition}the algorithms of {} are {known}",
+                    kind.name()
+                )));
+            };
+            choices.forced[kind as usize] = Some(name);
+        }
+        Ok(choices)
+    }
+
+    pub(crate) fn is_reproducible(&self) -> bool {
+        self.reproducible
+    }
+
+    #[inline(always)]
+    fn allows(&self, candidate: &Candidate) -> bool {
+        candidate.ordered || !self.reproducible
+    }
+
+    /// Picks one of the `rows` that a group can run: the one that the user forced, or else the
+    /// first whose limit covers the buffer, or else the last.
+    #[inline(always)]
+    pub(crate) fn pick<R>(
+        &self,
+        kind: Kind,
+        case: &Case,
+        rows: impl Iterator<Item = (Candidate, R)> + Clone,
+    ) -> R {
+        if let Some(name) = self.forced[kind as usize]
+            && let Some((_, forced)) = rows.clone().find(|(candidate, _)| candidate.name == name)
+        {
+            return forced;
+        }
+        let mut last = None;
+        for (candidate, row) in rows.filter(|(candidate, _)| self.allows(candidate)) {
+            if (candidate.limit)(case).is_some_and(|limit| case.bytes <= limit) {
+                return row;
+            }
+            last = Some(row);
+        }
+        last.expect("every collective has an ordered algorithm at the board and over messages")
+    }
+}
+
+impl fmt::Display for Choices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let item = |(kind, name): (Kind, Option<&str>)| Some(format!("{}={}", kind.name(), name?));
+        let items: Vec<_> = Kind::ALL.into_iter().zip(self.forced).filter_map(item).collect();
+        let reproducible = u8::from(self.reproducible);
+        write!(f, "C10D_ALGORITHM={} C10D_REPRODUCIBLE={reproducible}", items.join(","))
+    }
+}
