@@ -61,7 +61,9 @@ impl Isa {
 }
 
 /// The kernel for a type and operator, if the pair has a meaning.
-#[inline]
+///
+/// Inlined, it would have every crate that reduces compile all the kernels again.
+#[inline(never)]
 pub(super) fn select(isa: Isa, dtype: DType, op: ReduceOp) -> Option<Kernel> {
     use ReduceOp as Op;
 
