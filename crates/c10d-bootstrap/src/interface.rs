@@ -36,15 +36,25 @@ pub fn listening_address(
     route: Option<Route>,
     interface: Option<IpAddr>,
 ) -> IpAddr {
-    let store_has_a_name = matches!(method, Method::Tcp(master) if !master.is_loopback());
-    match (interface, route.map(|route| route.local)) {
-        (_, Some(local)) if launch.one_host && local.is_loopback() => local,
-        _ if launch.one_host => Ipv4Addr::LOCALHOST.into(),
-        (Some(interface), _) => interface,
-        // The store's host resolves its own name to loopback, as Debian's do. Others know better.
-        (None, Some(local)) if local.is_loopback() && store_has_a_name => {
-            Ipv6Addr::UNSPECIFIED.into()
-        }
-        (None, local) => local.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+    let local = route.map(|route| route.local);
+    if launch.one_host {
+        return local.filter(IpAddr::is_loopback).unwrap_or(Ipv4Addr::LOCALHOST.into());
+    }
+    match (interface, local, method) {
+        (Some(interface), ..) => interface,
+        (None, Some(local), Method::Tcp(master)) => reachable(local, &master.host),
+        (None, local, _) => local.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+    }
+}
+
+/// The address to publish for a rank that reaches the store at `store_host` from `local`.
+///
+/// The store's own host may resolve that name to loopback, as Debian's do. Other hosts know better,
+/// and an unspecified address tells them to look where they reach the store.
+pub fn reachable(local: IpAddr, store_host: &str) -> IpAddr {
+    if local.is_loopback() && !net::names_loopback(store_host) {
+        Ipv6Addr::UNSPECIFIED.into()
+    } else {
+        local
     }
 }

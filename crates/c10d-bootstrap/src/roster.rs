@@ -1,11 +1,10 @@
 //! What each rank publishes about itself, and whether those records make a job.
 
-use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Route};
+use c10d_sys::host;
 use serde::{Deserialize, Serialize};
 
 /// What each rank publishes.
@@ -38,11 +37,9 @@ impl RankRecord {
 /// What cannot be read is left out, and the rank then shares memory with no other.
 pub fn place(host_id: Option<String>) -> Place {
     Place {
-        host_name: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
-        boot_id: c10d_sys::procfs::boot_id(),
-        network: fs::metadata("/proc/thread-self/ns/net")
-            .ok()
-            .map(|namespace| (namespace.dev(), namespace.ino())),
+        host_name: host::name(),
+        boot_id: host::boot_id().ok(),
+        network: host::network_namespace().ok(),
         host_id,
         devices: Vec::new(),
     }

@@ -139,11 +139,10 @@ fn deadline() {
 }
 
 /// Exits without `MPI_Finalize`, which makes the launcher end the other ranks.
-#[allow(unsafe_code)]
 pub(crate) fn end_job(reason: &dyn Display) -> ! {
     let line =
         format!("c10d: {reason}\nc10d: MPI cannot withdraw from that call, so the job ends\n");
     let _ = io::stderr().write_all(line.as_bytes());
-    // SAFETY: it has no preconditions. Exit handlers could wait for the call that is stuck.
-    unsafe { libc::_exit(1) }
+    // Exit handlers could wait for the call that is stuck.
+    process::exit_at_once(1)
 }

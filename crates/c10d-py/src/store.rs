@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use c10d::store::{Route, Store};
 use c10d::{Error, Result};
+use c10d_bootstrap::interface;
 use pyo3::call::PyCallArgs;
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::prelude::*;
@@ -37,11 +38,7 @@ fn route_to(host: &str, port: u16) -> Option<Route> {
         Some((socket.local_addr().ok()?.ip(), socket.peer_addr().ok()?.ip()))
     };
     let (local, remote) = (host, port).to_socket_addrs().ok()?.find_map(ask)?;
-    // The store's host may resolve its own name to loopback, as Debian's do. Others know better,
-    // and an unspecified address tells them to look where they reach the store.
-    let is_name = host.parse::<IpAddr>().is_err() && !host.eq_ignore_ascii_case("localhost");
-    let is_hidden = is_name && local.is_loopback();
-    Some(Route::new(if is_hidden { Ipv6Addr::UNSPECIFIED.into() } else { local }, remote))
+    Some(Route::new(interface::reachable(local, host), remote))
 }
 
 impl TorchStore {

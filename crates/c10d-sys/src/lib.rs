@@ -5,11 +5,14 @@
 
 #![doc(hidden)]
 
+#[cfg(feature = "net")]
+pub mod accept;
 pub mod clock;
+pub mod host;
+pub mod lobby;
 #[cfg(feature = "net")]
 pub mod net;
 pub mod process;
-pub mod procfs;
 #[cfg(feature = "net")]
 pub mod secret;
 pub mod wait;

@@ -1,11 +1,13 @@
-//! This host's addresses, and listening on them.
+//! This host's addresses, listening on them, and sending.
 
+use std::io::IoSlice;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::{fs, io};
 
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::InterfaceFlags;
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::process::CloseOnFork;
 
@@ -28,6 +30,12 @@ pub fn listen(address: SocketAddr) -> io::Result<CloseOnFork<TcpListener>> {
         }
         outcome => outcome,
     }
+}
+
+/// Writes to a socket. A closed one is an error and no signal, since the program that hosts us may
+/// not ignore `SIGPIPE`.
+pub fn send(socket: &impl AsFd, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    SockRef::from(socket).send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
 }
 
 /// One address of a network interface.
@@ -72,4 +80,11 @@ pub fn outward_address() -> IpAddr {
     let usable = all.iter().filter(|interface| interface.is_up && !interface.address.is_loopback());
     let best = usable.min_by_key(|interface| Some(&*interface.name) != default);
     best.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.address)
+}
+
+/// Whether a host's name or address means "this host" wherever it is used. A host name does not,
+/// even where it resolves to a loopback address.
+pub fn names_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost")
+        || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }

@@ -1,4 +1,4 @@
-//! How to wait for another process: spin briefly, then yield, then sleep.
+//! How to wait for another process: spin briefly, then yield, then sleep. All backends wait this way.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -8,13 +8,16 @@ use std::{hint, thread};
 const SPIN: Duration = Duration::from_micros(50);
 /// Spins between two looks at the clock.
 const SPINS_PER_LOOK: u32 = 32;
+/// How long after the start of a wait yielding gives way to sleeping.
 const YIELD: Duration = Duration::from_millis(1);
+/// The longest sleep of a waiter that nothing will wake.
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// A yield that took this long gave a whole time slice to a process that does not give it back.
 const SLOW_YIELD: Duration = Duration::from_micros(600);
 /// A slow yield counts this much and a quick one takes off 1. A peer that was busy for a moment, as
 /// all are at start-up, must not pass for a stranger who always is.
 const SLOW_WEIGHT: u32 = 16;
-const SUSPICIOUS: u32 = 3 * SLOW_WEIGHT;
+const TOO_SLOW: u32 = 3 * SLOW_WEIGHT;
 /// After slow yields, waiters sleep at once for this many times its length, so that trying again
 /// costs a few percent at most.
 const YIELD_HOLDOFF: u32 = 32;
@@ -29,7 +32,8 @@ pub struct WaitPolicy {
     epoch: Instant,
     /// Nanoseconds after `epoch` until which yielding is not worth trying.
     holdoff_until: AtomicU64,
-    suspicion: AtomicU32,
+    /// The recent yields, weighed by [`SLOW_WEIGHT`].
+    slowness: AtomicU32,
 }
 
 impl WaitPolicy {
@@ -41,10 +45,11 @@ impl WaitPolicy {
             limit: YIELD,
             epoch: Instant::now(),
             holdoff_until: AtomicU64::new(0),
-            suspicion: AtomicU32::new(0),
+            slowness: AtomicU32::new(0),
         }
     }
 
+    /// Has waiters go to sleep after `limit` instead.
     pub fn at_most(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
@@ -81,7 +86,7 @@ impl Backoff<'_> {
     }
 
     fn look(&mut self) -> bool {
-        let WaitPolicy { spin, limit, epoch, holdoff_until, suspicion } = self.wait_policy;
+        let WaitPolicy { spin, limit, epoch, holdoff_until, slowness } = self.wait_policy;
         let now = Instant::now();
         let waited = now - *self.started.get_or_insert(now);
         if *spin && waited < SPIN {
@@ -95,15 +100,15 @@ impl Backoff<'_> {
         }
         thread::yield_now();
         let took = now.elapsed();
-        // Threads may lose each other's updates, which only delays the verdict.
-        let (before, is_slow) = (suspicion.load(Ordering::Relaxed), took >= SLOW_YIELD);
+        // Threads may lose each other's updates, which only delays the holdoff.
+        let (before, is_slow) = (slowness.load(Ordering::Relaxed), took >= SLOW_YIELD);
         let after = if is_slow {
-            (before + SLOW_WEIGHT).min(2 * SUSPICIOUS)
+            (before + SLOW_WEIGHT).min(2 * TOO_SLOW)
         } else {
             before.saturating_sub(1)
         };
-        suspicion.store(after, Ordering::Relaxed);
-        if is_slow && after >= SUSPICIOUS {
+        slowness.store(after, Ordering::Relaxed);
+        if is_slow && after >= TOO_SLOW {
             let until = now - *epoch + took + (took * YIELD_HOLDOFF).min(LONGEST_HOLDOFF);
             holdoff_until.store(until.as_nanos() as u64, Ordering::Relaxed);
         }
@@ -111,17 +116,34 @@ impl Backoff<'_> {
     }
 }
 
-/// How long a poller makes no system call.
-const SPINNING: Duration = Duration::from_micros(50);
-/// Until when it only yields, and the longest that it then sleeps.
-const POLLING: Duration = Duration::from_millis(1);
-
-/// Pauses between two looks at something that cannot wake this thread, for a small part of the time
-/// `since` there was last progress.
+/// Pauses between two looks at something that cannot wake this thread, such as MPI or a GPU. It
+/// spins and yields as a [`Backoff`] does, and then sleeps for a small part of the time `since` there
+/// was last progress.
 pub fn pause(since: Instant, at_most: Duration) {
     match since.elapsed() {
-        idle if idle < SPINNING => std::hint::spin_loop(),
-        idle if idle < POLLING => thread::yield_now(),
-        idle => thread::sleep((idle / 16).min(POLLING).min(at_most)),
+        idle if idle < SPIN => hint::spin_loop(),
+        idle if idle < YIELD => thread::yield_now(),
+        idle => thread::sleep((idle / 16).min(LONGEST_PAUSE).min(at_most)),
+    }
+}
+
+/// The pauses between attempts at something that may take long: each is half as long again as the
+/// one before, up to a limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Pauses {
+    next: Duration,
+    longest: Duration,
+}
+
+impl Pauses {
+    pub const fn new(first: Duration, longest: Duration) -> Self {
+        Self { next: first, longest }
+    }
+
+    /// The length of the next pause.
+    pub fn advance(&mut self) -> Duration {
+        let pause = self.next;
+        self.next = (pause + pause / 2).min(self.longest);
+        pause
     }
 }

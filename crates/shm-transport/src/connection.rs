@@ -11,6 +11,8 @@ use crate::segment::{Handle, Segment};
 
 /// Bytes in each direction: enough to keep both sides copying, and small enough to stay in cache.
 const CAPACITY: usize = 256 << 10;
+/// After this many reads of wake-ups in a row, the peer counts as broken.
+const MOST_READS: usize = 1024;
 const RING: usize = End::footprint(CAPACITY);
 
 /// One process's ends of the two rings in a segment. The side that makes them writes to the first.
@@ -117,9 +119,18 @@ impl Connection {
         self.writer.disarm_wakeup();
     }
 
-    /// Consumes wake-ups from the descriptor, and notices if the peer has closed.
+    /// Consumes all wake-ups from the descriptor, so that it suits an edge-triggered poller, and
+    /// notices if the peer has closed.
     pub fn acknowledge(&mut self) {
-        self.peer_closed |= matches!(doorbell::listen(&self.socket), Heard::Closed);
+        // A peer rings once per sleep of ours. One that never stops must not keep us here.
+        for _ in 0..MOST_READS {
+            match doorbell::listen(&self.socket) {
+                Heard::Nothing => return,
+                Heard::Closed => break,
+                Heard::Ring | Heard::Refusal(_) => {}
+            }
+        }
+        self.peer_closed = true;
     }
 }
 

@@ -1,9 +1,9 @@
 //! Telling beforehand whether two processes can reach each other's listeners.
 
-use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
+use c10d_sys::host;
 use serde::{Deserialize, Serialize};
 
 const SCHEME: &str = "shm:";
@@ -38,9 +38,7 @@ impl Domain {
     /// If `/proc` does not tell. Nothing can be assumed then, so use another transport.
     pub fn current() -> io::Result<Self> {
         let read = || {
-            let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-            let namespace = fs::metadata("/proc/thread-self/ns/net")?;
-            Self::new(boot_id.trim(), (namespace.dev(), namespace.ino()))
+            Self::new(&host::boot_id()?, host::network_namespace()?)
                 .ok_or(io::Error::new(io::ErrorKind::InvalidData, "the boot id is not one"))
         };
         read().map_err(|error| {

@@ -1,6 +1,6 @@
 //! A job's TCP store: where it is, serving it, and making sure that it is this job's.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
@@ -58,14 +58,12 @@ impl Master {
         Some(Self { host: Self::parse_host(host)?, port: port.parse().ok()? })
     }
 
-    /// Whether the name means "this host" to every rank. A host name does not, even where it
-    /// resolves to a loopback address.
+    /// Whether the name means "this host" to every rank.
     pub fn is_loopback(&self) -> bool {
-        self.host.eq_ignore_ascii_case("localhost")
-            || self.host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+        net::names_loopback(&self.host)
     }
 
-    /// The same port for a job on one host, which need not be open to others.
+    /// This port, for a job on one host, which need not be open to others.
     pub fn on_loopback(&self) -> Self {
         let host =
             if self.is_loopback() { self.host.clone() } else { Ipv4Addr::LOCALHOST.to_string() };

@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 use c10d_core::{Error, Result};
-use c10d_sys::procfs::{boot_id, stat_field};
-use nix::unistd::geteuid;
+use c10d_sys::host::{self, stat_field};
 
 use super::Launcher;
 
@@ -25,8 +24,8 @@ fn launching_process(launcher: &Launcher) -> u32 {
     let own: Vec<String> =
         [launcher.rank, "SLURM_STEP_ID"].into_iter().filter_map(setting).collect();
     let is_this_rank = |pid: u32| {
-        let all = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        own.iter().all(|own| all.split(|&byte| byte == 0).any(|entry| entry == own.as_bytes()))
+        let theirs = host::environment(pid);
+        own.iter().all(|own| theirs.iter().any(|entry| entry == own.as_bytes()))
     };
     let mut ancestors = std::iter::successors(Some(parent_id()), |&pid| stat_field(pid, PARENT));
     ancestors.find(|&pid| !is_this_rank(pid)).unwrap_or(0)
@@ -38,7 +37,7 @@ fn private_directory(directory: &Path) -> io::Result<()> {
         _ => {}
     }
     let metadata = fs::symlink_metadata(directory)?;
-    if metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o077 == 0 {
+    if metadata.is_dir() && metadata.uid() == host::user() && metadata.mode() & 0o077 == 0 {
         Ok(())
     } else {
         Err(io::Error::other("it is not a directory of this user alone"))
@@ -49,17 +48,15 @@ fn private_directory(directory: &Path) -> io::Result<()> {
 fn sweep(directory: &Path, prefix: &str) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let pid =
-            name.strip_prefix(prefix).and_then(|rest| rest.split('-').next()?.parse::<i32>().ok());
-        let probe = |pid| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), None);
-        if pid.is_some_and(|pid| pid > 0 && probe(pid) == Err(nix::errno::Errno::ESRCH)) {
+        let pid = name.strip_prefix(prefix).and_then(|rest| rest.split('-').next()?.parse().ok());
+        if pid.is_some_and(host::has_ended) {
             let _ = fs::remove_file(entry.path());
         }
     }
 }
 
 pub(super) fn path(launcher: &Launcher) -> Result<PathBuf> {
-    let directory = env::temp_dir().join(format!("c10d-{}", geteuid()));
+    let directory = env::temp_dir().join(format!("c10d-{}", host::user()));
     private_directory(&directory).map_err(|error| {
         let context = format!(
             "init: without MASTER_ADDR and MASTER_PORT the ranks meet in {}, and cannot",
@@ -68,8 +65,8 @@ pub(super) fn path(launcher: &Launcher) -> Result<PathBuf> {
         Error::io(context, error)
     })?;
     // Other hosts and containers may share the directory, and their process ids mean nothing here.
-    let boot = boot_id().unwrap_or_default();
-    let namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
+    let boot = host::boot_id().unwrap_or_default();
+    let namespace = host::pid_namespace().unwrap_or(0);
     let prefix = format!("{boot}-{namespace}-");
     sweep(&directory, &prefix);
     let pid = launching_process(launcher);

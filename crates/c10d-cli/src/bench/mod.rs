@@ -190,14 +190,14 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 /// Gives each rank a CPU of its own if there are enough, as `mpirun` does.
-fn pin(pg: &ProcessGroup) -> nix::Result<()> {
+fn pin(pg: &ProcessGroup) -> std::io::Result<()> {
     let (this_thread, mut own) = (Pid::from_raw(0), CpuSet::new());
-    let cpus = run::allowed_cpus()?;
+    let cpus = c10d_sys::host::allowed_cpus()?;
     if cpus.len() < pg.world_size() {
         return Ok(());
     }
     own.set(cpus[pg.rank()])?;
-    sched_setaffinity(this_thread, &own)
+    Ok(sched_setaffinity(this_thread, &own)?)
 }
 
 /// Measures every size, and returns the number of wrong elements.

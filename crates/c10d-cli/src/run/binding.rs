@@ -3,15 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
+use c10d_sys::host::allowed_cpus;
+use nix::sched::CpuSet;
 
 use super::args::BindTo;
-
-pub(crate) fn allowed_cpus() -> nix::Result<Vec<usize>> {
-    let allowed = sched_getaffinity(Pid::from_raw(0))?;
-    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
-}
 
 fn numa_node(cpu: usize) -> Option<usize> {
     let mut entries = fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?.flatten();
@@ -34,7 +29,7 @@ fn share(units: usize, rank: usize, ranks: usize) -> std::ops::Range<usize> {
 }
 
 /// One set for each of `ranks`, or none at all.
-pub(super) fn sets(bind_to: BindTo, ranks: usize) -> nix::Result<Vec<CpuSet>> {
+pub(super) fn sets(bind_to: BindTo, ranks: usize) -> std::io::Result<Vec<CpuSet>> {
     if bind_to == BindTo::None {
         return Ok(Vec::new());
     }
@@ -49,7 +44,7 @@ pub(super) fn sets(bind_to: BindTo, ranks: usize) -> nix::Result<Vec<CpuSet>> {
         let own = if bind_to == BindTo::Numa { &own[..1] } else { own };
         own.iter().flatten().try_for_each(|&cpu| set.set(cpu)).map(|()| set)
     };
-    (0..ranks).map(set).collect()
+    Ok((0..ranks).map(set).collect::<nix::Result<_>>()?)
 }
 
 #[cfg(test)]

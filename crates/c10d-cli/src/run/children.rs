@@ -38,7 +38,7 @@ impl End {
     /// That of a process which is on its way out. Freeing much memory takes seconds.
     pub(super) fn coming(pid: Pid) -> Option<Self> {
         const EXIT_CODE: usize = 52;
-        c10d_sys::procfs::stat_field(pid.as_raw() as u32, EXIT_CODE).map(Self)
+        c10d_sys::host::stat_field(pid.as_raw() as u32, EXIT_CODE).map(Self)
     }
 }
 

@@ -19,7 +19,6 @@ use std::{fs, io};
 use anyhow::Context;
 
 pub(crate) use self::args::{Args, instead_of, parse_ranks};
-pub(crate) use self::binding::allowed_cpus;
 use self::cluster::{Cluster, Roll, Verdict};
 use self::messages::{briefly, list, say_soon, summary};
 use self::supervisor::Events;

@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use c10d_sys::wait::Pauses;
+
 use super::{Origin, ProcessGroup};
 use crate::call::Op;
 use crate::failure::{Cause, Fault};
@@ -15,8 +17,8 @@ use crate::{Error, Result, Store};
 
 /// How long the survivors wait for a rank that has already missed a deadline.
 const LAST_CHANCE: Duration = Duration::from_secs(1);
-/// The first and the longest pause between two looks at the list.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(200));
+/// The pauses between two looks at the list.
+const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(200));
 
 /// Ranks, each with the last call that it completed in the group that `shrink` was called on.
 type Survivors = BTreeMap<usize, u64>;
@@ -169,7 +171,8 @@ impl ProcessGroup {
         let is_overdue = |rank: usize| matches!(state.failure(), Some(Cause::Timeout { late, .. }) if late.iter().any(|&(late, _)| late == rank));
         store.append(&joined_key, &encode(&[(self.rank(), completed)].into()))?;
 
-        let (started, mut pause) = (Instant::now(), PAUSES.0);
+        let started = Instant::now();
+        let mut pauses = PAUSES;
         loop {
             let mut joined =
                 decode(&store.get(&joined_key)?.unwrap_or_default(), self.world_size());
@@ -182,7 +185,9 @@ impl ProcessGroup {
             });
             let chosen = match awaited {
                 None => Some(store.compare_set(&chosen_key, b"", &encode(&joined))?),
-                Some(_) if store.wait(&[&chosen_key], pause)? => store.get(&chosen_key)?,
+                Some(_) if store.wait(&[&chosen_key], pauses.advance())? => {
+                    store.get(&chosen_key)?
+                }
                 Some(rank) => {
                     // Only its neighbours hear of a rank's clean exit.
                     state.control.ping(members[rank]);
@@ -192,7 +197,6 @@ impl ProcessGroup {
             if let Some(chosen) = chosen {
                 return Ok(decode(&chosen, self.world_size()));
             }
-            pause = (pause * 2).min(PAUSES.1);
         }
     }
 }

@@ -8,12 +8,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use c10d_core::{Error, Result};
+use c10d_sys::wait::Pauses;
 
 use super::record::{self, CLOSED, Damage, OPENED};
 use crate::table::{DEFAULT_CAPACITY, KeyValues, Refusal};
 
-/// The first and the longest pause between attempts to lock.
-const PAUSES: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(10));
+/// The pauses between attempts to lock.
+const PAUSES: Pauses = Pauses::new(Duration::from_micros(100), Duration::from_millis(10));
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
@@ -122,7 +123,8 @@ impl Log {
 
     /// Opens the file anew each time, which is what makes NFS show the latest writes.
     fn lock(&self, access: Access) -> io::Result<Locked> {
-        let (started, mut pause) = (Instant::now(), PAUSES.0);
+        let started = Instant::now();
+        let mut pauses = PAUSES;
         loop {
             let file = File::options()
                 .read(true)
@@ -152,8 +154,7 @@ impl Log {
                     format!("another process has kept it locked for {:?}", self.lock_limit);
                 return Err(io::Error::new(ErrorKind::TimedOut, problem));
             }
-            thread::sleep(pause);
-            pause = (pause * 2).min(PAUSES.1);
+            thread::sleep(pauses.advance());
         }
     }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use c10d_core::{Error, Result, Route, Store};
 use c10d_sys::net;
 use c10d_sys::process::ForkEpoch;
+use c10d_sys::wait::Pauses;
 use parking_lot::Mutex;
 
 use self::log::{Access, Log};
@@ -20,8 +21,8 @@ use crate::table::{KeyValues, Refusal, check_pairs, check_request, user_keys};
 const LOCK_LIMIT: Duration = Duration::from_secs(60);
 /// How long a drop does.
 const LEAVE_LIMIT: Duration = Duration::from_secs(2);
-/// The first and the longest pause between two looks while waiting.
-const PAUSES: (Duration, Duration) = (Duration::from_micros(200), Duration::from_millis(10));
+/// The pauses between two looks while waiting.
+const PAUSES: Pauses = Pauses::new(Duration::from_micros(200), Duration::from_millis(10));
 
 /// A store in a file, which it can share with PyTorch's `FileStore`.
 ///
@@ -44,14 +45,14 @@ fn marked(mark: u8, key: &[u8]) -> Vec<u8> {
 
 /// Repeats `attempt` until it finds something or time is up.
 fn poll<T>(timeout: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
-    let (started, mut pause) = (Instant::now(), PAUSES.0);
+    let started = Instant::now();
+    let mut pauses = PAUSES;
     loop {
         let left = timeout.saturating_sub(started.elapsed());
         match attempt()? {
-            None if !left.is_zero() => thread::sleep(pause.min(left)),
+            None if !left.is_zero() => thread::sleep(pauses.advance().min(left)),
             found => return Ok(found),
         }
-        pause = pause.mul_f32(1.5).min(PAUSES.1);
     }
 }
 

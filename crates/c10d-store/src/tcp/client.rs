@@ -8,6 +8,7 @@ use std::{fmt, thread};
 
 use c10d_core::{Error, Result, Route, Store};
 use c10d_sys::process;
+use c10d_sys::wait::Pauses;
 use parking_lot::Mutex;
 
 use super::connection::{Connection, PING};
@@ -21,8 +22,8 @@ const WORKER_COUNT: &[u8] = b"init/";
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 /// The least time that a server gets to answer, however short the timeout.
 const LEAST_PATIENCE: Duration = Duration::from_secs(2);
-/// The first and the longest pause between attempts.
-const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
+/// The pauses between attempts.
+const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(500));
 
 /// A client of a [`TcpStoreServer`], or of PyTorch's `TCPStore`.
 ///
@@ -72,7 +73,8 @@ impl TcpStore {
         options: &TcpStoreOptions,
         mut note: impl FnMut(&io::Error),
     ) -> Result<Self> {
-        let (started, mut pause) = (Instant::now(), PAUSES.0);
+        let started = Instant::now();
+        let mut pauses = PAUSES;
         loop {
             let left = options.timeout.saturating_sub(started.elapsed());
             let error = match Self::try_connect(
@@ -93,8 +95,7 @@ impl TcpStore {
                 )));
             }
             note(&error);
-            thread::sleep(pause.min(left));
-            pause = pause.mul_f32(1.5).min(PAUSES.1);
+            thread::sleep(pauses.advance().min(left));
         }
     }
 
@@ -184,6 +185,7 @@ impl TcpStore {
         let (wait, started) = (list_request(op::WAIT, keys)?, Instant::now());
         self.exchange(|connection| {
             let mut pause = Duration::ZERO;
+            let mut pauses = Pauses::new(Duration::from_micros(200), Duration::from_millis(20));
             loop {
                 let (found, left) =
                     (attempt(connection)?, timeout.saturating_sub(started.elapsed()));
@@ -193,7 +195,7 @@ impl TcpStore {
                 // A wake-up proves nothing: PyTorch's server sends one after a compare-and-set that
                 // stored nothing, and a value under a queue's key causes them without end.
                 thread::sleep(pause.min(left));
-                pause = (pause * 2).clamp(PAUSES.0 / 10, PAUSES.0 * 10);
+                pause = pauses.advance();
                 connection.await_reply(&wait, left, self.patience())?;
             }
         })

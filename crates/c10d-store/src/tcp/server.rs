@@ -1,31 +1,24 @@
 //! The server: its socket, its thread, and who may connect.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use c10d_core::{Error, Result};
+use c10d_sys::accept::{self, Service};
 use c10d_sys::process::{CloseOnFork, ForkEpoch};
 use c10d_sys::secret::{Proof, Secret};
 use c10d_sys::{net, process, secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
-use tokio::task::AbortHandle;
 
 use super::TcpStoreOptions;
 use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
 use super::session::{self, Contents};
 use crate::table::KeyValues;
-
-/// How long a connection may take to show that it is a client.
-const GREETING_LIMIT: Duration = Duration::from_secs(30);
-/// How many connections may be at that stage; beyond it the oldest is dropped, and may try again.
-const STRANGERS: usize = 512;
 
 /// A running store server. It stops when dropped.
 #[derive(Debug)]
@@ -87,7 +80,13 @@ impl TcpStoreServer {
             for listener in listeners {
                 let listener =
                     runtime.block_on(async { listener.try_map(TcpListener::from_std) })?;
-                runtime.spawn(accept(listener, secret.clone(), contents.clone()));
+                let service = ClientService {
+                    secret: secret.clone(),
+                    contents: contents.clone(),
+                    spare: spare_descriptor(),
+                    shortage: None,
+                };
+                runtime.spawn(accept::serve(listener, service));
             }
             Ok(((), move || drop(runtime.block_on(stopped))))
         })?;
@@ -118,43 +117,54 @@ impl Drop for TcpStoreServer {
     }
 }
 
-async fn accept(listener: CloseOnFork<TcpListener>, secret: Secret, contents: Arc<Contents>) {
-    let mut strangers = VecDeque::<AbortHandle>::new();
-    // Given up when descriptors run out, to accept a client just long enough to tell it so.
-    let mut spare = File::open("/dev/null").ok();
-    let mut shortage = None;
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                spare = spare.or_else(|| File::open("/dev/null").ok());
-                if let Some(reason) = shortage.as_deref().filter(|_| spare.is_none()) {
-                    let _ =
-                        stream.into_std().and_then(|mut stream| stream.write_all(&refusal(reason)));
-                    continue;
-                }
-                let (stream, secret, contents) =
-                    (CloseOnFork::new(stream), secret.clone(), contents.clone());
-                let greeting = tokio::spawn(async move {
-                    if let Ok(Ok(stream)) =
-                        tokio::time::timeout(GREETING_LIMIT, greet(stream, &secret)).await
-                    {
-                        tokio::spawn(session::serve(stream, contents));
-                    }
-                });
-                strangers.push_back(greeting.abort_handle());
-                if strangers.len() > STRANGERS {
-                    strangers.retain(|stranger| !stranger.is_finished());
-                    strangers
-                        .drain(..strangers.len().saturating_sub(STRANGERS))
-                        .for_each(|oldest| oldest.abort());
-                }
+/// Lets in the clients of one listener.
+struct ClientService {
+    secret: Secret,
+    contents: Arc<Contents>,
+    /// Given up when descriptors run out, to accept a client just long enough to tell it so.
+    spare: Option<File>,
+    /// What to tell it.
+    shortage: Option<String>,
+}
+
+fn spare_descriptor() -> Option<File> {
+    File::open("/dev/null").ok()
+}
+
+impl Service<TcpStream> for ClientService {
+    const LOBBY: usize = 512;
+
+    fn greet(
+        &mut self,
+        stream: CloseOnFork<TcpStream>,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static + use<> {
+        if self.spare.is_none() {
+            self.spare = spare_descriptor();
+        }
+        let client = match self.shortage.as_deref().filter(|_| self.spare.is_none()) {
+            // At once, because the next client needs this descriptor.
+            Some(reason) => {
+                let stream = stream.try_map(TcpStream::into_std);
+                let _ = stream.and_then(|mut stream| stream.write_all(&refusal(reason)));
+                None
             }
-            Err(error) if process::is_out_of_descriptors(&error) && spare.take().is_some() => {
-                let reason = format!("in the store's process, {}", process::explain(&error));
-                tracing::error!("{reason}");
-                shortage = Some(reason);
+            None => Some(stream),
+        };
+        let secret = self.secret.clone();
+        let contents = self.contents.clone();
+        async move {
+            if let Some(stream) = client {
+                tokio::spawn(session::serve(handshake(stream, &secret).await?, contents));
             }
-            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            Ok(())
+        }
+    }
+
+    async fn starve(&mut self, error: &io::Error) {
+        if self.spare.take().is_some() {
+            let reason = format!("in the store's process, {}", process::explain(error));
+            tracing::error!("{reason}");
+            self.shortage = Some(reason);
         }
     }
 }
@@ -166,7 +176,7 @@ fn refusal(reason: &str) -> Vec<u8> {
 }
 
 /// Lets through a connection that speaks the protocol and knows the secret.
-async fn greet(
+async fn handshake(
     mut stream: CloseOnFork<TcpStream>,
     secret: &Secret,
 ) -> io::Result<CloseOnFork<TcpStream>> {
@@ -184,7 +194,8 @@ async fn greet(
         stream.read_exact(&mut proof).await?;
         if !secret.verify(&[PROOF_LABEL, &nonce], &proof) {
             stream.write_all(&refusal("its C10D_SECRET is not this process's")).await?;
-            return Err(io::ErrorKind::PermissionDenied.into());
+            let problem = "a client of the store does not know its secret";
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
         }
         stream.write_all(&ping[1..]).await?;
     }

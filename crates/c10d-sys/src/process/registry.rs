@@ -89,11 +89,18 @@ extern "C" fn at_exit() {
     }
 }
 
+/// Ends the process without running any exit handler, ours or another library's.
+pub fn exit_at_once(status: i32) -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
 /// Has `exit` called if the process exits while it is registered. The last comes first.
 pub fn run_at_exit(exit: Arc<dyn Exit>) {
     registry().exits.push(exit);
 }
 
+/// Undoes [`run_at_exit`].
 pub fn forget_at_exit(exit: &dyn Exit) {
     let mut registry = registry();
     let index = registry.exits.iter().position(|known| std::ptr::addr_eq(Arc::as_ptr(known), exit));

@@ -1,29 +1,32 @@
 //! Callers whose offer has yet to come. They wait here, so that none holds up the next.
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use c10d_sys::lobby;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::side::Sides;
 use crate::{doorbell, socket};
 
-const DEADLINE: Duration = Duration::from_secs(5);
+/// How long a caller may take over its offer.
+const TIME_LIMIT: Duration = Duration::from_secs(5);
 /// Past this many callers, the one that has waited longest must go.
-const SEATS: usize = 128;
+const CAPACITY: usize = 128;
 
-/// Its descriptor is readable whenever [`admit`](Self::admit) has something to do.
+type Callers = lobby::Lobby<UnixStream>;
+
+/// The callers of one listener. It has an `epoll` of its own because users poll its descriptor, which
+/// is readable whenever [`admit`](Self::admit) has something to do.
 #[derive(Debug)]
 pub(super) struct Lobby {
     epoll: Epoll,
     timer: TimerFd,
-    /// Oldest first, each with its deadline.
-    callers: Mutex<VecDeque<(UnixStream, Instant)>>,
+    callers: Mutex<Callers>,
 }
 
 pub(super) fn new_timer() -> io::Result<TimerFd> {
@@ -40,7 +43,7 @@ pub(super) fn set_timer(timer: &TimerFd, delay: Duration) -> io::Result<()> {
 impl Lobby {
     pub(super) fn new(listener: &UnixListener) -> io::Result<Self> {
         let (epoll, timer) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, new_timer()?);
-        let lobby = Self { epoll, timer, callers: Mutex::default() };
+        let lobby = Self { epoll, timer, callers: Mutex::new(Callers::new(CAPACITY, TIME_LIMIT)) };
         lobby.watch(listener).and_then(|()| lobby.watch(&lobby.timer))?;
         Ok(lobby)
     }
@@ -59,43 +62,33 @@ impl Lobby {
             outcome => outcome,
         };
         // Neither call can fail on a valid timer.
-        let _ = match callers.front() {
-            Some((_, deadline)) => {
-                set_timer(&self.timer, deadline.saturating_duration_since(Instant::now()))
-            }
+        let _ = match callers.time_left() {
+            Some(left) => set_timer(&self.timer, left),
             None => self.timer.unset().map_err(Into::into),
         };
         outcome
     }
 
-    fn let_in(
-        &self,
-        listener: &UnixListener,
-        callers: &mut VecDeque<(UnixStream, Instant)>,
-    ) -> io::Result<()> {
+    fn let_in(&self, listener: &UnixListener, callers: &mut Callers) -> io::Result<()> {
         let (caller, _) = listener.accept()?;
         // Another user's process is told nothing.
         if socket::check_user(&caller).is_ok() {
             self.watch(&caller)?;
-            callers.push_back((caller, Instant::now() + DEADLINE));
+            callers.enter(caller);
         }
         Ok(())
     }
 
     /// Sends away those who are late or wrong, up to the first whose offer is good.
-    fn review(&self, callers: &mut VecDeque<(UnixStream, Instant)>) -> io::Result<Option<Sides>> {
-        let (now, mut index) = (Instant::now(), 0);
-        while let Some((caller, deadline)) = callers.get(index) {
-            let offer = match Sides::offer_on(caller) {
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
-                Err(_) if now < *deadline && callers.len() <= SEATS => {
-                    index += 1;
-                    continue;
-                }
-                Err(_) => Err(io::Error::other("the handshake took too long")),
-                Ok(offer) => Ok(offer),
-            };
-            let Some((caller, _)) = callers.remove(index) else { break };
+    fn review(&self, callers: &mut Callers) -> io::Result<Option<Sides>> {
+        let spoken = |caller: &UnixStream| match Sides::offer_on(caller) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => None,
+            offer => Some(offer),
+        };
+        let too_slow = |caller| (caller, Err(io::Error::other("the handshake took too long")));
+        while let Some((caller, offer)) =
+            callers.take(spoken).or_else(|| callers.evict().map(too_slow))
+        {
             // Closing alone would not do while a forked child shares the socket.
             let _ = self.epoll.delete(&caller);
             match offer {

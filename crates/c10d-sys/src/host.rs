@@ -1,0 +1,65 @@
+//! Which host this is, and what it says of its processes.
+
+use std::os::unix::fs::MetadataExt;
+use std::str::FromStr;
+use std::{fs, io};
+
+use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::signal::kill;
+use nix::unistd::{Pid, geteuid, gethostname};
+
+/// Empty if it cannot be read.
+pub fn name() -> String {
+    gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The id of this run of the kernel.
+pub fn boot_id() -> io::Result<String> {
+    match fs::read_to_string("/proc/sys/kernel/random/boot_id")?.trim() {
+        "" => Err(io::Error::new(io::ErrorKind::InvalidData, "the boot id is empty")),
+        id => Ok(id.to_owned()),
+    }
+}
+
+/// The device and inode of the calling thread's network namespace.
+pub fn network_namespace() -> io::Result<(u64, u64)> {
+    let namespace = fs::metadata("/proc/thread-self/ns/net")?;
+    Ok((namespace.dev(), namespace.ino()))
+}
+
+/// The inode of the namespace in which process ids have their meaning.
+pub fn pid_namespace() -> io::Result<u64> {
+    Ok(fs::metadata("/proc/self/ns/pid")?.ino())
+}
+
+/// The CPUs that the calling thread may run on, in ascending order.
+pub fn allowed_cpus() -> io::Result<Vec<usize>> {
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
+}
+
+/// The effective user id.
+pub fn user() -> u32 {
+    geteuid().as_raw()
+}
+
+/// Whether it is certain that no process has this id.
+pub fn has_ended(pid: u32) -> bool {
+    i32::try_from(pid)
+        .is_ok_and(|pid| pid > 0 && kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH))
+}
+
+/// The `NAME=value` entries that a process was started with. There are none if it cannot be read.
+pub fn environment(pid: u32) -> Vec<Vec<u8>> {
+    let all = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    all.split(|&byte| byte == 0).map(<[u8]>::to_vec).collect()
+}
+
+/// A field of `/proc/PID/stat`, by its number in proc(5), from 3 on.
+pub fn stat_field<T: FromStr>(pid: u32, number: usize) -> Option<T> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The second field is the name, which may hold any byte.
+    let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    after_name.split_whitespace().nth(number - 3)?.parse().ok()
+}
