@@ -4,15 +4,13 @@
 //! and answers "which call are you in?". It sleeps when idle and moves no payload, so it answers
 //! promptly whatever the rank is doing.
 
+#![doc(hidden)]
+
 mod diagnosis;
 mod gossip;
 mod inquiry;
 
-#[doc(hidden)]
 pub mod handshake;
-#[doc(hidden)]
 pub mod net;
-#[doc(hidden)]
 pub mod node;
-#[doc(hidden)]
 pub mod wire;

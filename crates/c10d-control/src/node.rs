@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -119,17 +118,9 @@ impl Node {
         let node = self.clone();
         let opening = async move {
             let listener = listener.try_map(TcpListener::from_std)?;
-            let acceptor = node.clone();
-            tokio::spawn(async move {
-                let next = || async {
-                    listener
-                        .accept()
-                        .await
-                        .map(|(stream, _)| stream)
-                        .inspect(|stream| drop(net::tune(stream)))
-                };
-                acceptor.accept(listener.as_fd(), next, serve).await;
-            });
+            // A link works without the tuning, only less well.
+            let tune = |stream: &TcpStream| net::tune(stream).or(Ok(()));
+            tokio::spawn(node.clone().accept(listener, tune, serve));
             node.link_neighbours().await
         };
         // A neighbour that does not answer is named when the group fails to form.

@@ -4,19 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Status;
-use c10d_core::backend::{Backend, Capabilities, Completion, Deadline, GroupState, Ticket};
-use c10d_core::call::{Buffers, Call, Channel, Message, Op, Payload, Stamp};
+use c10d_core::backend::{Backend, Capabilities, Deadline, GroupState, Posted, Ticket};
+use c10d_core::call::{Call, Channel, Message, Op, Stamp};
 use c10d_core::failure::{Cause, Fault};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use crate::board::Seat;
 use crate::collectives::{InOut, Runner, Sizes};
 use crate::context::CallContext;
 use crate::formation;
-use crate::messaging::{Buffer, Endpoint, MatchKey, Transfer};
-use crate::shm::Seat;
-
-const ON_HOST: &str = "the group lets no device buffer through to this backend";
+use crate::messaging::{Endpoint, ON_HOST, Transfer};
 
 #[derive(Debug)]
 pub(crate) struct CpuBackend {
@@ -28,7 +26,7 @@ pub(crate) struct CpuBackend {
 
 #[derive(Debug)]
 struct Formed {
-    table: Option<Seat>,
+    seat: Option<Seat>,
     runner: Runner,
 }
 
@@ -36,20 +34,6 @@ impl CpuBackend {
     pub(crate) fn boxed(endpoint: Arc<Endpoint>, group: Arc<GroupState>) -> Box<dyn Backend> {
         endpoint.open_group(&group);
         Box::new(Self { endpoint, group, formed: Mutex::new(None) })
-    }
-
-    fn transfer<'a>(&self, message: Message<'a>) -> Transfer<'a> {
-        let (identity, dtype) = (&self.group.identity, message.view().dtype());
-        let buffer = match message.payload {
-            Payload::Send(view) => Buffer::Send(view.host().expect(ON_HOST)),
-            Payload::Recv(view) => Buffer::Recv(view.host().expect(ON_HOST)),
-            Payload::RecvUpTo(view) => Buffer::RecvUpTo(view.host().expect(ON_HOST)),
-        };
-        let (peer, key) = (
-            message.peer.map(|rank| identity.members[rank]),
-            MatchKey { group: identity.id, channel: message.channel, tag: message.tag },
-        );
-        Transfer { peer, key, stamp: Stamp::message(dtype), unit: dtype.size(), buffer }
     }
 }
 
@@ -68,40 +52,39 @@ impl Backend for CpuBackend {
         let (endpoint, group, is_first) =
             (&self.endpoint, &self.group, deadline.call_id.op == Op::Init);
         let mut formed = self.formed.lock();
-        let (hosts, table) = formation::form(&mut CallContext {
+        let (hosts, seat) = formation::form(&mut CallContext {
             endpoint,
             group,
             deadline,
-            table: None,
+            seat: None,
             channel: Channel::Setup,
             stamp: Stamp::default(),
             unit: 1,
         })?;
         if is_first {
-            endpoint.start_progress(table.as_ref().map(|table| table.share_lifelines(endpoint)))?;
+            endpoint
+                .start_progress(seat.as_ref().map(|seat| seat.share_lifelines(&endpoint.rank)))?;
         }
         let runner =
-            Runner::new(hosts, endpoint.peers.choices.clone(), Sizes::for_group(group.size()));
-        *formed = Some(Formed { table, runner });
+            Runner::new(hosts, endpoint.rank.choices.clone(), Sizes::for_group(group.size()));
+        *formed = Some(Formed { seat, runner });
         Ok(())
     }
 
     fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         let mut formed = self.formed.lock();
-        let Formed { table, runner } = formed.as_mut().ok_or(Fault::Poisoned)?;
-        let unit = call.buffers.input().dtype().size();
-        let data = match call.buffers {
-            Buffers::InPlace(buffer) => InOut::InPlace(buffer.host().expect(ON_HOST)),
-            Buffers::Apart(input, output) => {
-                InOut::Apart(input.host().expect(ON_HOST), output.host().expect(ON_HOST))
-            }
+        let Formed { seat, runner } = formed.as_mut().ok_or(Fault::Poisoned)?;
+        let unit = call.unit();
+        let output = call.output.host().expect(ON_HOST);
+        let data = match call.input {
+            Some(input) => InOut::Apart(input.host().expect(ON_HOST), output),
+            None => InOut::InPlace(output),
         };
-        let (endpoint, group) = (&self.endpoint, &self.group);
         let mut context = CallContext {
-            endpoint,
-            group,
+            endpoint: &self.endpoint,
+            group: &self.group,
             deadline,
-            table: table.as_mut(),
+            seat: seat.as_mut(),
             channel: Channel::Collective,
             stamp: call.stamp,
             unit,
@@ -110,31 +93,34 @@ impl Backend for CpuBackend {
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
-        if let [message] = messages {
-            let (peer, unit) = (message.peer, message.view().dtype().size());
-            let len = self.endpoint.express(&self.group, &mut self.transfer(message.reborrow()));
-            if let Some((peer, len)) = peer.zip(len) {
-                let status = Status::new(peer, message.tag, len.checked_div(unit).unwrap_or(0));
-                message.status = (!matches!(message.payload, Payload::Send(_))).then_some(status);
-                return Ok(());
+        let set_status = |message: &mut Message<'_>, source, len| {
+            if !message.payload.is_send() {
+                message.status = Some(Status::new(source, message.tag, len));
             }
+        };
+        if let [message] = messages
+            && let Some(peer) = message.peer
+            && let Some(bytes) = self
+                .endpoint
+                .express(&self.group, &mut Transfer::of(&self.group, message.reborrow()))
+        {
+            let len = bytes.checked_div(message.view().dtype().size()).unwrap_or(0);
+            set_status(message, peer, len);
+            return Ok(());
         }
         let mut received = SmallVec::<[(usize, usize); 8]>::new();
-        let transfers = messages.iter_mut().map(|message| self.transfer(message.reborrow()));
-        self.endpoint
-            .run(&self.group, deadline, transfers, |source, len| received.push((source, len)))?;
-        for (message, (source, len)) in messages
-            .iter_mut()
-            .zip(received)
-            .filter(|(message, _)| !matches!(message.payload, Payload::Send(_)))
-        {
-            message.status = Some(Status::new(source, message.tag, len));
+        let transfers =
+            messages.iter_mut().map(|message| Transfer::of(&self.group, message.reborrow()));
+        let report = |source, len| received.push((source, len));
+        self.endpoint.run(&self.group, deadline, transfers, report)?;
+        for (message, (source, len)) in messages.iter_mut().zip(received) {
+            set_status(message, source, len);
         }
         Ok(())
     }
 
-    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
-        self.endpoint.post(&self.group, self.transfer(message), deadline, done)
+    fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket {
+        self.endpoint.post(&self.group, transfer, deadline)
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {

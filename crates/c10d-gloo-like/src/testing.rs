@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::collectives::{Sizes, candidates};
 use crate::select::{Case, Kind};
-use crate::{messaging, shm};
+use crate::{board, messaging};
 
 /// Values of `C10D_ALGORITHM` that between them force every algorithm of every collective.
 pub fn force_each_algorithm() -> Vec<String> {
@@ -20,7 +20,7 @@ pub fn force_each_algorithm() -> Vec<String> {
 
 /// The buffer sizes at which a group of `ranks` changes algorithm or starts another chunk.
 pub fn edges(ranks: usize) -> Vec<usize> {
-    let (sizes, capacity) = (Sizes::for_group(ranks), shm::capacity(ranks));
+    let (sizes, capacity) = (Sizes::for_group(ranks), board::capacity(ranks));
     let per_rank = [
         capacity / ranks / 64 * 64,
         capacity,

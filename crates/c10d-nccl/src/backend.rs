@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
-    Backend, Capabilities, Completion, Deadline, GroupState, Handoff, Intent, Refusal, Ticket,
+    Backend, Capabilities, Deadline, GroupState, Handoff, Intent, Posted, Refusal, Ticket,
 };
 use c10d_core::buffer::{View, ViewMut};
-use c10d_core::call::{Buffers, Call, Collective, Message, Op, Payload, Stamp};
+use c10d_core::call::{Call, Collective, Message, Op, Payload, Stamp};
 use c10d_core::failure::Fault;
 use c10d_core::{Location, Status};
 
@@ -112,9 +112,13 @@ impl NcclBackend {
     fn share_id(&self, deadline: &mut Deadline) -> Result<UniqueId, Fault> {
         let mut id =
             if self.communicator.group.rank() == 0 { self.job.gpu.unique_id()? } else { [0; _] };
-        let (collective, buffers) =
-            (Collective::Broadcast { root: 0 }, Buffers::InPlace(ViewMut::plain(&mut id)));
-        self.host.execute(Call { collective, buffers, stamp: Stamp::default() }, deadline)?;
+        let call = Call {
+            collective: Collective::Broadcast { root: 0 },
+            input: None,
+            output: ViewMut::plain(&mut id),
+            stamp: Stamp::default(),
+        };
+        self.host.execute(call, deadline)?;
         Ok(id)
     }
 
@@ -163,37 +167,31 @@ impl NcclBackend {
         launched
     }
 
-    fn run(
-        &self,
-        Call { collective, buffers, .. }: Call<'_>,
-        deadline: &mut Deadline,
-    ) -> Result<(), Fault> {
-        let (group, stream, mut placement) =
-            (&self.communicator.group, self.stream()?, Placement::default());
-        let shape =
-            Shape { rank: group.rank(), size: group.size(), unit: buffers.input().dtype().size() };
+    fn run(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
+        let group = &self.communicator.group;
+        let stream = self.stream()?;
+        let shape = Shape { rank: group.rank(), size: group.size(), unit: call.unit() };
+        let Call { collective, input, output, .. } = call;
         let (reads, writes) = plan::uses(collective, shape.rank);
-        let (input, region, output) = match buffers {
-            Buffers::InPlace(buffer) => {
-                (None, placement.place(buffer.view(), reads, stream)?, buffer)
-            }
-            Buffers::Apart(input, output) => {
-                let input =
-                    if reads { placement.place(input, true, stream)? } else { Region::default() };
-                (
-                    Some(input),
-                    if writes {
-                        placement.place(output.view(), false, stream)?
-                    } else {
-                        Region::default()
-                    },
-                    output,
-                )
-            }
+        let mut placement = Placement::default();
+        let source = match input {
+            Some(input) if reads => Some(placement.place(input, true, stream)?),
+            Some(_) => Some(Region::default()),
+            None => None,
         };
-        self.launch(&plan::steps(collective, shape, input, region), &placement, None, deadline)?;
-        let staged = placement.staged.iter().find(|staged| writes && staged.region == region);
-        Ok(staged.zip(output.host()).map_or(Ok(()), |(staged, bytes)| staged.download(bytes))?)
+        let target = match input {
+            Some(_) if writes => placement.place(output.view(), false, stream)?,
+            Some(_) => Region::default(),
+            None => placement.place(output.view(), reads, stream)?,
+        };
+        self.launch(&plan::steps(collective, shape, source, target), &placement, None, deadline)?;
+        if writes
+            && let Some(staged) = placement.staged.iter().find(|staged| staged.region == target)
+            && let Some(bytes) = output.host()
+        {
+            staged.download(bytes)?;
+        }
+        Ok(())
     }
 
     fn vet_device(&self, view: View<'_>) -> Result<(), Refusal> {
@@ -301,8 +299,8 @@ impl Backend for NcclBackend {
         self.launch(&steps, &placement, Some(peers), deadline)
     }
 
-    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
-        self.host.post(message, deadline, done)
+    fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket {
+        self.host.post(transfer, deadline)
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {

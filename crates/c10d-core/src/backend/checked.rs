@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{
-    Backend, Capabilities, Completion, Deadline, GroupState, Handoff, Intent, Refusal, Ticket,
+    Backend, Capabilities, Deadline, GroupState, Handoff, Intent, Posted, Refusal, Ticket,
 };
 use crate::buffer::{View, ViewMut};
-use crate::call::{Buffers, Call, Collective, Counts, Message, Stamp};
+use crate::call::{Call, Collective, Counts, Message, Stamp};
 use crate::failure::{Fault, Suspicion};
 
 /// Before each collective, waits for all ranks and compares their stamps.
@@ -32,7 +32,8 @@ impl Backend for Checked {
         let mut stamps = vec![[0; 3]; self.state.size()];
         let meeting = Call {
             collective: Collective::AllGather { counts: Counts::Equal(ours.len()) },
-            buffers: Buffers::Apart(View::of(&ours), ViewMut::plain(stamps.as_flattened_mut())),
+            input: Some(View::of(&ours)),
+            output: ViewMut::plain(stamps.as_flattened_mut()),
             stamp: Stamp::default(),
         };
         deadline.roll_call = true;
@@ -71,8 +72,8 @@ impl Backend for Checked {
         self.inner.transfer(messages, deadline)
     }
 
-    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
-        self.inner.post(message, deadline, done)
+    fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket {
+        self.inner.post(transfer, deadline)
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {

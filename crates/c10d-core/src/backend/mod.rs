@@ -3,6 +3,7 @@
 mod checked;
 mod credit;
 mod deadline;
+mod posted;
 mod state;
 
 use std::fmt;
@@ -12,9 +13,9 @@ use std::time::{Duration, Instant};
 pub use self::checked::Checked;
 pub use self::credit::allowance;
 pub use self::deadline::{Deadline, MAX_SLEEP, Start};
+pub use self::posted::Posted;
 pub(crate) use self::state::VERDICT_LIMIT;
 pub use self::state::{Control, GroupState};
-use crate::Status;
 use crate::buffer::View;
 use crate::call::{Call, Collective, Message};
 use crate::failure::Fault;
@@ -47,18 +48,12 @@ pub enum Refusal {
 
 /// Carries a device's order of work from the thread that queues a closure to the worker.
 pub trait Handoff: Send {
-    /// On the worker, before the closure.
+    /// Runs on the worker before the closure, and puts the device's earlier work ahead of it.
     fn begin(&mut self) -> Result<(), Fault>;
 
-    /// After it: waits for what it left running.
+    /// Runs on the worker after the closure, and waits for what that left running on the device.
     fn end(&mut self, deadline: &mut Deadline) -> Result<(), Fault>;
 }
-
-/// Called once when a posted transfer has ended and its buffer is no longer in use.
-///
-/// It gets `Poisoned` or `Cancelled` but no other fault: the backend reports those to the control
-/// plane and waits for the group to fail. It runs the caller's code, so no lock may be held.
-pub type Completion = Box<dyn FnOnce(Result<Status, Fault>) + Send>;
 
 /// Identifies a posted transfer. Never reused.
 pub type Ticket = u64;
@@ -92,8 +87,8 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// Runs the messages concurrently until all are complete.
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault>;
 
-    /// Starts a transfer that progresses by itself.
-    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket;
+    /// Starts a transfer that progresses by itself, and that the backend must [complete](Posted::complete).
+    fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket;
 
     /// Lends the calling thread to a posted transfer until it ends or `until` passes.
     fn drive(&self, ticket: Ticket, until: Option<Instant>);

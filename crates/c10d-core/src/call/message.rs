@@ -9,7 +9,7 @@ pub struct Message<'a> {
     pub peer: Option<usize>,
     pub channel: Channel,
     pub tag: u32,
-    pub payload: Payload<'a>,
+    pub payload: Payload<View<'a>, ViewMut<'a>>,
     /// Set by the backend when a blocking receive completes.
     pub status: Option<Status>,
 }
@@ -27,21 +27,66 @@ pub enum Channel {
     Object,
 }
 
+/// A message's direction, with a buffer to read or one to write.
 #[derive(Debug)]
-pub enum Payload<'a> {
-    Send(View<'a>),
+pub enum Payload<R, W> {
+    Send(R),
     /// The message must be exactly as long as the buffer.
-    Recv(ViewMut<'a>),
+    Recv(W),
     /// The message may be shorter than the buffer.
-    RecvUpTo(ViewMut<'a>),
+    RecvUpTo(W),
+}
+
+/// A payload in host memory.
+pub type HostPayload<'a> = Payload<&'a [u8], &'a mut [u8]>;
+
+impl<R, W> Payload<R, W> {
+    pub fn is_send(&self) -> bool {
+        matches!(self, Self::Send(_))
+    }
+}
+
+impl<'a> Payload<View<'a>, ViewMut<'a>> {
+    /// The bytes, unless they are on a device.
+    #[inline]
+    pub fn host(self) -> Option<HostPayload<'a>> {
+        Some(match self {
+            Self::Send(view) => Payload::Send(view.host()?),
+            Self::Recv(view) => Payload::Recv(view.host()?),
+            Self::RecvUpTo(view) => Payload::RecvUpTo(view.host()?),
+        })
+    }
+}
+
+impl HostPayload<'_> {
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Send(bytes) => bytes,
+            Self::Recv(bytes) | Self::RecvUpTo(bytes) => bytes,
+        }
+    }
+
+    /// Where received bytes go. It is empty for a send.
+    #[inline]
+    pub fn landing(&mut self) -> &mut [u8] {
+        match self {
+            Self::Send(_) => &mut [],
+            Self::Recv(bytes) | Self::RecvUpTo(bytes) => bytes,
+        }
+    }
 }
 
 impl<'a> Message<'a> {
-    pub(crate) fn new(peer: Option<usize>, tag: u32, payload: Payload<'a>) -> Self {
+    pub(crate) fn new(
+        peer: Option<usize>,
+        tag: u32,
+        payload: Payload<View<'a>, ViewMut<'a>>,
+    ) -> Self {
         Self { peer, channel: Channel::User, tag, payload, status: None }
     }
 
-    /// The same message, with its buffer borrowed for a shorter time.
+    /// This message, with its buffer borrowed for a shorter time.
     pub fn reborrow(&mut self) -> Message<'_> {
         let payload = match &mut self.payload {
             Payload::Send(view) => Payload::Send(*view),

@@ -8,18 +8,29 @@ use std::ops::Range;
 
 use c10d_kernels::Reducer;
 
-pub use self::message::{Channel, Message, Payload, Status};
+pub use self::message::{Channel, HostPayload, Message, Payload, Status};
 pub use self::op::{CallId, Op};
 pub use self::signature::{Difference, Signature, Stamp, digest};
 use crate::buffer::{View, ViewMut};
 
-/// One collective call.
+/// One collective call. A buffer that only the root uses may have any length elsewhere.
 #[derive(Debug)]
 pub struct Call<'a> {
     pub collective: Collective<'a>,
-    pub buffers: Buffers<'a>,
+    /// `None` if the call is in place. An all-gather's input, and a reduce-scatter's output, is then
+    /// this rank's block of `output`.
+    pub input: Option<View<'a>>,
+    pub output: ViewMut<'a>,
     /// Equal on all ranks exactly if they agree on this call and all before it.
     pub stamp: Stamp,
+}
+
+impl Call<'_> {
+    /// The size of an element in bytes.
+    #[inline]
+    pub fn unit(&self) -> usize {
+        self.output.view().dtype().size()
+    }
 }
 
 /// What to do. Roots are in range, and counts agree with the buffers.
@@ -60,24 +71,5 @@ impl Counts<'_> {
             start..end
         };
         (0..ranks).map(next).collect()
-    }
-}
-
-/// A call's input and output. One that only the root uses may have any length elsewhere.
-#[derive(Debug)]
-pub enum Buffers<'a> {
-    /// One buffer is both. An all-gather's input, and a reduce-scatter's output, is then this
-    /// rank's block of it.
-    InPlace(ViewMut<'a>),
-    Apart(View<'a>, ViewMut<'a>),
-}
-
-impl Buffers<'_> {
-    #[inline]
-    pub fn input(&self) -> View<'_> {
-        match self {
-            Self::InPlace(buffer) => buffer.view(),
-            Self::Apart(input, _) => *input,
-        }
     }
 }

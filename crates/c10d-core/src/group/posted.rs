@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::work::{Slot, Source};
 use super::{Group, ProcessGroup};
-use crate::backend::{Deadline, Intent, Start};
+use crate::backend::{Deadline, Intent, Posted, Start};
 use crate::buffer::Held;
 use crate::call::{Message, Op, Payload};
 use crate::failure::Fault;
@@ -36,7 +36,7 @@ impl ProcessGroup {
         dst: usize,
         tag: u32,
     ) -> Work<B, TransferError<B>> {
-        // SAFETY: `post` releases the buffer only when the backend is done with the message.
+        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is released.
         let (held, view) = unsafe { Held::for_reading(buffer) };
         self.post(
             Op::Isend,
@@ -104,12 +104,13 @@ impl ProcessGroup {
         tag: u32,
         start: Option<Start>,
     ) -> Work<(B, Status), TransferError<B>> {
-        // SAFETY: as in `isend`.
+        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is released.
         let (held, view) = unsafe { Held::for_writing(buffer) };
         let message = Message::new(src, tag, Payload::Recv(view));
         self.post(Op::Irecv, start, held, message, |buffer, status| (buffer, status))
     }
 
+    /// `message` must point into `held`. `output` makes the result of a transfer that succeeded.
     fn post<B, T>(
         &self,
         op: Op,
@@ -122,21 +123,24 @@ impl ProcessGroup {
         B: Send + 'static,
         T: Send + 'static,
     {
-        let (group, slot) = (Arc::clone(&self.handle.0), Slot::new());
-        if let Err(error) = group
+        let group = Arc::clone(&self.handle.0);
+        let slot = Slot::new();
+        let accepted = group
             .check_usable_later(op)
             .and_then(|()| group.check_message(op, &message))
-            .and_then(|()| group.vet(op, Intent::Post(&message)))
-        {
+            .and_then(|()| group.vet(op, Intent::Post(&message)));
+        if let Err(error) = accepted {
             slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
             return Work::new(slot, self.clone(), Source::Refused);
         }
         let deadline = Deadline::new(op.into(), self.timeout).posted().counted_from(start);
-        let (entry, labels, result) = (group.record(op, &message), Labels::current(), slot.clone());
+        let entry = group.record(op, &message);
+        let labels = Labels::current();
+        let result = slot.clone();
         let held = Arc::new(Mutex::new(Some(held)));
-        let copy = held.clone();
+        let held_by_work = held.clone();
         let reclaim = move |error| {
-            Some(TransferError { error, buffer: copy.try_lock()?.take()?.release().0 })
+            Some(TransferError { error, buffer: held_by_work.try_lock()?.take()?.release().0 })
         };
         let done = move |outcome: Result<Status, Fault>| {
             group.recorder.end(entry, outcome.is_ok());
@@ -152,7 +156,10 @@ impl ProcessGroup {
             };
             result.fill(Ok(Err(TransferError { error, buffer })));
         };
-        let ticket = self.group().backend.post(message, deadline, Box::new(done));
+        // SAFETY: `done` keeps the buffer that the message points into. Only `reclaim` could take it
+        // away, and that runs only in a forked child, where no backend does.
+        let posted = unsafe { Posted::new(message, Box::new(done)) };
+        let ticket = self.group().backend.post(posted, deadline);
         Work::new(slot, self.clone(), Source::Posted(ticket, Box::new(reclaim)))
     }
 }

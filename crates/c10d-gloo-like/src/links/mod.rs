@@ -1,12 +1,21 @@
-//! Byte streams to peers.
+//! Byte streams to peers, and how they are opened.
+//!
+//! A link is a TCP connection, a pair of shared-memory rings, or a rank's loop back to itself.
+//! Calls are made and taken on the control thread. After the handshake the callee answers with an
+//! [`Admission`], so that of two ranks that call each other at once, both keep the same link.
 
-use std::collections::VecDeque;
-use std::io::{self, IoSlice, Read};
-use std::net::{Shutdown, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd};
+#[cfg_attr(not(feature = "shm"), path = "local/absent.rs")]
+pub(crate) mod local;
+mod loopback;
+pub(crate) mod tcp;
 
-use c10d_sys::process::CloseOnFork;
-use socket2::SockRef;
+use std::io::{self, IoSlice};
+use std::os::fd::BorrowedFd;
+
+use c10d_sys::net;
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+pub(crate) use self::loopback::Loopback;
 
 /// A stream that never blocks: reads and writes fail with `WouldBlock` instead.
 pub(crate) trait Link: Send {
@@ -22,7 +31,7 @@ pub(crate) trait Link: Send {
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
     /// Whether the bytes pass through the descriptor, so that polling it tells all. Other links
-    /// are read on every sweep, and are told about sleep.
+    /// are read after every sleep, and must be armed before it.
     fn is_socket(&self) -> bool {
         false
     }
@@ -33,74 +42,44 @@ pub(crate) trait Link: Send {
         true
     }
 
+    /// Undoes [`arm_wakeup`](Self::arm_wakeup) after the sleep.
     fn disarm_wakeup(&mut self) {}
 
-    /// The descriptor was ready.
+    /// Consumes what made the descriptor ready, unless that is the bytes themselves.
     fn acknowledge(&mut self) {}
 
     /// Tells the peer that nothing more will come.
     fn finish(&mut self) {}
 }
 
-impl Link for CloseOnFork<TcpStream> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Read::read(&mut **self, buffer)
+/// The callee's one-byte answer to a call for a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Admission {
+    Taken,
+    /// The callee's own call stands instead.
+    Crossed,
+}
+
+impl Admission {
+    async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+        let is_taken = stream.read_u8().await? == Self::Taken as u8;
+        Ok(if is_taken { Self::Taken } else { Self::Crossed })
     }
 
-    fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        // The program that hosts us may not ignore `SIGPIPE`.
-        SockRef::from(&**self).send_vectored_with_flags(slices, nix::libc::MSG_NOSIGNAL)
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.as_fd())
-    }
-
-    fn is_socket(&self) -> bool {
-        true
-    }
-
-    fn finish(&mut self) {
-        // It fails only if the connection is gone already.
-        let _ = self.shutdown(Shutdown::Write);
+    /// Sends the answer on the socket that the call came by.
+    pub(crate) fn write(self, link: &dyn Link) -> io::Result<()> {
+        let socket = link.descriptor().ok_or(io::ErrorKind::NotConnected)?;
+        net::send(&socket, &[IoSlice::new(&[self as u8])]).map(drop)
     }
 }
 
-/// A rank's link to itself.
-#[derive(Default)]
-pub(crate) struct Loopback(pub(crate) VecDeque<u8>);
-
-impl Loopback {
-    const CAPACITY: usize = 256 << 10;
+/// Whoever decides on the calls that come in.
+pub(crate) trait Callee: Clone + Send + Sync + 'static {
+    /// Must [write](Admission::write) the answer, or drop the link so that `rank` calls again.
+    fn admit(&self, rank: usize, link: Box<dyn Link>);
 }
 
-impl Link for Loopback {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.0.is_empty() { Err(io::ErrorKind::WouldBlock.into()) } else { self.0.read(buffer) }
-    }
-
-    fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        let before = self.0.len();
-        for slice in slices {
-            self.0.extend(&slice[..slice.len().min(Self::CAPACITY - self.0.len())]);
-        }
-        if self.0.len() == before {
-            Err(io::ErrorKind::WouldBlock.into())
-        } else {
-            Ok(self.0.len() - before)
-        }
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
-    fn arm_wakeup(&mut self, for_room: bool) -> bool {
-        self.0.is_empty() && !for_room
-    }
-}
-
-/// `None` for "not now".
+/// The length that a read or write moved, or `None` for "not now". The end of the stream is an error.
 pub(crate) fn ready(outcome: io::Result<usize>) -> io::Result<Option<usize>> {
     match outcome {
         Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),

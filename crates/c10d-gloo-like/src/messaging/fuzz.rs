@@ -1,37 +1,35 @@
 //! An engine that is fed bytes which no well-behaved peer would send.
 
-use c10d_core::call::{Channel, Stamp};
-use nix::sys::epoll::{Epoll, EpollCreateFlags};
+use c10d_core::call::{Channel, HostPayload, Payload, Stamp};
+use mio::Poll;
 
 use super::engine::Engine;
 use super::frame::MatchKey;
-use super::request::{Buffer, Transfer};
+use super::request::Transfer;
 use crate::links::Loopback;
 
 /// Delivers `bytes` from a peer to an engine that has receives posted and a send under way.
 /// Returns how many requests have ended.
 pub(crate) fn feed(bytes: &[u8]) -> usize {
-    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).expect("a descriptor is free");
+    let registry = Poll::new().and_then(|poll| poll.registry().try_clone());
     // A large job, so that the peer has little credit.
-    let mut engine = Engine::new(0, 4096);
+    let mut engine = Engine::new(0, 4096, registry.expect("descriptors are free"));
     engine.open_group(0);
-    for (tag, buffer) in
-        [Buffer::Recv(&mut []), Buffer::RecvUpTo(&mut []), Buffer::Send(&[0; 1 << 19])]
-            .into_iter()
-            .enumerate()
-    {
+    let payloads: [HostPayload<'_>; _] =
+        [Payload::Recv(&mut []), Payload::RecvUpTo(&mut []), Payload::Send(&[0; 1 << 19])];
+    for (tag, payload) in payloads.into_iter().enumerate() {
         let key = MatchKey { group: 0, channel: Channel::User, tag: tag as u32 };
         engine.start(
-            Transfer { peer: Some(1), key, stamp: Stamp::default(), unit: 1, buffer },
+            Transfer { peer: Some(1), key, stamp: Stamp::default(), unit: 1, payload },
             false,
         );
     }
-    engine.install(1, Box::new(Loopback(bytes.iter().copied().take(128 << 10).collect())), &epoll);
+    engine.install(1, Box::new(Loopback(bytes.iter().copied().take(128 << 10).collect())));
     for _ in 0..16 {
-        engine.sweep(|_| true, &epoll);
+        engine.sweep(|_| true);
     }
     engine.close_group(0, &[]);
-    engine.ledger.requests.iter().filter(|(_, request)| request.outcome.is_some()).count()
+    engine.ledger.requests.iter().filter(|(_, request)| request.ending.is_some()).count()
 }
 
 #[cfg(test)]

@@ -121,7 +121,8 @@ impl Outbound {
             && let Chunk::Of(owner, range) = &writing.chunk
             && *owner == id
         {
-            writing.chunk = Chunk::Kept(ledger.transfer(id).buffer.bytes()[range.clone()].to_vec());
+            writing.chunk =
+                Chunk::Kept(ledger.transfer(id).payload.bytes()[range.clone()].to_vec());
         }
     }
 
@@ -132,7 +133,7 @@ impl Outbound {
         link: &mut dyn Link,
         transfer: &Transfer<'_>,
     ) -> Option<usize> {
-        let payload = transfer.buffer.bytes();
+        let payload = transfer.payload.bytes();
         let left = self.credit.checked_sub(charge(payload.len()))?;
         if self.closed || !link.has_room(HEADER + payload.len()) {
             return None;
@@ -152,7 +153,7 @@ impl Outbound {
             }
             let Some(Writing { header, chunk, written }) = &mut self.writing else { break };
             let payload = match chunk {
-                Chunk::Of(id, range) => &ledger.transfer(*id).buffer.bytes()[range.clone()],
+                Chunk::Of(id, range) => &ledger.transfer(*id).payload.bytes()[range.clone()],
                 Chunk::Kept(bytes) => bytes,
             };
             let slices = [

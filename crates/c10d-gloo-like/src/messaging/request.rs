@@ -4,37 +4,15 @@ use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use c10d_core::Error;
 use c10d_core::backend::GroupState;
-use c10d_core::call::{CallId, Channel, Stamp};
+use c10d_core::call::{CallId, Channel, HostPayload, Message, Payload, Stamp};
 use c10d_core::failure::{Cause, Fault, Suspicion};
 use slab::Slab;
 
 use super::frame::{Envelope, MatchKey};
 
-#[derive(Debug)]
-pub(crate) enum Buffer<'a> {
-    Send(&'a [u8]),
-    Recv(&'a mut [u8]),
-    RecvUpTo(&'a mut [u8]),
-}
+pub(crate) const ON_HOST: &str = "the group lets no device buffer through to this backend";
 
-impl Buffer<'_> {
-    pub(super) fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Send(bytes) => bytes,
-            Self::Recv(bytes) | Self::RecvUpTo(bytes) => bytes,
-        }
-    }
-
-    /// Empty for a send.
-    pub(super) fn landing(&mut self) -> &mut [u8] {
-        match self {
-            Self::Send(_) => &mut [],
-            Self::Recv(bytes) | Self::RecvUpTo(bytes) => bytes,
-        }
-    }
-}
-
-/// What a caller asks for. In this module and below, peers are ranks of the job.
+/// One send or receive. Throughout `messaging`, peers are ranks of the job.
 #[derive(Debug)]
 pub(crate) struct Transfer<'a> {
     /// `None` receives from anyone.
@@ -43,24 +21,37 @@ pub(crate) struct Transfer<'a> {
     pub(crate) stamp: Stamp,
     /// The size of an element, for error messages.
     pub(crate) unit: usize,
-    pub(crate) buffer: Buffer<'a>,
+    pub(crate) payload: HostPayload<'a>,
 }
 
-impl Transfer<'_> {
+impl<'a> Transfer<'a> {
+    #[inline]
+    pub(crate) fn of(group: &GroupState, message: Message<'a>) -> Self {
+        let identity = &group.identity;
+        let dtype = message.view().dtype();
+        Self {
+            peer: message.peer.map(|rank| identity.members[rank]),
+            key: MatchKey { group: identity.id, channel: message.channel, tag: message.tag },
+            stamp: Stamp::message(dtype),
+            unit: dtype.size(),
+            payload: message.payload.host().expect(ON_HOST),
+        }
+    }
+
     pub(super) fn is_send(&self) -> bool {
-        matches!(self.buffer, Buffer::Send(_))
+        self.payload.is_send()
     }
 
     pub(super) fn envelope(&self) -> Envelope {
-        Envelope { key: self.key, stamp: self.stamp, len: self.buffer.bytes().len() }
+        Envelope { key: self.key, stamp: self.stamp, len: self.payload.bytes().len() }
     }
 
     /// Whether a message that matched this receive is the one it expects.
     pub(super) fn fits(&self, message: &Envelope) -> bool {
-        let room = self.buffer.bytes().len();
+        let room = self.payload.bytes().len();
         message.stamp == self.stamp
             && (message.len == room
-                || (message.len < room && matches!(self.buffer, Buffer::RecvUpTo(_))))
+                || (message.len < room && matches!(self.payload, Payload::RecvUpTo(_))))
     }
 }
 
@@ -84,7 +75,7 @@ pub(super) struct Request {
     /// Orders receives for one peer among those for anyone, and is a posted request's ticket.
     pub(super) time: u64,
     pub(super) is_posted: bool,
-    pub(super) outcome: Option<Ending>,
+    pub(super) ending: Option<Ending>,
 }
 
 impl Request {
@@ -97,7 +88,7 @@ impl Request {
         let transfer = &self.transfer;
         let rank = |peer: usize| group.rank_of(peer).unwrap_or(group.rank());
         let elements = |bytes: usize| bytes.checked_div(transfer.unit).unwrap_or(0);
-        Some(Err(match *self.outcome.as_ref()? {
+        Some(Err(match *self.ending.as_ref()? {
             // Only a user's receive needs the rank, and finding it takes a search in a sub-group.
             Ending::Done { peer, len } => {
                 return Some(Ok((
@@ -110,7 +101,7 @@ impl Request {
             Ending::Differs(peer, message) if message.stamp == transfer.stamp => Cause::length(
                 call_id,
                 (rank(peer), elements(message.len)),
-                (group.rank(), elements(transfer.buffer.bytes().len())),
+                (group.rank(), elements(transfer.payload.bytes().len())),
             )
             .into(),
             Ending::Differs(peer, message) if transfer.key.channel == Channel::Collective => {
@@ -165,12 +156,12 @@ impl Ledger {
     }
 
     /// Ends a request that no queue refers to any more.
-    pub(super) fn end(&mut self, id: usize, outcome: Ending) {
+    pub(super) fn end(&mut self, id: usize, ending: Ending) {
         if self.is_faulted(id) {
             return;
         }
         let request = &mut self.requests[id];
-        request.outcome = Some(outcome);
+        request.ending = Some(ending);
         self.ended.extend(request.is_posted.then_some(request.time));
         self.changed = true;
     }

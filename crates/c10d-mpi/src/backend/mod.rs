@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
-    Backend, Capabilities, Completion, Deadline, GroupState, Intent, MAX_SLEEP, Refusal, Ticket,
+    Backend, Capabilities, Deadline, GroupState, Intent, MAX_SLEEP, Posted, Refusal, Ticket,
 };
-use c10d_core::call::{Buffers, Call, Collective, Counts, Message, Payload, Stamp, digest};
+use c10d_core::call::{Call, Collective, Counts, Message, Payload, Stamp, digest};
 use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Error, Result};
 use parking_lot::{Mutex, MutexGuard};
@@ -136,27 +136,21 @@ impl Backend for MpiBackend {
         Ok(())
     }
 
-    fn execute(
-        &self,
-        Call { collective, buffers, stamp }: Call<'_>,
-        deadline: &mut Deadline,
-    ) -> Result<(), Fault> {
+    fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
+        let unit = call.unit();
+        let Call { collective, input, output, stamp } = call;
         let _turn = self.turn(deadline)?;
         if let Collective::Barrier = collective {
             return self.meet(stamp, deadline, None);
         }
-        let (comm, unit, call_id) =
-            (self.comm.lock(), buffers.input().dtype().size(), deadline.call_id);
+        let comm = self.comm.lock();
+        let call_id = deadline.call_id;
         let runner = Runner {
             comm: comm.as_ref().ok_or(Fault::Poisoned)?,
             reproducible: self.job.reproducible,
         };
-        let (input, output) = match buffers {
-            Buffers::InPlace(buffer) => (None, buffer.host().expect(ON_HOST)),
-            Buffers::Apart(input, output) => {
-                (Some(input.host().expect(ON_HOST)), output.host().expect(ON_HOST))
-            }
-        };
+        let input = input.map(|input| input.host().expect(ON_HOST));
+        let output = output.host().expect(ON_HOST);
         let outcome = self.together(stamp, deadline, || {
             if let Collective::AllToAll { send: Counts::Each(send), recv: Counts::Each(recv) } =
                 collective
@@ -188,15 +182,8 @@ impl Backend for MpiBackend {
         })
     }
 
-    fn post(&self, message: Message<'static>, deadline: Deadline, done: Completion) -> Ticket {
-        self.job.engine.post(
-            self.mailbox,
-            &self.group,
-            message,
-            deadline,
-            done,
-            self.job.stack_size,
-        )
+    fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket {
+        self.job.engine.post(self.mailbox, &self.group, transfer, deadline, self.job.stack_size)
     }
 
     fn drive(&self, ticket: Ticket, until: Option<Instant>) {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use c10d_core::Result;
 use parking_lot::{Condvar, Mutex};
 
-use self::background::Posted;
+use self::background::Background;
 pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::packet::{Header, Kind};
 pub(crate) use self::transfer::Transfer;
@@ -25,7 +25,7 @@ use crate::native::{Comm, Wire};
 pub(crate) struct Engine {
     pub(crate) comm: Arc<Comm>,
     pub(crate) state: Mutex<EngineState>,
-    posted: Mutex<Posted>,
+    background: Mutex<Background>,
     /// Wakes the thread that moves posted transfers.
     work: Condvar,
 }
@@ -55,7 +55,7 @@ impl Engine {
         Arc::new(Self {
             comm,
             state: Mutex::new(state),
-            posted: Mutex::default(),
+            background: Mutex::default(),
             work: Condvar::new(),
         })
     }

@@ -22,15 +22,9 @@ impl Driver for Setup {
     }
 
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
-        let Settings { launch, stack_size, .. } = context.settings;
-        let peers = PeerTable::new(
-            &self,
-            launch.rank,
-            context.places,
-            context.topology,
-            decode(&context.peer_infos)?,
-            *stack_size,
-        )?;
-        self.finish(context.node, context.listener, peers, context.world, context.time_left)
+        let StartContext { settings, node, listener, world, places, topology, .. } = context;
+        let infos = decode(&context.peer_infos)?;
+        let peers = PeerTable::new(settings.launch.rank, places, topology, &infos)?;
+        self.finish(node, listener, peers, world, settings.stack_size, context.time_left)
     }
 }

@@ -8,7 +8,7 @@ use c10d_kernels::{DType, Reducer};
 use super::{Group, ProcessGroup};
 use crate::backend::{Deadline, Intent};
 use crate::buffer::{Target, View};
-use crate::call::{Buffers, Call, CallId, Collective, Op};
+use crate::call::{Call, CallId, Collective, Op};
 use crate::log::CallKey;
 use crate::{Buffer, BufferMut, ReduceOp, Reducible, Result};
 
@@ -149,11 +149,8 @@ impl ProcessGroup {
         let mut deadline = Deadline::new(call_id, self.timeout);
         let entry =
             group.recorder.begin(&group.state.identity, CallKey::Collective { seq }, signature);
-        let buffers = match input {
-            Some(input) => Buffers::Apart(input, output.lend()),
-            None => Buffers::InPlace(output.lend()),
-        };
-        let outcome = group.backend.execute(Call { collective, buffers, stamp }, &mut deadline);
+        let call = Call { collective, input, output: output.lend(), stamp };
+        let outcome = group.backend.execute(call, &mut deadline);
         group.recorder.end(entry, outcome.is_ok());
         outcome.map_err(|fault| group.fail(call_id, fault))?;
         deadline.end(&group.state);

@@ -1,11 +1,12 @@
 //! All of a rank's links and requests. Nothing here blocks or takes a lock.
 
+mod lifecycle;
 mod poll;
-mod wires;
 
 use std::collections::HashSet;
 
 use c10d_core::backend::allowance;
+use mio::Registry;
 
 use super::frame::Frame;
 use super::inbound::{Context, Inbound};
@@ -13,15 +14,20 @@ use super::outbound::Outbound;
 use super::request::{Ending, Ledger, Request, Transfer};
 use crate::links::{Link, Loopback};
 
-enum Wire {
+/// The state of the link to a peer; see the picture in [`messaging`](super).
+enum LinkState {
     Absent,
     Dialing,
-    Up { link: Box<dyn Link>, polls_output: bool },
+    Up {
+        link: Box<dyn Link>,
+        /// Whether the link is registered for room to write, as well as for input.
+        polls_output: bool,
+    },
     Ended,
 }
 
 struct Peer {
-    wire: Wire,
+    state: LinkState,
     inbound: Inbound,
     outbound: Outbound,
     is_active: bool,
@@ -32,6 +38,8 @@ struct Peer {
 pub(super) struct Engine {
     rank: usize,
     allowance: usize,
+    /// Where the links are registered, each with its peer's rank as the token.
+    registry: Registry,
     peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have an entry in `peers`.
     known: Vec<usize>,
@@ -43,10 +51,11 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(rank: usize, world_size: usize) -> Self {
+    pub(super) fn new(rank: usize, world_size: usize, registry: Registry) -> Self {
         Self {
             rank,
             allowance: allowance(world_size),
+            registry,
             peers: (0..world_size).map(|_| None).collect(),
             known: Vec::new(),
             active: Vec::new(),
@@ -59,13 +68,13 @@ impl Engine {
     fn touch(&mut self, rank: usize) -> (&mut Peer, &mut Ledger) {
         let peer = self.peers[rank].get_or_insert_with(|| {
             self.known.push(rank);
-            let wire = if rank == self.rank {
-                Wire::Up { link: Box::new(Loopback::default()), polls_output: false }
+            let state = if rank == self.rank {
+                LinkState::Up { link: Box::new(Loopback::default()), polls_output: false }
             } else {
-                Wire::Absent
+                LinkState::Absent
             };
             Box::new(Peer {
-                wire,
+                state,
                 inbound: Inbound::new(self.allowance),
                 outbound: Outbound::new(self.allowance),
                 is_active: false,
@@ -81,7 +90,7 @@ impl Engine {
 
     /// Whether nothing more will come from a rank for a group.
     pub(super) fn has_left(&self, rank: usize, group: u64) -> bool {
-        self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.wire, Wire::Ended))
+        self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.state, LinkState::Ended))
             || self.ledger.groups.get(&group).is_some_and(|closed| closed.contains(&rank))
     }
 
@@ -95,7 +104,7 @@ impl Engine {
         if self.has_left(rank, group) || self.ledger.has_faulted(group) {
             return None;
         }
-        let Peer { wire: Wire::Up { link, .. }, inbound, outbound, .. } =
+        let Peer { state: LinkState::Up { link, .. }, inbound, outbound, .. } =
             self.peers[rank].as_deref_mut()?
         else {
             return None;
@@ -106,7 +115,7 @@ impl Engine {
     pub(super) fn start(&mut self, transfer: Transfer<'static>, is_posted: bool) -> usize {
         let (key, is_send, named) = (transfer.key, transfer.is_send(), transfer.peer);
         let time = self.ledger.tick();
-        let id = self.ledger.requests.insert(Request { transfer, time, is_posted, outcome: None });
+        let id = self.ledger.requests.insert(Request { transfer, time, is_posted, ending: None });
         let earliest =
             |&rank: &usize| Some((self.peers[rank].as_ref()?.inbound.earliest(key)?, rank));
         let Some(rank) =
@@ -119,28 +128,30 @@ impl Engine {
         };
         let has_left = self.has_left(rank, key.group);
         let (peer, ledger) = self.touch(rank);
-        if is_send
-            || !peer
-                .inbound
-                .claim(id, &mut Context { peer: rank, ledger, outbound: &mut peer.outbound })
-        {
-            match is_send {
-                _ if has_left => ledger.end(id, Ending::Gone(rank)),
-                true => peer.outbound.push(id),
-                false => peer.inbound.post(id),
-            }
-            self.connect(rank);
+        let mut context = Context { peer: rank, ledger, outbound: &mut peer.outbound };
+        if !is_send && peer.inbound.claim(id, &mut context) {
+            return id;
         }
+        if has_left {
+            ledger.end(id, Ending::Gone(rank));
+        } else if is_send {
+            peer.outbound.push(id);
+        } else {
+            peer.inbound.post(id);
+        }
+        self.connect(rank);
         id
     }
 
     /// Takes a request out. Its buffer is not touched again. If it is not complete, its group is
     /// about to fail.
     pub(super) fn remove(&mut self, id: usize) {
-        if self.ledger.requests[id].outcome.is_none() {
+        if self.ledger.requests[id].ending.is_none() {
             self.withdraw(id);
             let group = self.ledger.transfer(id).key.group;
-            self.ledger.faulted.extend(self.ledger.groups.contains_key(&group).then_some(group));
+            if self.ledger.groups.contains_key(&group) {
+                self.ledger.faulted.insert(group);
+            }
         }
         self.ledger.requests.remove(id);
     }
@@ -167,20 +178,15 @@ impl Engine {
     }
 
     /// Ends the requests that involve a rank, in one group or in all.
-    fn fail(&mut self, rank: usize, group: Option<u64>, outcome: &Ending) {
+    fn fail(&mut self, rank: usize, group: Option<u64>, ending: &Ending) {
         let (peer, ledger) = self.touch(rank);
         peer.inbound.forget_unfinished(group, &mut peer.outbound);
         let concerned =
             |&id: &usize| group.is_none_or(|group| ledger.transfer(id).key.group == group);
-        for id in peer
-            .inbound
-            .requests()
-            .chain(peer.outbound.requests())
-            .filter(concerned)
-            .collect::<Vec<_>>()
-        {
+        let requests = peer.inbound.requests().chain(peer.outbound.requests());
+        for id in requests.filter(concerned).collect::<Vec<_>>() {
             self.withdraw(id);
-            self.ledger.end(id, outcome.clone());
+            self.ledger.end(id, ending.clone());
         }
     }
 
@@ -202,7 +208,9 @@ impl Engine {
             peer.inbound.forget_group(group, &mut peer.outbound);
         }
         for &rank in creditors {
-            self.peers[rank].iter_mut().for_each(|peer| peer.is_owed = true);
+            if let Some(peer) = &mut self.peers[rank] {
+                peer.is_owed = true;
+            }
         }
     }
 }

@@ -1,19 +1,20 @@
 //! Moving bytes on the links that are up, and sleeping until there are more.
 
-use std::io;
+use std::os::fd::AsRawFd;
+use std::{io, mem};
 
 use c10d_core::Error;
-use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
+use mio::unix::SourceFd;
+use mio::{Interest, Token};
 
-use super::{Engine, Peer, Wire};
-use crate::links::Link;
+use super::{Engine, LinkState, Peer};
 use crate::messaging::inbound::Context;
 use crate::messaging::request::{Ending, Ledger};
 
 impl Engine {
     /// Moves what can be moved on one link, and tells whether anything was.
-    fn serve(&mut self, rank: usize, drain: bool, epoll: &Epoll) -> bool {
-        let Some(Peer { wire: Wire::Up { link, .. }, inbound, outbound, .. }) =
+    fn serve(&mut self, rank: usize, drain: bool) -> bool {
+        let Some(Peer { state: LinkState::Up { link, .. }, inbound, outbound, .. }) =
             self.peers[rank].as_deref_mut()
         else {
             return false;
@@ -34,18 +35,16 @@ impl Engine {
         }
 
         for group in closed {
-            self.ledger.groups.entry(group).and_modify(|closed| closed.extend([rank]));
+            if let Some(leavers) = self.ledger.groups.get_mut(&group) {
+                leavers.insert(rank);
+            }
             self.fail(rank, Some(group), &Ending::Gone(rank));
         }
         moved |= read.unwrap_or_else(|error| {
             let is_violation = error.kind() == io::ErrorKind::InvalidData;
-            self.end_link(
-                rank,
-                is_violation.then(|| {
-                    Error::io(format!("rank {rank} of the job broke the protocol"), error)
-                }),
-                epoll,
-            );
+            let violation = is_violation
+                .then(|| Error::io(format!("rank {rank} of the job broke the protocol"), error));
+            self.end_link(rank, violation);
             true
         });
         self.ledger.changed |= moved;
@@ -53,13 +52,15 @@ impl Engine {
     }
 
     /// Serves the links that a request is waiting for.
-    pub(in crate::messaging) fn progress(&mut self, epoll: &Epoll) -> bool {
+    pub(in crate::messaging) fn progress(&mut self) -> bool {
         if !self.ledger.any.is_empty() {
-            (0..self.known.len()).for_each(|index| self.activate(self.known[index]));
+            for index in 0..self.known.len() {
+                self.activate(self.known[index]);
+            }
         }
         let (mut moved, mut index) = (false, 0);
         while let Some(&rank) = self.active.get(index) {
-            moved |= self.serve(rank, false, epoll);
+            moved |= self.serve(rank, false);
             match self.peers[rank].as_deref_mut() {
                 Some(peer) if !peer.has_work(&self.ledger) => {
                     peer.is_active = false;
@@ -72,65 +73,64 @@ impl Engine {
     }
 
     fn activate(&mut self, rank: usize) {
-        if self.peers[rank]
-            .as_mut()
-            .is_some_and(|peer| !std::mem::replace(&mut peer.is_active, true))
+        if let Some(peer) = &mut self.peers[rank]
+            && !mem::replace(&mut peer.is_active, true)
         {
             self.active.push(rank);
         }
     }
 
-    pub(super) fn links(
-        &mut self,
-    ) -> impl Iterator<Item = (usize, &mut Box<dyn Link>, &mut bool, bool)> {
-        let mut rest = &mut self.peers[..];
-        let mut skipped = 0;
-        self.known.sort_unstable();
-        self.known.iter().filter_map(move |&rank| {
-            let peer = rest.split_off_mut(..=rank - skipped)?.last_mut()?.as_deref_mut();
-            skipped = rank + 1;
-            let Peer { wire: Wire::Up { link, polls_output }, outbound, .. } = peer? else {
-                return None;
+    /// Arranges for the poller to report whatever happens next. Returns `false` if something has.
+    ///
+    /// The poller reports a change only once. So a socket with output is registered anew each time, since
+    /// it may have had room all along.
+    pub(in crate::messaging) fn arm_wakeup(&mut self) -> bool {
+        for &rank in &self.known {
+            let Some(Peer {
+                state: LinkState::Up { link, polls_output }, inbound, outbound, ..
+            }) = self.peers[rank].as_deref_mut()
+            else {
+                continue;
             };
-            Some((rank, link, polls_output, outbound.has_output()))
-        })
-    }
-
-    /// Arranges for `epoll` to report whatever happens next. Returns `false` if something has.
-    pub(in crate::messaging) fn arm_wakeup(&mut self, epoll: &Epoll) -> bool {
-        self.links().all(|(rank, link, polls_output, has_output)| {
-            if let Some(descriptor) =
-                link.descriptor().filter(|_| link.is_socket() && *polls_output != has_output)
+            let has_output = outbound.has_output();
+            if link.is_socket()
+                && (has_output || *polls_output)
+                && let Some(socket) = link.descriptor()
             {
-                let flags = if has_output {
-                    EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT
+                let interest = if has_output {
+                    Interest::READABLE | Interest::WRITABLE
                 } else {
-                    EpollFlags::EPOLLIN
+                    Interest::READABLE
                 };
-                if epoll.modify(descriptor, &mut EpollEvent::new(flags, rank as u64)).is_err() {
+                let source = &mut SourceFd(&socket.as_raw_fd());
+                if self.registry.reregister(source, Token(rank), interest).is_err() {
                     return false;
                 }
                 *polls_output = has_output;
             }
-            link.arm_wakeup(has_output)
-        })
+            if inbound.is_cut_short() || !link.arm_wakeup(has_output) {
+                return false;
+            }
+        }
+        true
     }
 
     /// After a sleep: drains every link that may have input, awaited or not.
-    pub(in crate::messaging) fn sweep(&mut self, is_ready: impl Fn(usize) -> bool, epoll: &Epoll) {
+    pub(in crate::messaging) fn sweep(&mut self, is_ready: impl Fn(usize) -> bool) {
         for index in 0..self.known.len() {
             let rank = self.known[index];
-            let Some(Peer { wire: Wire::Up { link, .. }, .. }) = self.peers[rank].as_deref_mut()
+            let Some(Peer { state: LinkState::Up { link, .. }, inbound, .. }) =
+                self.peers[rank].as_deref_mut()
             else {
                 continue;
             };
             link.disarm_wakeup();
             if is_ready(rank) {
                 link.acknowledge();
-            } else if link.is_socket() {
+            } else if link.is_socket() && !inbound.is_cut_short() {
                 continue;
             }
-            self.serve(rank, true, epoll);
+            self.serve(rank, true);
             self.activate(rank);
         }
     }
@@ -138,7 +138,7 @@ impl Engine {
 
 impl Peer {
     fn has_work(&self, ledger: &Ledger) -> bool {
-        matches!(self.wire, Wire::Up { .. })
+        matches!(self.state, LinkState::Up { .. })
             && (self.inbound.is_awaited()
                 || self.outbound.has_output()
                 || self.outbound.needs_input(ledger))

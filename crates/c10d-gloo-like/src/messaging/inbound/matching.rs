@@ -79,7 +79,7 @@ impl Inbound {
     ) -> bool {
         let fits = Self::check(id, envelope, context);
         if fits {
-            context.ledger.requests[id].transfer.buffer.landing()[..filled]
+            context.ledger.requests[id].transfer.payload.landing()[..filled]
                 .copy_from_slice(&bytes[..filled]);
         }
         context.ledger.recycle(bytes);

@@ -15,6 +15,9 @@ use crate::links::{Link, ready};
 
 /// How much is read along with a header, so that a small message takes one system call.
 const READ_AHEAD: usize = 4096;
+/// The longest message that takes the express path. Longer ones gain nothing, and with its header
+/// this fits what is read ahead.
+pub(super) const EXPRESS_LIMIT: usize = 2048;
 /// Stands for the offer of a receive whose sender gave up halfway. Real offers count from 1.
 const NO_OFFER: u64 = 0;
 
@@ -73,6 +76,8 @@ pub(super) struct Inbound {
     freed: usize,
     /// A sweep began to read the arriving message, so its sender is probably blocked on it.
     draining: bool,
+    /// Reading stopped for want of budget, with input perhaps left.
+    is_cut_short: bool,
 }
 
 impl Inbound {
@@ -89,6 +94,7 @@ impl Inbound {
             used: 0,
             freed: 0,
             draining: false,
+            is_cut_short: false,
         }
     }
 
@@ -103,6 +109,12 @@ impl Inbound {
                 .is_some_and(|arriving| self.draining || matches!(arriving.sink, Sink::Request(_)))
     }
 
+    /// Whether the link must be read again although the poller reports nothing: it announces input
+    /// only once.
+    pub(super) fn is_cut_short(&self) -> bool {
+        self.is_cut_short
+    }
+
     /// Returns a message's credit, in batches.
     fn free(&mut self, len: usize, outbound: &mut Outbound) {
         self.freed += charge(len);
@@ -113,7 +125,7 @@ impl Inbound {
     }
 
     /// Receives a whole message with no request, if it is the next thing to come within `looks`.
-    /// Anything else that was read is left for `pump`, which the order's request then calls.
+    /// Anything else that was read is left for `pump`, which the transfer's request then calls.
     #[inline]
     pub(super) fn express(
         &mut self,
@@ -122,12 +134,12 @@ impl Inbound {
         transfer: &mut Transfer<'_>,
         looks: u32,
     ) -> Option<usize> {
-        const { assert!(HEADER + super::express::LONGEST <= READ_AHEAD) };
+        const { assert!(HEADER + EXPRESS_LIMIT <= READ_AHEAD) };
         let is_idle = self.unparsed.is_empty() && self.chunk_left == 0 && self.arriving.is_none();
         if !is_idle || !self.early.is_empty() {
             return None;
         }
-        let room = &mut self.ahead[..HEADER + transfer.buffer.bytes().len()];
+        let room = &mut self.ahead[..HEADER + transfer.payload.bytes().len()];
         let read =
             (0..looks).find_map(|_| link.read(room).inspect_err(|_| hint::spin_loop()).ok())?;
         self.unparsed = 0..read;
@@ -139,7 +151,7 @@ impl Inbound {
         if !is_whole || envelope.key != transfer.key || !transfer.fits(&envelope) {
             return None;
         }
-        transfer.buffer.landing()[..chunk].copy_from_slice(payload);
+        transfer.payload.landing()[..chunk].copy_from_slice(payload);
         (self.unparsed, self.used) = (0..0, used);
         // If this makes a note of credit, the link is no longer idle, and the next call sends it.
         self.free(chunk, outbound);
@@ -158,7 +170,12 @@ impl Inbound {
         let mut moved = 0;
         loop {
             self.parse(context, closed)?;
-            if moved >= BUDGET || !(drain || self.is_awaited() || !context.ledger.any.is_empty()) {
+            let is_wanted = drain || self.is_awaited() || !context.ledger.any.is_empty();
+            if !is_wanted {
+                break;
+            }
+            if moved >= BUDGET {
+                self.is_cut_short = true;
                 break;
             }
             let chunk_left = self.chunk_left;
@@ -176,7 +193,10 @@ impl Inbound {
                     link.read(&mut self.ahead[self.unparsed.end..])
                 }
             };
-            let Some(len) = ready(outcome)? else { break };
+            let Some(len) = ready(outcome)? else {
+                self.is_cut_short = false;
+                break;
+            };
             moved += len;
             if is_direct { self.advance(len, context) } else { self.unparsed.end += len }
         }
@@ -184,7 +204,8 @@ impl Inbound {
         Ok(moved > 0)
     }
 
-    /// Uses up what was read ahead, down to less than a header. Polling does not know of it.
+    /// Uses up what was read ahead, down to less than a header. Nothing more may stay, because
+    /// the poller would not report bytes that have already left the link.
     fn parse(&mut self, context: &mut Context<'_>, closed: &mut Vec<u64>) -> io::Result<()> {
         loop {
             let bytes = &self.ahead[self.unparsed.clone()];
@@ -331,7 +352,7 @@ impl Arriving {
     fn landing<'a>(&'a mut self, ledger: &'a mut Ledger, len: usize) -> Option<&'a mut [u8]> {
         let range = self.filled..self.filled + len;
         match &mut self.sink {
-            Sink::Request(id) => Some(&mut ledger.requests[*id].transfer.buffer.landing()[range]),
+            Sink::Request(id) => Some(&mut ledger.requests[*id].transfer.payload.landing()[range]),
             Sink::Held(_, bytes) => Some(&mut bytes[range]),
             Sink::Discard => None,
         }

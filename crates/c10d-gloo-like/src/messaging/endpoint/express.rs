@@ -6,20 +6,19 @@
 
 use c10d_core::backend::GroupState;
 
-use super::endpoint::Endpoint;
-use super::request::Transfer;
+use super::Endpoint;
+use crate::messaging::inbound::EXPRESS_LIMIT;
+use crate::messaging::request::Transfer;
 
-/// Longer messages gain nothing, and with its header this fits what a link reads ahead.
-pub(super) const LONGEST: usize = 2048;
 /// How often a receive looks for its message, with the engine locked: a few microseconds.
 const LOOKS: u32 = 128;
 
 impl Endpoint {
-    /// Completes the order at once, and returns the length of its message. Otherwise
+    /// Completes the transfer at once, and returns the length of its message. Otherwise
     /// the caller must run it as a request, which takes up whatever was read here.
     #[inline]
     pub(crate) fn express(&self, group: &GroupState, transfer: &mut Transfer<'_>) -> Option<usize> {
-        let rank = transfer.peer.filter(|_| transfer.buffer.bytes().len() <= LONGEST)?;
+        let rank = transfer.peer.filter(|_| transfer.payload.bytes().len() <= EXPRESS_LIMIT)?;
         let state = &mut *self.state.try_lock()?;
         if state.callers > 0
             || !state.posted.is_empty()
@@ -33,7 +32,7 @@ impl Endpoint {
         if transfer.is_send() {
             return outbound.express(link, transfer);
         }
-        let looks = if self.peers.crowded { 1 } else { LOOKS };
+        let looks = if self.rank.peers.crowded { 1 } else { LOOKS };
         inbound.express(link, outbound, transfer, looks)
     }
 }

@@ -11,8 +11,8 @@ use c10d_core::backend::MAX_SLEEP;
 use c10d_sys::process;
 use parking_lot::MutexGuard;
 
-use super::endpoint::Endpoint;
-use crate::shm::Lifeline;
+use super::Endpoint;
+use crate::links::local::Lifeline;
 
 /// How long callers must stay away before the thread takes over.
 const HANDOVER: Duration = Duration::from_millis(10);
@@ -22,7 +22,7 @@ impl Endpoint {
     pub(crate) fn start_progress(self: &Arc<Self>, lifeline: Option<Lifeline>) -> Result<()> {
         let endpoint = self.clone();
         let thread =
-            process::spawn("c10d-progress", self.peers.stack_size, move || match lifeline {
+            process::spawn("c10d-progress", self.rank.stack_size, move || match lifeline {
                 Some(lifeline) => lifeline.hold_during(|| endpoint.keep_moving()),
                 None => endpoint.keep_moving(),
             })?;
@@ -42,7 +42,7 @@ impl Endpoint {
             let review = self.review(&mut state);
             let was_visited = std::mem::replace(&mut visits, state.visits) != state.visits;
             let stands_by = state.callers > 0 || (was_visited && state.posted.is_empty());
-            let moved = !stands_by && state.engine.progress(&self.epoll);
+            let moved = !stands_by && state.engine.progress();
             let visits_before = state.visits;
             self.run_deferred(&mut state);
             if state.stopped {

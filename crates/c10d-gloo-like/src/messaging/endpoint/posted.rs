@@ -1,48 +1,48 @@
 //! Transfers that run while their caller does something else.
 
+#![allow(unsafe_code)]
+
+use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::Status;
-use c10d_core::backend::{Completion, Deadline, GroupState, MAX_SLEEP, Ticket};
+use c10d_core::backend::{Deadline, GroupState, MAX_SLEEP, Posted, Ticket};
 use c10d_core::failure::Fault;
 
-use super::endpoint::{Endpoint, State};
-use super::request::Transfer;
+use super::{Endpoint, State};
+use crate::messaging::request::Transfer;
 
-pub(super) struct Posted {
-    /// `None` once it has met a fault, and waits for the control plane to name the cause.
+/// A posted transfer that has not ended.
+pub(super) struct Pending {
+    /// The engine's request, which points into `posted`. It is `None` once it has met a fault, and
+    /// waits for the control plane to name the cause.
     request: Option<usize>,
-    is_send: bool,
+    posted: Posted,
     group: Arc<GroupState>,
     deadline: Deadline,
-    done: Completion,
-}
-
-/// A completion that is due.
-pub(super) struct Finished(Completion, Result<Status, Fault>);
-
-impl Finished {
-    /// It drops buffers and wakes tasks, and a panic in that code must not end our threads.
-    pub(super) fn deliver(self) {
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (self.0)(self.1)));
-    }
 }
 
 impl State {
-    fn finish(&mut self, ticket: Ticket, result: Result<Status, Fault>) {
-        if let Some(posted) = self.posted.remove(&ticket) {
-            posted.request.into_iter().for_each(|id| self.engine.remove(id));
-            self.finished.push(Finished(posted.done, result));
-            self.engine.ledger.changed = true;
+    /// The only way out of `posted`.
+    fn finish(&mut self, ticket: Ticket, outcome: Result<Status, Fault>) {
+        let Some(pending) = self.posted.get_mut(&ticket) else { return };
+        if let Some(id) = pending.request.take() {
+            self.engine.remove(id);
         }
+        if let Some(pending) = self.posted.remove(&ticket) {
+            self.finished.push((pending.posted, outcome));
+        }
+        self.engine.ledger.changed = true;
     }
 
     fn report(&mut self, ticket: Ticket, fault: &Fault) {
-        let Some(Posted { request, group, deadline, .. }) = self.posted.get_mut(&ticket) else {
+        let Some(Pending { request, group, deadline, .. }) = self.posted.get_mut(&ticket) else {
             return;
         };
-        request.take().into_iter().for_each(|id| self.engine.remove(id));
+        if let Some(id) = request.take() {
+            self.engine.remove(id);
+        }
         if let Some(suspicion) = fault.suspicion(group.rank()) {
             group.control.investigate(group.clone(), deadline.call_id, suspicion);
         }
@@ -52,8 +52,8 @@ impl State {
         if self.engine.ledger.ended.is_empty() {
             return;
         }
-        for ticket in std::mem::take(&mut self.engine.ledger.ended) {
-            let Some(Posted { request: Some(id), group, deadline, .. }) = self.posted.get(&ticket)
+        for ticket in mem::take(&mut self.engine.ledger.ended) {
+            let Some(Pending { request: Some(id), group, deadline, .. }) = self.posted.get(&ticket)
             else {
                 continue;
             };
@@ -69,7 +69,7 @@ impl State {
     }
 
     pub(super) fn fail_posted(&mut self, group: u64) {
-        let of_group = self.posted.iter().filter(|(_, posted)| posted.group.identity.id == group);
+        let of_group = self.posted.iter().filter(|(_, pending)| pending.group.identity.id == group);
         for ticket in of_group.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
             self.finish(ticket, Err(Fault::Poisoned));
         }
@@ -80,27 +80,31 @@ impl Endpoint {
     pub(crate) fn post(
         self: &Arc<Self>,
         group: &Arc<GroupState>,
-        transfer: Transfer<'static>,
+        posted: Posted,
         deadline: Deadline,
-        done: Completion,
     ) -> Ticket {
         let mut visit = self.visit();
         let state = &mut *visit.state;
         // Checked under the lock, which the group's failure takes to end what was posted before.
         if group.failure().is_some() {
-            state.finished.push(Finished(done, Err(Fault::Poisoned)));
+            state.finished.push((posted, Err(Fault::Poisoned)));
             return state.engine.ledger.tick();
         }
-        let (is_send, due) =
-            (transfer.is_send(), Instant::now() + deadline.remaining().min(MAX_SLEEP));
+        let due = Instant::now() + deadline.remaining().min(MAX_SLEEP);
+        // A panic in the engine must leak the buffer, and not free it under the request.
+        let mut posted = ManuallyDrop::new(posted);
+        let transfer = Transfer::of(group, posted.message());
+        // SAFETY: only the lifetime changes. The buffer does not move with `posted`, which is not
+        // borrowed again, and `State::finish` removes the request before it gives `posted` up.
+        let transfer = unsafe { mem::transmute::<Transfer<'_>, Transfer<'static>>(transfer) };
         let id = state.engine.start(transfer, true);
         let ticket = state.engine.ledger.requests[id].time;
-        state.posted.insert(
-            ticket,
-            Posted { request: Some(id), is_send, group: group.clone(), deadline, done },
-        );
+        let posted = ManuallyDrop::into_inner(posted);
+        state
+            .posted
+            .insert(ticket, Pending { request: Some(id), posted, group: group.clone(), deadline });
         state.next_review = Some(state.next_review.map_or(due, |next| next.min(due)));
-        state.engine.progress(&self.epoll);
+        state.engine.progress();
         state.collect_ended();
         ticket
     }
@@ -109,16 +113,18 @@ impl Endpoint {
     pub(super) fn review(&self, state: &mut State) -> Option<Duration> {
         let now = Instant::now();
         if state.next_review.is_some_and(|due| due <= now) {
-            let (mut limit, mut faults) = (MAX_SLEEP, Vec::new());
-            for (&ticket, Posted { request, group, deadline, .. }) in
-                state.posted.iter_mut().filter(|(_, posted)| posted.request.is_some())
-            {
-                match self.check(&mut state.engine, group, deadline, request.as_slice()) {
+            let mut limit = MAX_SLEEP;
+            let mut faults = Vec::new();
+            for (&ticket, pending) in &mut state.posted {
+                let Some(id) = pending.request else { continue };
+                match self.check(&mut state.engine, &pending.group, &mut pending.deadline, &[id]) {
                     Ok(allowed) => limit = limit.min(allowed),
                     Err(fault) => faults.push((ticket, fault)),
                 }
             }
-            faults.iter().for_each(|(ticket, fault)| state.report(*ticket, fault));
+            for (ticket, fault) in faults {
+                state.report(ticket, &fault);
+            }
             // Reviewing many transfers at each one's own time would take quadratic work.
             state.next_review = (!state.posted.is_empty()).then(|| now + limit.max(MAX_SLEEP / 10));
         }
@@ -127,10 +133,8 @@ impl Endpoint {
 
     pub(crate) fn cancel(self: &Arc<Self>, ticket: Ticket) -> bool {
         self.update(|state| {
-            let request = state.posted.get_mut(&ticket).map(|posted| &mut posted.request);
-            let is_cancelled = request
-                .and_then(|request| request.take_if(|id| state.engine.cancel(*id)))
-                .is_some();
+            let Some(pending) = state.posted.get_mut(&ticket) else { return false };
+            let is_cancelled = pending.request.take_if(|id| state.engine.cancel(*id)).is_some();
             if is_cancelled {
                 state.finish(ticket, Err(Fault::Cancelled));
             }
@@ -144,7 +148,10 @@ impl Endpoint {
 
     pub(crate) fn flush(self: &Arc<Self>, group: u64, limit: Duration) {
         let is_sending = |state: &State| {
-            state.posted.values().any(|posted| posted.is_send && posted.group.identity.id == group)
+            state
+                .posted
+                .values()
+                .any(|pending| pending.posted.is_send() && pending.group.identity.id == group)
         };
         self.drive_while(Instant::now().checked_add(limit), is_sending);
     }

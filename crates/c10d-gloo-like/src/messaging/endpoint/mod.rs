@@ -1,0 +1,258 @@
+//! The engine behind its lock, and the blocking calls on it.
+
+#![allow(unsafe_code)]
+
+mod dial;
+mod express;
+mod posted;
+mod progress;
+mod wait;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+use std::{fmt, mem};
+
+use c10d_core::backend::{Deadline, GroupState, Posted, Ticket};
+use c10d_core::call::Channel;
+use c10d_core::failure::{Fault, Suspicion};
+use c10d_core::{Error, Result, Status};
+use c10d_sys::process;
+use mio::{Events, Poll, Waker};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use self::posted::Pending;
+use self::wait::{Poller, WAKER};
+use super::engine::Engine;
+use super::request::Transfer;
+use crate::rank::RankContext;
+
+/// How long the last group's close waits for peers to confirm that they have all that was sent.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// A rank's end of the data plane.
+pub(crate) struct Endpoint {
+    pub(crate) rank: RankContext,
+    state: Mutex<State>,
+    /// Wakes the thread that sleeps in the poller.
+    waker: Waker,
+    /// The other sleepers wait here.
+    followers: Condvar,
+    /// The progress thread waits here while it has nothing to do.
+    standby: Condvar,
+}
+
+struct State {
+    engine: Engine,
+    posted: HashMap<Ticket, Pending>,
+    /// Completions to run once the lock is released.
+    finished: Vec<(Posted, Result<Status, Fault>)>,
+    /// When the posted transfers' deadlines must next be looked at.
+    next_review: Option<Instant>,
+    /// How many callers are driving the engine, and how many ever have.
+    callers: usize,
+    visits: u64,
+    poller: Poller,
+    progress: Option<JoinHandle<()>>,
+    stopped: bool,
+}
+
+type Locked<'a> = MutexGuard<'a, State>;
+
+/// A caller's stay in the engine. Dropping it takes the caller's requests out, also in a panic.
+struct Visit<'a> {
+    endpoint: &'a Arc<Endpoint>,
+    state: Locked<'a>,
+    ids: SmallVec<[usize; 64]>,
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        for &id in &self.ids {
+            self.state.engine.remove(id);
+        }
+        self.state.callers -= 1;
+        if !self.state.posted.is_empty() {
+            self.endpoint.standby.notify_one();
+        }
+        self.endpoint.run_deferred(&mut self.state);
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn new(rank: RankContext) -> Result<Arc<Self>> {
+        let no_poller = |error| Error::io("init: cannot create a poller", error);
+        let poll = Poll::new().map_err(no_poller)?;
+        let waker = Waker::new(poll.registry(), WAKER).map_err(no_poller)?;
+        let registry = poll.registry().try_clone().map_err(no_poller)?;
+        let credentials = &rank.node.credentials;
+        let state = State {
+            engine: Engine::new(credentials.rank, credentials.world_size, registry),
+            posted: HashMap::new(),
+            finished: Vec::new(),
+            next_review: None,
+            callers: 0,
+            visits: 0,
+            poller: Poller::Free(poll, Events::with_capacity(64)),
+            progress: None,
+            stopped: false,
+        };
+        Ok(Arc::new(Self {
+            rank,
+            state: Mutex::new(state),
+            waker,
+            followers: Condvar::new(),
+            standby: Condvar::new(),
+        }))
+    }
+
+    fn visit<'a>(self: &'a Arc<Self>) -> Visit<'a> {
+        let mut state = self.state.lock();
+        state.callers += 1;
+        state.visits += 1;
+        Visit { endpoint: self, state, ids: SmallVec::new() }
+    }
+
+    /// Runs the transfers to completion, and reports each one's peer and length, in order.
+    pub(crate) fn run<'a>(
+        self: &Arc<Self>,
+        group: &Arc<GroupState>,
+        deadline: &mut Deadline,
+        transfers: impl Iterator<Item = Transfer<'a>>,
+        mut report: impl FnMut(usize, usize),
+    ) -> Result<(), Fault> {
+        let mut visit = self.visit();
+        let Visit { state, ids, .. } = &mut visit;
+        if state.stopped || group.failure().is_some() {
+            return Err(Fault::Poisoned);
+        }
+        for transfer in transfers {
+            // SAFETY: only the lifetime changes. The engine uses the buffer under the lock alone,
+            // and `visit` removes the request before this function returns or unwinds.
+            let transfer = unsafe { mem::transmute::<Transfer<'a>, Transfer<'static>>(transfer) };
+            ids.push(state.engine.start(transfer, false));
+        }
+        let call_id = deadline.call_id;
+        let mut complete = 0;
+        let outcome = |state: &mut State| {
+            let mut in_order = true;
+            for &id in &ids[complete..] {
+                match state.engine.ledger.requests[id].result(group, call_id) {
+                    Some(Err(fault)) => return Some(Err(fault)),
+                    Some(Ok((peer, len))) if in_order => {
+                        report(peer, len);
+                        complete += 1;
+                    }
+                    _ => in_order = false,
+                }
+            }
+            in_order.then_some(Ok(()))
+        };
+        self.wait(state, outcome, |state| self.check(&mut state.engine, group, deadline, ids))
+    }
+
+    /// Consults a call's deadline on behalf of its requests, and probes the peers that they wait for.
+    fn check(
+        &self,
+        engine: &mut Engine,
+        group: &Arc<GroupState>,
+        deadline: &mut Deadline,
+        ids: &[usize],
+    ) -> Result<Duration, Fault> {
+        self.rank.check_lifelines();
+        let members = &group.identity.members;
+        let group_id = group.identity.id;
+        let others = || (0..group.size()).filter(|&rank| rank != group.rank());
+        // Set if a receive is from anyone, and everyone has left.
+        let mut deserter = None;
+        let limit = deadline.check(group, || {
+            let mut ranks = Vec::new();
+            for &id in ids {
+                let request = &engine.ledger.requests[id];
+                if request.ending.is_some() {
+                    continue;
+                }
+                let channel = request.transfer.key.channel;
+                let awaited: Vec<usize> = match request.transfer.peer {
+                    Some(peer) => group.rank_of(peer).into_iter().collect(),
+                    None => {
+                        others().filter(|&rank| !engine.has_left(members[rank], group_id)).collect()
+                    }
+                };
+                match awaited.first() {
+                    Some(&rank) if channel != Channel::Setup => {
+                        engine.probe(members[rank], group_id)
+                    }
+                    Some(_) => {}
+                    None => deserter = others().next(),
+                }
+                ranks.extend(awaited);
+            }
+            ranks.sort_unstable();
+            ranks.dedup();
+            ranks
+        });
+        match deserter {
+            Some(rank) => Err(Suspicion::Gone(rank).into()),
+            None => limit,
+        }
+    }
+
+    /// Changes the state from outside a wait.
+    fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let value = change(&mut state);
+        state.engine.ledger.changed = true;
+        self.run_deferred(&mut state);
+        value
+    }
+
+    /// Starts taking a group's messages. Its failure will wake its waiters and end what it posted.
+    pub(crate) fn open_group(self: &Arc<Self>, group: &GroupState) {
+        let (endpoint, id) = (Arc::downgrade(self), group.identity.id);
+        self.state.lock().engine.open_group(id);
+        group.on_failure(move || {
+            if let Some(endpoint) = endpoint.upgrade() {
+                endpoint.update(|state| state.fail_posted(id));
+            }
+        });
+    }
+
+    /// Forgets a group. With the last one, the endpoint shuts down.
+    pub(crate) fn close_group(self: &Arc<Self>, group: &GroupState, is_clean: bool) {
+        let creditors = if is_clean { &group.identity.members[..] } else { &[] };
+        let is_last = self.update(|state| {
+            state.engine.close_group(group.identity.id, creditors);
+            state.engine.ledger.groups.is_empty() && !mem::replace(&mut state.stopped, true)
+        });
+        if is_last {
+            self.shut_down();
+        }
+    }
+
+    fn shut_down(self: &Arc<Self>) {
+        let progress = self.state.lock().progress.take();
+        self.standby.notify_one();
+        if let Some(thread) = progress {
+            process::join(thread);
+        }
+
+        let mut visit = self.visit();
+        let until = Instant::now() + LINGER;
+        visit.state.engine.finish();
+        while visit.state.engine.is_delivering()
+            && let Some(left) = until.checked_duration_since(Instant::now())
+        {
+            self.sleep(&mut visit.state, Some(left));
+        }
+        visit.state.engine.end_all();
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").finish_non_exhaustive()
+    }
+}

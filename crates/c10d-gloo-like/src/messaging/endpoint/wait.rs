@@ -1,0 +1,118 @@
+//! How a thread waits on the engine.
+//!
+//! A waiting thread drives the engine for everyone. When it is time to sleep, one thread sleeps in
+//! the poller and the others on a condition variable; whoever changes something wakes both kinds.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use c10d_core::backend::MAX_SLEEP;
+use c10d_core::failure::Fault;
+use c10d_sys::process;
+use mio::{Events, Poll, Token};
+use parking_lot::MutexGuard;
+
+use super::{Endpoint, Locked, State};
+
+/// The token of the endpoint's waker. A link's is the peer's rank.
+pub(super) const WAKER: Token = Token(usize::MAX);
+/// A thread that never gets to sleep still looks at its deadline after this many rounds.
+const ROUNDS_PER_CHECK: u32 = 256;
+
+pub(super) enum Poller {
+    /// The next thread to sleep takes it.
+    Free(Poll, Events),
+    Asleep,
+    /// The thread that has it has been woken, and has yet to put it back.
+    Woken,
+}
+
+impl Endpoint {
+    /// Drives the engine until `outcome` has one. `check` tells how long a sleep may last.
+    pub(super) fn wait(
+        self: &Arc<Self>,
+        state: &mut Locked<'_>,
+        mut outcome: impl FnMut(&mut State) -> Option<Result<(), Fault>>,
+        mut check: impl FnMut(&mut State) -> Result<Duration, Fault>,
+    ) -> Result<(), Fault> {
+        let mut backoff = self.rank.wait_policy.backoff();
+        let mut should_sleep = false;
+        let mut rounds = 0u32;
+        loop {
+            let moved = state.engine.progress();
+            self.run_deferred(state);
+            if let Some(outcome) = outcome(state) {
+                return outcome;
+            }
+            if moved {
+                backoff = self.rank.wait_policy.backoff();
+                should_sleep = false;
+                rounds = rounds.wrapping_add(1);
+                if rounds.is_multiple_of(ROUNDS_PER_CHECK) {
+                    check(state)?;
+                }
+                MutexGuard::bump(state);
+            } else if should_sleep {
+                // The lock has been held since `outcome`, so no news can slip by.
+                let limit = check(state)?;
+                if !state.engine.ledger.changed {
+                    self.sleep(state, Some(limit));
+                    if let Some(hook) = process::after_sleep() {
+                        MutexGuard::unlocked(state, hook);
+                    }
+                }
+            } else {
+                should_sleep = !MutexGuard::unlocked(state, || backoff.snooze());
+            }
+        }
+    }
+
+    /// Sleeps until something happens on a link or another thread changes something.
+    pub(super) fn sleep(&self, state: &mut Locked<'_>, limit: Option<Duration>) {
+        let (mut poll, mut events) = match mem::replace(&mut state.poller, Poller::Asleep) {
+            Poller::Free(poll, events) => (poll, events),
+            taken @ (Poller::Asleep | Poller::Woken) => {
+                state.poller = taken;
+                self.followers.wait_for(state, limit.unwrap_or(MAX_SLEEP));
+                return;
+            }
+        };
+        // Even with work in hand it polls, or a busy ring could hide the sockets for ever.
+        let is_idle = state.engine.arm_wakeup();
+        let timeout =
+            if is_idle { limit.map(|limit| limit.min(MAX_SLEEP)) } else { Some(Duration::ZERO) };
+        // A signal ends the sleep early with no events, and the caller loops.
+        let _ = MutexGuard::unlocked(state, || poll.poll(&mut events, timeout));
+        state.engine.sweep(|rank| events.iter().any(|event| event.token() == Token(rank)));
+        state.poller = Poller::Free(poll, events);
+        self.followers.notify_all();
+    }
+
+    /// Does what the engine has left to its endpoint: calls, wake-ups and completions.
+    ///
+    /// It may release the lock for a while, but never after the last thing it looks at.
+    pub(super) fn run_deferred(self: &Arc<Self>, state: &mut Locked<'_>) {
+        loop {
+            while let Some(rank) = state.engine.to_dial.pop() {
+                self.dial(rank);
+            }
+            state.collect_ended();
+            if mem::take(&mut state.engine.ledger.changed) {
+                self.followers.notify_all();
+                if matches!(state.poller, Poller::Asleep) && self.waker.wake().is_ok() {
+                    state.poller = Poller::Woken;
+                }
+            }
+            if state.finished.is_empty() {
+                return;
+            }
+            let finished = mem::take(&mut state.finished);
+            MutexGuard::unlocked(state, || {
+                for (posted, outcome) in finished {
+                    posted.complete(outcome);
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What each rank publishes about its backend, and what all make of it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::thread;
+
+use c10d_core::topology::Place;
+use c10d_core::{Error, Result, Topology};
+use serde::{Deserialize, Serialize};
+
+/// What a rank tells the others about its backend.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PeerInfo {
+    /// Whether it must share memory with every rank, so that TCP will not do.
+    pub(crate) requires_shm: bool,
+    /// Its choices of algorithm, as they print.
+    pub(crate) choices: String,
+    /// Where it listens for neighbours, if it does.
+    pub(crate) shm_address: Option<String>,
+    /// The CPUs that it may run on, as runs from a first to a last.
+    pub(crate) cpus: Vec<(u16, u16)>,
+}
+
+impl PeerInfo {
+    fn cpus(&self) -> impl Iterator<Item = u16> {
+        self.cpus.iter().flat_map(|&(first, last)| first..=last)
+    }
+}
+
+/// What a rank concludes from all ranks' [`PeerInfo`].
+#[derive(Debug)]
+pub struct PeerTable {
+    /// Whether it is an error for this rank to fall back to TCP.
+    pub(crate) requires_shm: bool,
+    /// Whether the ranks on this machine outnumber the CPUs that they have between them.
+    pub(crate) crowded: bool,
+    /// For each rank that can share memory, where.
+    listeners: Vec<Option<LocalListener>>,
+}
+
+#[derive(Debug)]
+struct LocalListener {
+    /// The lowest of the ranks that can reach each other's listeners.
+    host: usize,
+    address: String,
+}
+
+impl PeerTable {
+    pub fn new(
+        rank: usize,
+        places: &[Place],
+        topology: &Topology,
+        infos: &[PeerInfo],
+    ) -> Result<Self> {
+        let usual = &infos[0].choices;
+        if let Some(odd) = infos.iter().position(|info| info.choices != *usual) {
+            let theirs = &infos[odd].choices;
+            return Err(Error::config(format!(
+                "init: rank {odd} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
+            )));
+        }
+
+        // Abstract sockets belong to a network namespace. Without a boot id nothing is assumed.
+        let mut lowest = HashMap::new();
+        let listener = |rank: usize| {
+            let address = infos[rank].shm_address.clone()?;
+            let place = &places[rank];
+            let key = (topology.ranks()[rank].host, place.boot_id.as_ref()?, place.network?);
+            Some(LocalListener { host: *lowest.entry(key).or_insert(rank), address })
+        };
+        let peers = Self {
+            requires_shm: infos[rank].requires_shm,
+            crowded: is_crowded(rank, places, infos),
+            listeners: (0..infos.len()).map(listener).collect(),
+        };
+
+        if let Some(strict) = infos.iter().position(|info| info.requires_shm) {
+            let is_far = |&other: &usize| other != strict && !peers.are_neighbours(strict, other);
+            if let Some(far) = (0..infos.len()).find(is_far) {
+                return Err(Error::config(format!(
+                    "init: C10D_TRANSPORT is shm on rank {strict}, but it cannot share memory with rank {far}; use auto"
+                )));
+            }
+        }
+        Ok(peers)
+    }
+
+    /// Ranks that have the same host here should be able to share memory.
+    pub(crate) fn host(&self, rank: usize) -> Option<usize> {
+        self.listeners[rank].as_ref().map(|listener| listener.host)
+    }
+
+    pub(crate) fn are_neighbours(&self, a: usize, b: usize) -> bool {
+        self.host(a).is_some() && self.host(a) == self.host(b)
+    }
+
+    /// Where a neighbour listens.
+    pub(crate) fn shm_address(&self, rank: usize) -> &str {
+        self.listeners[rank].as_ref().map_or("", |listener| &listener.address)
+    }
+}
+
+fn is_crowded(rank: usize, places: &[Place], infos: &[PeerInfo]) -> bool {
+    let machine = |rank: usize| (&places[rank].boot_id, &places[rank].host_name);
+    let here: Vec<usize> =
+        (0..infos.len()).filter(|&other| machine(other) == machine(rank)).collect();
+    let cpus: BTreeSet<u16> = here.iter().flat_map(|&other| infos[other].cpus()).collect();
+    // A container's quota shows as less parallelism than this rank's own CPUs allow.
+    let parallelism = thread::available_parallelism().map(usize::from).ok();
+    let quota = parallelism.filter(|&quota| quota < infos[rank].cpus().count());
+    here.len() > quota.unwrap_or(cpus.len())
+}

@@ -1,0 +1,51 @@
+//! What all groups of one rank share, apart from its messages.
+
+use std::sync::{Arc, OnceLock};
+
+use c10d_control::node::Node;
+use c10d_core::backend::Control;
+use c10d_sys::wait::WaitPolicy;
+
+use crate::links::local::{Lifeline, Offers};
+use crate::peers::PeerTable;
+use crate::select::Choices;
+
+#[derive(Debug)]
+pub(crate) struct RankContext {
+    pub(crate) node: Arc<Node>,
+    pub(crate) peers: PeerTable,
+    pub(crate) choices: Choices,
+    pub(crate) wait_policy: WaitPolicy,
+    pub(crate) stack_size: usize,
+    pub(crate) offers: Arc<Offers>,
+    /// The neighbours' lifelines, by rank in the job. Set when the job's first group has formed.
+    pub(crate) lifelines: OnceLock<Vec<(usize, Lifeline)>>,
+}
+
+impl RankContext {
+    pub(crate) fn new(
+        node: Arc<Node>,
+        peers: PeerTable,
+        choices: Choices,
+        stack_size: usize,
+    ) -> Self {
+        Self {
+            wait_policy: WaitPolicy::new(peers.crowded),
+            offers: Arc::default(),
+            lifelines: OnceLock::new(),
+            node,
+            peers,
+            choices,
+            stack_size,
+        }
+    }
+
+    /// Reports the neighbours that have died, whose sockets may stay open for seconds yet.
+    pub(crate) fn check_lifelines(&self) {
+        for (rank, lifeline) in self.lifelines.get().into_iter().flatten() {
+            if lifeline.is_broken() && !self.node.is_gone(*rank) {
+                self.node.report_death(*rank);
+            }
+        }
+    }
+}
