@@ -15,7 +15,9 @@ impl Descriptors {
 
     /// Raises the limit as far as it will go, and returns what it was.
     pub(crate) fn raise() -> nix::Result<Self> {
-        // A hard limit above the kernel's own maximum cannot be had; the old one then stays.
-        Self::now().inspect(|old| _ = setrlimit(Resource::RLIMIT_NOFILE, old.hard, old.hard))
+        let old = Self::now()?;
+        // This fails if the hard limit is above the kernel's own maximum. The old limit then stays.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, old.hard, old.hard);
+        Ok(old)
     }
 }

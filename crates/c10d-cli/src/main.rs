@@ -36,16 +36,14 @@ fn parse() -> Command {
     Command::try_parse().unwrap_or_else(|error| {
         let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
         let is_run = env::args_os().nth(1).is_some_and(|command| command == "run");
-        match run::instead_of(&flag)
-            .filter(|_| is_run && error.kind() == ErrorKind::UnknownArgument)
+        if is_run
+            && error.kind() == ErrorKind::UnknownArgument
+            && let Some(advice) = run::instead_of(&flag)
         {
-            Some(advice) => clap::Error::raw(
-                error.kind(),
-                format!("torchrun's {flag} is not supported; {advice}\n"),
-            )
-            .exit(),
-            None => error.exit(),
+            let message = format!("torchrun's {flag} is not supported; {advice}\n");
+            clap::Error::raw(error.kind(), message).exit();
         }
+        error.exit()
     })
 }
 
@@ -58,7 +56,7 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
 
 fn describe(error: &anyhow::Error) -> String {
     match error.downcast_ref::<c10d::Error>() {
-        // Its message includes its source.
+        // The message of a `c10d::Error` already includes its source.
         Some(error) => error.to_string(),
         None => format!("{error:#}"),
     }
@@ -74,11 +72,11 @@ fn main() -> ExitCode {
         Command::Completions { shell } => completions(shell),
     };
     outcome.unwrap_or_else(|error| {
-        // A reader such as `head` has seen enough.
-        if error
+        // A broken pipe only means that a reader such as `head` has seen enough.
+        let is_broken_pipe = error
             .downcast_ref::<io::Error>()
-            .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
-        {
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+        if !is_broken_pipe {
             eprintln!("c10d: {}", describe(&error));
         }
         ExitCode::FAILURE

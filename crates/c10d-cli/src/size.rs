@@ -3,8 +3,8 @@
 /// Bytes, with an optional K, M or G for powers of 1,024.
 pub(crate) fn parse_size(text: &str) -> Result<usize, String> {
     let text = text.trim().to_ascii_uppercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let unit_start = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, unit) = text.split_at(unit_start);
     let shift = match unit.trim() {
         "" | "B" => Some(0),
         "K" | "KB" | "KIB" => Some(10),
@@ -24,10 +24,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn sizes() {
-        for (text, size) in
-            [("8", 8), ("64K", 65_536), (" 64 kib", 65_536), ("1.5M", 3 << 19), ("2GB", 2 << 30)]
-        {
+    fn sizes_parse_with_their_units_and_malformed_ones_are_refused() {
+        let cases =
+            [("8", 8), ("64K", 65_536), (" 64 kib", 65_536), ("1.5M", 3 << 19), ("2GB", 2 << 30)];
+        for (text, size) in cases {
             assert_eq!(parse_size(text), Ok(size));
         }
         for wrong in ["", "K", "-1", "8X", "1,024", "99999G"] {

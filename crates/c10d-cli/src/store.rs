@@ -34,7 +34,7 @@ fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
 }
 
 pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
-    // Before the server's thread starts, which inherits the mask.
+    // The signals are blocked before the server's thread starts, so that it inherits the mask.
     let stopping = Signal::SIGINT | Signal::SIGTERM;
     SigSet::thread_block(&stopping)?;
     Descriptors::raise()?;

@@ -12,7 +12,7 @@ const BATCHES: usize = 7;
 const BATCH_TIME: Duration = Duration::from_millis(10);
 const MOST_CALLS: u32 = 10_000;
 
-/// Microseconds, and decimal gigabytes a second.
+/// The time is in microseconds, and the bandwidths are in decimal gigabytes a second.
 #[derive(Clone, Copy, Serialize)]
 pub(super) struct Timing {
     pub(super) time_us: f64,

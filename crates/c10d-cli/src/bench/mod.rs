@@ -152,12 +152,13 @@ fn name(value: &impl ValueEnum) -> String {
 pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
     ensure!(args.minbytes <= args.maxbytes, "the smallest size (-b) is above the largest (-e)");
     ensure!(args.stepbytes != Some(0), "the step (-i) must not be 0");
-    if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
-        let command = [env::current_exe()?.into_os_string()]
-            .into_iter()
-            .chain(env::args_os().skip(1))
-            .chain(["--launched".into()]);
-        return run::main(run::Args::local(ranks, command));
+    if let Some(ranks) = args.ranks
+        && !args.launched
+    {
+        let mut command = vec![env::current_exe()?.into_os_string()];
+        command.extend(env::args_os().skip(1));
+        command.push("--launched".into());
+        return run::main(run::Args::local(ranks, command.into_iter()));
     }
     let pg = c10d::init()?;
     ensure!(
@@ -191,11 +192,12 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// Gives each rank a CPU of its own if there are enough, as `mpirun` does.
 fn pin(pg: &ProcessGroup) -> std::io::Result<()> {
-    let (this_thread, mut own) = (Pid::from_raw(0), CpuSet::new());
+    let this_thread = Pid::from_raw(0);
     let cpus = c10d_sys::host::allowed_cpus()?;
     if cpus.len() < pg.world_size() {
         return Ok(());
     }
+    let mut own = CpuSet::new();
     own.set(cpus[pg.rank()])?;
     Ok(sched_setaffinity(this_thread, &own)?)
 }
@@ -203,27 +205,29 @@ fn pin(pg: &ProcessGroup) -> std::io::Result<()> {
 /// Measures every size, and returns the number of wrong elements.
 fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
     let next = |&size: &usize| {
-        args.stepbytes
-            .map_or_else(
-                || size.checked_mul(args.stepfactor as usize),
-                |step| size.checked_add(step),
-            )
-            .map(|next| next.max(size + 1))
+        let next = match args.stepbytes {
+            Some(step) => size.checked_add(step)?,
+            None => size.checked_mul(args.stepfactor as usize)?,
+        };
+        Some(next.max(size + 1))
     };
     let sizes =
         std::iter::successors(Some(args.minbytes), next).take_while(|&size| size <= args.maxbytes);
+    let most_rows = if args.collective == Collective::Barrier { 1 } else { usize::MAX };
     let mut report = Report::begin(pg, args)?;
-    for size in sizes.take(if args.collective == Collective::Barrier { 1 } else { usize::MAX }) {
+    for size in sizes.take(most_rows) {
         let mut workload = Workload::<T>::new(pg, args, size)?;
         let mut time = |in_place: bool| {
             let is_wanted = args.only.is_none_or(|form| {
                 (form == Form::InPlace) == in_place || !workload.has_form(!in_place)
             });
-            (is_wanted && workload.has_form(in_place))
-                .then(|| measure::timing(pg, &mut workload, in_place, args))
-                .transpose()
+            if !is_wanted || !workload.has_form(in_place) {
+                return Ok(None);
+            }
+            measure::timing(pg, &mut workload, in_place, args).map(Some)
         };
-        let (out_of_place, in_place) = (time(false)?, time(true)?);
+        let out_of_place = time(false)?;
+        let in_place = time(true)?;
         report.add(Row {
             size: workload.bytes(),
             count: workload.block(),

@@ -94,12 +94,13 @@ impl Report {
                 }
                 None => format!("{0:>11} {0:>7} {0:>7} {0:>6}", "N/A"),
             };
-            let (redop, root) =
-                (self.redop.as_deref().unwrap_or("none"), self.root.map_or(-1, |root| root as i64));
-            let (apart, in_place) = (cells(row.out_of_place), cells(row.in_place));
+            let redop = self.redop.as_deref().unwrap_or("none");
+            let root = self.root.map_or(-1, |root| root as i64);
+            let out_of_place = cells(row.out_of_place);
+            let in_place = cells(row.in_place);
             writeln!(
                 io::stdout(),
-                "{:>12} {:>12} {:>9} {redop:>6} {root:>5}{apart} {in_place}",
+                "{:>12} {:>12} {:>9} {redop:>6} {root:>5}{out_of_place} {in_place}",
                 row.size,
                 row.count,
                 self.datatype

@@ -54,8 +54,9 @@ pub(super) struct Workload<'a, T> {
     op: ReduceOp,
     fixed_root: Option<usize>,
     calls: usize,
-    /// Elements in one rank's block, and in the full buffer.
+    /// Elements in one rank's block.
     block: usize,
+    /// Elements in the full buffer.
     total: usize,
     /// One period of this rank's input.
     pattern: Vec<T>,
@@ -81,16 +82,14 @@ impl<'a, T: Number> Workload<'a, T> {
             buffer.resize(block * blocks, T::default());
             anyhow::Ok(buffer)
         };
-        let (collective, op, fixed_root, total) =
-            (args.collective, args.op.into(), args.root, block * blocks);
         let mut workload = Self {
             pg,
-            collective,
-            op,
-            fixed_root,
+            collective: args.collective,
+            op: args.op.into(),
+            fixed_root: args.root,
             calls: 0,
             block,
-            total,
+            total: block * blocks,
             pattern: Vec::new(),
             input: buffer()?,
             output: buffer()?,
@@ -131,18 +130,16 @@ impl<'a, T: Number> Workload<'a, T> {
         }
     }
 
-    /// Small whole numbers, of which so few are not neutral that a result is exact in any type.
+    /// An element of `rank`'s input: a small whole number. In a sum or product, all but at most
+    /// four ranks give the neutral element, so that the result is exact in any type.
     fn value(&self, rank: usize, index: usize) -> f64 {
-        let (index, stride) = (index % PERIOD, self.pg.world_size().div_ceil(4));
+        let index = index % PERIOD;
+        let stride = self.pg.world_size().div_ceil(4);
+        let contributes = (index + rank).is_multiple_of(stride);
         let noise = ((index + 1) * (rank + 3)).wrapping_mul(2_654_435_761) >> 13;
-        match (self.op, (index + rank).is_multiple_of(stride)) {
-            (ReduceOp::Product, counts) => {
-                if counts {
-                    (1 + noise % 3) as f64
-                } else {
-                    1.0
-                }
-            }
+        match (self.op, contributes) {
+            (ReduceOp::Product, true) => (1 + noise % 3) as f64,
+            (ReduceOp::Product, false) => 1.0,
             (ReduceOp::Sum | ReduceOp::Avg, false) if self.reduces() => 0.0,
             _ => (1 + noise % 31) as f64,
         }
@@ -177,7 +174,7 @@ impl<'a, T: Number> Workload<'a, T> {
         self.pg.rank() * self.block..(self.pg.rank() + 1) * self.block
     }
 
-    /// Writes the input afresh. An untouched buffer would stay in the cache, and flatter us.
+    /// Writes the input afresh. An untouched buffer would stay in the cache, and shorten the times.
     pub(super) fn prepare(&mut self, in_place: bool) {
         self.calls += 1;
         let range = match self.collective {
@@ -186,9 +183,9 @@ impl<'a, T: Number> Workload<'a, T> {
             _ => 0..self.total,
         };
         let buffer = if in_place { &mut self.output } else { &mut self.input };
-        buffer[range]
-            .chunks_mut(PERIOD)
-            .for_each(|chunk| chunk.copy_from_slice(&self.pattern[..chunk.len()]));
+        for chunk in buffer[range].chunks_mut(PERIOD) {
+            chunk.copy_from_slice(&self.pattern[..chunk.len()]);
+        }
     }
 
     /// Erases earlier results, so that a call which does nothing cannot pass the check.
@@ -197,7 +194,8 @@ impl<'a, T: Number> Workload<'a, T> {
     }
 
     pub(super) fn call(&mut self, in_place: bool) -> c10d::Result<()> {
-        let (pg, op, root, block) = (self.pg, self.op, self.root(), self.block);
+        let Self { pg, op, block, .. } = *self;
+        let root = self.root();
         let (input, output) = (&self.input, &mut self.output);
         match (self.collective, in_place) {
             (Collective::AllReduce, true) => pg.all_reduce(output, op),
@@ -215,15 +213,16 @@ impl<'a, T: Number> Workload<'a, T> {
             (Collective::Scatter, _) => pg.scatter(input, &mut output[..block], root),
             (Collective::SendRecv, _) => {
                 let (rank, size) = (pg.rank(), pg.world_size());
-                pg.send_recv(input, (rank + 1) % size, output, (rank + size - 1) % size, 0)
-                    .map(drop)
+                let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+                pg.send_recv(input, next, output, previous, 0).map(drop)
             }
-            (Collective::PingPong, _) if pg.rank() % 2 == 0 => pg
-                .send(input, pg.rank() + 1, 0)
-                .and_then(|()| pg.recv(output, pg.rank() + 1, 0))
-                .map(drop),
+            (Collective::PingPong, _) if pg.rank() % 2 == 0 => {
+                pg.send(input, pg.rank() + 1, 0)?;
+                pg.recv(output, pg.rank() + 1, 0).map(drop)
+            }
             (Collective::PingPong, _) => {
-                pg.recv(output, pg.rank() - 1, 0).and_then(|_| pg.send(input, pg.rank() - 1, 0))
+                pg.recv(output, pg.rank() - 1, 0)?;
+                pg.send(input, pg.rank() - 1, 0)
             }
             (Collective::Barrier, _) => pg.barrier(),
         }
@@ -231,15 +230,15 @@ impl<'a, T: Number> Workload<'a, T> {
 
     /// How many elements of the last call's output are wrong on this rank.
     pub(super) fn count_wrong(&self, in_place: bool) -> u64 {
-        let (rank, size, root, own) =
-            (self.pg.rank(), self.pg.world_size(), self.root(), self.own_block());
-        // Compares a block with one rank's input, or with the reduction, from `start` on.
+        let (rank, size) = (self.pg.rank(), self.pg.world_size());
+        let root = self.root();
+        let own = self.own_block();
+        // Counts the elements of `block` that differ from the input of `source`, or from the
+        // reduction if there is no source. The block is compared with the elements from `start` on.
         let check = |block: &[T], source: Option<usize>, start: usize| {
-            let expect = |index| {
-                source.map_or_else(
-                    || self.reduced(start + index),
-                    |source| self.value(source, start + index),
-                )
+            let expect = |index| match source {
+                Some(source) => self.value(source, start + index),
+                None => self.reduced(start + index),
             };
             let expected: Vec<f64> = (0..PERIOD.min(block.len())).map(expect).collect();
             let tolerance =
@@ -247,14 +246,11 @@ impl<'a, T: Number> Workload<'a, T> {
             let is_right = |(actual, expected): (&T, &f64)| {
                 (actual.to_f64() - expected).abs() <= tolerance * expected
             };
-            block
-                .chunks(PERIOD)
-                .map(|chunk| {
-                    chunk.len() - chunk.iter().zip(&expected).filter(|&pair| is_right(pair)).count()
-                })
-                .sum::<usize>()
+            let wrong_in =
+                |chunk: &[T]| chunk.iter().zip(&expected).filter(|&pair| !is_right(pair)).count();
+            block.chunks(PERIOD).map(wrong_in).sum::<usize>()
         };
-        let each = |start| {
+        let check_each_rank = |start| {
             (0..size)
                 .map(|source| {
                     check(&self.output[source * self.block..][..self.block], Some(source), start)
@@ -266,13 +262,12 @@ impl<'a, T: Number> Workload<'a, T> {
             Collective::AllReduce | Collective::Reduce => check(&self.output, None, 0),
             Collective::Broadcast => check(&self.output, Some(root), 0),
             Collective::Gather if rank != root => 0,
-            Collective::AllGather | Collective::Gather => each(0),
-            Collective::ReduceScatter => check(
-                &self.output[if in_place { own.clone() } else { 0..self.block }],
-                None,
-                own.start,
-            ),
-            Collective::AllToAll => each(own.start),
+            Collective::AllGather | Collective::Gather => check_each_rank(0),
+            Collective::ReduceScatter => {
+                let result = if in_place { own.clone() } else { 0..self.block };
+                check(&self.output[result], None, own.start)
+            }
+            Collective::AllToAll => check_each_rank(own.start),
             Collective::Scatter => check(&self.output[..self.block], Some(root), own.start),
             Collective::SendRecv => check(&self.output, Some((rank + size - 1) % size), 0),
             Collective::PingPong => check(&self.output, Some(rank ^ 1), 0),

@@ -7,7 +7,7 @@ use c10d_sys::net;
 use super::Findings;
 use crate::limits::Descriptors;
 
-/// A rank's sockets to a few hundred peers, beside the program's own files.
+/// Enough for a rank's sockets to a few hundred peers, beside the program's own files.
 const COMFORTABLE_DESCRIPTORS: u64 = 1024;
 
 pub(super) fn examine(findings: &mut Findings) {

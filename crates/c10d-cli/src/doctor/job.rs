@@ -9,8 +9,8 @@ use c10d_bootstrap::launch::Launch;
 
 use super::Findings;
 
-/// Unless `C10D_TIMEOUT` says otherwise. Somebody is waiting for the report.
-const WAIT_POLICY: Duration = Duration::from_secs(60);
+/// The timeout unless `C10D_TIMEOUT` sets one. It is short, as somebody is waiting for the report.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn examine(findings: &mut Findings, launch: Option<&Launch>) {
     match launch {
@@ -21,18 +21,21 @@ pub(super) fn examine(findings: &mut Findings, launch: Option<&Launch>) {
         _ => findings.section("Settings"),
     }
     let builder = match launch::text("C10D_TIMEOUT") {
-        Ok(None) => c10d::builder().timeout(WAIT_POLICY),
+        Ok(None) => c10d::builder().timeout(DEFAULT_TIMEOUT),
         _ => c10d::builder(),
     };
-    if let Err(error) =
-        builder.init().and_then(|pg| survey(findings, &pg).and_then(|()| pg.close()))
-    {
+    let outcome = builder.init().and_then(|pg| {
+        survey(findings, &pg)?;
+        pg.close()
+    });
+    if let Err(error) = outcome {
         findings.problem(error);
     }
 }
 
 fn survey(findings: &mut Findings, pg: &ProcessGroup) -> c10d::Result<()> {
-    let (size, ranks) = (pg.world_size(), pg.topology().ranks());
+    let size = pg.world_size();
+    let ranks = pg.topology().ranks();
     if size == 1 {
         findings.ok(format!(
             "a group of one forms on {}; run this under a launcher to see a job",
@@ -51,10 +54,8 @@ fn survey(findings: &mut Findings, pg: &ProcessGroup) -> c10d::Result<()> {
     let mut links = BTreeMap::<(usize, usize), BTreeSet<String>>::new();
     for (rank, theirs) in pg.all_gather_object(&own)?.into_iter().enumerate() {
         for (host, transport) in theirs {
-            links
-                .entry((host.min(ranks[rank].host), host.max(ranks[rank].host)))
-                .or_default()
-                .insert(transport);
+            let hosts = (host.min(ranks[rank].host), host.max(ranks[rank].host));
+            links.entry(hosts).or_default().insert(transport);
         }
     }
 
@@ -66,14 +67,13 @@ fn survey(findings: &mut Findings, pg: &ProcessGroup) -> c10d::Result<()> {
     for host in 0..pg.topology().host_count() {
         let here: Vec<usize> = (0..size).filter(|&rank| ranks[rank].host == host).collect();
         findings.ok(format!("host {host} ({}): ranks {here:?}", ranks[here[0]].host_name));
-        for (rank, device) in here
-            .iter()
-            .flat_map(|&rank| ranks[rank].devices.iter().map(move |device| (rank, device)))
-        {
-            findings.ok(format!(
-                "  rank {rank}: device {} ({}), partition {}",
-                device.ordinal, device.name, device.partition
-            ));
+        for rank in here {
+            for device in &ranks[rank].devices {
+                findings.ok(format!(
+                    "  rank {rank}: device {} ({}), partition {}",
+                    device.ordinal, device.name, device.partition
+                ));
+            }
         }
     }
     for ((a, b), transports) in links {

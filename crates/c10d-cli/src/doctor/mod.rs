@@ -51,7 +51,8 @@ pub(crate) fn main() -> anyhow::Result<ExitCode> {
     let rank = launch.map_or(0, |launch| launch.rank);
     if rank == 0 || findings.problems > 0 {
         let host = nix::unistd::gethostname().unwrap_or_default();
-        let (version, Findings { text, problems }) = (env!("CARGO_PKG_VERSION"), &findings);
+        let version = env!("CARGO_PKG_VERSION");
+        let Findings { text, problems } = &findings;
         let report = format!(
             "c10d {version} on {}, rank {rank}\n{text}\nProblems: {problems}\n",
             host.display()

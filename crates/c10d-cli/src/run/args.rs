@@ -137,14 +137,16 @@ impl Args {
         clap::Parser::parse_from(flags.into_iter().chain(command))
     }
 
-    /// The words that start a rank.
-    pub(super) fn words(&self) -> Vec<OsString> {
+    /// The command line that starts a rank.
+    pub(super) fn command_line(&self) -> Vec<OsString> {
         let is_script = !self.no_python && self.command[0].as_encoded_bytes().ends_with(b".py");
         let mut words = Vec::new();
         if is_script || self.module {
             let python = env::var_os("PYTHON_EXEC").filter(|python| !python.is_empty());
             words.extend([python.unwrap_or("python3".into()), "-u".into()]);
-            words.extend(self.module.then(|| "-m".into()));
+            if self.module {
+                words.push("-m".into());
+            }
         }
         words.extend_from_slice(&self.command);
         words
@@ -190,9 +192,9 @@ fn gpus() -> usize {
             .take_while(|gpu| !gpu.is_empty() && !gpu.starts_with('-'))
             .count(),
         Err(_) => {
-            let names =
-                fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
-            names
+            let entries = fs::read_dir("/dev").into_iter().flatten().flatten();
+            entries
+                .map(|entry| entry.file_name())
                 .filter_map(|name| name.to_str()?.strip_prefix("nvidia")?.parse::<u32>().ok())
                 .count()
         }
@@ -233,8 +235,12 @@ fn parse_host(text: &str) -> Result<String, &'static str> {
 }
 
 fn parse_endpoint(text: &str) -> Result<String, &'static str> {
-    let is_valid = text.trim().is_empty() || Master::parse(text, Some(0)).is_some();
-    is_valid.then(|| text.trim().to_owned()).ok_or("expected HOST, HOST:PORT or [IPV6]:PORT")
+    let endpoint = text.trim();
+    if endpoint.is_empty() || Master::parse(text, Some(0)).is_some() {
+        Ok(endpoint.to_owned())
+    } else {
+        Err("expected HOST, HOST:PORT or [IPV6]:PORT")
+    }
 }
 
 fn parse_time(text: &str) -> Result<Duration, String> {

@@ -8,73 +8,101 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{Pid, gethostname};
 
 use super::args::OnFailure;
-use super::children::{self, End};
-use super::cluster::{Failure, Line, News, Roll, Verdict};
+use super::children::{self, ExitStatus};
+use super::cluster::{Failure, Reporter, Round, Verdict, VoteEvent};
 use super::output;
 use super::supervisor::{Event, Events};
-use super::worker::{Site, Worker};
+use super::worker::{Worker, WorkerSpec};
 
 /// How long ranks get to report a failure themselves, and their children to end, before `SIGTERM`.
 const REPORTING_TIME: Duration = Duration::from_secs(2);
 /// A signal that comes again this soon is the same one, sent to a process and then to its group.
-const ECHO: Duration = Duration::from_secs(1);
-/// How often to look for orphans while stopping. Nothing announces an adoption.
-const ADOPTIONS: Duration = Duration::from_millis(100);
+const DUPLICATE_SIGNAL_WINDOW: Duration = Duration::from_secs(1);
+/// How often to look for orphans while stopping. No signal says that this process has adopted one.
+const ORPHAN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Outcome {
     pub(super) verdict: Verdict,
     /// The ranks of this node that failed by themselves, in order.
-    pub(super) failed: Vec<(Worker, End)>,
+    pub(super) failed: Vec<(Worker, ExitStatus)>,
 }
 
 enum Phase {
     Running,
-    /// `SIGTERM` is due at this time.
-    Ending(Instant),
-    /// These process groups have been sent the signal, the first at this time.
-    Stopping(Signal, Instant, BTreeSet<Pid>),
+    /// The ranks may still end by themselves, until `SIGTERM` is `due`.
+    Ending {
+        due: Instant,
+    },
+    /// The process groups in `signalled` have been sent `signal`, the first of them at `since`.
+    Stopping {
+        signal: Signal,
+        since: Instant,
+        signalled: BTreeSet<Pid>,
+    },
     Killed,
 }
 
-struct Attempt<'a> {
-    site: &'a Site<'a>,
-    roll: &'a Roll,
-    line: Line,
-    phase: Phase,
-    running: BTreeMap<Pid, Worker>,
-    failed: Vec<(Worker, End)>,
-    first: Option<Failure>,
-    /// Whether the last rank to end did so well.
-    ended_well: bool,
-    verdict: Option<Verdict>,
-    is_cut_off: bool,
-    /// When this node gave up, and why.
-    left: Option<(Instant, Failure)>,
+impl Phase {
+    fn stopping(signal: Signal, since: Instant) -> Self {
+        Self::Stopping { signal, since, signalled: BTreeSet::new() }
+    }
+
+    fn is_before_stopping(&self) -> bool {
+        matches!(self, Self::Running | Self::Ending { .. })
+    }
 }
 
-pub(super) fn run(site: &Site<'_>, roll: &Roll, events: &Events) -> anyhow::Result<Outcome> {
+/// When this node left the job, and why.
+struct Departure {
+    time: Instant,
+    cause: Failure,
+}
+
+struct Attempt<'a> {
+    spec: &'a WorkerSpec<'a>,
+    round: &'a Round,
+    reporter: Reporter,
+    phase: Phase,
+    running: BTreeMap<Pid, Worker>,
+    failed: Vec<(Worker, ExitStatus)>,
+    first_failure: Option<Failure>,
+    /// Whether the rank that ended most recently exited with code 0.
+    last_succeeded: bool,
+    verdict: Option<Verdict>,
+    is_cut_off: bool,
+    departure: Option<Departure>,
+}
+
+pub(super) fn run(
+    spec: &WorkerSpec<'_>,
+    round: &Round,
+    events: &Events,
+) -> anyhow::Result<Outcome> {
     let mut attempt = Attempt {
-        site,
-        roll,
-        line: Line::open(roll, site.args, events.sender())?,
+        spec,
+        round,
+        reporter: Reporter::open(round, spec.args, events.sender())?,
         phase: Phase::Running,
         running: BTreeMap::new(),
         failed: Vec::new(),
-        first: None,
-        ended_well: true,
+        first_failure: None,
+        last_succeeded: true,
         verdict: None,
         is_cut_off: false,
-        left: None,
+        departure: None,
     };
+    // Each output thread holds a clone of `busy`, so `drained` disconnects when all have finished.
     let (busy, drained) = mpsc::channel();
-    for local_rank in 0..site.args.nproc_per_node {
-        match site.start(roll, local_rank, &busy) {
-            Ok(worker) => attempt.running.insert(worker.pid, worker),
+    for local_rank in 0..spec.args.nproc_per_node {
+        match spec.start(round, local_rank, &busy) {
+            Ok(worker) => {
+                attempt.running.insert(worker.pid, worker);
+            }
             Err(error) => {
                 attempt.leave(&crate::describe(&error), 1, Signal::SIGTERM);
                 break;
             }
-        };
+        }
     }
     drop(busy);
     let verdict = loop {
@@ -87,94 +115,114 @@ pub(super) fn run(site: &Site<'_>, roll: &Roll, events: &Events) -> anyhow::Resu
     };
     // A slow reader of the output may take its time, unless the job was told to stop.
     while drained.recv_timeout(REPORTING_TIME) == Err(RecvTimeoutError::Timeout)
-        && attempt.is_patient()
+        && attempt.may_wait_for_output()
     {
         attempt.handle(events.next(Some(Instant::now())));
     }
-    if attempt.left.is_some() {
-        output::hurry();
+    if attempt.departure.is_some() {
+        output::stop_blocking();
         let _ = drained.recv_timeout(REPORTING_TIME);
     }
     let verdict = attempt.conclusion().unwrap_or(verdict);
-    attempt.line.close();
+    attempt.reporter.close();
     Ok(Outcome { verdict, failed: attempt.failed })
 }
 
 impl Attempt<'_> {
-    fn place(&self) -> String {
-        format!("node {} ({})", self.roll.node, gethostname().unwrap_or_default().display())
+    fn node_name(&self) -> String {
+        format!("node {} ({})", self.round.node, gethostname().unwrap_or_default().display())
     }
 
     fn stops_on_failure(&self) -> bool {
-        self.site.args.on_failure == OnFailure::Stop
+        self.spec.args.on_failure == OnFailure::Stop
     }
 
-    fn is_patient(&self) -> bool {
-        self.left.is_none() && !children::has_children()
+    fn may_wait_for_output(&self) -> bool {
+        self.departure.is_none() && !children::has_children()
     }
 
     fn reap(&mut self) {
-        while let Some((pid, end)) = children::reap() {
+        while let Some((pid, status)) = children::reap() {
             let Some(worker) = self.running.remove(&pid) else { continue };
-            self.ended_well = end.code() == 0;
-            if !self.ended_well && matches!(self.phase, Phase::Running | Phase::Ending(_)) {
-                self.note_failure(&worker, end);
-                self.failed.push((worker, end));
+            self.last_succeeded = status.code() == 0;
+            if !self.last_succeeded && self.phase.is_before_stopping() {
+                self.note_failure(&worker, status);
+                self.failed.push((worker, status));
             }
             if self.running.is_empty() {
-                self.line.ended(self.ended_well);
+                self.reporter.ended(self.last_succeeded);
                 self.wind_down();
             }
         }
     }
 
-    fn note_failure(&mut self, worker: &Worker, end: End) {
+    fn note_failure(&mut self, worker: &Worker, status: ExitStatus) {
         if !self.stops_on_failure() && !self.running.is_empty() {
-            super::messages::say_soon(format!("rank {} {end}; the others go on", worker.rank));
+            super::messages::say_with_timeout(format!(
+                "rank {} {status}; the others go on",
+                worker.rank
+            ));
         }
-        if self.first.is_some() {
+        if self.first_failure.is_some() {
             return;
         }
-        // Its peers notice a crash, and exit, sooner than a large process is gone.
-        let crash = |pid| End::coming(pid).filter(|end| end.is_crash());
-        let earlier = (!end.is_crash())
-            .then(|| self.running.values().find_map(|other| Some((other, crash(other.pid)?))))
-            .flatten();
-        let (worker, end) = earlier.unwrap_or((worker, end));
-        let place =
-            if self.site.args.nnodes > 1 { format!(" on {}", self.place()) } else { String::new() };
+        // A large process that has crashed is slow to go, so its peers may notice and exit first.
+        let earlier_crash = if status.is_crash() { None } else { self.crashing_worker() };
+        let (worker, status) = earlier_crash.unwrap_or((worker, status));
+        let place = if self.spec.args.nnodes > 1 {
+            format!(" on {}", self.node_name())
+        } else {
+            String::new()
+        };
         let failure = Failure {
             rank: Some(worker.rank),
-            text: format!("rank {}{place} {end}", worker.rank),
-            code: end.code(),
+            text: format!("rank {}{place} {status}", worker.rank),
+            code: status.code(),
         };
-        self.line.rank_failed(failure.clone());
-        self.first = Some(failure);
+        self.reporter.rank_failed(failure.clone());
+        self.first_failure = Some(failure);
         if self.stops_on_failure() {
             self.wind_down();
         }
     }
 
+    /// A rank that has crashed and cannot be reaped yet.
+    fn crashing_worker(&self) -> Option<(&Worker, ExitStatus)> {
+        self.running.values().find_map(|worker| {
+            let status = ExitStatus::of_exiting(worker.pid)?;
+            status.is_crash().then_some((worker, status))
+        })
+    }
+
     fn wind_down(&mut self) {
         if matches!(self.phase, Phase::Running) {
-            self.phase = Phase::Ending(Instant::now() + REPORTING_TIME);
+            self.phase = Phase::Ending { due: Instant::now() + REPORTING_TIME };
         }
     }
 
     fn leave(&mut self, why: &str, code: u8, signal: Signal) {
-        let text =
-            if self.site.args.nnodes > 1 { format!("{}: {why}", self.place()) } else { why.into() };
+        let text = if self.spec.args.nnodes > 1 {
+            format!("{}: {why}", self.node_name())
+        } else {
+            why.into()
+        };
         let failure = Failure { rank: None, text, code };
-        self.line.leaving(failure.clone());
-        self.left = Some((Instant::now(), failure));
-        if matches!(self.phase, Phase::Running | Phase::Ending(_)) {
-            self.phase = Phase::Stopping(signal, Instant::now(), BTreeSet::new());
+        self.reporter.leaving(failure.clone());
+        self.departure = Some(Departure { time: Instant::now(), cause: failure });
+        if self.phase.is_before_stopping() {
+            self.phase = Phase::stopping(signal, Instant::now());
+        }
+    }
+
+    fn signal_ranks(&self, signal: Signal) {
+        for &group in self.running.keys() {
+            let _ = killpg(group, signal);
         }
     }
 
     fn kill(&mut self) {
         // The ranks first and all at once, so that none has time to complain of another.
-        self.running.keys().for_each(|&group| _ = killpg(group, Signal::SIGKILL));
+        self.signal_ranks(Signal::SIGKILL);
         children::kill_all(&[]);
         self.running.clear();
         self.phase = Phase::Killed;
@@ -183,83 +231,92 @@ impl Attempt<'_> {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Wake => {}
-            Event::Pass(signal) => {
+            Event::Forward(signal) => {
                 // A group in a session of its own ignores `SIGTSTP`.
                 let signal = if signal == Signal::SIGTSTP { Signal::SIGSTOP } else { signal };
-                self.running.keys().for_each(|&group| _ = killpg(group, signal));
+                self.signal_ranks(signal);
             }
             Event::Stop(signal) => {
-                let is_insistent =
-                    self.left.as_ref().is_some_and(|(when, _)| when.elapsed() > ECHO);
-                if self.left.is_none() {
+                let is_repeated = self
+                    .departure
+                    .as_ref()
+                    .is_some_and(|departure| departure.time.elapsed() > DUPLICATE_SIGNAL_WINDOW);
+                if self.departure.is_none() {
                     self.leave(&format!("the launcher got {signal}"), 128 + signal as u8, signal);
                 }
-                if signal == Signal::SIGKILL || (signal == Signal::SIGINT && is_insistent) {
+                if signal == Signal::SIGKILL || (signal == Signal::SIGINT && is_repeated) {
                     self.kill();
                 }
             }
-            Event::News(News::Verdict(verdict)) => {
+            Event::Vote(VoteEvent::Verdict(verdict)) => {
                 self.verdict.get_or_insert(verdict);
                 self.wind_down();
             }
-            Event::News(News::CutOff(reason)) if self.stops_on_failure() => {
+            Event::Vote(VoteEvent::CutOff(reason)) if self.stops_on_failure() => {
                 let lost = Failure {
                     rank: None,
-                    text: format!("{} lost the others: {reason}", self.place()),
+                    text: format!("{} lost the others: {reason}", self.node_name()),
                     code: 1,
                 };
-                self.verdict.get_or_insert(Verdict::Broken(self.first.clone().unwrap_or(lost)));
+                let cause = self.first_failure.clone().unwrap_or(lost);
+                self.verdict.get_or_insert(Verdict::Broken(cause));
                 self.wind_down();
             }
-            Event::News(News::CutOff(_)) => self.is_cut_off = true,
+            Event::Vote(VoteEvent::CutOff(_)) => self.is_cut_off = true,
         }
     }
 
     /// Sends the signals that are due, and tells when to look again.
     fn advance(&mut self) -> Option<Instant> {
         let now = Instant::now();
-        if matches!(self.phase, Phase::Ending(due) if due <= now) {
-            self.phase = Phase::Stopping(Signal::SIGTERM, now, BTreeSet::new());
+        if matches!(self.phase, Phase::Ending { due } if due <= now) {
+            self.phase = Phase::stopping(Signal::SIGTERM, now);
         }
         match &mut self.phase {
             Phase::Running | Phase::Killed => None,
-            Phase::Ending(due) => Some(*due),
-            Phase::Stopping(..) if !children::has_children() => None,
-            Phase::Stopping(signal, since, told) => {
+            Phase::Ending { due } => Some(*due),
+            Phase::Stopping { .. } if !children::has_children() => None,
+            Phase::Stopping { signal, since, signalled } => {
                 let groups = children::groups().into_iter().chain(self.running.keys().copied());
-                for group in groups.filter(|&group| told.insert(group)) {
-                    // A stopped process acts on no signal until it goes on.
-                    let _ = killpg(group, *signal).and_then(|()| killpg(group, Signal::SIGCONT));
+                for group in groups {
+                    if signalled.insert(group) {
+                        // A stopped process acts on no signal until it is continued.
+                        let _ =
+                            killpg(group, *signal).and_then(|()| killpg(group, Signal::SIGCONT));
+                    }
                 }
-                if since.elapsed() >= self.site.args.shutdown_timeout {
+                if since.elapsed() >= self.spec.args.shutdown_timeout {
                     if !self.running.is_empty() {
-                        self.line.ended(false);
+                        self.reporter.ended(false);
                     }
                     self.kill();
                 }
-                Some(now + ADOPTIONS)
+                Some(now + ORPHAN_POLL_INTERVAL)
             }
         }
     }
 
-    /// The outcome, once it is known and no process is left.
+    /// The verdict, once it is known and no process is left.
     fn conclusion(&self) -> Option<Verdict> {
         if !matches!(self.phase, Phase::Killed) && children::has_children() {
             return None;
         }
-        match (&self.left, &self.verdict) {
-            // A failure that had already doomed the attempt stays its cause.
-            (Some((_, left)), verdict) => Some(Verdict::Broken(match verdict {
-                Some(Verdict::Failed(first)) => first.clone(),
-                _ => self.first.clone().filter(|_| self.stops_on_failure()).unwrap_or(left.clone()),
-            })),
-            (None, Some(verdict)) => Some(verdict.clone()),
-            (None, None) => self.is_cut_off.then(|| {
-                self.first
-                    .clone()
-                    .filter(|_| !self.ended_well)
-                    .map_or(Verdict::Succeeded, Verdict::Broken)
-            }),
+        if let Some(departure) = &self.departure {
+            // A failure that had already decided the attempt stays its cause.
+            let cause = match (&self.verdict, &self.first_failure) {
+                (Some(Verdict::Failed(first)), _) => first,
+                (_, Some(first)) if self.stops_on_failure() => first,
+                _ => &departure.cause,
+            };
+            return Some(Verdict::Broken(cause.clone()));
+        }
+        if self.verdict.is_some() || !self.is_cut_off {
+            return self.verdict.clone();
+        }
+        // No verdict can reach a node that is cut off, so its own last rank decides.
+        match &self.first_failure {
+            Some(first) if !self.last_succeeded => Some(Verdict::Broken(first.clone())),
+            _ => Some(Verdict::Succeeded),
         }
     }
 }

@@ -15,20 +15,19 @@ fn numa_node(cpu: usize) -> Option<usize> {
 
 /// The lowest CPU of the same physical core.
 fn core(cpu: usize) -> Option<usize> {
-    let siblings = fs::read_to_string(format!(
-        "/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-    ))
-    .ok()?;
+    let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+    let siblings = fs::read_to_string(path).ok()?;
     siblings.trim().split([',', '-']).next()?.parse().ok()
 }
 
-/// The units of `rank`: a run of them if there are enough, and else one that its neighbours share.
+/// Which of the `units` (cores or NUMA nodes) go to `rank`: several in a row if there are enough,
+/// and else one that it shares with its neighbours.
 fn share(units: usize, rank: usize, ranks: usize) -> std::ops::Range<usize> {
     let first = rank * units / ranks;
     first..((rank + 1) * units / ranks).max(first + 1)
 }
 
-/// One set for each of `ranks`, or none at all.
+/// A CPU set for each of `ranks`, or an empty list if the ranks are not to be bound.
 pub(super) fn sets(bind_to: BindTo, ranks: usize) -> std::io::Result<Vec<CpuSet>> {
     if bind_to == BindTo::None {
         return Ok(Vec::new());
@@ -40,9 +39,13 @@ pub(super) fn sets(bind_to: BindTo, ranks: usize) -> std::io::Result<Vec<CpuSet>
     }
     let units: Vec<_> = units.into_values().collect();
     let set = |rank| {
-        let (mut set, own) = (CpuSet::new(), &units[share(units.len(), rank, ranks)]);
+        let own = &units[share(units.len(), rank, ranks)];
         let own = if bind_to == BindTo::Numa { &own[..1] } else { own };
-        own.iter().flatten().try_for_each(|&cpu| set.set(cpu)).map(|()| set)
+        let mut set = CpuSet::new();
+        for &cpu in own.iter().flatten() {
+            set.set(cpu)?;
+        }
+        Ok(set)
     };
     Ok((0..ranks).map(set).collect::<nix::Result<_>>()?)
 }
@@ -52,7 +55,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn shares() {
+    fn ranks_divide_the_units_and_share_them_only_if_there_are_too_few() {
         let all =
             |units, ranks| (0..ranks).map(|rank| share(units, rank, ranks)).collect::<Vec<_>>();
         assert_eq!(all(8, 3), [0..2, 2..5, 5..8]);

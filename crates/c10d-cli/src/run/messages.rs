@@ -4,28 +4,33 @@ use std::fmt::{Display, Write};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::children::End;
+use super::children::ExitStatus;
 use super::cluster::Failure;
 use super::output::Stream;
 use super::supervisor;
 use super::worker::Worker;
 
-pub(super) fn list<'a>(failed: impl Iterator<Item = &'a (Worker, End)>) -> String {
-    let mut ends: Vec<_> =
-        failed.map(|(worker, end)| format!("rank {} {end}", worker.rank)).collect();
-    let more = ends.split_off(ends.len().min(8)).len();
-    ends.extend((more > 0).then(|| format!("{more} more failed")));
-    ends.join(", ")
+/// How many failed ranks a message names.
+const MOST_LISTED: usize = 8;
+
+pub(super) fn list<'a>(failed: impl Iterator<Item = &'a (Worker, ExitStatus)>) -> String {
+    let mut parts: Vec<_> =
+        failed.map(|(worker, status)| format!("rank {} {status}", worker.rank)).collect();
+    let more = parts.len().saturating_sub(MOST_LISTED);
+    if more > 0 {
+        parts.truncate(MOST_LISTED);
+        parts.push(format!("{more} more failed"));
+    }
+    parts.join(", ")
 }
 
-pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, End)]) -> String {
+pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, ExitStatus)]) -> String {
     let mut text = format!("{heading}: {}", first.text);
     let (culprit, others): (Vec<_>, Vec<_>) =
         failed.iter().partition(|(worker, _)| Some(worker.rank) == first.rank);
     for (worker, _) in culprit {
-        for (name, lines) in
-            ["output", "error"].into_iter().zip(worker.tails.iter().map(|tail| tail.lines()))
-        {
+        for (name, tail) in ["output", "error"].into_iter().zip(&worker.tails) {
+            let lines = tail.lines();
             if !lines.is_empty() {
                 let _ = write!(
                     text,
@@ -44,20 +49,20 @@ pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, End)]) 
     text
 }
 
-/// A line from the launcher itself. It carries on if nobody reads it.
+/// Writes a line from the launcher itself to standard error. A failed write is ignored.
 pub(super) fn say(text: impl Display) {
     let _ = Stream::Err.write(format!("c10d: {text}\n").as_bytes());
 }
 
-/// The same for the thread that must stay free to end the ranks, even if the output is stuck.
-pub(super) fn say_soon(text: String) {
-    briefly(Duration::from_secs(5), move || say(text));
+/// Like [`say`], for the thread that must stay free to end the ranks even if the output is stuck.
+pub(super) fn say_with_timeout(text: String) {
+    run_with_timeout(Duration::from_secs(5), move || say(text));
 }
 
-/// Waits for `work`, but no longer than `limit`.
-pub(super) fn briefly(limit: Duration, work: impl FnOnce() + Send + 'static) {
+/// Runs `work` on a thread of its own, and waits for it no longer than `limit`.
+pub(super) fn run_with_timeout(limit: Duration, work: impl FnOnce() + Send + 'static) {
     let (busy, done) = mpsc::channel::<()>();
-    let _ = supervisor::spawn("errand", move || {
+    let _ = supervisor::spawn("timed", move || {
         work();
         drop(busy);
     });

@@ -19,81 +19,88 @@ use std::{fs, io};
 use anyhow::Context;
 
 pub(crate) use self::args::{Args, instead_of, parse_ranks};
-use self::cluster::{Cluster, Roll, Verdict};
-use self::messages::{briefly, list, say_soon, summary};
+use self::cluster::{Cluster, Round, Verdict};
+use self::messages::{list, run_with_timeout, say_with_timeout, summary};
 use self::supervisor::Events;
-use self::worker::Site;
+use self::worker::WorkerSpec;
 use crate::limits::Descriptors;
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     supervisor::run(|events| launch(&Arc::new(args), events))
 }
 
+/// The attempt before a restart.
+struct FailedAttempt {
+    round: Arc<Round>,
+    exit_code: u8,
+}
+
 fn launch(args: &Arc<Args>, events: &Events) -> anyhow::Result<ExitCode> {
     let stopped = |signal| {
-        say_soon(format!("the launcher got {signal} while it waited for the other nodes"));
+        say_with_timeout(format!("the launcher got {signal} while it waited for the other nodes"));
         Ok(ExitCode::from(128 + signal as u8))
     };
-    let (descriptors, own_args) = (Descriptors::raise()?, args.clone());
+    let descriptors = Descriptors::raise()?;
+    let own_args = args.clone();
     let cluster = match events.unless_stopped(|| Cluster::join(own_args))? {
         Ok(cluster) => Arc::new(cluster),
         Err(signal) => return stopped(signal),
     };
-    let site = Site {
-        args,
-        cpus: binding::sets(args.bind_to, args.nproc_per_node)
-            .context("cannot bind the ranks to CPUs")?,
-        logs: args
-            .log_dir
-            .as_deref()
-            .map(|parent| {
-                log_directory(parent, cluster.run_id())
-                    .with_context(|| format!("cannot make a directory in {}", parent.display()))
-            })
-            .transpose()?,
-        descriptors,
+    let cpus = binding::sets(args.bind_to, args.nproc_per_node)
+        .context("cannot bind the ranks to CPUs")?;
+    let logs = match &args.log_dir {
+        Some(parent) => Some(
+            log_directory(parent, cluster.run_id())
+                .with_context(|| format!("cannot make a directory in {}", parent.display()))?,
+        ),
+        None => None,
     };
-    // The last attempt, and the exit code of its failure.
-    let mut last: Option<(Arc<Roll>, u8)> = None;
+    let spec = WorkerSpec { args, cpus, logs, descriptors };
+
+    let mut last: Option<FailedAttempt> = None;
     loop {
-        let (seat, party) =
-            (cluster.seat()?, (cluster.clone(), last.clone().map(|(roll, _)| roll)));
-        let (calling, leaving) = (party.clone(), party);
-        let roll = match (
-            events.unless_stopped(move || calling.0.call_roll(seat, calling.1.as_deref())),
-            last,
-        ) {
-            (Ok(Ok(roll)), _) => Arc::new(roll),
-            (Ok(Err(signal)), _) => {
-                briefly(Duration::from_secs(1), move || {
-                    _ = leaving.0.leave(seat, leaving.1.as_deref())
+        let participant = cluster.participant()?;
+        let last_round = last.as_ref().map(|last| last.round.clone());
+        let meet = {
+            let cluster = cluster.clone();
+            let last_round = last_round.clone();
+            move || cluster.rendezvous(participant, last_round.as_deref())
+        };
+        let round = match events.unless_stopped(meet) {
+            Ok(Ok(round)) => Arc::new(round),
+            Ok(Err(signal)) => {
+                let cluster = cluster.clone();
+                run_with_timeout(Duration::from_secs(1), move || {
+                    let _ = cluster.leave(participant, last_round.as_deref());
                 });
                 return stopped(signal);
             }
-            (Err(error), Some((_, code))) => {
-                say_soon(format!(
-                    "the job failed, and cannot restart: {}",
-                    crate::describe(&error)
-                ));
-                return Ok(ExitCode::from(code));
+            Err(error) => {
+                let Some(last) = last else { return Err(error) };
+                let reason = crate::describe(&error);
+                say_with_timeout(format!("the job failed, and cannot restart: {reason}"));
+                return Ok(ExitCode::from(last.exit_code));
             }
-            (Err(error), None) => return Err(error),
         };
-        let (outcome, restarts) = (attempt::run(&site, &roll, events)?, roll.restarts + 1);
+        let outcome = attempt::run(&spec, &round, events)?;
+        let restarts = round.restarts + 1;
         match outcome.verdict {
             Verdict::Succeeded => {
                 if !outcome.failed.is_empty() {
-                    say_soon(format!("the job succeeded, though {}", list(outcome.failed.iter())));
+                    say_with_timeout(format!(
+                        "the job succeeded, though {}",
+                        list(outcome.failed.iter())
+                    ));
                 }
                 return Ok(ExitCode::from(u8::from(output::has_failed())));
             }
             Verdict::Failed(first) if restarts <= args.max_restarts => {
                 let heading = format!("restart {restarts} of {}", args.max_restarts);
-                say_soon(summary(&heading, &first, &outcome.failed));
-                last = Some((roll, first.code));
+                say_with_timeout(summary(&heading, &first, &outcome.failed));
+                last = Some(FailedAttempt { round, exit_code: first.code });
             }
             Verdict::Failed(first) | Verdict::Broken(first) => {
-                say_soon(summary("the job failed", &first, &outcome.failed));
+                say_with_timeout(summary("the job failed", &first, &outcome.failed));
                 return Ok(ExitCode::from(first.code));
             }
         }

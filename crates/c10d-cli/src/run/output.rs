@@ -1,4 +1,4 @@
-//! Passing on a rank's output, logging it, and remembering its end.
+//! Passing on a rank's output, logging it, and remembering its last lines.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -16,20 +16,22 @@ use super::supervisor;
 
 /// A line that grows longer than this is passed on in pieces.
 const LINE_LIMIT: usize = 1 << 20;
-/// How many bytes, and of those how many lines, a summary may show.
-const TAIL: (usize, usize) = (4096, 10);
+/// How many of a stream's last bytes are kept for a summary.
+const TAIL_BYTES: usize = 4096;
+/// How many lines of a stream a summary shows.
+const TAIL_LINES: usize = 10;
 
-/// Both streams may lead to one pipe, which mixes long writes.
+/// Held while writing to either stream: both may lead to one pipe, which would mix long writes.
 static CONSOLE: Mutex<()> = Mutex::new(());
-static IS_HURRIED: AtomicBool = AtomicBool::new(false);
+static IS_NON_BLOCKING: AtomicBool = AtomicBool::new(false);
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
-/// From now on, what the reader has no room for goes only into the logs.
-pub(super) fn hurry() {
-    IS_HURRIED.store(true, Relaxed);
+/// From now on, output that the reader has no room for goes only into the logs.
+pub(super) fn stop_blocking() {
+    IS_NON_BLOCKING.store(true, Relaxed);
 }
 
-/// Whether output was lost, as to a full disk. The ranks cannot know.
+/// Whether output was lost, for example to a full disk. The ranks cannot know that themselves.
 pub(super) fn has_failed() -> bool {
     HAS_FAILED.load(Relaxed)
 }
@@ -42,15 +44,17 @@ pub(super) enum Stream {
 
 impl Stream {
     pub(super) fn write(self, mut bytes: &[u8]) -> io::Result<()> {
-        let (out, err, _console) = (io::stdout(), io::stderr(), CONSOLE.lock());
+        let out = io::stdout();
+        let err = io::stderr();
+        let _console = CONSOLE.lock();
         let target = match self {
             Self::Out => out.as_fd(),
             Self::Err => err.as_fd(),
         };
         while !bytes.is_empty() {
-            // A pipe that has any room takes this much without blocking.
+            // A pipe that has any room takes `PIPE_BUF` bytes without blocking.
             match poll(&mut [PollFd::new(target, PollFlags::POLLOUT)], PollTimeout::from(100u8)) {
-                Ok(0) if IS_HURRIED.load(Relaxed) => return Ok(()),
+                Ok(0) if IS_NON_BLOCKING.load(Relaxed) => return Ok(()),
                 Ok(0) => continue,
                 _ => {}
             }
@@ -72,8 +76,8 @@ pub(super) struct Tail(Arc<Mutex<Vec<u8>>>);
 impl Tail {
     fn push(&self, bytes: &[u8]) {
         let mut tail = self.0.lock();
-        tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL.0)..]);
-        let excess = tail.len().saturating_sub(TAIL.0);
+        tail.extend_from_slice(&bytes[bytes.len().saturating_sub(TAIL_BYTES)..]);
+        let excess = tail.len().saturating_sub(TAIL_BYTES);
         tail.drain(..excess);
     }
 
@@ -84,7 +88,7 @@ impl Tail {
             .filter(|line| !line.trim().is_empty())
             .map(str::to_owned)
             .collect();
-        lines.split_off(lines.len().saturating_sub(TAIL.1))
+        lines.split_off(lines.len().saturating_sub(TAIL_LINES))
     }
 }
 
@@ -95,7 +99,7 @@ struct Lines {
 }
 
 impl Lines {
-    /// What to pass on after `bytes`, of which there are none at the end of the stream.
+    /// Takes `bytes`, and returns what is ready to pass on. Empty `bytes` end the stream.
     fn push(&mut self, bytes: &[u8]) -> Vec<u8> {
         let mut ready = Vec::new();
         for &byte in bytes {
@@ -129,7 +133,7 @@ pub(super) struct Sink {
     pub(super) prefix: Option<String>,
     pub(super) log: Option<(PathBuf, File)>,
     pub(super) tail: Tail,
-    /// Dropped when all has been passed on.
+    /// Dropped when all of the stream has been passed on.
     pub(super) busy: Sender<()>,
 }
 
@@ -170,7 +174,8 @@ impl Sink {
             let is_unread = self.log.is_none()
                 && shown.is_err_and(|error| error.kind() == ErrorKind::BrokenPipe);
             if bytes.is_empty() || is_unread {
-                return drop(self.busy);
+                drop(self.busy);
+                return;
             }
         }
     }

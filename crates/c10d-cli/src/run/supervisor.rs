@@ -1,8 +1,8 @@
 //! The launcher's two processes.
 //!
-//! The one that the user started only passes signals down a pipe. Its child, the supervisor, does the
-//! work and adopts every orphan of the ranks. Whichever of the two is killed, the other ends all
-//! that is left; a parent-death signal alone would miss the ranks' children.
+//! The process that the user started only passes signals down a pipe. Its child, the supervisor,
+//! does the work and adopts every orphan of the ranks. Whichever of the two is killed, the other
+//! ends all that is left; a parent-death signal alone would miss the ranks' children.
 
 #![allow(unsafe_code)]
 
@@ -20,19 +20,19 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 
 use super::children;
-use super::cluster::News;
+use super::cluster::VoteEvent;
 
-/// These end the job.
+/// The signals that end the job.
 const STOPPING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
-/// These do not.
-const PASSING: [Signal; 4] = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP, Signal::SIGCONT];
+/// The signals that are forwarded to the ranks while the job goes on.
+const FORWARDED: [Signal; 4] = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP, Signal::SIGCONT];
 
 pub(super) enum Event {
     /// A signal that ends the job. `SIGKILL` says that the user's process is gone.
     Stop(Signal),
-    Pass(Signal),
-    News(News),
-    /// A child has ended, or some work has.
+    Forward(Signal),
+    Vote(VoteEvent),
+    /// A child has exited, work on another thread has finished, or the wait has timed out.
     Wake,
 }
 
@@ -42,28 +42,30 @@ pub(super) struct Events {
     receiver: Receiver<Event>,
 }
 
-/// Runs `work` in the supervisor, and returns its outcome in both processes. The process must have no
-/// other thread yet.
+/// Runs `work` in the supervisor, and returns its outcome in both processes. The process must have
+/// no other thread yet.
 pub(super) fn run(
     work: impl FnOnce(&Events) -> anyhow::Result<ExitCode>,
 ) -> anyhow::Result<ExitCode> {
     let mut awaited: SigSet =
-        STOPPING.into_iter().chain(PASSING).chain([Signal::SIGCHLD]).collect();
+        STOPPING.into_iter().chain(FORWARDED).chain([Signal::SIGCHLD]).collect();
     awaited.thread_block()?;
     // SAFETY: no handler is installed, only the default and the ignoring disposition.
     unsafe {
-        // A script's background jobs start with the last two ignored, and the ranks would inherit that.
+        // A script's background jobs start with `SIGINT` and `SIGQUIT` ignored, and the ranks would
+        // inherit that.
         for signal in [Signal::SIGCHLD, Signal::SIGINT, Signal::SIGQUIT] {
             signal::signal(signal, SigHandler::SigDfl)?;
         }
-        // As under `nohup`.
+        // If `SIGHUP` was ignored, as under `nohup`, it stays ignored.
         if matches!(signal::signal(Signal::SIGHUP, SigHandler::SigDfl)?, SigHandler::SigIgn) {
             signal::signal(Signal::SIGHUP, SigHandler::SigIgn)?;
             awaited.remove(Signal::SIGHUP);
         }
     }
     // A shell that ends in `exec` hands down its own children, such as a `tee`.
-    let (inherited, (reader, writer)) = (children::children(), io::pipe()?);
+    let inherited = children::children();
+    let (reader, writer) = io::pipe()?;
     prctl::set_child_subreaper(true)?;
     // SAFETY: the process has one thread, so the child may do anything.
     match unsafe { fork() }? {
@@ -102,7 +104,7 @@ fn relay(
                 _ => {}
             },
             signal => {
-                // It fails only if the supervisor has just ended.
+                // The write fails only if the supervisor has just ended.
                 let _ = pipe.write_all(&[signal as u8]);
                 if signal == Signal::SIGTSTP {
                     signal::raise(Signal::SIGSTOP)?;
@@ -115,16 +117,18 @@ fn relay(
 impl Events {
     fn start(pipe: PipeReader) -> io::Result<Self> {
         let (sender, receiver) = mpsc::channel();
-        let (signals, exits) = (sender.clone(), sender.clone());
+        let signals = sender.clone();
+        let exits = sender.clone();
         spawn("signals", move || {
             let numbers = BufReader::new(pipe).bytes().map_while(Result::ok);
             let received = numbers.filter_map(|number| Signal::try_from(i32::from(number)).ok());
             for signal in received.chain([Signal::SIGKILL]) {
-                let _ = signals.send(if PASSING.contains(&signal) {
-                    Event::Pass(signal)
+                let event = if FORWARDED.contains(&signal) {
+                    Event::Forward(signal)
                 } else {
                     Event::Stop(signal)
-                });
+                };
+                let _ = signals.send(event);
             }
         })?;
         spawn("exits", move || {
@@ -143,13 +147,15 @@ impl Events {
         self.receiver.recv_timeout(limit).unwrap_or(Event::Wake)
     }
 
-    /// Does something that may block for long while no rank runs, unless a signal comes first.
+    /// Runs `work`, which may block for long, and returns early with a signal that ends the job.
+    /// It is for when no rank runs, since it discards all other events.
     pub(super) fn unless_stopped<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
     ) -> anyhow::Result<Result<T, Signal>> {
-        let ((report, outcome), waker) = (mpsc::channel(), self.sender());
-        spawn("meeting", move || {
+        let (report, outcome) = mpsc::channel();
+        let waker = self.sender();
+        spawn("rendezvous", move || {
             let _ = report.send(work());
             let _ = waker.send(Event::Wake);
         })?;

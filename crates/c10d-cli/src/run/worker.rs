@@ -18,12 +18,12 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, setsid};
 
 use super::args::Args;
-use super::cluster::Roll;
+use super::cluster::Round;
 use super::output::{Sink, Stream, Tail};
 use crate::limits::Descriptors;
 
 /// What the ranks of this node have in common.
-pub(super) struct Site<'a> {
+pub(super) struct WorkerSpec<'a> {
     pub(super) args: &'a Args,
     pub(super) cpus: Vec<CpuSet>,
     pub(super) logs: Option<PathBuf>,
@@ -34,59 +34,60 @@ pub(super) struct Site<'a> {
 pub(super) struct Worker {
     pub(super) rank: usize,
     pub(super) pid: Pid,
-    /// Those of its standard output and error.
+    /// The last bytes of its standard output, and of its standard error.
     pub(super) tails: [Tail; 2],
     pub(super) logs: Option<PathBuf>,
 }
 
-impl Site<'_> {
-    fn variables(&self, roll: &Roll, local_rank: usize, logs: Option<&Path>) -> Command {
-        let words = self.args.words();
+impl WorkerSpec<'_> {
+    fn command(&self, round: &Round, local_rank: usize, logs: Option<&Path>) -> Command {
+        let words = self.args.command_line();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        let rank = roll.first_rank + local_rank;
+        let rank = round.first_rank + local_rank;
         let numbers = [
             ("RANK", rank),
-            ("WORLD_SIZE", roll.world_size),
+            ("WORLD_SIZE", round.world_size),
             ("LOCAL_RANK", local_rank),
             ("LOCAL_WORLD_SIZE", self.args.nproc_per_node),
-            ("GROUP_RANK", roll.node),
+            ("GROUP_RANK", round.node),
             ("GROUP_WORLD_SIZE", self.args.nnodes),
             ("ROLE_RANK", rank),
-            ("ROLE_WORLD_SIZE", roll.world_size),
-            ("MASTER_PORT", roll.master.port.into()),
-            ("TORCHELASTIC_RESTART_COUNT", roll.restarts),
+            ("ROLE_WORLD_SIZE", round.world_size),
+            ("MASTER_PORT", round.master.port.into()),
+            ("TORCHELASTIC_RESTART_COUNT", round.restarts),
             ("TORCHELASTIC_MAX_RESTARTS", self.args.max_restarts),
         ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string()))).envs([
             ("ROLE_NAME", "default"),
-            ("MASTER_ADDR", &roll.master.host),
+            ("MASTER_ADDR", &round.master.host),
             ("TORCHELASTIC_USE_AGENT_STORE", "True"),
-            ("TORCHELASTIC_RUN_ID", &roll.run_id),
+            ("TORCHELASTIC_RUN_ID", &round.run_id),
             ("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
         ]);
-        command.env(
-            "TORCHELASTIC_ERROR_FILE",
-            logs.map(|logs| logs.join("error.json")).unwrap_or_default(),
-        );
-        // It is in the run id by now, unless a flag has overridden it.
+        let error_file = logs.map(|logs| logs.join("error.json")).unwrap_or_default();
+        command.env("TORCHELASTIC_ERROR_FILE", error_file);
+        // The job id has become the run id, unless a flag has overridden it.
         command.env_remove("C10D_JOB_ID");
-        let threads = (self.args.nproc_per_node > 1).then_some("OMP_NUM_THREADS");
-        let defaults = threads.into_iter().chain(["TORCH_NCCL_ASYNC_ERROR_HANDLING"]);
-        command.envs(defaults.filter(|name| env::var_os(name).is_none()).map(|name| (name, "1")));
+        if self.args.nproc_per_node > 1 && env::var_os("OMP_NUM_THREADS").is_none() {
+            command.env("OMP_NUM_THREADS", "1");
+        }
+        if env::var_os("TORCH_NCCL_ASYNC_ERROR_HANDLING").is_none() {
+            command.env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+        }
         command
     }
 
-    /// Call it on the main thread: the rank is killed when the calling thread ends.
+    /// Call this on the main thread: the rank is killed when the calling thread ends.
     pub(super) fn start(
         &self,
-        roll: &Roll,
+        round: &Round,
         local_rank: usize,
         busy: &Sender<()>,
     ) -> anyhow::Result<Worker> {
-        let rank = roll.first_rank + local_rank;
+        let rank = round.first_rank + local_rank;
         let logs =
-            self.logs.as_ref().map(|logs| logs.join(format!("attempt_{}/{rank}", roll.restarts)));
+            self.logs.as_ref().map(|logs| logs.join(format!("attempt_{}/{rank}", round.restarts)));
         let tails = <[Tail; 2]>::default();
         let sink = |stream: Stream, name: &str| {
             let open = |logs: &PathBuf| {
@@ -103,9 +104,10 @@ impl Site<'_> {
                 busy: busy.clone(),
             })
         };
-        let (out, err) = (sink(Stream::Out, "stdout.log")?, sink(Stream::Err, "stderr.log")?);
+        let out = sink(Stream::Out, "stdout.log")?;
+        let err = sink(Stream::Err, "stderr.log")?;
 
-        let mut command = self.variables(roll, local_rank, logs.as_deref());
+        let mut command = self.command(round, local_rank, logs.as_deref());
         command
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stderr(Stdio::piped());
@@ -113,23 +115,29 @@ impl Site<'_> {
         if logs.is_some() || self.args.rank_prefix || !io::stdout().is_terminal() {
             command.stdout(Stdio::piped());
         }
-        let (cpus, Descriptors { soft, hard }) =
-            (self.cpus.get(local_rank).copied(), self.descriptors);
+        let cpus = self.cpus.get(local_rank).copied();
+        let Descriptors { soft, hard } = self.descriptors;
         let prepare = move || {
             // In a session of its own, a rank gets each signal once, from us, and so do its children.
             setsid()?;
             prctl::set_pdeathsig(Signal::SIGKILL)?;
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
-            cpus.map_or(Ok(()), |cpus| sched_setaffinity(Pid::from_raw(0), &cpus))?;
+            if let Some(cpus) = &cpus {
+                sched_setaffinity(Pid::from_raw(0), cpus)?;
+            }
             Ok(SigSet::empty().thread_set_mask()?)
         };
-        // SAFETY: those are plain system calls, which are safe between `fork` and `exec`.
+        // SAFETY: `prepare` makes only system calls, which are safe between `fork` and `exec`.
         let child = unsafe { command.pre_exec(prepare) }.spawn();
         let context = format!("cannot start {}", command.get_program().display());
         let mut child = child.map_err(|error| c10d::Error::io(context, error))?;
 
-        child.stdout.take().map_or(Ok(()), |source| out.start(source))?;
-        child.stderr.take().map_or(Ok(()), |source| err.start(source))?;
+        if let Some(source) = child.stdout.take() {
+            out.start(source)?;
+        }
+        if let Some(source) = child.stderr.take() {
+            err.start(source)?;
+        }
         Ok(Worker { rank, pid: Pid::from_raw(child.id() as i32), tails, logs })
     }
 }

@@ -35,10 +35,12 @@ fn context(call: &CallRecord) -> String {
     call.labels.iter().map(|(key, value)| format!(" {key}={value}")).collect()
 }
 
-/// Lines that each cover the ranks with the same text, the fewest ranks first.
+/// One line for each distinct text, with the ranks that have it. The rarest text comes first.
 fn tally(texts: impl Iterator<Item = (usize, String)>) -> Vec<String> {
     let mut by_text = BTreeMap::<String, Vec<usize>>::new();
-    texts.for_each(|(rank, text)| by_text.entry(text).or_default().push(rank));
+    for (rank, text) in texts {
+        by_text.entry(text).or_default().push(rank);
+    }
     let mut lines: Vec<_> = by_text.into_iter().collect();
     lines.sort_by(|(_, a), (_, b)| (a.len(), a).cmp(&(b.len(), b)));
     lines.iter().map(|(text, who)| format!("    {}: {text}", ranks(who))).collect()
@@ -76,34 +78,33 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
     let calls = |rank: usize| records[&rank].calls.iter().filter(|call| call.group == group.name);
     let mut by_seq = BTreeMap::<u64, BTreeMap<usize, &CallRecord>>::new();
     for &rank in records.keys() {
-        for (seq, call) in calls(rank).filter_map(|call| Some((call.seq?, call))) {
-            by_seq.entry(seq).or_default().insert(rank, call);
+        for call in calls(rank) {
+            if let Some(seq) = call.seq {
+                by_seq.entry(seq).or_default().insert(rank, call);
+            }
         }
     }
 
     let mut lines = vec![format!("group {} ({})", group.name, ranks(&group.members))];
-    let failures =
-        records.values().flat_map(|record| &record.groups).filter(|known| known.name == group.name);
-    lines.extend(
-        failures
-            .filter_map(|known| known.failure.as_ref())
-            .collect::<BTreeSet<_>>()
-            .iter()
-            .map(|failure| format!("  failed: {failure}")),
-    );
+    let failures: BTreeSet<_> = records
+        .values()
+        .flat_map(|record| &record.groups)
+        .filter(|known| known.name == group.name)
+        .filter_map(|known| known.failure.as_ref())
+        .collect();
+    for failure in failures {
+        lines.push(format!("  failed: {failure}"));
+    }
 
     let differs = |made: &BTreeMap<usize, &CallRecord>| {
         made.values().map(|call| describe(call)).collect::<BTreeSet<_>>().len() > 1
     };
-    match (by_seq.iter().find(|(_, made)| differs(made)), by_seq.keys().next_back()) {
-        (Some((seq, made)), _) => {
-            lines.push(format!("  diverged at call {seq}:"));
-            lines.extend(tally(
-                made.iter().map(|(&rank, call)| (rank, describe(call) + &context(call))),
-            ));
-        }
-        (None, Some(last)) => lines.push(format!("  the recorded calls agree, up to call {last}")),
-        (None, None) => {}
+    if let Some((seq, made)) = by_seq.iter().find(|(_, made)| differs(made)) {
+        lines.push(format!("  diverged at call {seq}:"));
+        let texts = made.iter().map(|(&rank, call)| (rank, describe(call) + &context(call)));
+        lines.extend(tally(texts));
+    } else if let Some(last) = by_seq.keys().next_back() {
+        lines.push(format!("  the recorded calls agree, up to call {last}"));
     }
 
     let last_call = |rank: usize| calls(rank).rfind(|call| call.seq.is_some());
@@ -116,20 +117,19 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
             .copied()
             .filter(|&rank| match last_call(rank) {
                 Some(call) => call.seq < Some(seq),
-                // Messages, or the calls of other groups, may have pushed it out of the record.
+                // Messages, or other groups' calls, may have pushed the call out of a full record.
                 None => records[&rank].calls.len() < CAPACITY,
             })
             .collect();
-        lines.extend(
-            (!missing.is_empty())
-                .then(|| format!("  missing from call {seq}: {}", ranks(&missing))),
-        );
+        if !missing.is_empty() {
+            lines.push(format!("  missing from call {seq}: {}", ranks(&missing)));
+        }
     }
     let state = |call: &CallRecord| match call.state {
         CallState::Completed => "completed",
         _ => "did not complete",
     };
-    let standing = |call: &CallRecord| {
+    let progress = |call: &CallRecord| {
         format!(
             "{} call {}, {}{}",
             state(call),
@@ -139,11 +139,10 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
         )
     };
     lines.push("  last collective:".into());
-    lines.extend(tally(
-        records
-            .keys()
-            .map(|&rank| (rank, last_call(rank).map_or("none on record".into(), standing))),
-    ));
+    let last_calls = records
+        .keys()
+        .map(|&rank| (rank, last_call(rank).map_or("none on record".into(), progress)));
+    lines.extend(tally(last_calls));
 
     let pending = |rank: usize| {
         calls(rank)
@@ -151,8 +150,10 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
             .map(move |call| (rank, describe(call) + &context(call)))
     };
     let pending = tally(records.keys().flat_map(|&rank| pending(rank).collect::<BTreeSet<_>>()));
-    lines.extend((!pending.is_empty()).then(|| "  unfinished messages:".into()));
-    lines.extend(pending);
+    if !pending.is_empty() {
+        lines.push("  unfinished messages:".into());
+        lines.extend(pending);
+    }
     lines
 }
 

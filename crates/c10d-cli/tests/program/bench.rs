@@ -19,11 +19,9 @@ fn bench_checks_every_collective_on_both_transports() {
     ];
     let variants =
         ["-d float", "-d bf16 -o avg", "-d int8 -o prod", "-d half -o max -r 2", "-d u64 -o avg"];
-    for (index, (collective, transport)) in collectives
-        .iter()
-        .flat_map(|collective| [(collective, "auto"), (collective, "tcp")])
-        .enumerate()
-    {
+    let cases =
+        collectives.iter().flat_map(|collective| [(collective, "auto"), (collective, "tcp")]);
+    for (index, (collective, transport)) in cases.enumerate() {
         let words = format!(
             "bench {collective} -n 3 -b 24 -e 96K -f 64 --iters 2 --json {}",
             variants[index % 5]

@@ -1,5 +1,5 @@
-//! One program under each launcher, and PyTorch under ours. The others' launchers listen on every
-//! address, so each test has a network of its own.
+//! One program under each launcher, and PyTorch under ours. Other projects' launchers listen on
+//! every address, so each test has a network of its own.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,13 +13,13 @@ fn isolated(body: impl FnOnce(Rank)) {
     Job::new(1).on_hosts(&[0]).env("GLOO_SOCKET_IFNAME", "lo").run(body);
 }
 
-/// Two jobs at once, one through a wrapper script, and neither with `MASTER_ADDR`.
+/// Runs two jobs at once, one through a wrapper script, and neither with `MASTER_ADDR`.
 fn under_mpirun(program: &str, flags: &str, name: &str) {
     if !can_run(&[program, "--version"]) {
         return;
     }
     isolated(|rank| {
-        // Open MPI's launchers race for one directory if they share it.
+        // Open MPI's launchers race to create their session directory if they share one.
         let start = |ranks: usize, words: &[&str]| {
             let scratch = rank.directory().join(ranks.to_string());
             fs::create_dir(&scratch).unwrap();
@@ -44,7 +44,7 @@ fn under_mpirun(program: &str, flags: &str, name: &str) {
 }
 
 #[test]
-fn under_open_mpi() {
+fn two_jobs_start_at_once_under_open_mpi() {
     under_mpirun(
         "mpirun.openmpi",
         "--allow-run-as-root --oversubscribe",
@@ -53,7 +53,7 @@ fn under_open_mpi() {
 }
 
 #[test]
-fn under_mpich() {
+fn two_jobs_start_at_once_under_mpich() {
     under_mpirun("mpirun.mpich", "-launcher fork -hosts 127.0.0.1", "started by MPICH's mpirun");
 }
 
@@ -62,7 +62,7 @@ fn torchrun(python: &str, flags: &str) -> Command {
 }
 
 #[test]
-fn s4_pytorch_launcher_restarts_on_a_store_that_keeps_its_keys() {
+fn pytorch_launcher_restarts_on_a_store_that_keeps_its_keys() {
     let Some(python) = python() else { return };
     isolated(|_| {
         // The first time, rank 0 is killed in mid-init, with its announcement in the store.
@@ -87,10 +87,8 @@ fn pytorch_launcher_has_no_variable_or_flag_that_ours_ignores() {
                 .map(|(name, value)| (name.into(), value.into()))
                 .collect()
         };
-        let (ours, theirs) = (
-            variables(&mut c10d(&format!("run {flags}"))),
-            variables(&mut torchrun(&python, flags)),
-        );
+        let ours = variables(&mut c10d(&format!("run {flags}")));
+        let theirs = variables(&mut torchrun(&python, flags));
         assert_eq!(theirs["ROLE_RANK"], "1");
         let is_set_for_workers = |name: &str| {
             [

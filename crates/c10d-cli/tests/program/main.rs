@@ -1,4 +1,4 @@
-//! The `c10d` program, run as a user would. A name such as `s6_` numbers a start-up scenario.
+//! The `c10d` program, run as a user would.
 
 #![cfg(feature = "gloo")]
 

@@ -24,8 +24,8 @@ fn start(host: &Rank, flags: &str, script: &str) -> Child {
 
 #[track_caller]
 fn assert_ends(host: &Rank, mut launcher: Child, code: i32, says: &[&str]) {
-    let (actual, errors) =
-        (exit_code(&mut launcher), read(host.directory(), &format!("errors-{}", host.rank)));
+    let actual = exit_code(&mut launcher);
+    let errors = read(host.directory(), &format!("errors-{}", host.rank));
     assert_eq!(actual, Some(code), "{errors}");
     assert_has(&errors, says);
 }
@@ -119,7 +119,9 @@ fn a_node_that_is_cut_off_is_named() {
     on_two_hosts(|host| {
         let launcher = start(&host, "--node-timeout 4s", "echo >> started; sleep 600");
         await_lines(&host, "started", 2);
-        (host.rank == 1).then(unplug);
+        if host.rank == 1 {
+            unplug();
+        }
         assert_ends(
             &host,
             launcher,
@@ -174,7 +176,7 @@ fn with_continue_a_job_outlives_either_node() {
 }
 
 #[test]
-fn s5_nodes_that_do_not_fit_together_all_say_why() {
+fn nodes_that_do_not_fit_together_all_say_why() {
     on_two_hosts(|host| {
         let launcher = start(&host, &format!("--max-restarts {}", host.rank), "true");
         assert_ends(
@@ -201,7 +203,7 @@ fn s5_nodes_that_do_not_fit_together_all_say_why() {
 }
 
 #[test]
-fn s3_s7_a_second_job_is_refused_and_an_interrupt_ends_the_wait() {
+fn a_second_job_is_refused_and_an_interrupt_ends_the_wait() {
     on_two_hosts(|host| {
         let first = (host.rank == 0).then(|| start(&host, "--rdzv-id first", "touch started"));
         eventually("the store is up", || {
@@ -236,7 +238,9 @@ fn a_node_that_is_stopped_before_a_restart_calls_it_off() {
         let script = "[ $RANK = 0 ] || { (trap 'touch ending' TERM; while :; do sleep 0.02; done) & exit 5; }";
         let launcher = start(&host, "--max-restarts 3 --shutdown-timeout 3", script);
         eventually("the attempt has failed", || host.directory().join("ending").exists());
-        (host.rank == 1).then(|| signal(&launcher, Signal::SIGTERM));
+        if host.rank == 1 {
+            signal(&launcher, Signal::SIGTERM);
+        }
         assert_ends(
             &host,
             launcher,
@@ -259,7 +263,9 @@ fn a_node_can_be_started_again_while_the_others_wait() {
             signal(&first_try, Signal::SIGINT);
             assert_ends(&host, first_try, 130, &[]);
         }
-        (host.rank > 0).then(|| host.meet("stopped", 1..3));
+        if host.rank > 0 {
+            host.meet("stopped", 1..3);
+        }
         assert_ends(&host, start(&host, "", "true"), 0, &[]);
     });
 }
@@ -281,7 +287,9 @@ fn a_node_that_is_started_again_draws_the_number_that_it_gave_up() {
         signal(&launchers[2], Signal::SIGINT);
         assert_ends(&host, launchers.remove(2), 130, &[]);
         launchers.extend([start(), start()]);
-        launchers.into_iter().for_each(|launcher| assert_ends(&host, launcher, 0, &[]));
+        for launcher in launchers {
+            assert_ends(&host, launcher, 0, &[]);
+        }
         assert_eq!(sorted_lines(&read(host.directory(), "ranks")), ["0", "1", "2", "3"]);
     });
 }

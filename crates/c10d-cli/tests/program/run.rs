@@ -34,7 +34,7 @@ fn survivors(directory: &Path) -> usize {
 }
 
 #[test]
-fn s6_a_failure_is_named_with_its_last_lines_and_nothing_is_left() {
+fn a_failure_is_named_with_its_last_lines_and_nothing_is_left() {
     let directory = tempdir().unwrap();
     let mut launcher = start_process_tree(directory.path());
     fs::write(directory.path().join("go-1"), "").unwrap();
@@ -45,7 +45,7 @@ fn s6_a_failure_is_named_with_its_last_lines_and_nothing_is_left() {
 }
 
 #[test]
-fn s6_nothing_is_left_however_the_launcher_ends() {
+fn nothing_is_left_however_the_launcher_ends() {
     let directory = tempdir().unwrap();
     let mut launcher = start_process_tree(directory.path());
     signal(&launcher, Signal::SIGTERM);
@@ -59,16 +59,13 @@ fn s6_nothing_is_left_however_the_launcher_ends() {
 
     let directory = tempdir().unwrap();
     let mut launcher = start_process_tree(directory.path());
-    kill(
-        Pid::from_raw(read(directory.path(), "supervisor").trim().parse().unwrap()),
-        Signal::SIGKILL,
-    )
-    .unwrap();
+    let supervisor = read(directory.path(), "supervisor").trim().parse().unwrap();
+    kill(Pid::from_raw(supervisor), Signal::SIGKILL).unwrap();
     assert_eq!((exit_code(&mut launcher), survivors(directory.path())), (Some(1), 0));
 }
 
 #[test]
-fn s6_a_job_that_succeeds_leaves_no_daemon() {
+fn a_job_that_succeeds_leaves_no_daemon() {
     let directory = tempdir().unwrap();
     let mut launcher = launch("", "setsid sleep 600 & echo $! > pids", directory.path(), "errors");
     assert_eq!((exit_code(&mut launcher), survivors(directory.path())), (Some(0), 0));
@@ -76,7 +73,7 @@ fn s6_a_job_that_succeeds_leaves_no_daemon() {
 }
 
 #[test]
-fn s7_signals_are_forwarded_once_and_a_slow_rank_gets_its_grace() {
+fn signals_are_forwarded_once_and_a_slow_rank_gets_its_grace() {
     // The wrapper dies of `SIGTERM` at once, and its child takes three seconds to save its work.
     let script = r#"trap : USR1; sh -c '
         trap "echo USR1 >> seen" USR1; trap "sleep 3; echo saved >> seen; exit" TERM
@@ -92,7 +89,7 @@ fn s7_signals_are_forwarded_once_and_a_slow_rank_gets_its_grace() {
 }
 
 #[test]
-fn s7_a_second_interrupt_ends_the_grace() {
+fn a_second_interrupt_ends_the_grace() {
     let directory = tempdir().unwrap();
     let mut launcher = launch(
         "--shutdown-timeout 10m",
@@ -111,7 +108,7 @@ fn s7_a_second_interrupt_ends_the_grace() {
 }
 
 #[test]
-fn s3_eight_jobs_at_once_need_no_port() {
+fn eight_jobs_at_once_need_no_port() {
     let jobs = [(); 8]
         .map(|()| c10d("run -n 2").args([C10D, "doctor"]).stdout(Stdio::piped()).spawn().unwrap());
     for output in jobs.map(|job| job.wait_with_output().unwrap()) {
@@ -137,9 +134,9 @@ fn a_crash_is_the_first_failure_though_its_peers_end_sooner() {
 fn restarts_are_counted_and_logged_apart() {
     let directory = tempdir().unwrap();
     let script = r#""$0" doctor > /dev/null && echo "try $TORCHELASTIC_RESTART_COUNT" && [ $TORCHELASTIC_RESTART_COUNT = 2 -o $RANK = 0 ]"#;
-    for (restarts, expected, last) in
-        [(1, 1, "the job failed: rank 1 exited with code 1"), (5, 0, "restart 2 of 5: rank 1")]
-    {
+    let cases =
+        [(1, 1, "the job failed: rank 1 exited with code 1"), (5, 0, "restart 2 of 5: rank 1")];
+    for (restarts, expected, last) in cases {
         let flags = format!(
             "run --nproc_per_node=2 --max_restarts={restarts} --log_dir=logs --rdzv_id=a/b sh -c"
         );
@@ -183,18 +180,17 @@ fn ranks_are_bound_within_the_launchers_cpus() {
     };
     let masks = |flags: &str| -> Vec<u128> {
         let mask = |line: &str| {
-            line[13..].trim().replace(',', "").chars().rev().take(32).collect::<Vec<_>>()
+            let digits = line["Cpus_allowed:".len()..].trim().replace(',', "");
+            let lowest_128_bits = &digits[digits.len().saturating_sub(32)..];
+            u128::from_str_radix(lowest_128_bits, 16).unwrap()
         };
-        cpus(flags)
-            .lines()
-            .map(|line| {
-                u128::from_str_radix(&mask(line).iter().rev().collect::<String>(), 16).unwrap()
-            })
-            .collect()
+        cpus(flags).lines().map(mask).collect()
     };
-    let (all, cores, nodes) = (masks("")[0], masks("--bind-to core"), masks("--bind-to NUMA"));
+    let all = masks("")[0];
+    let cores = masks("--bind-to core");
+    let nodes = masks("--bind-to NUMA");
     assert_eq!(cores[0] | cores[1], all);
-    // They overlap only where there is a single physical core.
+    // The two ranks' CPUs overlap only on a machine with a single physical core.
     let siblings = fs::read_to_string("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list")
         .unwrap_or_default();
     assert!(

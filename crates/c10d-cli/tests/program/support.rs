@@ -14,7 +14,7 @@ pub(crate) fn c10d(words: &str) -> Command {
     command(C10D, words)
 }
 
-/// A command that is no rank of anything, even if this process is.
+/// A command that does not inherit this process's `RANK` and `WORLD_SIZE`.
 pub(crate) fn command(program: &str, words: &str) -> Command {
     let mut command = Command::new(program);
     command.args(words.split_whitespace()).env_remove("RANK").env_remove("WORLD_SIZE");
@@ -33,7 +33,9 @@ pub(crate) fn run(command: &mut Command) -> (i32, String, String) {
 
 #[track_caller]
 pub(crate) fn assert_has(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "expected {part:?} in:\n{text}"));
+    for part in parts {
+        assert!(text.contains(part), "expected {part:?} in:\n{text}");
+    }
 }
 
 /// The standard output of a command that must succeed.
@@ -78,7 +80,7 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
-/// The exit code of a launcher that must end well within its default grace.
+/// The exit code of a launcher that must end well within the default `--shutdown-timeout`.
 #[track_caller]
 pub(crate) fn exit_code(launcher: &mut Child) -> Option<i32> {
     eventually("the launcher ends", || launcher.try_wait().unwrap().is_some());

@@ -15,12 +15,12 @@ use c10d_sys::secret;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::verdict::{Failure, Line, News, Verdict};
+pub(super) use self::verdict::{Failure, Reporter, Verdict, VoteEvent};
 use super::args::{Args, Rendezvous};
 
 /// The launchers' keys start with this. A restart removes all others.
 const KEYS: &str = "c10d-run";
-/// The queue of numbers that were drawn and given up.
+/// The queue of node ranks that were drawn by launchers which have since left.
 const VACANT: &str = "vacant";
 /// `torchrun`'s default for `--rdzv-endpoint`.
 const ENDPOINT_PORT: u16 = 29_400;
@@ -32,9 +32,9 @@ pub(super) struct Cluster {
     run_id: String,
     /// Where this node's ranks reach the store.
     master: Master,
-    /// The store, unless it is one that stands alone and may have other jobs too.
+    /// The store, if it was started for this job. One that stands alone may have other jobs too.
     owned: Option<Arc<TcpStore>>,
-    /// That store's server, if it is here. A launcher serves it, so that it outlives any rank.
+    /// The owned store's server, if this node runs it. It is in a launcher to outlive every rank.
     server: Option<Arc<TcpStoreServer>>,
     /// The launchers' own keys.
     store: Arc<dyn Store>,
@@ -50,8 +50,8 @@ struct NodeRecord {
     policy: String,
 }
 
-/// What all nodes have agreed on for one attempt.
-pub(super) struct Roll {
+/// What all nodes have agreed on in one round of the rendezvous, for one attempt.
+pub(super) struct Round {
     pub(super) node: usize,
     pub(super) first_rank: usize,
     pub(super) world_size: usize,
@@ -64,9 +64,10 @@ pub(super) struct Roll {
     serves: bool,
 }
 
-/// The store's address, and whether it falls to node 0 to serve it.
+/// The store's address, and whether the rendezvous is static, which means that node 0 serves it.
 fn locate(args: &Args) -> anyhow::Result<(Master, bool)> {
-    let (nnodes, node_rank) = (args.nnodes, args.node_rank.unwrap_or(0));
+    let nnodes = args.nnodes;
+    let node_rank = args.node_rank.unwrap_or(0);
     ensure!(
         node_rank < nnodes,
         "--node-rank is {node_rank}, but must be less than --nnodes, which is {nnodes}"
@@ -77,21 +78,22 @@ fn locate(args: &Args) -> anyhow::Result<(Master, bool)> {
     );
     let endpoint =
         args.rdzv_endpoint.as_deref().filter(|endpoint| !endpoint.is_empty() && !args.standalone);
-    let is_static = endpoint.is_none()
-        || args
-            .rdzv_backend
-            .map_or(args.node_rank.is_some(), |backend| backend == Rendezvous::Static);
+    let is_static = match (endpoint, args.rdzv_backend) {
+        (None, _) => true,
+        (Some(_), Some(backend)) => backend == Rendezvous::Static,
+        (Some(_), None) => args.node_rank.is_some(),
+    };
     let usual_port = if is_static { Master::USUAL_PORT } else { ENDPOINT_PORT };
-    let master = endpoint
-        .and_then(|endpoint| Master::parse(endpoint, Some(usual_port)))
-        .unwrap_or_else(|| Master {
-            host: args.master_addr.clone().unwrap_or("127.0.0.1".into()),
-            port: args.master_port.filter(|_| !args.standalone).unwrap_or(if nnodes == 1 {
-                0
-            } else {
-                usual_port
-            }),
-        });
+    let endpoint = endpoint.and_then(|endpoint| Master::parse(endpoint, Some(usual_port)));
+    let master = endpoint.unwrap_or_else(|| {
+        let host = args.master_addr.clone().unwrap_or("127.0.0.1".into());
+        let port = match args.master_port {
+            Some(port) if !args.standalone => port,
+            _ if nnodes == 1 => 0,
+            _ => usual_port,
+        };
+        Master { host, port }
+    });
     ensure!(
         master.port != 0 || nnodes == 1,
         "the other nodes cannot find a store on port 0; name a port"
@@ -99,14 +101,15 @@ fn locate(args: &Args) -> anyhow::Result<(Master, bool)> {
     Ok((master, is_static))
 }
 
-/// A number for a node that was given none. If the store `is_owned`, node 0 serves it.
-fn draw_number(store: &dyn Store, nodes: usize, is_owned: bool) -> anyhow::Result<usize> {
+/// A node rank for a launcher that was given none. If the store `is_owned`, its server has rank 0.
+fn draw_node_rank(store: &dyn Store, nodes: usize, is_owned: bool) -> anyhow::Result<usize> {
     if is_owned && let Some(number) = store.queue_pop(VACANT, Duration::ZERO)? {
         return Ok(serde_json::from_slice(&number)?);
     }
-    // The count may be left from an earlier job, but any so many arrivals in a row differ.
-    let taken = usize::from(is_owned);
-    Ok(taken + (store.add("arrivals", 1)? - 1) as usize % (nodes - taken))
+    // The counter may be left from an earlier job, but consecutive arrivals still differ.
+    let reserved = usize::from(is_owned);
+    let arrival = (store.add("arrivals", 1)? - 1) as usize;
+    Ok(reserved + arrival % (nodes - reserved))
 }
 
 impl Cluster {
@@ -125,23 +128,23 @@ impl Cluster {
             .secret(launch::text("C10D_SECRET")?.unwrap_or_default());
 
         let mut server = None;
-        if if is_static { args.node_rank.unwrap_or(0) == 0 } else { master.is_here() } {
+        let may_serve = if is_static { args.node_rank.unwrap_or(0) == 0 } else { master.is_here() };
+        if may_serve {
             let own = if args.nnodes == 1 { master.on_loopback() } else { master.clone() };
             match own.serve(&run_id, &options) {
-                Ok((started, address)) => (server, master) = (Some(started), address),
+                Ok((started, address)) => {
+                    server = Some(started);
+                    master = address;
+                }
                 Err(error) if !is_static && Master::is_taken(&error) => {}
-                Err(error) => return Err(Master::explain_taken(
-                    error,
-                    "another job has it, or a second launcher claims node 0; choose another port",
-                )
-                .into()),
+                Err(error) => {
+                    let advice = "another job has it, or a second launcher claims node 0; choose another port";
+                    return Err(Master::explain_taken(error, advice).into());
+                }
             }
         }
-        let client = Arc::new(master.connect(
-            Some(&run_id),
-            if is_static { "node 0" } else { "its host" },
-            &options,
-        )?);
+        let served_by = if is_static { "node 0" } else { "its host" };
+        let client = Arc::new(master.connect(Some(&run_id), served_by, &options)?);
         let store: Arc<dyn Store> = match args.nnodes {
             1 => Arc::new(MemoryStore::new()),
             _ => Arc::new(PrefixStore::new(format!("{KEYS}/{run_id}"), client.clone())),
@@ -151,7 +154,7 @@ impl Cluster {
         let node = match args.node_rank {
             Some(node) => node,
             None if server.is_some() || args.nnodes == 1 => 0,
-            None => draw_number(&*store, args.nnodes, owned.is_some())?,
+            None => draw_node_rank(&*store, args.nnodes, owned.is_some())?,
         };
         Ok(Self { args, node, run_id, master, owned, server, store })
     }
@@ -160,8 +163,8 @@ impl Cluster {
         &self.run_id
     }
 
-    /// This node's place in the next roll call.
-    pub(super) fn seat(&self) -> std::io::Result<Participant> {
+    /// This node's identity in the next round of the rendezvous.
+    pub(super) fn participant(&self) -> std::io::Result<Participant> {
         Ok(Participant {
             words: NODES,
             rank: self.node,
@@ -170,11 +173,15 @@ impl Cluster {
         })
     }
 
-    /// Leaves a roll call. Another launcher may take the seat in the first, but a later one is off.
-    pub(super) fn leave(&self, seat: Participant, last: Option<&Roll>) -> c10d::Result<()> {
-        last.map_or(Ok(()), |last| last.store.set(verdict::BROKEN, b""))?;
-        rendezvous::withdraw(&*self.store, seat)?;
-        // In a store that outlives the job, a later job would draw the number twice.
+    /// Leaves a round of the rendezvous. In the first round, another launcher may take this node's
+    /// place. After a `last` attempt, leaving calls off the restart.
+    pub(super) fn leave(&self, participant: Participant, last: Option<&Round>) -> c10d::Result<()> {
+        if let Some(last) = last {
+            last.store.set(verdict::BROKEN, b"")?;
+        }
+        rendezvous::withdraw(&*self.store, participant)?;
+        // Only an owned store takes the rank back. In one that outlives the job, a later job would
+        // draw the rank twice.
         if self.owned.is_some() && self.node != 0 && self.args.node_rank.is_none() {
             self.store.queue_push(VACANT, self.node.to_string().as_bytes())?;
         }
@@ -182,7 +189,11 @@ impl Cluster {
     }
 
     /// Waits until no node has a rank of the `last` attempt left, and all are ready to start.
-    pub(super) fn call_roll(&self, seat: Participant, last: Option<&Roll>) -> anyhow::Result<Roll> {
+    pub(super) fn rendezvous(
+        &self,
+        participant: Participant,
+        last: Option<&Round>,
+    ) -> anyhow::Result<Round> {
         let restarts = last.map_or(0, |last| last.restarts + 1);
         let Args { nnodes, nproc_per_node, max_restarts, on_failure, node_timeout, .. } =
             *self.args;
@@ -199,8 +210,10 @@ impl Cluster {
             }
             _ => Ok(()),
         };
-        let roster = rendezvous::meet(&*self.store, seat, &record, node_timeout, is_still_on)?;
-        let (records, generation) = (roster.records, roster.generation);
+        let roster =
+            rendezvous::meet(&*self.store, participant, &record, node_timeout, is_still_on)?;
+        let records = roster.records;
+        let generation = roster.generation;
 
         let ranks = |nodes: &[NodeRecord]| nodes.iter().map(|node| node.ranks).sum::<usize>();
         let problem = match records.iter().position(|other| other.policy != records[0].policy) {
@@ -219,15 +232,16 @@ impl Cluster {
         let store =
             Arc::new(PrefixStore::new(format!("attempt/{generation:032x}"), self.store.clone()));
         let restarts = records.iter().map(|node| node.restarts).max().unwrap_or(restarts);
-        // PyTorch's ranks would take the last attempt's addresses for this one's.
+        // Old keys must go, or PyTorch's ranks would use the addresses of the last attempt.
         if restarts > 0 && records.iter().any(|node| node.serves) {
-            if let Some(client) = self.owned.as_ref().filter(|_| record.serves) {
-                let is_stale = |key: &&String| !key.starts_with(KEYS) && *key != Master::OWNER;
-                client
-                    .keys()?
-                    .iter()
-                    .filter(is_stale)
-                    .try_for_each(|key| client.delete(key).map(drop))?;
+            if record.serves
+                && let Some(client) = &self.owned
+            {
+                for key in client.keys()? {
+                    if !key.starts_with(KEYS) && key != Master::OWNER {
+                        client.delete(&key)?;
+                    }
+                }
                 store.set("swept", b"")?;
             }
             ensure!(
@@ -235,7 +249,7 @@ impl Cluster {
                 "the node that serves the store has fallen silent"
             );
         }
-        Ok(Roll {
+        Ok(Round {
             node: self.node,
             first_rank: ranks(&records[..self.node]),
             world_size: ranks(&records),

@@ -1,9 +1,11 @@
 //! How the nodes agree on the outcome of an attempt.
 //!
-//! Compare-and-set picks the first failure, and the verdict: either a node says that the job must
-//! stop, or the last node to end gives its own outcome. Node 0 and each other node watch one
-//! another's heartbeat, because a host that vanishes closes no connection. Once node 0 is
-//! silent, all watch all.
+//! The first failure and the verdict are each picked by compare-and-set. The verdict comes either
+//! from a node that says that the job must stop, or from the last node to end, which gives its own
+//! outcome.
+//!
+//! A host that vanishes closes no connection, so nodes watch heartbeats: node 0 watches every other
+//! node, and those watch node 0. Once node 0 is silent, they all watch each other.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,7 +18,7 @@ use c10d::store::{Store, TcpStore};
 use c10d_bootstrap::launch::Master;
 use serde::{Deserialize, Serialize};
 
-use super::Roll;
+use super::Round;
 use crate::run::args::{Args, OnFailure};
 use crate::run::supervisor::{self, Event};
 
@@ -24,11 +26,11 @@ use crate::run::supervisor::{self, Event};
 pub(super) const BROKEN: &str = "broken";
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long the node with the store stays for the others to read the verdict.
-const FAREWELL: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(in crate::run) struct Failure {
-    /// `None` if it was a node's.
+    /// `None` if a node failed, and not a rank.
     pub(in crate::run) rank: Option<usize>,
     /// As in "rank 1 on HOST exited with code 7".
     pub(in crate::run) text: String,
@@ -43,7 +45,7 @@ pub(in crate::run) enum Verdict {
     Broken(Failure),
 }
 
-pub(in crate::run) enum News {
+pub(in crate::run) enum VoteEvent {
     Verdict(Verdict),
     /// This node has lost the others, for this reason.
     CutOff(String),
@@ -52,11 +54,12 @@ pub(in crate::run) enum News {
 enum Report {
     RankFailed(Failure),
     NodeGone(usize, Failure),
-    Ended { well: bool },
+    Ended { succeeded: bool },
 }
 
-/// A node's line to the others during one attempt. Nothing on it blocks.
-pub(in crate::run) struct Line {
+/// Reports this node's events to the others during one attempt. A thread of its own talks to the
+/// store, so no report blocks.
+pub(in crate::run) struct Reporter {
     node: usize,
     reports: Sender<Report>,
     done: Receiver<()>,
@@ -72,40 +75,53 @@ struct OutcomeVote {
     owned: Option<Arc<TcpStore>>,
 }
 
-impl Line {
+/// The last that was seen of another node's heartbeat.
+struct Heartbeat {
+    /// The node's counter, as the store holds it.
+    counter: Option<Vec<u8>>,
+    changed: Instant,
+}
+
+impl Reporter {
     pub(in crate::run) fn open(
-        roll: &Roll,
+        round: &Round,
         args: &Args,
         events: Sender<Event>,
     ) -> io::Result<Self> {
         let vote = Arc::new(OutcomeVote {
-            store: roll.store.clone(),
-            node: roll.node,
+            store: round.store.clone(),
+            node: round.node,
             nodes: args.nnodes,
             on_failure: args.on_failure,
-            may_restart: roll.restarts < args.max_restarts,
-            owned: roll.owned.clone(),
+            may_restart: round.restarts < args.max_restarts,
+            owned: round.owned.clone(),
             silence_limit: args.node_timeout.max(HEARTBEAT * 3),
         });
-        let cut_off = |error: anyhow::Error| Event::News(News::CutOff(error.to_string()));
-        let (watcher, news) = (vote.clone(), events.clone());
+        let cut_off = |error: anyhow::Error| Event::Vote(VoteEvent::CutOff(error.to_string()));
+
+        let watcher = vote.clone();
+        let watcher_events = events.clone();
         supervisor::spawn("watch", move || {
-            let _ = news.send(
-                watcher.watch().map_or_else(cut_off, |verdict| Event::News(News::Verdict(verdict))),
-            );
+            let event = match watcher.watch() {
+                Ok(verdict) => Event::Vote(VoteEvent::Verdict(verdict)),
+                Err(error) => cut_off(error),
+            };
+            let _ = watcher_events.send(event);
         })?;
-        let ((reports, inbox), (busy, done), serves) =
-            (mpsc::channel(), mpsc::channel(), roll.serves);
+
+        let (reports, inbox) = mpsc::channel();
+        let (busy, done) = mpsc::channel();
+        let serves = round.serves;
         supervisor::spawn("report", move || {
-            // After a failure here the store is gone, which the watcher finds out too, or it is full.
+            // A report fails if the store is gone, which the watcher finds out too, or is full.
             if let Err(error) = inbox.into_iter().try_for_each(|report| vote.report(report)) {
                 let _ = events.send(cut_off(error));
             } else if serves && vote.store.check(&["verdict"]).unwrap_or(false) {
-                let _ = vote.store.barrier("told", vote.nodes + 1, FAREWELL);
+                let _ = vote.store.barrier("told", vote.nodes + 1, LINGER);
             }
             drop(busy);
         })?;
-        Ok(Self { node: roll.node, reports, done })
+        Ok(Self { node: round.node, reports, done })
     }
 
     pub(in crate::run) fn rank_failed(&self, failure: Failure) {
@@ -113,8 +129,8 @@ impl Line {
     }
 
     /// This node's last rank has ended.
-    pub(in crate::run) fn ended(&self, well: bool) {
-        let _ = self.reports.send(Report::Ended { well });
+    pub(in crate::run) fn ended(&self, succeeded: bool) {
+        let _ = self.reports.send(Report::Ended { succeeded });
     }
 
     /// This node was told to stop.
@@ -125,7 +141,7 @@ impl Line {
     /// Waits briefly until the others have what they need from this node.
     pub(in crate::run) fn close(self) {
         drop(self.reports);
-        let _ = self.done.recv_timeout(FAREWELL + HEARTBEAT);
+        let _ = self.done.recv_timeout(LINGER + HEARTBEAT);
     }
 }
 
@@ -136,15 +152,13 @@ impl OutcomeVote {
         key: &str,
         value: &T,
     ) -> anyhow::Result<T> {
-        Ok(serde_json::from_slice(&self.store.compare_set(
-            key,
-            b"",
-            &serde_json::to_vec(value)?,
-        )?)?)
+        let first = self.store.compare_set(key, b"", &serde_json::to_vec(value)?)?;
+        Ok(serde_json::from_slice(&first)?)
     }
 
     fn read<T: for<'de> Deserialize<'de>>(&self, key: &str) -> anyhow::Result<Option<T>> {
-        Ok(self.store.get(key)?.map(|bytes| serde_json::from_slice(&bytes)).transpose()?)
+        let Some(bytes) = self.store.get(key)? else { return Ok(None) };
+        Ok(Some(serde_json::from_slice(&bytes)?))
     }
 
     fn report(&self, report: Report) -> anyhow::Result<()> {
@@ -152,28 +166,29 @@ impl OutcomeVote {
         match report {
             Report::RankFailed(failure) => {
                 let first = self.propose("first", &failure)?;
-                stops
-                    .then(|| self.propose("verdict", &Verdict::Failed(first)))
-                    .transpose()
-                    .map(drop)
+                if stops {
+                    self.propose("verdict", &Verdict::Failed(first))?;
+                }
             }
             Report::NodeGone(node, failure) => {
                 self.store.set(BROKEN, b"")?;
                 let first = self.propose("first", &failure)?;
                 if stops {
-                    self.propose("verdict", &Verdict::Broken(first)).map(drop)
+                    self.propose("verdict", &Verdict::Broken(first))?;
                 } else {
-                    self.end(node, false)
+                    self.count_ended(node, false)?;
                 }
             }
-            Report::Ended { well } => self.end(self.node, well),
+            Report::Ended { succeeded } => self.count_ended(self.node, succeeded)?,
         }
+        Ok(())
     }
 
-    fn end(&self, node: usize, well: bool) -> anyhow::Result<()> {
-        let is_news = self.store.add(&format!("ended/{node}"), 1)? == 1;
-        if is_news && self.store.add("ended", 1)? == self.nodes as i64 {
-            let verdict = match self.read("first")?.filter(|_| !well) {
+    /// Counts `node` as ended, once. If it is the last, its outcome is proposed as the verdict.
+    fn count_ended(&self, node: usize, succeeded: bool) -> anyhow::Result<()> {
+        let is_first_report = self.store.add(&format!("ended/{node}"), 1)? == 1;
+        if is_first_report && self.store.add("ended", 1)? == self.nodes as i64 {
+            let verdict = match self.read("first")?.filter(|_| !succeeded) {
                 None => Verdict::Succeeded,
                 Some(first) if self.store.check(&[BROKEN])? => Verdict::Broken(first),
                 Some(first) => Verdict::Failed(first),
@@ -184,26 +199,27 @@ impl OutcomeVote {
     }
 
     fn watch(&self) -> anyhow::Result<Verdict> {
-        let unheard = |node| (node, (None, Instant::now()));
+        let unheard = |node| (node, Heartbeat { counter: None, changed: Instant::now() });
         let others = || (1..self.nodes).filter(|&node| node != self.node).map(unheard).collect();
-        let mut heard: BTreeMap<usize, _> =
+        let mut watched: BTreeMap<usize, Heartbeat> =
             if self.node == 0 { others() } else { [unheard(0)].into() };
-        while !self
-            .store
-            .wait(&["verdict"], if self.nodes == 1 { Duration::MAX } else { HEARTBEAT })?
-        {
+        let interval = if self.nodes == 1 { Duration::MAX } else { HEARTBEAT };
+        while !self.store.wait(&["verdict"], interval)? {
             self.store.add(&format!("beat/{}", self.node), 1)?;
-            let keys: Vec<String> = heard.keys().map(|node| format!("beat/{node}")).collect();
-            let beats =
-                self.store.multi_get(&keys.iter().map(String::as_str).collect::<Vec<_>>())?;
-            for (last, beat) in heard.values_mut().zip(beats).filter(|(last, beat)| last.0 != *beat)
-            {
-                *last = (beat, Instant::now());
+            let keys: Vec<String> = watched.keys().map(|node| format!("beat/{node}")).collect();
+            let keys: Vec<&str> = keys.iter().map(String::as_str).collect();
+            let counters = self.store.multi_get(&keys)?;
+            for (last, counter) in watched.values_mut().zip(counters) {
+                if last.counter != counter {
+                    *last = Heartbeat { counter, changed: Instant::now() };
+                }
             }
-            let silent = heard.extract_if(.., |_, (_, when)| when.elapsed() > self.silence_limit);
-            for (node, _) in silent.collect::<Vec<_>>() {
+            let silent: Vec<_> = watched
+                .extract_if(.., |_, last| last.changed.elapsed() > self.silence_limit)
+                .collect();
+            for (node, _) in silent {
                 if node == 0 {
-                    heard = others();
+                    watched = others();
                 }
                 let text =
                     format!("node {node} has been silent for {} s", self.silence_limit.as_secs());
@@ -211,11 +227,12 @@ impl OutcomeVote {
             }
         }
         let verdict = self.read("verdict")?.context("the verdict has vanished from the store")?;
-        // This node's next launcher may come while the store is still here.
-        if !(self.may_restart && matches!(verdict, Verdict::Failed(_))) {
-            let _ = self.owned.as_ref().map(|store| store.set(Master::ENDING, b""));
+        let will_restart = self.may_restart && matches!(verdict, Verdict::Failed(_));
+        // This node's next launcher may come while the store is still up, and must not join it.
+        if !will_restart && let Some(store) = &self.owned {
+            let _ = store.set(Master::ENDING, b"");
         }
-        // The store may go as soon as it has counted this.
+        // This comes last: the store's server may stop as soon as it has counted this node.
         let _ = self.store.barrier("told", self.nodes + 1, Duration::ZERO);
         Ok(verdict)
     }
