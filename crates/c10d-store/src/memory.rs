@@ -11,7 +11,12 @@ use crate::table::{DEFAULT_CAPACITY, KeyValues, Refusal, check_pairs, check_requ
 
 /// A store for ranks that are threads of one process. Its clones share their contents.
 #[derive(Clone)]
-pub struct MemoryStore(Arc<(Mutex<KeyValues>, Condvar)>);
+pub struct MemoryStore(Arc<Shared>);
+
+struct Shared {
+    contents: Mutex<KeyValues>,
+    changed: Condvar,
+}
 
 impl MemoryStore {
     /// An empty store that holds up to 4 GiB.
@@ -34,7 +39,8 @@ impl MemoryStore {
     /// assert!(MemoryStore::with_capacity(1000).set("key", &[0; 2000]).is_err());
     /// ```
     pub fn with_capacity(bytes: usize) -> Self {
-        Self(Arc::new((Mutex::new(KeyValues::new(bytes)), Condvar::new())))
+        let contents = Mutex::new(KeyValues::new(bytes));
+        Self(Arc::new(Shared { contents, changed: Condvar::new() }))
     }
 
     fn apply<T>(
@@ -44,9 +50,8 @@ impl MemoryStore {
         action: impl FnOnce(&mut KeyValues, &[u8]) -> Result<T, Refusal>,
     ) -> Result<T> {
         check_request(&[key], values)?;
-        let (table, changed) = &*self.0;
-        let result = action(&mut table.lock(), key.as_bytes())?;
-        changed.notify_all();
+        let result = action(&mut self.0.contents.lock(), key.as_bytes())?;
+        self.0.changed.notify_all();
         Ok(result)
     }
 }
@@ -65,43 +70,44 @@ impl fmt::Debug for MemoryStore {
 
 impl Store for MemoryStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.apply(key, &[value], |table, key| table.set(key, value.to_vec()))
+        self.apply(key, &[value], |contents, key| contents.set(key, value.to_vec()))
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         check_request(&[key], &[])?;
-        Ok(self.0.0.lock().get(key.as_bytes()).map(Arc::unwrap_or_clone))
+        Ok(self.0.contents.lock().get(key.as_bytes()).map(Arc::unwrap_or_clone))
     }
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.apply(key, &[], |table, key| table.add(key, amount))
+        self.apply(key, &[], |contents, key| contents.add(key, amount))
     }
 
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        self.apply(key, &[expected, desired], |table, key| {
-            table.compare_set(key, expected, desired).map(Arc::unwrap_or_clone)
+        self.apply(key, &[expected, desired], |contents, key| {
+            contents.compare_set(key, expected, desired).map(Arc::unwrap_or_clone)
         })
     }
 
     fn append(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.apply(key, &[value], |table, key| table.append(key, value))
+        self.apply(key, &[value], |contents, key| contents.append(key, value))
     }
 
     fn delete(&self, key: &str) -> Result<bool> {
-        self.apply(key, &[], |table, key| Ok(table.delete(key)))
+        self.apply(key, &[], |contents, key| Ok(contents.delete(key)))
     }
 
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
         check_request(keys, &[])?;
-        let (table, changed) = &*self.0;
-        let lacks_one = |table: &mut KeyValues| !keys.iter().all(|key| table.has(key.as_bytes()));
-        let mut table = table.lock();
-        changed.wait_while_for(&mut table, lacks_one, timeout);
-        Ok(!lacks_one(&mut table))
+        let lacks_one =
+            |contents: &mut KeyValues| !keys.iter().all(|key| contents.has(key.as_bytes()));
+        let mut contents = self.0.contents.lock();
+        self.0.changed.wait_while_for(&mut contents, lacks_one, timeout);
+        Ok(!lacks_one(&mut contents))
     }
 
     fn keys(&self) -> Result<Vec<String>> {
-        Ok(self.0.0.lock().keys().map(|key| String::from_utf8_lossy(key).into_owned()).collect())
+        let contents = self.0.contents.lock();
+        Ok(contents.keys().map(|key| String::from_utf8_lossy(key).into_owned()).collect())
     }
 
     fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
@@ -110,19 +116,23 @@ impl Store for MemoryStore {
     }
 
     fn queue_push(&self, key: &str, item: &[u8]) -> Result<()> {
-        self.apply(key, &[item], |table, key| table.push(key, item.to_vec()))
+        self.apply(key, &[item], |contents, key| contents.push(key, item.to_vec()))
     }
 
     fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
         check_request(&[key], &[])?;
-        let ((table, changed), key) = (&*self.0, key.as_bytes());
-        let mut table = table.lock();
-        changed.wait_while_for(&mut table, |table| table.queue_len(key) == 0, timeout);
-        Ok(table.pop(key))
+        let key = key.as_bytes();
+        let mut contents = self.0.contents.lock();
+        self.0.changed.wait_while_for(
+            &mut contents,
+            |contents| contents.queue_len(key) == 0,
+            timeout,
+        );
+        Ok(contents.pop(key))
     }
 
     fn queue_len(&self, key: &str) -> Result<usize> {
         check_request(&[key], &[])?;
-        Ok(self.0.0.lock().queue_len(key.as_bytes()))
+        Ok(self.0.contents.lock().queue_len(key.as_bytes()))
     }
 }

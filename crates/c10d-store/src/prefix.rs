@@ -66,7 +66,8 @@ impl Store for PrefixStore {
     }
 
     fn keys(&self) -> Result<Vec<String>> {
-        let (all, prefix) = (self.inner.keys()?, self.key(""));
+        let all = self.inner.keys()?;
+        let prefix = self.key("");
         Ok(all.iter().filter_map(|key| key.strip_prefix(&prefix)).map(str::to_owned).collect())
     }
 
@@ -93,7 +94,8 @@ impl Store for PrefixStore {
     fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
         let (keys, values): (Vec<&str>, Vec<&[u8]>) = pairs.iter().copied().unzip();
         self.with_keys(&keys, |keys| {
-            self.inner.multi_set(&keys.iter().copied().zip(values).collect::<Vec<_>>())
+            let prefixed: Vec<_> = keys.iter().copied().zip(values).collect();
+            self.inner.multi_set(&prefixed)
         })
     }
 

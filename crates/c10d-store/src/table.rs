@@ -46,21 +46,22 @@ impl From<Refusal> for Error {
 }
 
 pub(crate) fn within(what: &'static str, size: u64, limit: usize) -> Result<usize, Refusal> {
-    usize::try_from(size).ok().filter(|&size| size <= limit).ok_or(Refusal::TooLarge {
-        what,
-        size,
-        limit,
-    })
+    match usize::try_from(size) {
+        Ok(size) if size <= limit => Ok(size),
+        _ => Err(Refusal::TooLarge { what, size, limit }),
+    }
 }
 
-/// Checks a client's request. On the wire each key is one byte longer.
+/// Checks a client's request against the limits. On the wire each key gains a leading slash.
 pub(crate) fn check_request(keys: &[&str], values: &[&[u8]]) -> Result<(), Refusal> {
     within("the number of keys", keys.len() as u64, KEY_COUNT_LIMIT)?;
-    keys.iter()
-        .try_for_each(|key| within("a key's length", key.len() as u64, KEY_LIMIT - 1).map(drop))?;
-    values
-        .iter()
-        .try_for_each(|value| within("a value's length", value.len() as u64, VALUE_LIMIT).map(drop))
+    for key in keys {
+        within("a key's length", key.len() as u64, KEY_LIMIT - 1)?;
+    }
+    for value in values {
+        within("a value's length", value.len() as u64, VALUE_LIMIT)?;
+    }
+    Ok(())
 }
 
 pub(crate) fn check_pairs(pairs: &[(&str, &[u8])]) -> Result<(), Refusal> {
@@ -78,7 +79,7 @@ pub(crate) fn user_keys<'a>(raw: impl Iterator<Item = &'a Vec<u8>>) -> Vec<Strin
 #[derive(Debug)]
 pub(crate) struct KeyValues {
     values: HashMap<Vec<u8>, Value>,
-    /// Never empty.
+    /// A queue is removed when its last item is popped, so none is empty.
     queues: HashMap<Vec<u8>, VecDeque<Vec<u8>>>,
     budget: Budget,
 }
@@ -144,24 +145,26 @@ impl KeyValues {
                 Some(unshared) => *unshared = value,
                 None => *old = Arc::new(value),
             },
-            None => drop(self.values.insert(key.to_vec(), Arc::new(value))),
+            None => {
+                self.values.insert(key.to_vec(), Arc::new(value));
+            }
         }
         Ok(())
     }
 
     pub(crate) fn append(&mut self, key: &[u8], tail: &[u8]) -> Result<(), Refusal> {
-        self.budget
-            .charge(if self.values.contains_key(key) { tail.len() } else { cost(key, tail) }, 0)?;
+        let added = if self.values.contains_key(key) { tail.len() } else { cost(key, tail) };
+        self.budget.charge(added, 0)?;
         Arc::make_mut(self.values.entry(key.to_vec()).or_default()).extend_from_slice(tail);
         Ok(())
     }
 
     /// What [`add`](Self::add) would store.
     pub(crate) fn sum(&self, key: &[u8], amount: i64) -> Result<i64, Refusal> {
-        let old = self
-            .values
-            .get(key)
-            .map_or(Some(0), |text| str::from_utf8(text).ok()?.parse::<i64>().ok());
+        let old = match self.values.get(key) {
+            Some(text) => str::from_utf8(text).ok().and_then(|text| text.parse::<i64>().ok()),
+            None => Some(0),
+        };
         old.and_then(|old| old.checked_add(amount)).ok_or(Refusal::NotANumber)
     }
 
@@ -184,7 +187,9 @@ impl KeyValues {
     }
 
     pub(crate) fn delete(&mut self, key: &[u8]) -> bool {
-        self.values.remove(key).inspect(|old| self.budget.used -= cost(key, old)).is_some()
+        let Some(old) = self.values.remove(key) else { return false };
+        self.budget.used -= cost(key, &old);
+        true
     }
 
     pub(crate) fn push(&mut self, key: &[u8], item: Vec<u8>) -> Result<(), Refusal> {

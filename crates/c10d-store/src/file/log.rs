@@ -26,14 +26,14 @@ pub(super) enum Access {
 pub(super) struct Log {
     pub(super) path: PathBuf,
     pub(super) lock_limit: Duration,
-    /// The file that `table` was read from. While it is open, no other can get its inode number.
+    /// The file that `contents` was read from. While it is open, no other can get its inode number.
     known: Option<File>,
-    table: KeyValues,
-    /// The end of its last whole record.
+    contents: KeyValues,
+    /// The end of the file's last whole record.
     offset: u64,
 }
 
-/// Unlocks by hand, because closing does not while a forked child has a copy of the descriptor.
+/// Unlocks when dropped. Closing would not, while a forked child has a copy of the descriptor.
 struct Locked(File);
 
 impl Drop for Locked {
@@ -46,20 +46,27 @@ fn identity(metadata: &fs::Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
 }
 
-fn count(
-    table: &KeyValues,
+/// Puts a record that adds `amount` to the counter at `key`, and returns the sum.
+fn add_to_counter(
+    contents: &KeyValues,
     records: &mut Vec<u8>,
     key: &[u8],
     amount: i64,
 ) -> Result<i64, Refusal> {
-    let sum = table.sum(key, amount)?;
+    let sum = contents.sum(key, amount)?;
     record::put(records, key, sum.to_string().as_bytes());
     Ok(sum)
 }
 
 impl Log {
     pub(super) fn new(path: PathBuf, lock_limit: Duration) -> Self {
-        Self { path, lock_limit, known: None, table: KeyValues::new(DEFAULT_CAPACITY), offset: 0 }
+        Self {
+            path,
+            lock_limit,
+            known: None,
+            contents: KeyValues::new(DEFAULT_CAPACITY),
+            offset: 0,
+        }
     }
 
     /// Runs `action` on the current contents, and appends the records that it puts out.
@@ -68,25 +75,27 @@ impl Log {
         access: Access,
         action: impl FnOnce(&KeyValues, &mut Vec<u8>) -> Result<T, Refusal>,
     ) -> Result<T> {
-        let (file, mut records) =
-            (self.enter(access).map_err(|error| self.explain(error))?, Vec::new());
-        let value = action(&self.table, &mut records)?;
-        // A key's deletion, or an item's, must work on a full store too.
-        if records.len() > self.table.room() && !record::frees(&records) {
-            return Err(Refusal::Full { capacity: self.table.capacity() }.into());
+        let file = self.enter(access).map_err(|error| self.explain(error))?;
+        let mut records = Vec::new();
+        let value = action(&self.contents, &mut records)?;
+        // Deleting a key, or popping an item, must work on a full store too.
+        if records.len() > self.contents.room() && !record::frees(&records) {
+            return Err(Refusal::Full { capacity: self.contents.capacity() }.into());
         }
         self.append(&file.0, &records).map_err(|error| self.explain(error))?;
         Ok(value)
     }
 
-    /// Signs out, and removes the file if nobody has it open and `workers` have signed out.
+    /// Counts this process as having closed the file. Removes the file if nobody has it open, and
+    /// at least `workers` have closed it.
     pub(super) fn leave(&mut self, workers: Option<usize>) -> io::Result<()> {
         if !self.path.try_exists()? {
             return Ok(());
         }
-        let (file, mut records) = (self.enter(Access::Write)?, Vec::new());
-        let closed = count(&self.table, &mut records, CLOSED, 1)?;
-        let open = count(&self.table, &mut records, OPENED, -1)?;
+        let file = self.enter(Access::Write)?;
+        let mut records = Vec::new();
+        let closed = add_to_counter(&self.contents, &mut records, CLOSED, 1)?;
+        let open = add_to_counter(&self.contents, &mut records, OPENED, -1)?;
         self.append(&file.0, &records)?;
         if open == 0 && workers.is_some_and(|workers| closed >= workers as i64) {
             fs::remove_file(&self.path)?;
@@ -98,14 +107,14 @@ impl Log {
         Error::io(format!("cannot use the store file {}", self.path.display()), error)
     }
 
-    /// Locks the file and catches up with it. One that is new to this process is signed in to.
+    /// Locks the file and catches up with it. If the file is new to this process, also counts the
+    /// process as having it open.
     fn enter(&mut self, access: Access) -> io::Result<Locked> {
         let file = self.lock(access)?;
         let metadata = file.0.metadata()?;
         let known = self.known.as_ref().and_then(|known| known.metadata().ok());
-        if known.is_some_and(|known| identity(&known) == identity(&metadata))
-            && metadata.len() >= self.offset
-        {
+        let is_known = known.is_some_and(|known| identity(&known) == identity(&metadata));
+        if is_known && metadata.len() >= self.offset {
             self.catch_up(&file.0)?;
         } else if access == Access::Read {
             drop(file);
@@ -113,10 +122,11 @@ impl Log {
         } else {
             *self = Self::new(self.path.clone(), self.lock_limit);
             self.catch_up(&file.0)?;
-            let (pin, mut records) = (File::open(&self.path)?, Vec::new());
-            count(&self.table, &mut records, OPENED, 1)?;
+            let kept_open = File::open(&self.path)?;
+            let mut records = Vec::new();
+            add_to_counter(&self.contents, &mut records, OPENED, 1)?;
             self.append(&file.0, &records)?;
-            self.known = Some(pin);
+            self.known = Some(kept_open);
         }
         Ok(file)
     }
@@ -160,9 +170,11 @@ impl Log {
 
     fn catch_up(&mut self, file: &File) -> io::Result<()> {
         // In pieces, so that some other large file is refused before much of it is read.
-        let (end, mut piece) = (file.metadata()?.len(), 64 << 10);
+        let end = file.metadata()?.len();
+        let mut piece = 64 << 10;
         loop {
-            let (start, left) = (self.offset, end.saturating_sub(self.offset));
+            let start = self.offset;
+            let left = end.saturating_sub(start);
             let mut bytes = vec![0; left.min(piece) as usize];
             file.read_exact_at(&mut bytes, start)?;
             self.replay(&bytes)?;
@@ -176,7 +188,7 @@ impl Log {
     }
 
     fn replay(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let problem = match record::replay(bytes, &mut self.table, &mut self.offset) {
+        let problem = match record::replay(bytes, &mut self.contents, &mut self.offset) {
             Ok(()) => return Ok(()),
             Err(Damage::Refused(refusal)) => return Err(refusal.into()),
             Err(Damage::At(0)) => {
@@ -197,7 +209,10 @@ impl Log {
         if file.metadata()?.len() > self.offset {
             file.set_len(self.offset)?;
         }
-        file.write_all_at(records, self.offset).inspect_err(|_| drop(file.set_len(self.offset)))?;
+        if let Err(error) = file.write_all_at(records, self.offset) {
+            let _ = file.set_len(self.offset);
+            return Err(error);
+        }
         self.replay(records)
     }
 }

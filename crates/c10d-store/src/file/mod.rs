@@ -19,14 +19,15 @@ use crate::table::{KeyValues, Refusal, check_pairs, check_request, user_keys};
 
 /// How long an operation waits for the file's lock.
 const LOCK_LIMIT: Duration = Duration::from_secs(60);
-/// How long a drop does.
+/// How long dropping the store waits for the file's lock.
 const LEAVE_LIMIT: Duration = Duration::from_secs(2);
 /// The pauses between two looks while waiting.
 const PAUSES: Pauses = Pauses::new(Duration::from_micros(200), Duration::from_millis(10));
 
 /// A store in a file, which it can share with PyTorch's `FileStore`.
 ///
-/// The file system must support `flock`. The file only grows, so it suits meeting and not traffic.
+/// The file system must support `flock`. The file only grows, so it suits a rendezvous and not
+/// steady traffic.
 /// A record that a killed writer left half written is ignored, and cut off by the next writer.
 #[derive(Debug)]
 pub struct FileStore {
@@ -85,7 +86,7 @@ impl FileStore {
         Ok(Self { log: Mutex::new(log), workers: None, fork_epoch: ForkEpoch::now() })
     }
 
-    /// Has the last to close the file remove it, once at least `workers` have closed it.
+    /// Makes the last process to close the file remove it, once at least `workers` have closed it.
     ///
     /// ```
     /// # use c10d_store::FileStore;
@@ -105,7 +106,7 @@ impl FileStore {
 
     fn read<T>(&self, keys: &[&str], look: impl FnOnce(&KeyValues) -> T) -> Result<T> {
         check_request(keys, &[])?;
-        self.log.lock().transact(Access::Read, |table, _| Ok(look(table)))
+        self.log.lock().transact(Access::Read, |contents, _| Ok(look(contents)))
     }
 
     fn write<T>(
@@ -117,7 +118,7 @@ impl FileStore {
         check_request(&[key], values)?;
         self.log
             .lock()
-            .transact(Access::Write, |table, records| change(table, &user_key(key), records))
+            .transact(Access::Write, |contents, records| change(contents, &user_key(key), records))
     }
 }
 
@@ -143,16 +144,16 @@ impl Store for FileStore {
     }
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
-        self.write(key, &[], |table, key, records| {
-            table
-                .sum(key, amount)
-                .inspect(|sum| record::put(records, key, sum.to_string().as_bytes()))
+        self.write(key, &[], |contents, key, records| {
+            let sum = contents.sum(key, amount)?;
+            record::put(records, key, sum.to_string().as_bytes());
+            Ok(sum)
         })
     }
 
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        self.write(key, &[expected, desired], |table, key, records| {
-            Ok(match table.get(key) {
+        self.write(key, &[expected, desired], |contents, key, records| {
+            Ok(match contents.get(key) {
                 Some(current) if *current != expected => current.to_vec(),
                 None if !expected.is_empty() => expected.to_vec(),
                 _ => {
@@ -164,29 +165,32 @@ impl Store for FileStore {
     }
 
     fn append(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.write(key, &[value], |table, key, records| {
-            record::put(records, key, &[&table.get(key).unwrap_or_default(), value].concat());
+        self.write(key, &[value], |contents, key, records| {
+            let old = contents.get(key).unwrap_or_default();
+            record::put(records, key, &[&old, value].concat());
             Ok(())
         })
     }
 
     fn delete(&self, key: &str) -> Result<bool> {
-        self.write(key, &[], |table, key, records| {
-            Ok(table
-                .get(key)
-                .inspect(|_| record::put(records, &marked(DELETE, key), b""))
-                .is_some())
+        self.write(key, &[], |contents, key, records| {
+            let exists = contents.get(key).is_some();
+            if exists {
+                record::put(records, &marked(DELETE, key), b"");
+            }
+            Ok(exists)
         })
     }
 
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
-        let has_all =
-            |table: &KeyValues| keys.iter().all(|key| table.has(&user_key(key))).then_some(());
+        let has_all = |contents: &KeyValues| {
+            keys.iter().all(|key| contents.has(&user_key(key))).then_some(())
+        };
         Ok(poll(timeout, || self.read(keys, has_all))?.is_some())
     }
 
     fn keys(&self) -> Result<Vec<String>> {
-        self.read(&[], |table| user_keys(table.keys()))
+        self.read(&[], |contents| user_keys(contents.keys()))
     }
 
     fn queue_push(&self, key: &str, item: &[u8]) -> Result<()> {
@@ -198,29 +202,30 @@ impl Store for FileStore {
 
     fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
         poll(timeout, || {
-            self.write(key, &[], |table, key, records| {
-                Ok(table
-                    .front(key)
-                    .inspect(|_| record::put(records, &marked(POP, key), b""))
-                    .cloned())
+            self.write(key, &[], |contents, key, records| {
+                let Some(item) = contents.front(key) else { return Ok(None) };
+                record::put(records, &marked(POP, key), b"");
+                Ok(Some(item.clone()))
             })
         })
     }
 
     fn queue_len(&self, key: &str) -> Result<usize> {
-        self.read(&[key], |table| table.queue_len(&user_key(key)))
+        self.read(&[key], |contents| contents.queue_len(&user_key(key)))
     }
 
     fn multi_get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>> {
-        self.read(keys, |table| {
-            keys.iter().map(|key| Some(table.get(&user_key(key))?.to_vec())).collect()
+        self.read(keys, |contents| {
+            keys.iter().map(|key| Some(contents.get(&user_key(key))?.to_vec())).collect()
         })
     }
 
     fn multi_set(&self, pairs: &[(&str, &[u8])]) -> Result<()> {
         check_pairs(pairs)?;
         self.log.lock().transact(Access::Write, |_, records| {
-            pairs.iter().for_each(|(key, value)| record::put(records, &user_key(key), value));
+            for (key, value) in pairs {
+                record::put(records, &user_key(key), value);
+            }
             Ok(())
         })
     }

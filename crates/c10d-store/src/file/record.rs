@@ -5,9 +5,11 @@
 //! | Key | Meaning |
 //! |---|---|
 //! | `/k` | The user's key `k` has this value |
-//! | `-/k` | It was deleted |
-//! | `>/k`, `</k` | This item joined the queue `k`; its oldest item left. PyTorch ignores both |
-//! | `refcount/`, `cleanup/` | How many have the file open; how many have closed it |
+//! | `-/k` | The key `k` was deleted |
+//! | `>/k` | This item joined the queue `k`. PyTorch ignores the record |
+//! | `</k` | The oldest item left the queue `k`. PyTorch ignores the record |
+//! | `refcount/` | How many have the file open |
+//! | `cleanup/` | How many have closed the file |
 
 use crate::table::{KEY_LIMIT, KeyValues, Refusal};
 
@@ -32,7 +34,7 @@ fn take<'a>(log: &mut &'a [u8]) -> Option<&'a [u8]> {
     Some(part)
 }
 
-/// Whether the first record of `log` takes something away.
+/// Whether the first record of `log` deletes a key or pops an item.
 pub(super) fn frees(mut log: &[u8]) -> bool {
     matches!(take(&mut log), Some([DELETE | POP, ..]))
 }
@@ -56,11 +58,11 @@ pub(super) enum Damage {
     Refused(Refusal),
 }
 
-/// Applies the whole records of `log`, which stands at `offset` in its file, and advances that.
-/// What is left over is a record whose writer died.
+/// Applies the whole records of `log`, which starts at `offset` in its file, and advances `offset`
+/// past them. What is left over is a record whose writer died.
 pub(super) fn replay(
     mut log: &[u8],
-    table: &mut KeyValues,
+    contents: &mut KeyValues,
     offset: &mut u64,
 ) -> Result<(), Damage> {
     while !log.is_empty() {
@@ -68,8 +70,9 @@ pub(super) fn replay(
             return Err(Damage::At(*offset));
         }
         let before = log;
-        let Some((key, value)) = take(&mut log).and_then(|key| Some((key, take(&mut log)?))) else {
-            // With no whole record to go by, only the one that opens every store shows that it is one.
+        let record = take(&mut log).and_then(|key| Some((key, take(&mut log)?)));
+        let Some((key, value)) = record else {
+            // A file with no whole record is a store only if it starts as every store does.
             let opening = [&(OPENED.len() as u32).to_ne_bytes(), OPENED].concat();
             return if *offset > 0 || starts_like(before, &opening) {
                 Ok(())
@@ -78,10 +81,14 @@ pub(super) fn replay(
             };
         };
         match key {
-            [DELETE, key @ ..] => drop(table.delete(key)),
-            [PUSH, key @ ..] => table.push(key, value.to_vec()).map_err(Damage::Refused)?,
-            [POP, key @ ..] => drop(table.pop(key)),
-            _ => table.set(key, value.to_vec()).map_err(Damage::Refused)?,
+            [DELETE, key @ ..] => {
+                contents.delete(key);
+            }
+            [PUSH, key @ ..] => contents.push(key, value.to_vec()).map_err(Damage::Refused)?,
+            [POP, key @ ..] => {
+                contents.pop(key);
+            }
+            _ => contents.set(key, value.to_vec()).map_err(Damage::Refused)?,
         }
         *offset += (before.len() - log.len()) as u64;
     }

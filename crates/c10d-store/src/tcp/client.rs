@@ -120,10 +120,10 @@ impl TcpStore {
         for address in address.to_socket_addrs()? {
             match Connection::open(address, options, limit) {
                 Ok(mut connection) => {
-                    let mut enrol = vec![op::ADD];
-                    put_bytes(&mut enrol, WORKER_COUNT);
-                    enrol.extend(1i64.to_ne_bytes());
-                    connection.send(&enrol)?.integer()?;
+                    let mut count_worker = vec![op::ADD];
+                    put_bytes(&mut count_worker, WORKER_COUNT);
+                    count_worker.extend(1i64.to_ne_bytes());
+                    connection.send(&count_worker)?.integer()?;
                     let route = Route::new(
                         connection.local_addr()?.ip().to_canonical(),
                         address.ip().to_canonical(),
@@ -137,8 +137,10 @@ impl TcpStore {
                     });
                 }
                 Err(error) if is_final(&error) => return Err(error),
-                // The first address's failure says more than that this host has no IPv6.
-                Err(error) => drop(failure.get_or_insert(error)),
+                // Keep the first failure: a later one may only say that this host has no IPv6.
+                Err(error) => {
+                    failure.get_or_insert(error);
+                }
             }
         }
         Err(failure.unwrap_or_else(|| io::Error::other("the name has no address")))
@@ -151,14 +153,16 @@ impl TcpStore {
     /// Runs one exchange. A connection that fails is out of step, and is not used again.
     fn exchange<T>(&self, exchange: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T> {
         let idle = self.idle.lock().pop();
-        let outcome = idle
-            .map_or_else(|| Connection::open(self.address, &self.options, ATTEMPT_LIMIT), Ok)
-            .and_then(|mut connection| {
-                connection.allow(self.patience());
-                let value = exchange(&mut connection)?;
-                self.idle.lock().push(connection);
-                Ok(value)
-            });
+        let connection = match idle {
+            Some(connection) => Ok(connection),
+            None => Connection::open(self.address, &self.options, ATTEMPT_LIMIT),
+        };
+        let outcome = connection.and_then(|mut connection| {
+            connection.set_timeout(self.patience());
+            let value = exchange(&mut connection)?;
+            self.idle.lock().push(connection);
+            Ok(value)
+        });
         outcome.map_err(|error| match error.kind() {
             _ if is_final(&error) => Error::io(format!("cannot use the store at {}", self.address), error),
             ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Error::unavailable(format!(
@@ -216,14 +220,18 @@ fn request(opcode: u8, key: &str, values: &[&[u8]]) -> Result<Vec<u8>> {
     check_request(&[key], values)?;
     let mut request = vec![opcode];
     put_key(&mut request, key);
-    values.iter().for_each(|value| put_bytes(&mut request, value));
+    for value in values {
+        put_bytes(&mut request, value);
+    }
     Ok(request)
 }
 
 fn list_request(opcode: u8, keys: &[&str]) -> Result<Vec<u8>> {
     check_request(keys, &[])?;
     let mut request = [&[opcode][..], &(keys.len() as u64).to_ne_bytes()].concat();
-    keys.iter().for_each(|key| put_key(&mut request, key));
+    for key in keys {
+        put_key(&mut request, key);
+    }
     Ok(request)
 }
 
@@ -237,8 +245,9 @@ impl Store for TcpStore {
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        let (check, get) = (list_request(op::CHECK, &[key])?, request(op::GET, key, &[])?);
         const PROBE: &[u8] = b"\0c10d: no value\0";
+        let check = list_request(op::CHECK, &[key])?;
+        let get = request(op::GET, key, &[])?;
         let probe = request(op::COMPARE_SET, key, &[PROBE, PROBE])?;
         // `GET` cannot say that a key is absent: servers answer with an empty value, or hang up.
         self.exchange(|connection| {
@@ -246,10 +255,11 @@ impl Store for TcpStore {
                 return Ok(None);
             }
             let value = connection.send(&get)?.value()?;
-            // The key may have been deleted meanwhile, or be a queue's. This changes nothing, and
-            // answers with the probe only if there is no value.
+            // The key may have been deleted meanwhile, or name a queue. The probe's compare-and-set
+            // changes nothing, and answers with the probe only if the key has no value.
             if value.is_empty() {
-                return Ok(Some(connection.send(&probe)?.value()?).filter(|value| value != PROBE));
+                let value = connection.send(&probe)?.value()?;
+                return Ok((value != PROBE).then_some(value));
             }
             Ok(Some(value))
         })
@@ -293,7 +303,8 @@ impl Store for TcpStore {
     fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
         let pop = request(op::QUEUE_POP, key, &[])?;
         self.retry_when_present(&[key], timeout, |connection| {
-            (connection.send(&pop)?.integer()? > 0).then(|| connection.value()).transpose()
+            let queue_len = connection.send(&pop)?.integer()?;
+            if queue_len > 0 { connection.value().map(Some) } else { Ok(None) }
         })
     }
 

@@ -28,11 +28,10 @@ impl Connection {
             deadline: None,
         };
         connection.stream.set_nodelay(true)?;
-        connection.allow(limit);
+        connection.set_timeout(limit);
         // In one write: PyTorch's server drops a client whose `VALIDATE` arrives in pieces.
-        let mut reply = connection
-            .send(&[&[op::VALIDATE][..], &MAGIC.to_ne_bytes(), &PING].concat())?
-            .array()?;
+        let greeting = [&[op::VALIDATE][..], &MAGIC.to_ne_bytes(), &PING].concat();
+        let mut reply = connection.send(&greeting)?.array()?;
         let refused = |reason: &str| {
             Err(io::Error::new(
                 ErrorKind::PermissionDenied,
@@ -44,7 +43,8 @@ impl Connection {
                 return refused("it has a C10D_SECRET and this process has none");
             }
             let nonce: [u8; 16] = connection.array()?;
-            reply = connection.send(&options.secret.prove(&[PROOF_LABEL, &nonce]))?.array()?;
+            let proof = options.secret.prove(&[PROOF_LABEL, &nonce]);
+            reply = connection.send(&proof)?.array()?;
         }
         match reply {
             REFUSAL => refused(&String::from_utf8_lossy(&connection.value()?)),
@@ -53,12 +53,13 @@ impl Connection {
         }
     }
 
-    pub(super) fn allow(&mut self, time: Duration) {
+    /// Sets the deadline of all further reads and writes to `time` from now.
+    pub(super) fn set_timeout(&mut self, time: Duration) {
         self.deadline = Instant::now().checked_add(time);
     }
 
     /// Repeats `step` across signals until it succeeds or the deadline passes.
-    fn patiently(
+    fn retry_until_deadline(
         &self,
         step: &mut dyn FnMut(&TcpStream, Option<Duration>) -> io::Result<usize>,
     ) -> io::Result<usize> {
@@ -78,7 +79,7 @@ impl Connection {
 
     pub(super) fn send(&mut self, mut request: &[u8]) -> io::Result<&mut Self> {
         while !request.is_empty() {
-            let sent = self.patiently(&mut |mut stream, left| {
+            let sent = self.retry_until_deadline(&mut |mut stream, left| {
                 stream.set_write_timeout(left).and_then(|()| stream.write(request))
             })?;
             request = &request[sent..];
@@ -97,16 +98,16 @@ impl Connection {
     }
 
     /// Sends a request whose reply may never come, and cancels it after `timeout`. Tells whether
-    /// the reply came. The server then gets `patience` for whatever follows.
+    /// the reply came. Whatever follows on the connection must end within `reply_timeout`.
     pub(super) fn await_reply(
         &mut self,
         request: &[u8],
         timeout: Duration,
-        patience: Duration,
+        reply_timeout: Duration,
     ) -> io::Result<bool> {
-        self.send(request)?.allow(timeout);
+        self.send(request)?.set_timeout(timeout);
         let reply = self.array::<1>();
-        self.allow(patience);
+        self.set_timeout(reply_timeout);
         match reply {
             Err(error) if error.kind() == ErrorKind::TimedOut => {
                 // A reply that was on its way comes before the confirmation.
@@ -124,9 +125,10 @@ impl Connection {
         self.stream.local_addr()
     }
 
-    /// Memory grows with the bytes that arrive, not with the length that is claimed.
+    /// Reads a value. Memory grows with the bytes that arrive, not with the length that is claimed.
     pub(super) fn value(&mut self) -> io::Result<Vec<u8>> {
-        let (len, mut bytes) = (u64::from_ne_bytes(self.array()?), Vec::new());
+        let len = u64::from_ne_bytes(self.array()?);
+        let mut bytes = Vec::new();
         if self.take(len).read_to_end(&mut bytes)? as u64 == len {
             Ok(bytes)
         } else {
@@ -137,7 +139,7 @@ impl Connection {
 
 impl Read for Connection {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.patiently(&mut |mut stream, left| {
+        self.retry_until_deadline(&mut |mut stream, left| {
             stream.set_read_timeout(left).and_then(|()| stream.read(buffer))
         })
     }

@@ -43,7 +43,7 @@ impl TcpStoreOptions {
     }
 
     /// A key that a server demands proof of, and a client proves when asked. PyTorch's clients
-    /// cannot. The traffic is not encrypted.
+    /// cannot give that proof. The traffic is not encrypted.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         Self { secret: Secret::new(secret.as_ref()), ..self }
     }

@@ -3,9 +3,13 @@
 //! A request is an opcode and its fields; bytes and lists start with a `u64` length, and integers
 //! are in host order. There are no error replies: a server that objects closes the connection.
 //!
-//! A client opens with `VALIDATE` and `PING`. Our one extension is that in place of the ping's echo
-//! a server may send [`CHALLENGE`] and a nonce, and echo only once it has the proof; or [`REFUSAL`]
-//! and a reason. PyTorch's client sees a wrong echo in both cases, and gives up.
+//! A client opens with `VALIDATE` and `PING`. Our one extension is what a server may send in place
+//! of the ping's echo:
+//!
+//! - [`CHALLENGE`] and a nonce. The echo follows once the client has proved that it has the secret.
+//! - [`REFUSAL`] and a reason.
+//!
+//! PyTorch's client sees a wrong echo in both cases, and gives up.
 
 use std::io;
 
@@ -79,7 +83,8 @@ impl From<Refusal> for io::Error {
     }
 }
 
-/// Reads the fields of one request. Memory grows with the bytes that arrive, not with the claims.
+/// Reads the fields of one request. Memory grows with the bytes that arrive, not with the lengths
+/// that the client claims.
 struct Fields<'a, R> {
     reader: &'a mut R,
     taken: usize,
@@ -186,7 +191,11 @@ impl Command {
 pub(super) fn parse_all(mut bytes: &[u8]) -> usize {
     let mut context = std::task::Context::from_waker(std::task::Waker::noop());
     let mut next = || std::pin::pin!(Command::read(&mut bytes, 1 << 20)).poll(&mut context);
-    std::iter::from_fn(|| matches!(next(), std::task::Poll::Ready(Ok(_))).then_some(())).count()
+    let mut count = 0;
+    while matches!(next(), std::task::Poll::Ready(Ok(_))) {
+        count += 1;
+    }
+    count
 }
 
 #[cfg(test)]

@@ -23,7 +23,7 @@ pub(super) struct Contents {
 }
 
 struct State {
-    table: KeyValues,
+    key_values: KeyValues,
     waiters: HashMap<Event, HashMap<u64, oneshot::Sender<()>>>,
     next_waiter: u64,
 }
@@ -34,23 +34,21 @@ enum Event {
     Released(Vec<u8>),
 }
 
-/// A client's pending wait or barrier. Dropping it withdraws it.
+/// A client's pending wait or barrier. Dropping this takes it off the list of waiters.
 struct Wait {
     contents: Arc<Contents>,
     id: u64,
     event: Event,
     happened: oneshot::Receiver<()>,
-    /// The keys to wait for after this one.
+    /// The keys that are still to be waited for once `event` has happened.
     rest: VecDeque<Vec<u8>>,
 }
 
 impl Drop for Wait {
     fn drop(&mut self) {
         let waiters = &mut self.contents.state.lock().waiters;
-        if waiters
-            .get_mut(&self.event)
-            .is_some_and(|list| list.remove(&self.id).is_some() && list.is_empty())
-        {
+        let Some(list) = waiters.get_mut(&self.event) else { return };
+        if list.remove(&self.id).is_some() && list.is_empty() {
             waiters.remove(&self.event);
         }
     }
@@ -61,6 +59,9 @@ enum Reply {
     Values(Vec<Value>),
     Later(Wait),
 }
+
+/// The reply to a command that the protocol does not answer.
+const NO_REPLY: Reply = Reply::Bytes(Vec::new());
 
 fn integer(value: impl TryInto<i64>) -> Reply {
     Reply::Bytes(value.try_into().unwrap_or(i64::MAX).to_ne_bytes().to_vec())
@@ -77,8 +78,8 @@ impl State {
         key: Vec<u8>,
         change: impl FnOnce(&mut KeyValues, &[u8]) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let result = change(&mut self.table, &key)?;
-        if !self.waiters.is_empty() && self.table.has(&key) {
+        let result = change(&mut self.key_values, &key)?;
+        if !self.waiters.is_empty() && self.key_values.has(&key) {
             self.signal(&Event::Written(key));
         }
         Ok(result)
@@ -86,78 +87,91 @@ impl State {
 }
 
 impl Contents {
-    pub(super) fn new(table: KeyValues) -> Arc<Self> {
+    pub(super) fn new(key_values: KeyValues) -> Arc<Self> {
         Arc::new(Self {
-            capacity: table.capacity(),
-            state: Mutex::new(State { table, waiters: HashMap::new(), next_waiter: 0 }),
+            capacity: key_values.capacity(),
+            state: Mutex::new(State { key_values, waiters: HashMap::new(), next_waiter: 0 }),
         })
     }
 
-    fn later(self: &Arc<Self>, state: &mut State, event: Event, rest: VecDeque<Vec<u8>>) -> Reply {
+    fn add_waiter(
+        self: &Arc<Self>,
+        state: &mut State,
+        event: Event,
+        rest: VecDeque<Vec<u8>>,
+    ) -> Reply {
         let (wake, happened) = oneshot::channel();
         state.next_waiter += 1;
         state.waiters.entry(event.clone()).or_default().insert(state.next_waiter, wake);
         Reply::Later(Wait { contents: self.clone(), id: state.next_waiter, event, happened, rest })
     }
 
-    fn apply(self: &Arc<Self>, request: Command) -> Result<Reply, Refusal> {
+    fn apply(self: &Arc<Self>, command: Command) -> Result<Reply, Refusal> {
         let state = &mut *self.state.lock();
-        let nothing = |()| Reply::Bytes(Vec::new());
-        Ok(match request {
-            Command::Set(pairs) => nothing(pairs.into_iter().try_for_each(|(key, value)| {
-                state.write(key, |table, key| table.set(key, value))
-            })?),
+        Ok(match command {
+            Command::Set(pairs) => {
+                for (key, value) in pairs {
+                    state.write(key, |key_values, key| key_values.set(key, value))?;
+                }
+                NO_REPLY
+            }
             Command::Append(key, tail) => {
-                nothing(state.write(key, |table, key| table.append(key, &tail))?)
+                state.write(key, |key_values, key| key_values.append(key, &tail))?;
+                NO_REPLY
             }
             Command::QueuePush(key, item) => {
-                nothing(state.write(key, |table, key| table.push(key, item))?)
+                state.write(key, |key_values, key| key_values.push(key, item))?;
+                NO_REPLY
             }
             Command::Get(keys) => Reply::Values(
-                keys.iter().map(|key| state.table.get(key).unwrap_or_default()).collect(),
+                keys.iter().map(|key| state.key_values.get(key).unwrap_or_default()).collect(),
             ),
-            Command::CompareSet { key, expected, desired } => Reply::Values(vec![
-                state.write(key, |table, key| table.compare_set(key, &expected, &desired))?,
-            ]),
-            Command::Add(key, amount) => {
-                integer(state.write(key, |table, key| table.add(key, amount))?)
+            Command::CompareSet { key, expected, desired } => {
+                let value = state.write(key, |key_values, key| {
+                    key_values.compare_set(key, &expected, &desired)
+                })?;
+                Reply::Values(vec![value])
             }
-            Command::Delete(key) => integer(state.table.delete(&key)),
-            Command::NumKeys => integer(state.table.keys().len()),
-            Command::QueueLen(key) => integer(state.table.queue_len(&key)),
+            Command::Add(key, amount) => {
+                integer(state.write(key, |key_values, key| key_values.add(key, amount))?)
+            }
+            Command::Delete(key) => integer(state.key_values.delete(&key)),
+            Command::NumKeys => integer(state.key_values.keys().len()),
+            Command::QueueLen(key) => integer(state.key_values.queue_len(&key)),
             Command::Check(keys) => {
-                Reply::Bytes(vec![if keys.iter().all(|key| state.table.has(key)) {
-                    READY
-                } else {
-                    NOT_READY
-                }])
+                let has_all = keys.iter().all(|key| state.key_values.has(key));
+                Reply::Bytes(vec![if has_all { READY } else { NOT_READY }])
             }
             Command::Ping(nonce) => Reply::Bytes(nonce.to_vec()),
             Command::CancelWait => Reply::Bytes(vec![CANCELLED]),
             Command::ListKeys => {
-                let mut reply = (state.table.keys().len() as i64).to_ne_bytes().to_vec();
-                state.table.keys().for_each(|key| put_bytes(&mut reply, key));
+                let mut reply = (state.key_values.keys().len() as i64).to_ne_bytes().to_vec();
+                for key in state.key_values.keys() {
+                    put_bytes(&mut reply, key);
+                }
                 Reply::Bytes(reply)
             }
             Command::QueuePop(key) => {
-                let mut reply = (state.table.queue_len(&key) as i64).to_ne_bytes().to_vec();
-                state.table.pop(&key).into_iter().for_each(|item| put_bytes(&mut reply, &item));
+                let mut reply = (state.key_values.queue_len(&key) as i64).to_ne_bytes().to_vec();
+                if let Some(item) = state.key_values.pop(&key) {
+                    put_bytes(&mut reply, &item);
+                }
                 Reply::Bytes(reply)
             }
             Command::Wait(keys) => {
                 let mut keys = VecDeque::from(keys);
-                match std::iter::from_fn(|| keys.pop_front()).find(|key| !state.table.has(key)) {
-                    Some(missing) => self.later(state, Event::Written(missing), keys),
-                    None => Reply::Bytes(vec![READY]),
+                while let Some(key) = keys.pop_front() {
+                    if !state.key_values.has(&key) {
+                        return Ok(self.add_waiter(state, Event::Written(key), keys));
+                    }
                 }
+                Reply::Bytes(vec![READY])
             }
             Command::Barrier(key, size) => {
-                let (arrived, event) = (
-                    state.write(key.clone(), |table, key| table.add(key, 1))?,
-                    Event::Released(key),
-                );
+                let arrived = state.write(key.clone(), |key_values, key| key_values.add(key, 1))?;
+                let event = Event::Released(key);
                 if arrived < size {
-                    return Ok(self.later(state, event, VecDeque::new()));
+                    return Ok(self.add_waiter(state, event, VecDeque::new()));
                 }
                 state.signal(&event);
                 Reply::Bytes(vec![READY])
@@ -167,17 +181,17 @@ impl Contents {
 }
 
 pub(super) async fn serve(mut stream: CloseOnFork<TcpStream>, contents: Arc<Contents>) {
-    if let Err(error) = converse(&mut stream, &contents).await
+    if let Err(error) = serve_commands(&mut stream, &contents).await
         && error.kind() == io::ErrorKind::InvalidData
     {
         tracing::warn!("the store dropped a client: {error}");
     }
 }
 
-async fn converse(stream: &mut TcpStream, contents: &Arc<Contents>) -> io::Result<()> {
+async fn serve_commands(stream: &mut TcpStream, contents: &Arc<Contents>) -> io::Result<()> {
     let (reader, writer) = stream.split();
-    let (mut reader, mut writer) =
-        (BufReader::with_capacity(BUFFER, reader), BufWriter::with_capacity(BUFFER, writer));
+    let mut reader = BufReader::with_capacity(BUFFER, reader);
+    let mut writer = BufWriter::with_capacity(BUFFER, writer);
     let mut pending: Option<Wait> = None;
     loop {
         // Replies to requests that came together leave together.
@@ -192,14 +206,14 @@ async fn converse(stream: &mut TcpStream, contents: &Arc<Contents>) -> io::Resul
             },
             None => false,
         };
-        let request = match pending.take_if(|_| woken) {
+        let command = match pending.take_if(|_| woken) {
             Some(mut wait) => Command::Wait(std::mem::take(&mut wait.rest).into()),
             None => Command::read(&mut reader, contents.capacity).await?,
         };
-        if request == Command::CancelWait {
+        if command == Command::CancelWait {
             pending = None;
         }
-        match contents.apply(request)? {
+        match contents.apply(command)? {
             Reply::Bytes(bytes) => writer.write_all(&bytes).await?,
             Reply::Values(values) => {
                 for value in values {
