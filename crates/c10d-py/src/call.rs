@@ -23,8 +23,11 @@ enum Kind {
     ReduceScatter(ReduceOp),
     ReduceScatterSingle(ReduceOp),
     AllToAll,
-    /// The bytes for each rank, and from each.
-    AllToAllSingle(Vec<usize>, Vec<usize>),
+    /// The lengths are in bytes, one for each rank.
+    AllToAllSingle {
+        sent: Vec<usize>,
+        received: Vec<usize>,
+    },
 }
 
 /// A call that works in place has only an output.
@@ -52,7 +55,7 @@ fn reduce_op(name: Bound<'_, PyAny>) -> PyResult<ReduceOp> {
     })
 }
 
-/// From `(name, inputs, outputs, *arguments)`.
+/// Extracts a call from the tuple `(name, inputs, outputs, *arguments)`.
 impl<'py> FromPyObject<'_, 'py> for Call {
     type Error = PyErr;
 
@@ -76,12 +79,14 @@ impl<'py> FromPyObject<'_, 'py> for Call {
             "reduce_scatter" => Kind::ReduceScatter(op()?),
             "reduce_scatter_single" => Kind::ReduceScatterSingle(op()?),
             "all_to_all" => Kind::AllToAll,
-            "all_to_all_single" => {
-                Kind::AllToAllSingle(call.get_item(3)?.extract()?, call.get_item(4)?.extract()?)
-            }
+            "all_to_all_single" => Kind::AllToAllSingle {
+                sent: call.get_item(3)?.extract()?,
+                received: call.get_item(4)?.extract()?,
+            },
             _ => return Err(PyValueError::new_err(format!("there is no call {name}"))),
         };
-        let (inputs, outputs) = (call.get_item(1)?.extract()?, call.get_item(2)?.extract()?);
+        let inputs = call.get_item(1)?.extract()?;
+        let outputs = call.get_item(2)?.extract()?;
         Ok(Self { name, kind, inputs, outputs })
     }
 }
@@ -106,9 +111,10 @@ impl Call {
         }
     }
 
-    /// Finds now what the group would refuse, since a queued call that fails poisons it.
+    /// Finds now what the group would refuse, since a queued call that fails poisons the group.
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<()> {
-        let (name, dtype) = (&self.name, self.dtype());
+        let name = &self.name;
+        let dtype = self.dtype();
         let invalid = |problem: String| Err(Error::invalid_argument(format!("{name}: {problem}")));
         let first = self.tensors().next().and_then(|tensor| tensor.dtype);
         if self.tensors().any(|tensor| tensor.dtype != first) {
@@ -145,27 +151,26 @@ impl Call {
         let (inputs, outputs) = match self.kind {
             Barrier => (0, 0),
             Broadcast(_) | AllReduce(_) | Reduce(..) => (0, 1),
-            AllGatherSingle | ReduceScatterSingle(_) | AllToAllSingle(..) => (1, 1),
+            AllGatherSingle | ReduceScatterSingle(_) | AllToAllSingle { .. } => (1, 1),
             GatherSingle(_) => (1, at_root),
             AllGather | Gather(_) => (1, size * at_root),
             Scatter(_) | ReduceScatter(_) => (size * at_root, 1),
             AllToAll => (size, size),
         };
-        for (role, has, needs) in
-            [("input", self.inputs.len(), inputs), ("output", self.outputs.len(), outputs)]
-        {
+        let counts =
+            [("input", self.inputs.len(), inputs), ("output", self.outputs.len(), outputs)];
+        for (role, has, needs) in counts {
             if has != needs {
                 return Err(format!("it needs {needs} {role} tensors, but has {has}"));
             }
         }
 
-        let expect = |role: &str, tensor: &Tensor, bytes: usize| match self.dtype().size() {
-            _ if tensor.bytes == bytes => Ok(()),
-            unit => Err(format!(
-                "{role} has {} elements but needs {}",
-                tensor.bytes / unit,
-                bytes / unit
-            )),
+        let expect = |role: &str, tensor: &Tensor, bytes: usize| {
+            if tensor.bytes == bytes {
+                return Ok(());
+            }
+            let unit = self.dtype().size();
+            Err(format!("{role} has {} elements but needs {}", tensor.bytes / unit, bytes / unit))
         };
         let all =
             |role, list: &[Tensor], bytes| list.iter().try_for_each(|it| expect(role, it, bytes));
@@ -179,7 +184,7 @@ impl Call {
             AllGather => expect("this rank's output", &outputs[rank], inputs[0].bytes),
             ReduceScatter(_) => expect("this rank's input", &inputs[rank], outputs[0].bytes),
             AllToAll => expect("this rank's output", &outputs[rank], inputs[rank].bytes),
-            AllToAllSingle(sent, received) => {
+            AllToAllSingle { sent, received } => {
                 if (sent.len(), received.len()) != (size, size) || sent[rank] != received[rank] {
                     return Err(format!("it needs {size} splits a side that agree on this rank's"));
                 }
@@ -189,7 +194,7 @@ impl Call {
         }
     }
 
-    /// For a call that has passed its [`check`](Self::check).
+    /// Runs the call, which must have passed [`check`](Self::check).
     pub(crate) fn run(&self, pg: &ProcessGroup) -> Result<()> {
         with_type!(self.dtype(), T => self.run_as::<T>(pg))
     }
@@ -199,8 +204,10 @@ impl Call {
 
         let spans = |tensors: &[Tensor]| tensors.iter().map(Tensor::span).collect::<Vec<Span<T>>>();
         let first = |spans: &[Span<T>]| spans.first().copied().unwrap_or(Span::EMPTY);
-        let (mut inputs, outputs) = (spans(&self.inputs), spans(&self.outputs));
-        let (mut input, mut output) = (first(&inputs), first(&outputs));
+        let mut inputs = spans(&self.inputs);
+        let outputs = spans(&self.outputs);
+        let mut input = first(&inputs);
+        let mut output = first(&outputs);
         let own = |whole: Span<T>, len: usize| whole.part(pg.rank() * len..(pg.rank() + 1) * len);
         match self.kind {
             AllGatherSingle if input.is(own(output, input.len)) => {
@@ -212,7 +219,9 @@ impl Call {
             _ => {}
         }
 
-        // Through a window, an element is read before the same element is written.
+        // An input that overlaps an output is copied first. But the calls that go through the
+        // window of `lists` read each element before they write it, so their input may be exactly
+        // one of their outputs.
         let is_windowed =
             matches!(self.kind, AllGather | Gather(_) | Scatter(_) | ReduceScatter(_));
         let clashes = |input: Span<T>| {
@@ -228,9 +237,10 @@ impl Call {
             copies.push(copy);
         }
 
-        let (input, counts) = (first(&inputs), |bytes: &[usize]| -> Vec<_> {
+        let input = first(&inputs);
+        let counts = |bytes: &[usize]| -> Vec<_> {
             bytes.iter().map(|bytes| bytes / size_of::<T>()).collect()
-        });
+        };
         match self.kind {
             Barrier => pg.barrier(),
             Broadcast(root) => pg.broadcast(&mut output, root),
@@ -239,15 +249,15 @@ impl Call {
             AllGatherSingle => pg.all_gather(&input, &mut output),
             GatherSingle(root) => pg.gather(&input, &mut output, root),
             ReduceScatterSingle(op) => pg.reduce_scatter(&input, &mut output, op),
-            AllToAllSingle(ref sent, ref received) => {
+            AllToAllSingle { ref sent, ref received } => {
                 pg.all_to_all_v(&input, &mut output, &counts(sent), &counts(received))
             }
             AllGather => lists::gather(pg, input, &outputs, None),
             Gather(root) => lists::gather(pg, input, &outputs, Some(root)),
-            Scatter(root) => lists::deal(pg, &inputs, output, |input, output, counts| {
+            Scatter(root) => lists::scatter(pg, &inputs, output, |input, output, counts| {
                 pg.scatter_v(input, output, counts, root)
             }),
-            ReduceScatter(op) => lists::deal(pg, &inputs, output, |input, output, counts| {
+            ReduceScatter(op) => lists::scatter(pg, &inputs, output, |input, output, counts| {
                 pg.reduce_scatter_v(input, output, counts, op)
             }),
             AllToAll => lists::all_to_all(pg, &inputs, &outputs),

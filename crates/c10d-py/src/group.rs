@@ -55,7 +55,9 @@ impl Group {
 
     fn prepare(&self, calls: &[Call], timeout: Option<Duration>) -> PyResult<ProcessGroup> {
         let pg = self.open()?;
-        calls.iter().try_for_each(|call| call.check(pg.rank(), pg.world_size())).map_err(raise)?;
+        for call in calls {
+            call.check(pg.rank(), pg.world_size()).map_err(raise)?;
+        }
         Ok(timeout.map(|timeout| pg.with_timeout(timeout)).unwrap_or(pg))
     }
 
@@ -93,13 +95,18 @@ impl Group {
 
     fn run(&self, py: Python<'_>, calls: Vec<Call>, timeout: Option<Duration>) -> PyResult<()> {
         let pg = self.prepare(&calls, timeout)?;
-        // Several calls are queued so that they stay together, and a wait behind queued calls
+        // Only a single call with nothing queued runs on this thread. Several calls are queued so
+        // that they stay together. A call behind queued ones is queued too, since its wait for them
         // would see no signal.
-        if let ([call], 1) = (&calls[..], Arc::strong_count(&self.queued)) {
+        let is_queue_empty = Arc::strong_count(&self.queued) == 1;
+        if is_queue_empty && let [call] = &calls[..] {
             return signals::block(py, Some(&pg), || call.run(&pg));
         }
         let work = self.queue(py, &pg, calls);
-        work.wait(py, None).inspect_err(|raised| signals::abort(py, &pg, raised))?;
+        if let Err(raised) = work.wait(py, None) {
+            signals::abort(py, &pg, &raised);
+            return Err(raised);
+        }
         work.outcome(py).map(drop)
     }
 
@@ -122,7 +129,8 @@ impl Group {
         let (source, tag) = peer_and_tag(&pg, peer.unwrap_or(0), tag)?;
         Ok(py.detach(|| {
             with_type!(tensor.moved_as(), T => {
-                let (buffer, start) = (Owned::<T>::new(tensor), Start::default());
+                let buffer = Owned::<T>::new(tensor);
+                let start = Start::default();
                 let work = pg.post_receive(buffer, peer.map(|_| source), tag, Some(start.clone()));
                 Work::new(work, |(_, status)| Some(status.source)).counted_from(start)
             })
@@ -140,25 +148,38 @@ impl Group {
 
     fn abort(&self, py: Python<'_>, reason: &str) {
         let group = self.group.lock().clone();
-        py.detach(|| group.map(|pg| pg.abort(reason)));
+        py.detach(|| {
+            if let Some(pg) = group {
+                pg.abort(reason);
+            }
+        });
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let group = self.group.lock().take();
-        // A handler would wait for the very call that it interrupted. The group closes when that
-        // call, or its work, lets go of it.
+        // A signal handler that closed the group would wait for the very call that it interrupted.
+        // Instead, the group closes when that call, or its work, drops the last handle.
         let Some(pg) = group.filter(|_| !signals::is_in_handler()) else { return Ok(()) };
-        let ((report, reported), closing) = (mpsc::channel(), pg.clone());
+        let (report, reported) = mpsc::channel();
+        let closing = pg.clone();
         let close = move || drop(report.send(closing.close()));
         process::spawn("c10d-close", DEFAULT_STACK_SIZE, close)
             .map_err(|error| raise(error.into()))?;
         let mut outcome = Ok(());
         let slot = &mut outcome;
-        signals::wait(py, Duration::MAX, move |nap| {
-            let received = reported.recv_timeout(nap).map(|outcome| *slot = outcome);
-            received != Err(mpsc::RecvTimeoutError::Timeout)
-        })
-        .inspect_err(|raised| signals::abort(py, &pg, raised))?;
+        let waited =
+            signals::wait(py, Duration::MAX, move |limit| match reported.recv_timeout(limit) {
+                Ok(outcome) => {
+                    *slot = outcome;
+                    true
+                }
+                Err(mpsc::RecvTimeoutError::Disconnected) => true,
+                Err(mpsc::RecvTimeoutError::Timeout) => false,
+            });
+        if let Err(raised) = waited {
+            signals::abort(py, &pg, &raised);
+            return Err(raised);
+        }
         match outcome {
             Err(Error::Closed { .. }) => Ok(()),
             outcome => outcome.map_err(raise),

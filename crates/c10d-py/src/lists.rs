@@ -1,7 +1,8 @@
 //! The collectives that take a list of tensors, one for each rank.
 //!
-//! The library wants such blocks side by side. They pass through a window that stays in the cache,
-//! a piece of each at a time, so that no call needs memory of its tensors' size.
+//! The library wants such blocks side by side in one buffer. That buffer is the window: it is small
+//! enough to stay in the cache, and holds a piece of each block at a time, so that no call needs
+//! extra memory of its tensors' size.
 
 use std::ops::Range;
 
@@ -9,7 +10,7 @@ use c10d::{Element, ProcessGroup, Result};
 
 use crate::tensor::{Scratch, Span};
 
-/// The window's bytes, unless that would make a rank's piece smaller than the least.
+/// The window's size in bytes, unless that would make a rank's piece smaller than `LEAST_PIECE`.
 const WINDOW: usize = 1 << 20;
 const LEAST_PIECE: usize = 64 << 10;
 
@@ -51,7 +52,7 @@ fn places<T: Element>(
     })
 }
 
-/// To `root`, or else to all.
+/// Gathers to `root`, or to all ranks if there is none.
 pub(crate) fn gather<T: Element>(
     pg: &ProcessGroup,
     input: Span<T>,
@@ -64,20 +65,24 @@ pub(crate) fn gather<T: Element>(
             Some(root) => pg.gather_v(&input, &mut window, counts, root)?,
             None => pg.all_gather_v(&input, &mut window, counts)?,
         }
-        places(outputs, range, window).for_each(|(piece, place)| piece.copy_from(place));
+        for (piece, place) in places(outputs, range, window) {
+            piece.copy_from(place);
+        }
         Ok(())
     })
 }
 
-/// A scatter or reduce-scatter, which `call` makes on an input, an output and the counts.
-pub(crate) fn deal<T: Element>(
+/// A scatter or reduce-scatter. `call` runs one piece, on an input, an output and the counts.
+pub(crate) fn scatter<T: Element>(
     pg: &ProcessGroup,
     inputs: &[Span<T>],
     output: Span<T>,
     call: impl Fn(&Span<T>, &mut Span<T>, &[usize]) -> Result<()>,
 ) -> Result<()> {
     in_pieces(pg, inputs, output, |range, window, counts| {
-        places(inputs, range.clone(), window).for_each(|(piece, place)| place.copy_from(piece));
+        for (piece, place) in places(inputs, range.clone(), window) {
+            place.copy_from(piece);
+        }
         call(&window, &mut output.part(range), counts)
     })
 }

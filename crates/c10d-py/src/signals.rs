@@ -13,10 +13,10 @@ use crate::error::raise;
 struct Blocked {
     /// What to abort if a handler raises, since a collective cannot be left half done.
     group: Option<ProcessGroup>,
-    /// Only there do handlers run. Any other thread that asked for the GIL as the interpreter ends
-    /// would be stopped for good, holding the call's locks.
+    /// Handlers run only on the main thread. Any other thread that asked for the GIL as the
+    /// interpreter ends would be stopped for good, holding the call's locks.
     is_main_thread: bool,
-    looked: Option<Instant>,
+    last_check: Option<Instant>,
     raised: Option<PyErr>,
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn has_interrupted_call() -> bool {
     BLOCKED.with_borrow(Option::is_some)
 }
 
-/// Whether it has interrupted that, or a wait for queued work.
+/// Whether the caller is a signal handler that has interrupted a blocking call or a [`wait`].
 pub(crate) fn is_in_handler() -> bool {
     has_interrupted_call() || PAUSED.get()
 }
@@ -52,7 +52,9 @@ fn is_main_thread(py: Python<'_>) -> PyResult<bool> {
     }
     let threading = py.import("threading")?;
     let main = threading.call_method0("main_thread")?.getattr("ident")?;
-    main.eq(threading.call_method0("get_ident")?).inspect(|&is_main| IS_MAIN.set(Some(is_main)))
+    let is_main = main.eq(threading.call_method0("get_ident")?)?;
+    IS_MAIN.set(Some(is_main));
+    Ok(is_main)
 }
 
 /// Makes a blocking call, and raises what a signal handler raised meanwhile.
@@ -68,7 +70,7 @@ pub(crate) fn block<T: Send>(
         }
     }
     let is_main_thread = is_main_thread(py)?;
-    let blocked = Blocked { group: group.cloned(), is_main_thread, looked: None, raised: None };
+    let blocked = Blocked { group: group.cloned(), is_main_thread, last_check: None, raised: None };
     let _restore = Restore(BLOCKED.replace(Some(blocked)));
     let outcome = py.detach(call);
     match BLOCKED.take().and_then(|blocked| blocked.raised) {
@@ -79,19 +81,31 @@ pub(crate) fn block<T: Send>(
 
 /// Runs the handlers of pending signals, if this thread has been in [`block`] for a while.
 pub(crate) fn look() {
-    let is_due = |blocked: &mut Blocked| {
-        let since = *blocked.looked.get_or_insert_with(Instant::now);
+    // If a check is due, gives the group to abort should a handler raise.
+    let group_if_due = |blocked: &mut Blocked| {
+        let since = *blocked.last_check.get_or_insert_with(Instant::now);
         let is_due =
             blocked.is_main_thread && blocked.raised.is_none() && since.elapsed() >= MAX_SLEEP / 2;
-        is_due.then(|| blocked.looked = Some(Instant::now())).map(|()| blocked.group.clone())
+        if !is_due {
+            return None;
+        }
+        blocked.last_check = Some(Instant::now());
+        Some(blocked.group.clone())
     };
-    // The library also waits while the process exits, when the variable may be gone.
-    let due = BLOCKED.try_with(|blocked| blocked.try_borrow_mut().ok()?.as_mut().and_then(is_due));
+    // The library also waits while the process exits, when `BLOCKED` may have been destroyed.
+    let due =
+        BLOCKED.try_with(|blocked| blocked.try_borrow_mut().ok()?.as_mut().and_then(group_if_due));
     let Ok(Some(group)) = due else { return };
     Python::try_attach(|py| {
         let Err(raised) = py.check_signals() else { return };
-        group.inspect(|group| abort(py, group, &raised));
-        BLOCKED.with_borrow_mut(|blocked| blocked.as_mut().map(|it| it.raised = Some(raised)));
+        if let Some(group) = group {
+            abort(py, &group, &raised);
+        }
+        BLOCKED.with_borrow_mut(|blocked| {
+            if let Some(blocked) = blocked {
+                blocked.raised = Some(raised);
+            }
+        });
     });
 }
 
@@ -102,7 +116,8 @@ pub(crate) fn wait(
     mut wait: impl FnMut(Duration) -> bool + Send,
 ) -> PyResult<bool> {
     let started = Instant::now();
-    while !py.detach(|| wait(timeout.saturating_sub(started.elapsed()).min(MAX_SLEEP))) {
+    let next_limit = || timeout.saturating_sub(started.elapsed()).min(MAX_SLEEP);
+    while !py.detach(|| wait(next_limit())) {
         let outer = PAUSED.replace(true);
         let handled = py.check_signals();
         PAUSED.set(outer);

@@ -55,12 +55,13 @@ impl<'py> FromPyObject<'_, 'py> for Tensor {
 }
 
 impl Tensor {
-    /// The type as which it is only moved. PyTorch lets a `bool` hold any byte.
+    /// The element type for a call that only moves the data. A `bool` moves as a `u8`, because
+    /// PyTorch lets it hold any byte.
     pub(crate) fn moved_as(&self) -> DType {
         self.dtype.filter(|&dtype| dtype != DType::Bool).unwrap_or(DType::U8)
     }
 
-    /// The caller keeps `self` for as long as it uses the result.
+    /// The tensor's elements. The caller must keep `self` for as long as it uses the span.
     pub(crate) fn span<T: Element>(&self) -> Span<T> {
         let start = NonNull::new(ptr::with_exposed_provenance_mut::<T>(self.address));
         let start = start.filter(|_| self.bytes > 0).unwrap_or(NonNull::dangling());
@@ -71,7 +72,7 @@ impl Tensor {
 
 /// Elements in a [`Tensor`] or a [`Scratch`] that outlives this.
 ///
-/// Python may hold other views of the same memory, so it is never made a reference.
+/// Python may hold other views of the same memory, so no Rust reference to it is ever made.
 #[derive(Clone, Copy)]
 pub(crate) struct Span<T> {
     start: NonNull<T>,
@@ -106,7 +107,7 @@ impl<T: Element> Span<T> {
 }
 
 // SAFETY: the memory is allocated and aligned. As with any backend of PyTorch, the user must leave
-// a tensor alone while a call has it, and `Call` parts the inputs that overlap its outputs.
+// a tensor alone while a call has it, and `Call` copies the inputs that overlap its outputs.
 unsafe impl<T: Element> Buffer for Span<T> {
     type Element = T;
 
@@ -115,7 +116,8 @@ unsafe impl<T: Element> Buffer for Span<T> {
     }
 }
 
-// SAFETY: as above.
+// SAFETY: the memory is allocated and aligned, the user leaves it alone during the call, and `Call`
+// copies the inputs that overlap its outputs.
 unsafe impl<T: Element> BufferMut for Span<T> {
     fn memory_mut(&mut self) -> Memory<T> {
         self.memory()
@@ -152,7 +154,7 @@ impl<T: Element> Owned<T> {
 // SAFETY: the span is of the tensor's storage, which belongs to no thread.
 unsafe impl<T: Element> Send for Owned<T> {}
 
-// SAFETY: as for the span.
+// SAFETY: the span is a valid `Buffer`, and `_tensor` keeps its memory allocated.
 unsafe impl<T: Element> Buffer for Owned<T> {
     type Element = T;
 
@@ -161,7 +163,7 @@ unsafe impl<T: Element> Buffer for Owned<T> {
     }
 }
 
-// SAFETY: as for the span.
+// SAFETY: the span is a valid `BufferMut`, and `_tensor` keeps its memory allocated.
 unsafe impl<T: Element> BufferMut for Owned<T> {
     fn memory_mut(&mut self) -> Memory<T> {
         self.span.memory()

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use crate::error::raise;
 use crate::signals;
 
-/// The sender, if it was a receive.
+/// The error of a work, or the sender's rank if the work was a receive.
 type Outcome = Result<Option<usize>>;
 
 /// A `c10d::Work` of any type.
@@ -20,21 +20,34 @@ trait Ongoing: Send + Sync {
     fn finish(self: Box<Self>) -> Outcome;
 }
 
-impl<T: Send, E: Send + Into<Error>> Ongoing for (c10d::Work<T, E>, fn(T) -> Option<usize>) {
+struct Typed<T, E> {
+    work: c10d::Work<T, E>,
+    /// Takes the sender's rank from the result of a receive.
+    source: fn(T) -> Option<usize>,
+}
+
+impl<T: Send, E: Send + Into<Error>> Ongoing for Typed<T, E> {
     fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.0.wait_timeout(timeout)
+        self.work.wait_timeout(timeout)
     }
 
     fn finish(self: Box<Self>) -> Outcome {
-        self.0.wait().map(self.1).map_err(Into::into)
+        self.work.wait().map(self.source).map_err(Into::into)
     }
 }
 
-/// Several threads may wait for it, and each may ask for the outcome.
+struct State {
+    /// `None` once `outcome` has been filled in.
+    ongoing: Option<Box<dyn Ongoing>>,
+    outcome: Outcome,
+}
+
+/// A queued call or a transfer. Several threads may wait for it, and each may ask for the outcome.
 #[pyclass(frozen, module = "c10d_rs._native")]
 pub(crate) struct Work {
-    state: RwLock<(Option<Box<dyn Ongoing>>, Outcome)>,
-    /// As on Gloo, a receive may stand for any time before somebody waits for it.
+    state: RwLock<State>,
+    /// When a receive's timeout began. As on Gloo, a receive may stay posted for any time before
+    /// somebody waits for it.
     start: Option<Start>,
 }
 
@@ -43,7 +56,8 @@ impl Work {
         work: c10d::Work<T, E>,
         source: fn(T) -> Option<usize>,
     ) -> Self {
-        Self { state: RwLock::new((Some(Box::new((work, source))), Ok(None))), start: None }
+        let state = State { ongoing: Some(Box::new(Typed { work, source })), outcome: Ok(None) };
+        Self { state: RwLock::new(state), start: None }
     }
 
     pub(crate) fn counted_from(self, start: Start) -> Self {
@@ -56,20 +70,22 @@ impl Work {
     #[pyo3(signature = (seconds = None))]
     pub(crate) fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-        signals::wait(py, timeout.unwrap_or(Duration::MAX), |nap| {
-            self.state.read().0.as_ref().is_none_or(|work| work.wait_timeout(nap))
+        signals::wait(py, timeout.unwrap_or(Duration::MAX), |limit| {
+            self.state.read().ongoing.as_ref().is_none_or(|work| work.wait_timeout(limit))
         })
     }
 
     fn start_deadline(&self) {
-        self.start.as_ref().map(|start| start.get_or_init(Instant::now));
+        if let Some(start) = &self.start {
+            start.get_or_init(Instant::now);
+        }
     }
 
     pub(crate) fn outcome(&self, py: Python<'_>) -> PyResult<Option<usize>> {
         self.start_deadline();
         self.wait(py, None)?;
         let outcome = py.detach(|| {
-            let (ongoing, outcome) = &mut *self.state.write();
+            let State { ongoing, outcome } = &mut *self.state.write();
             if let Some(work) = ongoing.take() {
                 *outcome = work.finish();
             }

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 CASES = {}
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
-# The last takes several turns through the window of the list forms.
+# The largest shape takes several passes through the window of the calls that take lists.
 SHAPES = [(0,), (1,), (5, 3), (200_001,)]
 
 
@@ -29,9 +29,9 @@ def case(**choices):
     return register
 
 
-def call(function, *arguments, later, **keywords):
-    work = function(*arguments, async_op=later, **keywords)
-    if later:
+def call(function, *arguments, async_op, **keywords):
+    work = function(*arguments, async_op=async_op, **keywords)
+    if async_op:
         work.wait()
 
 
@@ -39,7 +39,7 @@ def blocks(rank, size, shape, **keywords):
     return [data(rank, *shape, salt=salt, **keywords) for salt in range(size)]
 
 
-BOTH = {"later": [False, True]}
+BOTH = {"async_op": [False, True]}
 SIZED = {"shape": SHAPES, **BOTH}
 
 
@@ -58,112 +58,125 @@ def arithmetic(rank, size, op, dtype):
 
 @case(dtype=[*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.int16, torch.float8_e4m3fn])
 def moving(rank, size, dtype):
-    tensor, gathered = data(rank, 7, dtype=dtype), blocks(9, size, [7], dtype=dtype)
+    tensor = data(rank, 7, dtype=dtype)
+    gathered = blocks(9, size, [7], dtype=dtype)
     dist.all_gather(gathered, tensor)
     dist.broadcast(tensor, 1)
     moved = torch.stack([it.view(torch.uint8) for it in [tensor, *gathered]])
-    # Gloo refuses some of the types.
+    # Gloo refuses some of the types, so the case checks its own result.
     expected = [data(it, 7, dtype=dtype).view(torch.uint8) for it in [1, *range(size)]]
     assert torch.equal(moved, torch.stack(expected))
     return moved
 
 
 @case(shape=[(), *SHAPES], **BOTH)
-def all_reduce(rank, size, shape, later):
-    call(dist.all_reduce, tensor := data(rank, *shape), later=later)
+def all_reduce(rank, size, shape, async_op):
+    call(dist.all_reduce, tensor := data(rank, *shape), async_op=async_op)
     return tensor
 
 
 @case(**SIZED)
-def broadcast(rank, size, shape, later):
-    call(dist.broadcast, tensor := data(rank, *shape), size - 1, later=later)
+def broadcast(rank, size, shape, async_op):
+    call(dist.broadcast, tensor := data(rank, *shape), size - 1, async_op=async_op)
     return tensor
 
 
 @case(**SIZED)
-def reduce(rank, size, shape, later):
-    call(dist.reduce, tensor := data(rank, *shape), 1, ReduceOp.MAX, later=later)
-    # Elsewhere Gloo leaves partial results.
+def reduce(rank, size, shape, async_op):
+    call(dist.reduce, tensor := data(rank, *shape), 1, ReduceOp.MAX, async_op=async_op)
+    # On the other ranks, Gloo leaves partial results.
     return tensor if rank == 1 else None
 
 
 @case(**SIZED)
-def all_gather(rank, size, shape, later):
-    call(dist.all_gather, output := blocks(9, size, shape), data(rank, *shape), later=later)
+def all_gather(rank, size, shape, async_op):
+    call(dist.all_gather, output := blocks(9, size, shape), data(rank, *shape), async_op=async_op)
     return output
 
 
 @case(**SIZED)
-def all_gather_single(rank, size, shape, later):
+def all_gather_single(rank, size, shape, async_op):
     output = torch.cat(blocks(9, size, shape))
-    call(dist.all_gather_into_tensor, output, data(rank, *shape), later=later)
+    call(dist.all_gather_into_tensor, output, data(rank, *shape), async_op=async_op)
     return output
 
 
 @case(**SIZED)
-def gather(rank, size, shape, later):
+def gather(rank, size, shape, async_op):
     output = blocks(9, size, shape) if rank == 1 else None
-    call(dist.gather, data(rank, *shape), output, 1, later=later)
+    call(dist.gather, data(rank, *shape), output, 1, async_op=async_op)
     return output
 
 
 if hasattr(dist, "gather_single"):
 
     @case(**SIZED)
-    def gather_single(rank, size, shape, later):
+    def gather_single(rank, size, shape, async_op):
         output = torch.cat(blocks(9, size, shape)) if rank == 1 else None
-        call(dist.gather_single, data(rank, *shape), output, 1, later=later)
-        # Gloo may not have the call.
+        call(dist.gather_single, data(rank, *shape), output, 1, async_op=async_op)
+        # Gloo may not have the call, so the case checks its own result.
         assert rank != 1 or torch.equal(output, torch.cat([data(it, *shape) for it in range(size)]))
         return output
 
 
 @case(**SIZED)
-def scatter(rank, size, shape, later):
+def scatter(rank, size, shape, async_op):
     inputs = blocks(rank, size, shape) if rank == 1 else None
-    call(dist.scatter, output := data(9, *shape), inputs, 1, later=later)
+    call(dist.scatter, output := data(9, *shape), inputs, 1, async_op=async_op)
     return output, inputs
 
 
 @case(**SIZED)
-def reduce_scatter(rank, size, shape, later):
+def reduce_scatter(rank, size, shape, async_op):
     inputs = blocks(rank, size, shape)
-    call(dist.reduce_scatter, output := data(9, *shape), inputs, later=later)
+    call(dist.reduce_scatter, output := data(9, *shape), inputs, async_op=async_op)
     return output
 
 
 @case(**SIZED)
-def reduce_scatter_single(rank, size, shape, later):
+def reduce_scatter_single(rank, size, shape, async_op):
     tensor = torch.cat(blocks(rank, size, shape))
-    call(dist.reduce_scatter_tensor, output := data(9, *shape), tensor, ReduceOp.MIN, later=later)
+    call(
+        dist.reduce_scatter_tensor,
+        output := data(9, *shape),
+        tensor,
+        ReduceOp.MIN,
+        async_op=async_op,
+    )
     return output, tensor
 
 
 @case(**SIZED)
-def all_to_all(rank, size, shape, later):
-    call(dist.all_to_all, output := blocks(9, size, shape), blocks(rank, size, shape), later=later)
+def all_to_all(rank, size, shape, async_op):
+    call(
+        dist.all_to_all,
+        output := blocks(9, size, shape),
+        blocks(rank, size, shape),
+        async_op=async_op,
+    )
     return output
 
 
 @case(**SIZED)
-def all_to_all_single(rank, size, shape, later):
+def all_to_all_single(rank, size, shape, async_op):
     output, tensor = (torch.cat(blocks(seed, size, shape)) for seed in (9, rank))
-    call(dist.all_to_all_single, output, tensor, later=later)
+    call(dist.all_to_all_single, output, tensor, async_op=async_op)
     return output
 
 
 @case(dtype=[torch.float32, torch.bool, torch.complex64], **BOTH)
-def uneven_splits(rank, size, dtype, later):
+def uneven_splits(rank, size, dtype, async_op):
     sent = [(2 * rank + peer) % 4 for peer in range(size)]
     received = [(2 * peer + rank) % 4 for peer in range(size)]
-    output, tensor = data(9, sum(received), 5, dtype=dtype), data(rank, sum(sent), 5, dtype=dtype)
-    call(dist.all_to_all_single, output, tensor, received, sent, later=later)
+    output = data(9, sum(received), 5, dtype=dtype)
+    tensor = data(rank, sum(sent), 5, dtype=dtype)
+    call(dist.all_to_all_single, output, tensor, received, sent, async_op=async_op)
     return output
 
 
 @case()
 def in_place_shards(rank, size):
-    """As FSDP does it, but with a rank that does not."""
+    """Shards that are views of the whole tensor, as in FSDP, except on rank 0."""
     whole = data(rank, size, 1000)
     dist.all_gather_into_tensor(whole.view(-1), whole[rank] if rank else whole[rank].clone())
     summed = data(rank, size, 1000)
@@ -175,23 +188,23 @@ def in_place_shards(rank, size):
 
 
 @case(**BOTH)
-def coalesced(rank, size, later):
+def coalesced(rank, size, async_op):
     tensors = [data(rank, *shape) for shape in SHAPES]
     gathered = [[torch.empty(shape) for shape in SHAPES] for _ in range(size)]
-    call(dist.all_gather_coalesced, gathered, tensors, later=later)
-    call(dist.all_reduce_coalesced, tensors, later=later)
+    call(dist.all_gather_coalesced, gathered, tensors, async_op=async_op)
+    call(dist.all_reduce_coalesced, tensors, async_op=async_op)
     return tensors, gathered
 
 
 @case(**BOTH)
-def tied(rank, size, later):
+def tied(rank, size, async_op):
     tensor = data(rank, 3, 4)
-    call(dist.all_reduce_coalesced, [tensor, tensor[1], tensor], later=later)
+    call(dist.all_reduce_coalesced, [tensor, tensor[1], tensor], async_op=async_op)
     return tensor
 
 
 @case(**BOTH)
-def coalescing_manager(rank, size, later):
+def coalescing_manager(rank, size, async_op):
     shards = [data(rank, length) for length in (3, 50)]
     wholes = [torch.empty(size * len(shard)) for shard in shards]
     for step in [
@@ -199,7 +212,7 @@ def coalescing_manager(rank, size, later):
         lambda shard, whole: dist.all_gather_into_tensor(whole, shard),
         lambda shard, whole: dist.reduce_scatter_tensor(shard, whole),
     ]:
-        with dist._coalescing_manager(async_ops=later) as manager:
+        with dist._coalescing_manager(async_ops=async_op) as manager:
             for pair in zip(shards, wholes, strict=True):
                 step(*pair)
         manager.wait()
@@ -243,7 +256,8 @@ def futures(rank, size):
 
 @case()
 def methods_of_the_group(rank, size):
-    group, first, second = dist.group.WORLD, data(rank, 4), data(rank, 5)
+    group = dist.group.WORLD
+    first, second = data(rank, 4), data(rank, 5)
     group.allreduce([first]).wait()
     group.allreduce(first, ReduceOp.MAX).wait()
     group.broadcast(second, 1).wait()
@@ -263,23 +277,27 @@ def methods_of_the_group(rank, size):
 @case()
 def objects(rank, size):
     own = {"rank": rank, "text": "é" * 1000 * rank, "tensor": data(rank, 3)}
-    everyone, at_root, dealt = [None] * size, [None] * size if rank == 1 else None, [None]
+    everyone = [None] * size
+    at_root = [None] * size if rank == 1 else None
+    scattered = [None]
     dist.all_gather_object(everyone, own)
     dist.gather_object(own, at_root, 1)
-    dist.scatter_object_list(dealt, everyone[::-1] if rank == 2 else None, 2)
+    dist.scatter_object_list(scattered, everyone[::-1] if rank == 2 else None, 2)
     dist.broadcast_object_list(told := [own, rank], 1)
-    posted, source = [own], None
+    posted = [own]
+    source = None
     if rank == 0:
         dist.send_object_list(posted, 1)
     elif rank == 1:
         source = dist.recv_object_list(posted, 0)
-    return everyone, at_root, dealt, told, posted, source
+    return everyone, at_root, scattered, told, posted, source
 
 
 # Gloo cannot receive an empty tensor from any source, and then hangs.
 @case(shape=SHAPES[1:])
 def send_and_recv(rank, size, shape):
-    tensor, sources = data(rank, *shape), []
+    tensor = data(rank, *shape)
+    sources = []
     for source in [rank - 1, None]:
         if rank > 0:
             sources.append(dist.recv(tensor, source, tag=7))
@@ -329,7 +347,8 @@ def device_mesh(rank, size):
 
 @case()
 def functional_collectives(rank, size):
-    world, tensor = dist.group.WORLD, data(rank, 2 * size, 3)
+    world = dist.group.WORLD
+    tensor = data(rank, 2 * size, 3)
     results = [
         functional.all_reduce(tensor, "sum", world),
         functional.broadcast(tensor, 1, world),

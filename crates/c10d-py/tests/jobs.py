@@ -28,8 +28,8 @@ def _rank(body, rank, size, backend, directory, env):
     os.chdir(directory)
     try:
         if backend:
-            url, timeout = f"file://{directory}/store", timedelta(seconds=60)
-            dist.init_process_group(backend, url, timeout, size, rank)
+            url = f"file://{directory}/store"
+            dist.init_process_group(backend, url, timedelta(seconds=60), size, rank)
             # Otherwise a fault in `body` could fail a slower rank's init.
             meet("init", rank, size)
         Path(f"result-{rank}").write_bytes(pickle.dumps(body(rank, size)))

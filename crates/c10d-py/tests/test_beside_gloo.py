@@ -15,7 +15,7 @@ class Refusal(str):
 
 
 def all_cases(rank, size):
-    # Of the older names, which every supported version has.
+    # The cases use the deprecated names, because every supported version of PyTorch has those.
     warnings.simplefilter("ignore", FutureWarning)
     results = {}
     for name, case in CASES.items():
@@ -50,7 +50,7 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name):
+def test_a_case_gives_what_it_gives_on_gloo(name):
     runs = [results("gloo"), results("c10d_rs", "shm"), results("c10d_rs", "tcp")]
     for run in runs:
         if isinstance(run, AssertionError):

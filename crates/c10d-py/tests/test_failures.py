@@ -98,7 +98,7 @@ def test_a_timeout_names_the_rank_and_spares_other_groups():
     jobs.run(lateness, 3)
 
 
-def standing(rank, size):
+def early_receive(rank, size):
     group = dist.new_group()
     group.set_timeout(SOON)
     if rank == 0:
@@ -116,7 +116,7 @@ def standing(rank, size):
 
 
 def test_the_deadline_of_a_receive_counts_from_the_wait():
-    jobs.run(standing)
+    jobs.run(early_receive)
 
 
 def absence(rank, size):

@@ -13,7 +13,7 @@ import torch.distributed._functional_collectives as functional
 from jobs import data
 
 
-def disguises(values):
+def unusual_layouts(values):
     """Tensors that equal `values`, which is a matrix, and are not plain."""
     yield values.t().contiguous().t()
     yield torch.stack([values, values], 2)[:, :, 1]
@@ -22,8 +22,8 @@ def disguises(values):
     yield values.neg()._neg_view()
     yield torch.nn.Parameter(values.t().contiguous().t())
     yield values.clone().requires_grad_()
-    crooked = torch.frombuffer(bytearray(values.nbytes + 1), dtype=values.dtype, offset=1)
-    yield crooked.view_as(values).copy_(values)
+    misaligned = torch.frombuffer(bytearray(values.nbytes + 1), dtype=values.dtype, offset=1)
+    yield misaligned.view_as(values).copy_(values)
     yield functional.AsyncCollectiveTensor(values.clone())
     with torch.inference_mode():
         inferred = values.t().contiguous().t()
@@ -32,12 +32,13 @@ def disguises(values):
 
 def odd_tensors(rank, size):
     own, other = data(rank, 4, 6), data(1 - rank, 4, 6)
-    both, mine = [data(it, 4, 6) for it in range(size)], slice(2 * rank, 2 * rank + 2)
-    for index in range(len(list(disguises(own)))):
+    both = [data(it, 4, 6) for it in range(size)]
+    mine = slice(2 * rank, 2 * rank + 2)
+    for index in range(len(list(unusual_layouts(own)))):
 
         def odd(values, index=index):
             # Rank 1 stays plain, so that memory in the wrong order would show.
-            return values.clone() if rank else list(disguises(values))[index]
+            return values.clone() if rank else list(unusual_layouts(values))[index]
 
         dist.all_reduce(tensor := odd(own))
         assert torch.equal(tensor, own + other), index
@@ -122,7 +123,7 @@ def test_the_tensors_of_a_list_may_differ_in_length():
 def refusals(rank, size):
     tensor, freed = torch.ones(4), torch.ones(4)
     freed.untyped_storage().resize_(0)
-    for later in [False, True]:
+    for async_op in [False, True]:
         for call, arguments, kind, text in [
             (dist.all_reduce, [tensor.to_sparse()], NotImplementedError, "sparse"),
             (dist.all_reduce, [tensor.to("meta")], NotImplementedError, "only CPU tensors"),
@@ -137,7 +138,7 @@ def refusals(rank, size):
             (dist.all_to_all_single, [torch.ones(3), torch.ones(3)], ValueError, "do not split"),
         ]:
             with pytest.raises(kind, match=text):
-                call(*arguments, async_op=later)
+                call(*arguments, async_op=async_op)
     with pytest.raises(ValueError, match="tag"):
         dist.isend(tensor, 1 - rank, tag=-1)
     with pytest.raises(ValueError, match="peer 5"):
@@ -160,12 +161,15 @@ def large(rank, size):
     dist.reduce_scatter(shard, list(whole), async_op=True).wait()
     dist.all_to_all(list(others), list(whole))
     dist.gather(shard, None if rank else list(whole))
-    (dist.recv if rank else dist.send)(shard, 1 - rank)
+    if rank:
+        dist.recv(shard, 0)
+    else:
+        dist.send(shard, 1)
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
 
 
 def test_contiguous_tensors_are_not_copied():
-    """A copy of one would be 64 MiB."""
+    """A copy of one tensor would take 64 MiB."""
     assert max(jobs.run(large)) < 32
 
 
@@ -174,11 +178,12 @@ def lifetimes(rank, size):
     if rank:
         jobs.await_file("dropped")
     tensor = torch.ones(1 << 20)
-    storage, view = weakref.ref(tensor.untyped_storage()), tensor.untyped_storage().data_ptr()
+    storage = weakref.ref(tensor.untyped_storage())
+    address = tensor.untyped_storage().data_ptr()
     dist.all_reduce(tensor, async_op=True)
     tensor.set_(torch.zeros(1))
     if not rank:
-        assert storage().data_ptr() == view
+        assert storage().data_ptr() == address
         open("dropped", "w").close()
     dist.barrier()
     assert storage() is None
@@ -187,7 +192,7 @@ def lifetimes(rank, size):
     storage = weakref.ref(tensor.untyped_storage())
     dist.all_reduce(tensor, async_op=True).get_future().wait()
     del tensor
-    # By the time of the next future, the thread that completes them has let go of the last.
+    # Once the next future is complete, the completer's thread has dropped the one before it.
     dist.barrier(async_op=True).get_future().then(lambda _: None).wait()
     while storage() is not None:
         dist.group.WORLD._get_sequence_number_for_group()

@@ -31,7 +31,7 @@ def on_gloo():
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_training_reaches_the_losses_of_gloo(launcher, on_gloo):
-    """A sum of two has only one order, so they are equal to the last bit."""
+    """A sum over two ranks has only one order, so the losses are equal to the last bit."""
     ours = losses(launcher, "c10d_rs")
     assert ours == on_gloo
     assert all(run[-1] < run[0] / 4 for run in ours.values())

@@ -83,6 +83,7 @@ def closing():
     dist.group.WORLD.shutdown()
 
 
+# For each way to wait: its function, and whether an interrupt aborts the group.
 WAITS = {
     "collective": (lambda: dist.all_reduce(torch.ones(1)), True),
     "behind queued work": (behind_queued_work, True),
@@ -117,7 +118,7 @@ def interrupted(name, rank, size):
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 @pytest.mark.parametrize("name", WAITS)
-def test_ctrl_c_interrupts(name, transport):
+def test_ctrl_c_interrupts_every_kind_of_wait(name, transport):
     jobs.run(partial(interrupted, name), env={"C10D_TRANSPORT": transport})
 
 

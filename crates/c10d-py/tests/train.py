@@ -36,7 +36,8 @@ def train(wrap):
     model = wrap(model.append(nn.Linear(33, 1)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     torch.manual_seed(1 + dist.get_rank())
-    inputs, losses = torch.randn(32, 8), []
+    inputs = torch.randn(32, 8)
+    losses = []
     for _ in range(20):
         optimizer.zero_grad()
         loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
@@ -47,7 +48,7 @@ def train(wrap):
 
 
 backend = sys.argv[1]
-# Newer versions find it by its entry point.
+# Newer versions of PyTorch find the backend by its entry point.
 if backend != "gloo" and not hasattr(dist.Backend, "_ensure_backend_registered"):
     import c10d_rs  # noqa: F401
 dist.init_process_group(backend)
@@ -57,6 +58,6 @@ if dist.get_rank() == 0:
 dist.barrier()
 dist.destroy_process_group()
 if backend == "gloo":
-    # Its threads now and then abort the process as the interpreter ends.
+    # Gloo's threads now and then abort the process as the interpreter ends.
     sys.stdout.flush()
     os._exit(0)

@@ -19,34 +19,39 @@ if TYPE_CHECKING:
     from . import _native
     from ._work import Work
 
-_NAP = 0.1
-_LINGER = 5
+# In seconds: how often a wait checks whether the interpreter is exiting.
+_POLL_INTERVAL = 0.1
+# In seconds: how long a completer's thread gets to finish at exit, before its group is aborted.
+_JOIN_TIMEOUT = 5
 _EXITING = threading.Event()
 _COMPLETERS: weakref.WeakSet[FutureCompleter] = weakref.WeakSet()
 
 
-def _persist(wait: Callable[[float], bool]) -> bool:
-    """Repeats `wait` until it is true, but a completer gives up when the interpreter exits."""
-    while not wait(_NAP):
+def _wait_unless_exiting(wait: Callable[[float], bool]) -> bool:
+    """Repeats `wait` until it is true, but a daemon thread gives up when the interpreter exits."""
+    while not wait(_POLL_INTERVAL):
         if _EXITING.is_set() and threading.current_thread().daemon:
             return False
     return True
 
 
 class Future(torch.futures.Future):
-    """Unlike PyTorch's own, its wait sees signals, and does the work of a completer that is busy."""
+    """Unlike PyTorch's future, this one's wait sees signals, and does a busy completer's work."""
 
-    def settle(self) -> bool:
-        """Tells whether the future is complete, or some thread is completing it."""
+    def drive(self) -> bool:
+        """Waits for the result, and completes the future unless another thread is doing so.
+
+        Returns false if it gave up because the interpreter is exiting.
+        """
         raise NotImplementedError
 
     def wait(self) -> object:
-        if not self.settle():
+        if not self.drive():
             raise DistBackendError("the interpreter is exiting")
         return super().wait()
 
     def then(self, callback: Callable[[Future], object]) -> Future:
-        return Sequel(self, callback)
+        return CallbackFuture(self, callback)
 
     def complete(self, compute: Callable[[], object]) -> None:
         try:
@@ -60,26 +65,28 @@ class Future(torch.futures.Future):
             self.set_result(value)
 
 
-class Outcome(Future):
+class WorkFuture(Future):
     """The future of a work."""
 
     def __init__(self, work: Work) -> None:
         super().__init__()
-        self._work, self._claim = work, threading.Lock()
+        self._work = work
+        self._claim = threading.Lock()
 
-    def settle(self) -> bool:
-        has_ended = _persist(self._work.has_ended)
+    def drive(self) -> bool:
+        has_ended = _wait_unless_exiting(self._work.has_ended)
         if has_ended and self._claim.acquire(blocking=False):
             self.complete(self._work.result)
         return has_ended
 
 
-class Sequel(Future):
+class CallbackFuture(Future):
     """The future of a callback."""
 
     def __init__(self, parent: Future, callback: Callable[[Future], object]) -> None:
         super().__init__()
-        self._parent, self._has_run = parent, threading.Event()
+        self._parent = parent
+        self._has_run = threading.Event()
 
         def run() -> object:
             try:
@@ -89,12 +96,12 @@ class Sequel(Future):
 
         parent.add_done_callback(lambda _: self.complete(run))
 
-    def settle(self) -> bool:
-        return self._parent.settle() and _persist(self._has_run.wait)
+    def drive(self) -> bool:
+        return self._parent.drive() and _wait_unless_exiting(self._has_run.wait)
 
 
 class FutureCompleter:
-    """Completes futures in the order that it takes them. Its thread starts with the first."""
+    """Completes futures in the order of submission. Its thread starts with the first future."""
 
     def __init__(self, group: _native.Group) -> None:
         self._group = group
@@ -103,25 +110,25 @@ class FutureCompleter:
         self._unstarted = threading.Lock()
         self._is_closed = False
 
-    def take(self, future: Future) -> None:
+    def submit(self, future: Future) -> None:
         # A callback may wait for a future of its own making.
         if self._is_closed or threading.current_thread() is self._thread:
-            future.settle()
+            future.drive()
             return
         self._futures.put(future)
         if self._unstarted.acquire(blocking=False):
             _COMPLETERS.add(self)
             self._thread.start()
 
-    def take_apart(self, future: Future) -> None:
-        """For a future that must hold up no other."""
+    def submit_unordered(self, future: Future) -> None:
+        """Completes `future` on a thread of its own, so that it holds up no other."""
         completer = FutureCompleter(self._group)
-        completer.take(future)
+        completer.submit(future)
         completer.close()
 
     def _run(self) -> None:
         while (future := self._futures.get()) is not None:
-            future.settle()
+            future.drive()
             del future
 
     def close(self) -> None:
@@ -131,7 +138,7 @@ class FutureCompleter:
     def join(self) -> None:
         self.close()
         if self._thread.is_alive():
-            self._thread.join(_LINGER)
+            self._thread.join(_JOIN_TIMEOUT)
         if self._thread.is_alive():
             # A callback may be in a blocking call.
             self._group.abort("the interpreter exited")

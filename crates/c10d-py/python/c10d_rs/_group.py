@@ -28,8 +28,11 @@ _UNSET = timedelta(milliseconds=-1)
 
 def create(settings: Options, _: object) -> ProcessGroup:
     """Within a default group of ours, a new group shares its connections and threads."""
-    store, ranks, timeout = settings.store, settings.global_ranks_in_group, settings.timeout
-    rank, size, world = settings.group_rank, settings.group_size, dist.group.WORLD
+    store = settings.store
+    ranks = settings.global_ranks_in_group
+    timeout = settings.timeout
+    rank, size = settings.group_rank, settings.group_size
+    world = dist.group.WORLD
     if ranks and isinstance(world, ProcessGroup):
         return ProcessGroup(world._native.subgroup(ranks, timeout), store, rank, size)
     base = store._underlying_non_prefix_store
@@ -56,17 +59,19 @@ def _blocks(lists: Any) -> Sequence[Tensor]:
 
 
 class ProcessGroup(dist.ProcessGroup):
-    # PyTorch asks a group for the backend behind it, and then for these. This is its own.
+    # PyTorch asks a group for its backend, and reads these there. This group is its own backend.
     supports_coalescing = False
     supports_splitting = True
 
     def __init__(self, native: _native.Group, store: dist.Store, rank: int, size: int) -> None:
         super().__init__(rank, size)
-        self._native, self._store = native, store
+        self._native = native
+        self._store = store
         self._name = self._description = ""
         self._completer = FutureCompleter(native)
-        # The last queued call; and the same as `_undelivered` if it writes to stand-ins.
+        # The last queued call.
         self._last: _native.Work | None = None
+        # The last queued call, if it writes to staging copies that may not be copied back yet.
         self._undelivered: Work | None = None
 
     def _begin(self) -> Operands:
@@ -86,7 +91,7 @@ class ProcessGroup(dist.ProcessGroup):
             return Work(None, operands, self._completer)
         self._last = native = self._native.start(calls, timeout)
         work = Work(native, operands, self._completer)
-        if operands.stand_ins:
+        if operands.staged:
             self._undelivered = work
         return work
 
@@ -95,7 +100,7 @@ class ProcessGroup(dist.ProcessGroup):
         spans = operands.write(tensors, in_place=True)
         return self._submit([(name, (), [span], *rest) for span in spans], operands, opts)
 
-    def _apart(
+    def _out_of_place(
         self,
         name: str,
         targets: Sequence[Tensor | Sequence[Tensor]],
@@ -139,7 +144,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allgather(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
         opts = options(given, named)
-        return self._apart("all_gather", [_blocks(outputs)], [_only(tensors)], opts)
+        return self._out_of_place("all_gather", [_blocks(outputs)], [_only(tensors)], opts)
 
     def allgather_coalesced(
         self,
@@ -149,34 +154,38 @@ class ProcessGroup(dist.ProcessGroup):
         **named: Any,
     ) -> Work:
         opts = options(given, named)
-        return self._apart("all_gather", list(zip(*outputs, strict=True)), tensors, opts)
+        return self._out_of_place("all_gather", list(zip(*outputs, strict=True)), tensors, opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, *given: Any, **named: Any) -> Work:
         opts = options(given, named)
-        return self._apart("all_gather_single", [output], [tensor], opts)
+        return self._out_of_place("all_gather_single", [output], [tensor], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
     ) -> Work:
         opts = options(given, named)
-        return self._apart("all_gather_single", outputs, tensors, opts)
+        return self._out_of_place("all_gather_single", outputs, tensors, opts)
 
     def gather(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
         opts = options(given, named, "root")
-        return self._apart("gather", [_blocks(outputs)], [_only(tensors)], opts, opts.rootRank)
+        return self._out_of_place(
+            "gather", [_blocks(outputs)], [_only(tensors)], opts, opts.rootRank
+        )
 
     def gather_single(self, output: Tensor, tensor: Tensor, *given: Any, **named: Any) -> Work:
         opts = options(given, named, "root")
         outputs = [output] if opts.rootRank == self.rank() else []
-        return self._apart("gather_single", [outputs], [tensor], opts, opts.rootRank)
+        return self._out_of_place("gather_single", [outputs], [tensor], opts, opts.rootRank)
 
     def scatter(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
         opts = options(given, named, "root")
-        return self._apart("scatter", [_only(outputs)], [_blocks(tensors)], opts, opts.rootRank)
+        return self._out_of_place(
+            "scatter", [_only(outputs)], [_blocks(tensors)], opts, opts.rootRank
+        )
 
     def reduce_scatter(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
         opts = options(given, named, "op")
-        return self._apart(
+        return self._out_of_place(
             "reduce_scatter", [_only(outputs)], [_blocks(tensors)], opts, op_name(opts)
         )
 
@@ -184,19 +193,19 @@ class ProcessGroup(dist.ProcessGroup):
         self, output: Tensor, tensor: Tensor, *given: Any, **named: Any
     ) -> Work:
         opts = options(given, named, "op")
-        return self._apart("reduce_scatter_single", [output], [tensor], opts, op_name(opts))
+        return self._out_of_place("reduce_scatter_single", [output], [tensor], opts, op_name(opts))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
     ) -> Work:
         opts = options(given, named, "op")
-        return self._apart("reduce_scatter_single", outputs, tensors, opts, op_name(opts))
+        return self._out_of_place("reduce_scatter_single", outputs, tensors, opts, op_name(opts))
 
     def alltoall(
         self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
     ) -> Work:
         opts = options(given, named)
-        return self._apart("all_to_all", [outputs], [tensors], opts)
+        return self._out_of_place("all_to_all", [outputs], [tensors], opts)
 
     def all_to_all_single(
         self,
@@ -208,8 +217,9 @@ class ProcessGroup(dist.ProcessGroup):
         **named: Any,
     ) -> Work:
         opts = options(given, named)
-        sent, received = self._split(tensor, input_splits), self._split(output, output_splits)
-        return self._apart("all_to_all_single", [output], [tensor], opts, sent, received)
+        sent = self._split(tensor, input_splits)
+        received = self._split(output, output_splits)
+        return self._out_of_place("all_to_all_single", [output], [tensor], opts, sent, received)
 
     def _split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
         """The bytes in each rank's rows."""
@@ -218,7 +228,7 @@ class ProcessGroup(dist.ProcessGroup):
             raise ValueError(f"all_to_all_single: {len(tensor)} rows do not split into {rows}")
         return [count * math.prod(tensor.shape[1:]) * tensor.itemsize for count in rows]
 
-    # The names in older versions.
+    # The names that older versions of PyTorch call.
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     gather_into_tensor = gather_single
@@ -254,7 +264,8 @@ class ProcessGroup(dist.ProcessGroup):
         native = self._native.subgroup(ranks, timeout or dist.default_pg_timeout)
         store = dist.PrefixStore(f"{group_name}/", self._store)
         group = ProcessGroup(native, store, ranks.index(self.rank()), len(ranks))
-        group._name, group._description = group_name or "", group_desc or ""
+        group._name = group_name or ""
+        group._description = group_desc or ""
         return group
 
     def set_timeout(self, timeout: timedelta) -> None:
@@ -298,7 +309,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """While PyTorch sets a group up, it takes a device as leave to hook into C++ backends."""
+        """Empty during set-up, when a device would make PyTorch hook into C++ backends."""
         return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> ProcessGroup:

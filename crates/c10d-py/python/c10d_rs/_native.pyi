@@ -15,10 +15,10 @@ _Call: TypeAlias = tuple[str, Sequence[_Span], Sequence[_Span], Unpack[tuple[obj
 @final
 class Work:
     def wait(self, seconds: float | None = None) -> bool:
-        """Tells whether the work has ended, well or badly."""
+        """Tells whether the work has ended, in success or in failure."""
 
     def start_deadline(self) -> None:
-        """That of a receive counts from here, or from `outcome`."""
+        """Starts the timeout of a receive, which otherwise starts with the call of `outcome`."""
 
     def outcome(self) -> int | None:
         """Waits, and raises the work's error or gives the sender of a received message."""

@@ -1,4 +1,4 @@
-"""Tensors as plain memory: their own if they are contiguous, and else that of a stand-in."""
+"""Tensors as plain memory: their own if they are contiguous, and else that of a staging copy."""
 
 from __future__ import annotations
 
@@ -37,7 +37,8 @@ def _span(tensor: Tensor) -> _Span | None:
     kind = type(tensor)
     if kind not in _PLAIN and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
-    storage, address, size = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+    storage = tensor.untyped_storage()
+    address, size = tensor.data_ptr(), tensor.nbytes
     if size and not storage.nbytes():
         if tensor._is_zerotensor():
             return None
@@ -67,16 +68,16 @@ def _overlap(spans: Sequence[_Span]) -> bool:
 
 
 class Operands:
-    """The tensors of one call. A copy of one is made only after the `earlier` work has ended."""
+    """The tensors of one call. A staging copy is filled only after the `earlier` work has ended."""
 
-    __slots__ = ("_earlier", "outputs", "stand_ins")
+    __slots__ = ("_earlier", "outputs", "staged")
 
     def __init__(self, earlier: _native.Work | None = None) -> None:
         self._earlier = earlier
         self.outputs: list[Tensor] = []
-        self.stand_ins: list[tuple[Tensor, Tensor]] = []
+        self.staged: list[tuple[Tensor, Tensor]] = []
 
-    def _stand_in(self, tensor: Tensor, *, filled: bool) -> tuple[Tensor, _Span]:
+    def _stage(self, tensor: Tensor, *, filled: bool) -> tuple[Tensor, _Span]:
         copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         if filled:
             if self._earlier is not None:
@@ -85,7 +86,7 @@ class Operands:
         return copy, (copy.untyped_storage(), copy.data_ptr(), copy.nbytes, _NAMES[copy.dtype])
 
     def read(self, tensors: Sequence[Tensor]) -> list[_Span]:
-        return [_span(tensor) or self._stand_in(tensor, filled=True)[1] for tensor in tensors]
+        return [_span(tensor) or self._stage(tensor, filled=True)[1] for tensor in tensors]
 
     def write(self, tensors: Sequence[Tensor], *, in_place: bool = False) -> list[_Span]:
         own = [_span(tensor) for tensor in tensors]
@@ -95,16 +96,16 @@ class Operands:
         spans = []
         for tensor, span in zip(tensors, own, strict=True):
             if span is None:
-                copy, span = self._stand_in(tensor, filled=in_place)
-                self.stand_ins.append((tensor, copy))
+                copy, span = self._stage(tensor, filled=in_place)
+                self.staged.append((tensor, copy))
             spans.append(span)
         self.outputs += tensors
         return spans
 
     def deliver(self) -> None:
-        """Empties the stand-ins into their tensors, once, after the call has succeeded."""
-        if self.stand_ins:
+        """Copies the staged results into their tensors, once, after the call has succeeded."""
+        if self.staged:
             with _DELIVERING, torch.inference_mode():
-                while self.stand_ins:
-                    _copy_back(*self.stand_ins[-1])
-                    self.stand_ins.pop()
+                while self.staged:
+                    _copy_back(*self.staged[-1])
+                    self.staged.pop()

@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 
 from . import _native
-from ._futures import FutureCompleter, Outcome
+from ._futures import FutureCompleter, WorkFuture
 from ._tensors import Operands
 
 
 class Work(dist.Work):
-    """With no `native` work, the call has ended already. Transfers end in any order."""
+    """A call's handle. With no `native` work, the call has ended already.
+
+    Sends and receives end in any order, so for them `is_ordered` is false.
+    """
 
     def __init__(
         self,
@@ -23,14 +26,16 @@ class Work(dist.Work):
         is_ordered: bool = True,
     ) -> None:
         super().__init__()
-        self._native, self._operands, self._completer = native, operands, completer
+        self._native = native
+        self._operands = operands
+        self._completer = completer
         self._is_ordered = is_ordered
 
     def has_ended(self, seconds: float) -> bool:
         return self._native is None or self._native.wait(seconds)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """A `timeout` that passes harms neither the work nor the group. Zero is none."""
+        """A `timeout` that passes harms neither the work nor the group. Zero means no timeout."""
         if self._native is not None:
             if timeout and not self._native.wait(timeout.total_seconds()):
                 raise dist.DistBackendError(f"the wait timed out after {timeout}; the work goes on")
@@ -52,7 +57,7 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         has_ended = self.has_ended(0)
         # Whoever sees it complete may read the tensors, and need not wait.
-        if has_ended and self._operands.stand_ins:
+        if has_ended and self._operands.staged:
             self.exception()
         return has_ended
 
@@ -72,16 +77,17 @@ class Work(dist.Work):
     _source_rank = source_rank
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        future = Outcome(self)
+        future = WorkFuture(self)
         if self._native is not None and not self._is_ordered:
             self._native.start_deadline()
-            self._completer.take_apart(future)
+            self._completer.submit_unordered(future)
             return future
-        self._completer.take(future)
+        self._completer.submit(future)
         if torch._C._current_graph_task_id() == -1:
             return future
-        # In a backward pass, DDP waits for the future in C++. That sees no signal, and would take
-        # an exception set from Python for a value. So the pass ends with our own wait, before
-        # DDP's; and a callback's failure is one that C++ knows.
+        # In a backward pass, DDP waits for the future in C++, which has two flaws.
+        # That wait sees no signal, so the pass ends with our own wait, before DDP's.
         torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+        # And C++ would take an exception set from Python for a value. It does recognise the failure
+        # of a callback, so DDP gets the future of one.
         return torch.futures.Future.then(future, torch.futures.Future.value)
