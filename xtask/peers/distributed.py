@@ -73,7 +73,7 @@ def main() -> None:
             print(seconds * 1e6)
     dist.destroy_process_group()
     if backend == "gloo":
-        # Its threads now and then abort the process as the interpreter ends.
+        # Gloo's threads now and then abort the process as the interpreter ends.
         sys.stdout.flush()
         os._exit(0)
 

@@ -28,7 +28,7 @@ const fn work(collective: &'static str, ranks: usize, via: Via) -> Work {
     Work { collective, ranks, via }
 }
 
-/// The work that is plotted, and that Gloo and the 16-bit floats join.
+/// The work that is plotted. It is also measured on Gloo, and on the 16-bit floats.
 const HEADLINE: Work = work("all_reduce", 2, Via::Shm);
 
 const WORKS: &[Work] = &[
@@ -50,7 +50,7 @@ const WORKS: &[Work] = &[
 
 #[derive(Clone, Copy)]
 enum Contestant {
-    /// This library, on a type.
+    /// This library, on the named element type.
     Ours(&'static str),
     Native(Mpi),
 }
@@ -65,21 +65,22 @@ impl Work {
         format!("{}/{}/{via}", self.collective, self.ranks)
     }
 
-    /// MPICH spins, which with more ranks than cores takes a time slice a step.
+    /// MPICH spins, so with more ranks than cores each of its steps takes a whole time slice.
     fn is_run_by(&self, mpi: Mpi) -> bool {
         match self.via {
-            Via::Shm => mpi.is_open || self.ranks == 2,
-            Via::Tcp => mpi.is_open,
+            Via::Shm => mpi.is_open_mpi || self.ranks == 2,
+            Via::Tcp => mpi.is_open_mpi,
             Via::Mpi => mpi == Mpi::OPEN,
         }
     }
 
     fn ours(&self, program: &str, datatype: &str, size: usize) -> Result<Command> {
-        let is_apart = ["reduce_scatter", "all_to_all", "ping_pong"].contains(&self.collective);
+        let is_out_of_place =
+            ["reduce_scatter", "all_to_all", "ping_pong"].contains(&self.collective);
         let words = format!(
             "bench {} --json -d {datatype} -b {size} -e {size} --only {}",
             self.collective,
-            if is_apart { "out-of-place" } else { "in-place" }
+            if is_out_of_place { "out-of-place" } else { "in-place" }
         );
         let mut ours = command(program, &format!("{words} -n {}", self.ranks));
         match self.via {
@@ -97,8 +98,8 @@ impl Work {
     fn time(&self, contestant: Contestant, program: &str, size: usize) -> Result<f64> {
         match contestant {
             Contestant::Ours(datatype) => {
-                let report: serde_json::Value =
-                    serde_json::from_str(&output(&mut self.ours(program, datatype, size)?)?)?;
+                let json = output(&mut self.ours(program, datatype, size)?)?;
+                let report: serde_json::Value = serde_json::from_str(&json)?;
                 let time = |form: &str| report["results"][0][form]["time_us"].as_f64();
                 time("in_place").or(time("out_of_place")).context("the report has no time")
             }
@@ -116,8 +117,9 @@ impl Work {
         let narrow: &[_] = if *self == HEADLINE { &["bf16", "f16"] } else { &[] };
         let peers: Vec<Mpi> = peers.iter().copied().filter(|&mpi| self.is_run_by(mpi)).collect();
         let mut contestants = vec![("c10d".to_owned(), Contestant::Ours("f32"))];
-        contestants
-            .extend(narrow.iter().map(|name| (format!("c10d, `{name}`"), Contestant::Ours(name))));
+        for name in narrow {
+            contestants.push((format!("c10d, `{name}`"), Contestant::Ours(name)));
+        }
         for &mpi in &peers {
             contestants.push((mpi.version()?, Contestant::Native(mpi)));
         }
@@ -141,10 +143,11 @@ impl Work {
                 times: samples.into_iter().map(median).collect(),
             })
             .collect();
-        let ratios = series[0].lead_over(&series[1 + narrow.len()..]);
+        let first_peer = 1 + narrow.len();
+        let ratios = series[0].lead_over(&series[first_peer..]);
         if *self == HEADLINE {
             series.push(Series::of_rounds(format!("Gloo, {}", pytorch::version()?), &gloo));
-            let plotted = [&series[0]].into_iter().chain(&series[1 + narrow.len()..]);
+            let plotted = [&series[0]].into_iter().chain(&series[first_peer..]);
             table.plot = Some(report::plot("All-reduce of f32 on 2 ranks", plotted)?);
         }
         table.add(&format!("`{}`", self.name()), &series, &ratios);
@@ -167,9 +170,13 @@ pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
             .env("MPICC", "mpicc.openmpi"))?;
     }
     let peers = Mpi::all(args.install)?;
-    peers.iter().try_for_each(|peer| peer.build("collectives").map(drop))?;
+    for peer in &peers {
+        peer.build("collectives")?;
+    }
 
     let mut table = Table::of_sizes(&SIZES);
-    works.into_iter().try_for_each(|work| work.measure(ours, &peers, args, &mut table))?;
+    for work in works {
+        work.measure(ours, &peers, args, &mut table)?;
+    }
     Ok(table)
 }

@@ -57,22 +57,22 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     if !args.only.is_empty() {
         return collectives::main(&ours, args).map(drop);
     }
-    for suite in if args.suites.is_empty() { Suite::value_variants() } else { &args.suites } {
+    let suites = if args.suites.is_empty() { Suite::value_variants() } else { &args.suites };
+    for suite in suites {
         let table = match suite {
             Suite::Collectives => collectives::main(&ours, args)?,
-            Suite::Scenes => Table::printed(
-                &output(&mut cargo(
-                    "test --release --package c10d --bench scenes -- --nocapture --test-threads=1",
-                ))?,
-                &["Scene", "Milliseconds", "Milliseconds", "Ratio"],
-            ),
+            Suite::Scenes => {
+                let scenes =
+                    "test --release --package c10d --bench scenes -- --nocapture --test-threads=1";
+                let rows = output(&mut cargo(scenes))?;
+                Table::printed(&rows, &["Scene", "Milliseconds", "Milliseconds", "Ratio"])
+            }
             Suite::Pytorch => pytorch::main(&ours, args)?,
-            Suite::Streams => Table::printed(
-                &output(&mut cargo(
-                    "bench --package shm-transport --features tokio --bench stream",
-                ))?,
-                &["Work", "`shm-transport`", "`UnixStream`", "Ratio"],
-            ),
+            Suite::Streams => {
+                let streams = "bench --package shm-transport --features tokio --bench stream";
+                let rows = output(&mut cargo(streams))?;
+                Table::printed(&rows, &["Work", "`shm-transport`", "`UnixStream`", "Ratio"])
+            }
             Suite::Startup => startup::main(&ours, args)?,
             Suite::Store => store::main(&ours, args)?,
         };

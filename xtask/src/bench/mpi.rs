@@ -16,19 +16,19 @@ pub(super) const NEEDS: &[Need] = &[
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Mpi {
-    pub(super) is_open: bool,
+    pub(super) is_open_mpi: bool,
     /// conda-forge's build, in `target/peers`, and not the system's.
     is_newest: bool,
 }
 
 impl Mpi {
-    pub(super) const OPEN: Self = Self { is_open: true, is_newest: false };
-    pub(super) const MPICH: Self = Self { is_open: false, is_newest: false };
+    pub(super) const OPEN: Self = Self { is_open_mpi: true, is_newest: false };
+    pub(super) const MPICH: Self = Self { is_open_mpi: false, is_newest: false };
 
-    /// The system's Open MPI, which still wins at some sizes, and the newest of both. Without
-    /// micromamba, the system's two.
+    /// The libraries to compare with: the system's Open MPI, which still wins at some sizes, and
+    /// the newest Open MPI and MPICH. Without micromamba, the system's Open MPI and MPICH.
     pub(super) fn all(install: bool) -> Result<Vec<Self>> {
-        let newest = [true, false].map(|is_open| Self { is_open, is_newest: true });
+        let newest = [true, false].map(|is_open_mpi| Self { is_open_mpi, is_newest: true });
         let is_there = |mpi: &Self| std::path::Path::new(&mpi.program("mpirun")).exists();
         for mpi in newest.iter().filter(|mpi| !is_there(mpi)) {
             if !install || !is_installed("micromamba") {
@@ -41,7 +41,7 @@ impl Mpi {
     }
 
     fn package(self) -> &'static str {
-        if self.is_open { "openmpi" } else { "mpich" }
+        if self.is_open_mpi { "openmpi" } else { "mpich" }
     }
 
     fn program(self, name: &str) -> String {
@@ -56,7 +56,11 @@ impl Mpi {
         let text = output(&mut command(&self.program("mpirun"), "--version"))?;
         let number =
             text.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
-        Ok(format!("{} {}", if self.is_open { "Open MPI" } else { "MPICH" }, number.unwrap_or("?")))
+        Ok(format!(
+            "{} {}",
+            if self.is_open_mpi { "Open MPI" } else { "MPICH" },
+            number.unwrap_or("?")
+        ))
     }
 
     pub(super) fn path(self, name: &str) -> Result<String> {
@@ -67,30 +71,30 @@ impl Mpi {
     /// Compiles a program of `xtask/peers`, and returns its path.
     pub(super) fn build(self, name: &str) -> Result<String> {
         let path = self.path(name)?;
-        run(command(&self.program("mpicc"), &format!("-O2 xtask/peers/{name}.c -o"))
-            .arg(&path)
-            .args(self.is_newest.then(|| format!("-Wl,-rpath,target/peers/{}/lib", self.package())))
-            .envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]))?;
+        let mut mpicc = command(&self.program("mpicc"), &format!("-O2 xtask/peers/{name}.c -o"));
+        mpicc.arg(&path).envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]);
+        if self.is_newest {
+            mpicc.arg(format!("-Wl,-rpath,target/peers/{}/lib", self.package()));
+        }
+        run(&mut mpicc)?;
         Ok(path)
     }
 
     pub(super) fn launcher(self, ranks: usize, tcp: bool) -> Result<Command> {
-        let is_crowded = ranks > std::thread::available_parallelism()?.get();
+        let is_oversubscribed = ranks > std::thread::available_parallelism()?.get();
         let mut mpirun = command(&self.program("mpirun"), &format!("-n {ranks}"));
-        let flags = if self.is_open {
+        let flags = if self.is_open_mpi {
             let transport = match tcp {
                 true => "tcp --mca btl_tcp_if_include lo",
                 false if self.version()?.contains(" 4.") => "vader",
                 false => "sm",
             };
-            let crowded = if is_crowded { "--oversubscribe" } else { "" };
-            // Version 5 refuses loopback for talk between hosts, of which there is none.
+            let slots = if is_oversubscribed { "--oversubscribe" } else { "" };
+            // Version 5 refuses loopback for its traffic between hosts, and these jobs have none.
             let launch = if self.is_newest { "" } else { "--mca oob_tcp_if_include lo" };
-            format!(
-                "--allow-run-as-root {crowded} {launch} --mca pml ob1 --mca btl self,{transport}"
-            )
+            format!("--allow-run-as-root {slots} {launch} --mca pml ob1 --mca btl self,{transport}")
         } else {
-            let binding = if is_crowded { "none" } else { "core" };
+            let binding = if is_oversubscribed { "none" } else { "core" };
             format!("-launcher fork -hosts 127.0.0.1 -bind-to {binding} -genv UCX_TLS self,sm")
         };
         mpirun.args(flags.split_whitespace());

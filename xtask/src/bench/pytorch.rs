@@ -20,7 +20,10 @@ fn figures(launcher: &str, site: Option<&Path>, works: &str) -> Result<Vec<f64>>
     let backend = if site.is_some() { "c10d_rs" } else { "gloo" };
     let script = format!("{}/bin/python xtask/peers/distributed.py", python::HOME);
     let mut job = command(launcher, &format!("run -n 2 {script} {backend} {works}"));
-    job.env("GLOO_SOCKET_IFNAME", "lo").envs(site.map(|site| ("PYTHONPATH", site)));
+    job.env("GLOO_SOCKET_IFNAME", "lo");
+    if let Some(site) = site {
+        job.env("PYTHONPATH", site);
+    }
     output(&mut job)?.split_whitespace().map(|word| Ok(word.parse()?)).collect()
 }
 
@@ -34,7 +37,8 @@ pub(super) fn gloo(launcher: &str) -> Result<Vec<f64>> {
 }
 
 pub(super) fn main(launcher: &str, args: &Args) -> Result<Table> {
-    let (site, works) = (wheel::install("release")?, format!("{} ddp", all_sizes()));
+    let site = wheel::install("release")?;
+    let works = format!("{} ddp", all_sizes());
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..args.rounds {
         ours.push(figures(launcher, Some(&site), &works)?);

@@ -47,7 +47,7 @@ impl Series {
 pub(super) struct Table {
     text: String,
     columns: usize,
-    /// SVG.
+    /// The plot that goes with the table, as SVG.
     pub(super) plot: Option<String>,
 }
 
@@ -65,10 +65,12 @@ impl Table {
         Self::new(&["Work", ""].into_iter().chain(names).chain(["Mean"]).collect::<Vec<_>>())
     }
 
-    /// The rows that a program of its own has printed.
+    /// A table of the rows that a benchmark program has printed.
     pub(super) fn printed(output: &str, headings: &[&str]) -> Self {
         let mut table = Self::new(headings);
-        output.lines().filter(|line| line.starts_with('|')).for_each(|line| table.line(line));
+        for line in output.lines().filter(|line| line.starts_with('|')) {
+            table.line(line);
+        }
         table
     }
 
@@ -85,10 +87,10 @@ impl Table {
     /// A row for each series, and one of ratios that ends in their geometric mean.
     pub(super) fn add(&mut self, work: &str, series: &[Series], ratios: &[f64]) {
         for (index, Series { name, times }) in series.iter().enumerate() {
-            let labels = [if index == 0 { work } else { "" }, name].map(str::to_owned);
-            self.row(
-                &labels.into_iter().chain(times.iter().copied().map(figure)).collect::<Vec<_>>(),
-            );
+            let label = if index == 0 { work } else { "" };
+            let mut cells = vec![label.to_owned(), name.clone()];
+            cells.extend(times.iter().copied().map(figure));
+            self.row(&cells);
         }
         let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
         let mut cells = vec![String::new(), "**Ratio**".into()];
@@ -100,18 +102,23 @@ impl Table {
 
     /// Replaces what stands between the page's two markers for `suite`.
     pub(super) fn publish(&self, suite: &str) -> Result<()> {
-        let (page, marker) = (fs::read_to_string(PAGE)?, format!("<!-- {suite} -->\n"));
+        let page = fs::read_to_string(PAGE)?;
+        let marker = format!("<!-- {suite} -->\n");
         let (before, after) = (page.split_once(&marker))
             .and_then(|(before, rest)| Some((before, rest.split_once(&marker)?.1)))
             .with_context(|| format!("{PAGE} lacks a pair of {marker}"))?;
         fs::write(PAGE, format!("{before}{marker}\n{}\n{marker}{after}", self.text))?;
-        Ok(self.plot.as_ref().map_or(Ok(()), |plot| fs::write(PLOT, plot))?)
+        if let Some(plot) = &self.plot {
+            fs::write(PLOT, plot)?;
+        }
+        Ok(())
     }
 }
 
 /// Three significant digits, or all that stand before the point.
 pub(super) fn figure(value: f64) -> String {
-    format!("{value:.0$}", if value < 10.0 { 2 } else { usize::from(value < 100.0) })
+    let decimals = if value < 10.0 { 2 } else { usize::from(value < 100.0) };
+    format!("{value:.decimals$}")
 }
 
 /// Time against size, both on logarithmic scales.

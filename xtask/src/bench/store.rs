@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::time::Instant;
-use std::{fs, iter};
+use std::{fs, iter, slice};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -20,7 +20,7 @@ use crate::shell::command;
 const CLIENTS: usize = 10_000;
 const WAVES: usize = 10;
 
-/// It listens on a socket that is made for it, since by itself it would take every address.
+/// PyTorch's server. It is given a socket, since by itself it would listen on every address.
 const PYTORCH: &str = "
 import socket, sys, torch.distributed as dist
 listener = socket.create_server(('127.0.0.1', 0), backlog=65535)
@@ -54,14 +54,15 @@ impl Server {
     }
 }
 
-fn bytes(bytes: &[u8]) -> Vec<u8> {
+fn length_prefixed(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
 }
 
 /// Sends each client's request, and then checks each one's reply.
 fn wave(clients: &mut [TcpStream], requests: &[Vec<u8>], reply: &[u8]) -> Result<()> {
-    iter::zip(&mut *clients, requests.iter().cycle())
-        .try_for_each(|(client, request)| client.write_all(request))?;
+    for (client, request) in iter::zip(&mut *clients, requests.iter().cycle()) {
+        client.write_all(request)?;
+    }
     let mut received = vec![0; reply.len()];
     for client in clients {
         client.read_exact(&mut received)?;
@@ -70,44 +71,57 @@ fn wave(clients: &mut [TcpStream], requests: &[Vec<u8>], reply: &[u8]) -> Result
     Ok(())
 }
 
-/// Requests a second, the server's microseconds for each, its peak memory, and the rise in that.
-fn measure(server: &mut Command) -> Result<[f64; 4]> {
-    let mut server = Server(server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
-    let line = BufReader::new(server.0.stdout.take().context("no output")?)
-        .lines()
-        .next()
-        .context("no port")??;
-    let (port, idle) =
-        (line.rsplit(':').next().unwrap_or_default().parse()?, server.mebibytes("VmRSS")?);
+/// What one run shows of a server.
+struct Sample {
+    requests_per_second: f64,
+    cpu_micros_per_request: f64,
+    peak_mebibytes: f64,
+    /// How far the peak is above the memory of the idle server.
+    client_mebibytes: f64,
+}
 
-    let greeting = [&[0][..], &0x3C85_F7CE_u32.to_ne_bytes(), b"\x0dping"].concat();
-    let connect = |_| {
-        let mut client = [TcpStream::connect((Ipv4Addr::LOCALHOST, port))?];
-        client[0].set_nodelay(true)?;
-        wave(&mut client, std::slice::from_ref(&greeting), b"ping").map(|()| client)
-    };
-    let mut clients: Vec<_> =
-        (0..CLIENTS).map(connect).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-    wave(
-        &mut clients,
-        &[[vec![18], bytes(b"/barrier"), (CLIENTS as i64).to_ne_bytes().into()].concat()],
-        &[0],
-    )?;
+fn measure(server: &mut Command) -> Result<Sample> {
+    let mut server = Server(server.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?);
+    let stdout = server.0.stdout.take().context("no output")?;
+    let line = BufReader::new(stdout).lines().next().context("no port")??;
+    let port = line.rsplit(':').next().unwrap_or_default().parse()?;
+    let idle = server.mebibytes("VmRSS")?;
+
+    let greeting = [[&[0][..], &0x3C85_F7CE_u32.to_ne_bytes(), b"\x0dping"].concat()];
+    let mut clients = Vec::new();
+    for _ in 0..CLIENTS {
+        let mut client = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+        client.set_nodelay(true)?;
+        wave(slice::from_mut(&mut client), &greeting, b"ping")?;
+        clients.push(client);
+    }
+    let parties = (CLIENTS as i64).to_ne_bytes();
+    let barrier = [vec![18], length_prefixed(b"/barrier"), parties.into()].concat();
+    wave(&mut clients, &[barrier], &[0])?;
 
     // A set has no reply, so a get follows it.
-    let (value, key) =
-        (bytes(&[7; 64]), |client: usize| bytes(format!("/key/{client}").as_bytes()));
+    let value = length_prefixed(&[7; 64]);
+    let key = |client: usize| length_prefixed(format!("/key/{client}").as_bytes());
     let requests: Vec<_> = (0..CLIENTS)
         .map(|client| [vec![1], key(client), value.clone(), vec![3], key(client)].concat())
         .collect();
-    let (started, cpu, count) =
-        (Instant::now(), server.cpu_seconds()?, (2 * CLIENTS * WAVES) as f64);
-    (0..WAVES).try_for_each(|_| wave(&mut clients, &requests, &value))?;
-    let (seconds, cpu, peak) =
-        (started.elapsed().as_secs_f64(), server.cpu_seconds()? - cpu, server.mebibytes("VmHWM")?);
+    let count = (2 * CLIENTS * WAVES) as f64;
+    let started = Instant::now();
+    let cpu_before = server.cpu_seconds()?;
+    for _ in 0..WAVES {
+        wave(&mut clients, &requests, &value)?;
+    }
+    let seconds = started.elapsed().as_secs_f64();
+    let cpu = server.cpu_seconds()? - cpu_before;
+    let peak = server.mebibytes("VmHWM")?;
     // The side that closes first keeps its port for a minute, and the server has only one.
     drop(server);
-    Ok([count / seconds, cpu / count * 1e6, peak, peak - idle])
+    Ok(Sample {
+        requests_per_second: count / seconds,
+        cpu_micros_per_request: cpu / count * 1e6,
+        peak_mebibytes: peak,
+        client_mebibytes: peak - idle,
+    })
 }
 
 pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
@@ -122,8 +136,8 @@ pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
     let mut servers =
         [("c10d", command(ours, "store --port 0"), Vec::new()), ("PyTorch", pytorch, Vec::new())];
     for _ in 0..args.rounds {
-        for (_, server, figures) in &mut servers {
-            figures.push(measure(server)?);
+        for (_, server, samples) in &mut servers {
+            samples.push(measure(server)?);
         }
     }
     let mut table = Table::new(&[
@@ -133,10 +147,15 @@ pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
         "Peak MiB",
         "Of those, for the clients",
     ]);
-    for (name, _, figures) in servers {
-        let [rate, cpu, peak, rise] = [0, 1, 2, 3]
-            .map(|column| figure(median(figures.iter().map(|row| row[column]).collect())));
-        table.row(&[name, &rate, &cpu, &peak, &rise]);
+    for (name, _, samples) in servers {
+        let cell = |field: fn(&Sample) -> f64| figure(median(samples.iter().map(field).collect()));
+        table.row(&[
+            name,
+            &cell(|sample| sample.requests_per_second),
+            &cell(|sample| sample.cpu_micros_per_request),
+            &cell(|sample| sample.peak_mebibytes),
+            &cell(|sample| sample.client_mebibytes),
+        ]);
     }
     Ok(table)
 }
