@@ -21,7 +21,7 @@ use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    c10d_sys::process::run_after_sleep(signals::look);
+    c10d_sys::process::run_after_sleep(signals::check);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<group::Group>()?;
     module.add_class::<work::Work>()

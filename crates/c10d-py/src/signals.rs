@@ -80,7 +80,7 @@ pub(crate) fn block<T: Send>(
 }
 
 /// Runs the handlers of pending signals, if this thread has been in [`block`] for a while.
-pub(crate) fn look() {
+pub(crate) fn check() {
     // If a check is due, gives the group to abort should a handler raise.
     let group_if_due = |blocked: &mut Blocked| {
         let since = *blocked.last_check.get_or_insert_with(Instant::now);

@@ -93,7 +93,7 @@ impl Store for TorchStore {
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
         let started = Instant::now();
         while !self.call::<bool>("check", (keys,))? {
-            signals::look();
+            signals::check();
             if signals::has_raised() {
                 return Err(Error::unavailable("init was interrupted"));
             }

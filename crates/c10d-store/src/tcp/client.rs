@@ -21,7 +21,7 @@ const WORKER_COUNT: &[u8] = b"init/";
 /// How long one attempt to connect may take, so that a dead address does not hide the next.
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 /// The least time that a server gets to answer, however short the timeout.
-const LEAST_PATIENCE: Duration = Duration::from_secs(2);
+const MIN_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pauses between attempts.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(500));
 
@@ -80,7 +80,7 @@ impl TcpStore {
             let error = match Self::try_connect(
                 &address,
                 options,
-                left.clamp(LEAST_PATIENCE, ATTEMPT_LIMIT),
+                left.clamp(MIN_REPLY_TIMEOUT, ATTEMPT_LIMIT),
             ) {
                 Ok(store) => return Ok(store),
                 Err(error) => error,
@@ -146,8 +146,8 @@ impl TcpStore {
         Err(failure.unwrap_or_else(|| io::Error::other("the name has no address")))
     }
 
-    fn patience(&self) -> Duration {
-        self.options.timeout.max(LEAST_PATIENCE)
+    fn reply_timeout(&self) -> Duration {
+        self.options.timeout.max(MIN_REPLY_TIMEOUT)
     }
 
     /// Runs one exchange. A connection that fails is out of step, and is not used again.
@@ -158,7 +158,7 @@ impl TcpStore {
             None => Connection::open(self.address, &self.options, ATTEMPT_LIMIT),
         };
         let outcome = connection.and_then(|mut connection| {
-            connection.set_timeout(self.patience());
+            connection.set_timeout(self.reply_timeout());
             let value = exchange(&mut connection)?;
             self.idle.lock().push(connection);
             Ok(value)
@@ -200,7 +200,7 @@ impl TcpStore {
                 // stored nothing, and a value under a queue's key causes them without end.
                 thread::sleep(pause.min(left));
                 pause = pauses.advance();
-                connection.await_reply(&wait, left, self.patience())?;
+                connection.await_reply(&wait, left, self.reply_timeout())?;
             }
         })
     }
@@ -341,7 +341,7 @@ impl Store for TcpStore {
     fn barrier(&self, key: &str, parties: usize, timeout: Duration) -> Result<bool> {
         let mut request = request(op::BARRIER, key, &[])?;
         request.extend(i64::try_from(parties).unwrap_or(i64::MAX).to_ne_bytes());
-        self.exchange(|connection| connection.await_reply(&request, timeout, self.patience()))
+        self.exchange(|connection| connection.await_reply(&request, timeout, self.reply_timeout()))
     }
 
     fn route(&self) -> Option<Route> {
