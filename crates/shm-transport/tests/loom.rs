@@ -174,11 +174,11 @@ fn lockstep_model(preemptions: usize, seats: usize, steps: usize) {
 }
 
 #[test]
-fn two_members_reuse_their_slots_safely() {
+fn two_seats_reuse_their_slots_safely() {
     lockstep_model(2, 2, 4);
 }
 
 #[test]
-fn three_members_lose_no_wake_up() {
+fn three_seats_lose_no_wake_up() {
     lockstep_model(2, 3, 1);
 }

@@ -110,7 +110,7 @@ fn a_file_that_is_removed_or_emptied_starts_afresh() {
 
 /// These bytes are what the first release wrote, and must open in every later one.
 #[test]
-fn the_format_stays() {
+fn the_format_of_the_first_release_is_still_written_and_read() {
     let records: [(&str, &str); 8] = [
         ("refcount/", "1"),
         ("/a", "1"),

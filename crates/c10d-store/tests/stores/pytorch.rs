@@ -36,7 +36,7 @@ fn converse(store: Arc<dyn Store>) {
 }
 
 #[test]
-fn its_client_uses_our_server() {
+fn pytorchs_client_uses_our_server() {
     let Some(python) = python() else { return };
     let (server, store) = conformance::tcp(&TcpStoreOptions::default());
     let (store, mut torch) =
@@ -47,7 +47,7 @@ fn its_client_uses_our_server() {
 }
 
 #[test]
-fn its_file_store_shares_a_file_with_ours() {
+fn pytorchs_file_store_shares_a_file_with_ours() {
     let Some(python) = python() else { return };
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("store");
@@ -62,7 +62,7 @@ fn its_file_store_shares_a_file_with_ours() {
 
 /// Its server listens on every address, so it gets a network of its own.
 #[test]
-fn our_client_conforms_on_its_server_and_counts_as_a_worker() {
+fn our_client_conforms_on_pytorchs_server_and_counts_as_a_worker() {
     let Some(python) = python() else { return };
     Job::new(1).on_hosts(&[0]).run(|_| {
         let connect = |port| {

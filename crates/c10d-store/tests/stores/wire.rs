@@ -52,7 +52,7 @@ impl Client {
 }
 
 #[test]
-fn every_opcode() {
+fn every_opcode_gets_its_reply() {
     let server = server(&TcpStoreOptions::default());
     let (mut one, mut two) = (Client::open(&server, b"ping"), Client::open(&server, b"ping"));
     one.send(1, &[b("/a"), b("x")])

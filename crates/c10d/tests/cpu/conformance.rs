@@ -13,14 +13,14 @@ fn whole_suite(pg: &ProcessGroup) {
 
 #[test]
 #[cfg(feature = "shm")]
-fn on_shared_memory() {
+fn the_suite_passes_on_shared_memory() {
     for size in [1, 2, 3, 4, 5, 8] {
         job(size, Layout::Shm).run(|_| whole_suite(&c10d::init().unwrap()));
     }
 }
 
 #[test]
-fn on_tcp() {
+fn the_suite_passes_on_tcp() {
     for size in [1, 2, 3, 4, 5, 8] {
         job(size, Layout::Tcp).run(|_| {
             let pg = c10d::init().unwrap();
@@ -32,7 +32,7 @@ fn on_tcp() {
 
 #[test]
 #[cfg(feature = "shm")]
-fn across_hosts() {
+fn the_suite_passes_across_hosts() {
     for hosts in [&[0, 0, 1, 1][..], &[0, 0, 0, 1], &[0, 1, 1, 2, 2, 2], &[0, 1, 0, 1, 0]] {
         job_on_hosts(hosts).run(|rank| {
             let pg = c10d::init().unwrap();
@@ -50,7 +50,7 @@ fn across_hosts() {
 }
 
 #[test]
-fn with_every_algorithm_by_name() {
+fn every_algorithm_chosen_by_name_gives_right_results() {
     for &layout in LAYOUTS {
         for size in [2, 3, 4, 5, 8] {
             job(size, layout).run(|_| {
@@ -68,7 +68,7 @@ fn with_every_algorithm_by_name() {
 }
 
 #[test]
-fn checked_and_reproducible() {
+fn the_suite_passes_when_checked_and_reproducible() {
     for &layout in LAYOUTS {
         job(3, layout)
             .env("TORCH_DISTRIBUTED_DEBUG", "DETAIL")
@@ -78,7 +78,7 @@ fn checked_and_reproducible() {
 }
 
 #[test]
-fn random_sequences_of_calls() {
+fn random_sequences_of_calls_give_right_results() {
     for &layout in LAYOUTS {
         for size in [2, 5] {
             job(size, layout).run(|_| {
@@ -90,7 +90,7 @@ fn random_sequences_of_calls() {
 }
 
 #[test]
-fn with_ranks_as_threads() {
+fn the_suite_passes_with_ranks_as_threads() {
     for transport in [Transport::Auto, Transport::Tcp] {
         let store = MemoryStore::new();
         std::thread::scope(|threads| {

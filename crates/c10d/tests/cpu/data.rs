@@ -18,7 +18,7 @@ fn with_every_reduction(size: usize, body: impl Fn(&ProcessGroup)) {
 }
 
 #[test]
-fn d1_tiny_and_empty_buffers() {
+fn every_collective_takes_tiny_and_empty_buffers() {
     for size in [1, 4, 5] {
         on_every_layout(size, |pg, _| {
             for count in [0, 1, 3] {
@@ -32,7 +32,7 @@ fn d1_tiny_and_empty_buffers() {
 }
 
 #[test]
-fn d2_very_uneven_blocks() {
+fn very_uneven_blocks_give_right_results() {
     on_every_layout(3, |pg, _| {
         // In the all-to-all, rank 1 neither sends nor receives.
         for form in
@@ -45,7 +45,7 @@ fn d2_very_uneven_blocks() {
 
 #[test]
 #[ignore = "slow: moves gigabytes"]
-fn d3_past_two_gibibytes() {
+fn buffers_past_two_gibibytes_arrive_whole_in_bounded_memory() {
     on_every_layout(2, |pg, _| {
         let mut growth = 0;
         conformance::past_two_gibibytes(&pg, |call| growth += peak_growth(call));
@@ -85,17 +85,17 @@ fn scratch_memory_does_not_grow_with_the_buffer() {
 }
 
 #[test]
-fn d4_narrow_floats_and_integer_averages() {
+fn narrow_floats_round_once_and_integer_averages_truncate() {
     with_every_reduction(4, conformance::narrow_floats_and_averages);
 }
 
 #[test]
-fn d5_nan_and_signed_zero() {
+fn min_and_max_propagate_nan_and_order_signed_zeros() {
     with_every_reduction(3, conformance::nan_and_signed_zero);
 }
 
 #[test]
-fn d6_rounding_is_the_same_everywhere() {
+fn rounding_is_the_same_everywhere() {
     const VALUES: [f32; 4] = [1e8, 1.0, -1e8, 1.0];
     let sum = |pg: &ProcessGroup, len: usize, run: usize| {
         sleep_ms(((pg.rank() * 7 + run * 5 + len) % 11) as u64);

@@ -27,7 +27,7 @@ fn with_a_victim(body: impl Fn(&ProcessGroup, usize) -> Result<()>) {
 }
 
 #[test]
-fn f4_killed_inside_a_large_all_reduce() {
+fn a_rank_killed_inside_a_large_all_reduce_is_named() {
     with_a_victim(|pg, victim| {
         let (input, mut output) = (vec![1f32; 4 << 20], vec![0f32; 4 << 20]);
         (pg.rank() == victim).then(die_soon);
@@ -41,7 +41,7 @@ fn f4_killed_inside_a_large_all_reduce() {
 }
 
 #[test]
-fn f4_killed_before_a_new_group_is_first_used_or_formed() {
+fn a_rank_killed_before_a_new_group_is_first_used_or_formed_is_named() {
     with_a_victim(|pg, victim| {
         let sub = pg.split(Some(0), 0)?.unwrap();
         (pg.rank() == victim).then(die);
@@ -54,7 +54,7 @@ fn f4_killed_before_a_new_group_is_first_used_or_formed() {
 }
 
 #[test]
-fn f4_killed_while_peers_wait_for_each_other() {
+fn a_rank_killed_while_peers_wait_for_each_other_is_named() {
     with_a_victim(|pg, victim| {
         (pg.rank() == victim).then(die_soon);
         match pg.rank() % 2 {
@@ -121,7 +121,7 @@ fn the_death_of_a_large_process_is_noticed() {
 }
 
 #[test]
-fn f7_leaving_straight_after_a_collective_harms_nobody() {
+fn leaving_straight_after_a_collective_harms_nobody() {
     for skips_drop in [false, true] {
         for _ in 0..3 {
             on_every_layout(5, |pg, _| {
@@ -136,7 +136,7 @@ fn f7_leaving_straight_after_a_collective_harms_nobody() {
 }
 
 #[test]
-fn f7_a_group_dropped_while_a_peer_is_in_a_call() {
+fn dropping_a_group_fails_the_calls_that_peers_are_in() {
     let calls: [fn(&ProcessGroup) -> Result<()>; 3] = [
         |pg| pg.barrier(),
         |pg| pg.recv(&mut [0u8], 1, 0).map(drop),
@@ -166,7 +166,7 @@ fn f7_a_group_dropped_while_a_peer_is_in_a_call() {
 }
 
 #[test]
-fn f7_what_a_rank_sent_arrives_after_it_has_exited() {
+fn what_a_rank_sent_arrives_after_it_has_exited() {
     on_every_layout(2, |pg, rank| {
         let message: Vec<u32> = (0..1 << 18).collect();
         // Input that the sender never asks for must not turn its close into a reset.
@@ -198,7 +198,7 @@ fn in_child(body: impl FnOnce()) -> Pid {
 }
 
 #[test]
-fn f12_a_forked_child_cannot_use_or_harm_the_group() {
+fn a_forked_child_cannot_use_or_harm_the_group() {
     on_every_layout(2, |pg, _| {
         pg.enqueue(|pg| pg.barrier()).wait().unwrap();
         let mut posted = Some(pg.irecv([0u8], 1 - pg.rank(), 0));
@@ -222,7 +222,7 @@ fn f12_a_forked_child_cannot_use_or_harm_the_group() {
 }
 
 #[test]
-fn f12_a_child_that_outlives_its_rank_does_not_hide_the_death() {
+fn a_child_that_outlives_its_rank_does_not_hide_the_death() {
     let body = |rank: Rank| {
         let pg = c10d::init().unwrap();
         pg.send_recv(&[0u8], 1 - pg.rank(), &mut [0u8], 1 - pg.rank(), 0).unwrap();

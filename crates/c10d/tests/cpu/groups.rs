@@ -15,7 +15,7 @@ fn rank_sum(pg: &ProcessGroup, own: usize) -> usize {
 }
 
 #[test]
-fn d8_overlapping_groups_on_two_threads() {
+fn overlapping_groups_work_from_two_threads_at_once() {
     on_every_layout(4, |pg, _| {
         let groups = [[0, 1, 2], [3, 2, 1]]
             .map(|ranks| ranks.contains(&pg.rank()).then(|| pg.new_group(&ranks).unwrap()));
@@ -45,7 +45,7 @@ fn d8_overlapping_groups_on_two_threads() {
 }
 
 #[test]
-fn d9_only_members_call() {
+fn a_new_group_needs_calls_from_its_members_only() {
     on_every_layout(4, |pg, rank| {
         let lists: [&[usize]; 5] = [&[0, 3], &[0], &[0, 1, 2, 3], &[1, 2], &[1, 2]];
         let groups: Vec<_> = lists
@@ -128,18 +128,18 @@ fn many_groups(cycles: usize) {
 }
 
 #[test]
-fn d10_many_groups_leave_nothing_behind() {
+fn many_groups_leave_nothing_behind() {
     many_groups(50);
 }
 
 #[test]
 #[ignore = "slow: forms thousands of groups"]
-fn d10_a_thousand_cycles() {
+fn a_thousand_groups_in_turn_leave_nothing_behind() {
     many_groups(1000);
 }
 
 #[test]
-fn d10_the_store_ends_as_it_began() {
+fn the_store_ends_as_it_began() {
     let store = MemoryStore::new();
     store.set("someone else's", b"key").unwrap();
     std::thread::scope(|threads| {

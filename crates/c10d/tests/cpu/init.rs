@@ -63,7 +63,7 @@ fn a_bad_setting_is_named_with_what_it_accepts() {
 }
 
 #[test]
-fn s5_ranks_that_do_not_fit_together_all_say_why() {
+fn ranks_that_do_not_fit_together_all_say_why() {
     let cases = [
         ("WORLD_SIZE", "4", "rank 2 has world size 4"),
         ("RANK", "1", "two processes claim rank 1"),
@@ -81,7 +81,7 @@ fn s5_ranks_that_do_not_fit_together_all_say_why() {
 }
 
 #[test]
-fn s5_a_rank_that_never_starts_is_named() {
+fn a_rank_that_never_starts_is_named() {
     for absent in [0, 2] {
         plain_job(3).env("C10D_TIMEOUT", "1s").run(|rank| {
             rank.meet("started", 0..3);
@@ -116,7 +116,7 @@ fn under_a_launcher_rank_zero_serves_a_url_with_another_port() {
 }
 
 #[test]
-fn s4_leftovers_of_a_crashed_init_are_ignored() {
+fn leftovers_of_a_crashed_init_are_ignored() {
     let store = MemoryStore::new();
     let join = |rank: usize| {
         c10d::builder().store(store.clone()).rank(rank).world_size(2).timeout(PROMPTLY)

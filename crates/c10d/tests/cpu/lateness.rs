@@ -51,21 +51,21 @@ fn a_receive_from_anyone_keeps_its_deadline_on_an_idle_rank() {
 }
 
 #[test]
-fn f5_asleep() {
+fn a_timeout_names_a_sleeping_rank_and_its_last_call() {
     LAYOUTS
         .iter()
         .for_each(|&layout| drops_out(job(4, layout), "rank 2 last entered call 4", || {}));
 }
 
 #[test]
-fn f5_stopped() {
+fn a_timeout_names_a_stopped_rank_as_silent() {
     LAYOUTS.iter().for_each(|&layout| {
         drops_out(job(4, layout), "rank 2 does not answer", || raise(Signal::SIGSTOP))
     });
 }
 
 #[test]
-fn f5_cut_off() {
+fn a_timeout_names_a_rank_cut_off_the_network_as_silent() {
     drops_out(job_on_hosts(&[0, 0, 1, 2]), "rank 2 does not answer", || {
         assert!(
             Command::new("sh")
@@ -136,7 +136,7 @@ fn the_checked_wrapper_names_all_missing_ranks() {
 }
 
 #[test]
-fn f6_late_by_more_and_by_less_than_the_deadline() {
+fn a_late_peer_fails_a_call_only_past_its_deadline() {
     type Call = Box<dyn Fn(&ProcessGroup) -> Result<()> + Sync>;
     // In each of these rank 0 needs something from rank 1.
     let collective = |form: Form| -> Call {
@@ -207,7 +207,7 @@ fn confine_to(cpus: usize) {
 /// A rank that spun through its time slices would use a millisecond or more per call. CPU time
 /// shows that whatever else the machine is doing; `--nocapture` shows the time by the clock.
 #[test]
-fn f9_more_ranks_than_cpus() {
+fn ranks_that_outnumber_the_cpus_do_not_spin() {
     const CALLS: u32 = 1000;
     for (&layout, (size, cpus, has_hog)) in LAYOUTS
         .iter()
@@ -241,7 +241,7 @@ fn f9_more_ranks_than_cpus() {
 }
 
 #[test]
-fn f9_a_waiting_rank_sleeps() {
+fn a_waiting_rank_sleeps() {
     let body = |rank: Rank| {
         let pg = c10d::init().unwrap();
         pg.barrier().unwrap();

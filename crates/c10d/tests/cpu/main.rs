@@ -1,7 +1,6 @@
 //! The CPU backend on real processes.
 //!
-//! A name such as `d4_` or `f1_` numbers a scenario: a kind of data or of fault that users of other
-//! collective libraries have run into. The ignored tests are slow, and `cargo xtask soak` runs them.
+//! The ignored tests are slow, and `cargo xtask soak` runs them.
 
 #![cfg(feature = "gloo")]
 

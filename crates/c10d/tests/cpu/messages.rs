@@ -14,7 +14,7 @@ fn pattern(salt: usize, len: usize) -> Vec<u8> {
 }
 
 #[test]
-fn d7_posted_transfers_progress_by_themselves() {
+fn posted_transfers_progress_by_themselves() {
     on_every_layout(2, |pg, _| {
         let peer = 1 - pg.rank();
         let (send, receive) =
@@ -32,7 +32,7 @@ fn d7_posted_transfers_progress_by_themselves() {
 }
 
 #[test]
-fn d7b_one_tag_does_not_block_another_and_an_endless_wait_sleeps() {
+fn one_tag_does_not_block_another_and_an_endless_wait_sleeps() {
     for &layout in LAYOUTS {
         job(2, layout).expendable(0).run(|_| {
             let pg = c10d::init().unwrap();

@@ -42,7 +42,7 @@ fn diverge(
 }
 
 #[test]
-fn f1_lengths() {
+fn a_different_length_is_named() {
     on_every_layout(4, |pg, _| {
         for (usual, odd) in [(409_600, 409_598), (0, 8), (8, 0), (16, 4 << 20), (4 << 20, 16)] {
             let call = |pg: &ProcessGroup, is_odd| {
@@ -54,7 +54,7 @@ fn f1_lengths() {
 }
 
 #[test]
-fn f2_type_operator_collective_root_and_counts() {
+fn a_different_type_operator_collective_root_or_counts_is_named() {
     on_every_layout(4, |pg, _| {
         let sum = |pg: &ProcessGroup| pg.all_reduce(&mut [1f32; 64], ReduceOp::Sum);
         diverge(
@@ -95,7 +95,7 @@ fn f2_type_operator_collective_root_and_counts() {
 }
 
 #[test]
-fn f2_every_collective_against_every_other() {
+fn every_collective_is_told_apart_from_every_other() {
     on_every_layout(4, |world, _| {
         use Form::*;
         let forms = [
@@ -163,7 +163,7 @@ fn the_majority_is_not_blamed() {
 }
 
 #[test]
-fn f3_messages_of_the_wrong_size_or_type() {
+fn a_message_of_the_wrong_size_or_type_is_a_mismatch() {
     on_every_layout(2, |world, _| {
         for (sent, expected) in [(1000, 500), (1000, 2000), (20 << 20, 500)] {
             let (pg, mut buffer) = (world.split(Some(0), 0).unwrap().unwrap(), vec![7u32; 3000]);
@@ -183,7 +183,7 @@ fn f3_messages_of_the_wrong_size_or_type() {
 }
 
 #[test]
-fn f3_all_to_all_counts_that_do_not_pair_up() {
+fn all_to_all_counts_that_do_not_pair_up_are_a_mismatch() {
     on_every_layout(3, |pg, _| {
         let (send, mut output) = (if pg.rank() == 2 { [1, 9, 1] } else { [1; 3] }, [7u16; 20]);
         let error = failure(|| {

@@ -36,7 +36,7 @@ fn with_one_rank(wrapper: &[&str], shares: bool, prepare: impl Fn(&Rank)) {
 }
 
 #[test]
-fn f10_a_tiny_read_only_dev_shm() {
+fn memory_is_shared_despite_a_tiny_read_only_dev_shm() {
     with_one_rank(
         &unshared("-m", r#"mount -t tmpfs -o ro,size=4k none /dev/shm && exec "$0" "$@""#),
         true,
@@ -45,7 +45,7 @@ fn f10_a_tiny_read_only_dev_shm() {
 }
 
 #[test]
-fn f10_killing_everything_leaves_nothing_behind() {
+fn killing_everything_leaves_nothing_behind() {
     // For the ranks, /dev/shm, /run, /var/tmp and TMPDIR are all this one directory.
     let script = r#"for d in /dev/shm /run /var/tmp; do mount --bind "${LITTER:-$d}" $d; done; TMPDIR=$LITTER exec "$0" "$@""#;
     let (wrapper, litter) = (unshared("-m", script), tempfile::tempdir().unwrap());
@@ -83,12 +83,12 @@ fn files_under(directory: &std::path::Path) -> usize {
 }
 
 #[test]
-fn f11_separate_mount_and_pid_namespaces_still_share_memory() {
+fn separate_mount_and_pid_namespaces_still_share_memory() {
     with_one_rank(&unshared("-mpf --mount-proc --kill-child", r#"exec "$0" "$@""#), true, |_| {});
 }
 
 #[test]
-fn f11_an_unreadable_boot_id_means_tcp() {
+fn an_unreadable_boot_id_means_tcp() {
     with_one_rank(
         &unshared(
             "-m",
@@ -100,7 +100,7 @@ fn f11_an_unreadable_boot_id_means_tcp() {
 }
 
 #[test]
-fn f11_separate_networks_fall_back_even_when_called_one_host() {
+fn separate_networks_fall_back_even_when_called_one_host() {
     job_on_hosts(&[0, 1, 0]).env("C10D_HOST_ID", "same").run(|_| {
         let pg = c10d::init().unwrap();
         conformance::all(&pg, &[1 << 20]);
@@ -109,7 +109,7 @@ fn f11_separate_networks_fall_back_even_when_called_one_host() {
 }
 
 #[test]
-fn f11_a_rank_of_another_user_is_refused_shared_memory_and_uses_tcp() {
+fn a_rank_of_another_user_is_refused_shared_memory_and_uses_tcp() {
     if !nix::unistd::geteuid().is_root() {
         return c10d_testkit::skip("only root can change its user");
     }
@@ -124,7 +124,7 @@ fn f11_a_rank_of_another_user_is_refused_shared_memory_and_uses_tcp() {
 }
 
 #[test]
-fn f11_denied_system_calls() {
+fn a_job_works_when_system_calls_are_denied() {
     let check = |pg: &ProcessGroup, shares: bool| {
         conformance::all(pg, &[1 << 20]);
         assert_eq!(segments() > 0, shares);

@@ -183,7 +183,7 @@ fn a_healthy_group_shrinks_to_all_who_are_still_there() {
 }
 
 #[test]
-fn without_a_store_it_says_so() {
+fn shrink_says_so_when_the_store_has_died() {
     plain_job(3).expendable(0).run(|rank| {
         let (builder, _server) = store_on_rank_zero(&rank);
         let pg = builder.init().unwrap();

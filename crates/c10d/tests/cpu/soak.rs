@@ -189,13 +189,13 @@ fn soak(seed: u64, faults: usize) -> BTreeMap<Fault, Vec<Duration>> {
 }
 
 #[test]
-fn a_few_random_faults() {
+fn a_few_random_faults_each_name_their_culprit() {
     assert_eq!(soak(1, 20).len(), 3);
 }
 
 #[test]
 #[ignore = "slow: injects a thousand faults"]
-fn many_random_faults() {
+fn many_random_faults_each_name_their_culprit() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
     let (seed, faults) = (setting("SOAK_SEED", 1), setting("SOAK_FAULTS", 1000));

@@ -40,7 +40,7 @@ fn resolve(rank: &Rank, hosts: &str) {
 }
 
 #[test]
-fn s1_the_masters_name_resolves_to_loopback_on_its_host_or_not_at_all() {
+fn init_works_when_the_masters_name_is_loopback_or_unknown_on_its_own_host() {
     for own in ["127.0.1.1 master\n", ""] {
         with_own_files(job_on_hosts(&[0, 0, 1, 1]), 4).env("MASTER_ADDR", "master").run(|rank| {
             let elsewhere = format!("{} master\n", Job::address(0));
@@ -52,7 +52,7 @@ fn s1_the_masters_name_resolves_to_loopback_on_its_host_or_not_at_all() {
 }
 
 #[test]
-fn s1_a_wrong_interface_fails_at_once_and_lists_the_real_ones() {
+fn a_wrong_interface_fails_at_once_and_lists_the_real_ones() {
     job_on_hosts(&[0, 1]).env("GLOO_SOCKET_IFNAME", "ib0").run(|rank| {
         assert_says(
             &failure(c10d::init),
@@ -62,14 +62,14 @@ fn s1_a_wrong_interface_fails_at_once_and_lists_the_real_ones() {
 }
 
 #[test]
-fn s1_loopback_in_a_job_across_hosts_is_refused_on_every_rank() {
+fn loopback_in_a_job_across_hosts_is_refused_on_every_rank() {
     job_on_hosts(&[0, 1]).rank_env(1, "C10D_SOCKET_IFNAME", "lo").run(|_| {
         assert_says(&failure(c10d::init), "rank 1 listens on loopback, but rank 0 is on another");
     });
 }
 
 #[test]
-fn s1_no_name_is_ever_looked_up_for_an_address() {
+fn no_name_is_ever_looked_up_for_an_address() {
     if !can_run(&["strace", "-e", "trace=none", "true"]) {
         return;
     }
@@ -87,7 +87,7 @@ fn s1_no_name_is_ever_looked_up_for_an_address() {
 }
 
 #[test]
-fn s2_ranks_reach_the_store_over_ipv4_and_ipv6() {
+fn ranks_reach_the_store_over_ipv4_and_ipv6() {
     let quietly = |outcome: &c10d_testkit::Outcome| {
         assert!(!outcome.to_string().contains("c10d"), "{outcome}")
     };
@@ -131,7 +131,7 @@ fn two_jobs() -> Job {
 }
 
 #[test]
-fn s3_a_job_on_anothers_port_is_told_at_once() {
+fn a_job_on_anothers_port_is_told_at_once() {
     two_jobs().run(|rank| match rank.rank {
         0 => drop(works(c10d::init())),
         1 => {
@@ -155,7 +155,7 @@ fn s3_a_job_on_anothers_port_is_told_at_once() {
 }
 
 #[test]
-fn s3_jobs_with_ids_can_share_a_file() {
+fn jobs_with_ids_can_share_a_file() {
     two_jobs().run(|rank| {
         let url = format!("file://{}/store", rank.directory().display());
         let (pg, first) = (works(c10d::builder().init_method(url).init()), rank.rank / 2 * 2);
@@ -164,7 +164,7 @@ fn s3_jobs_with_ids_can_share_a_file() {
 }
 
 #[test]
-fn s4_a_hundred_inits_on_one_store_and_on_one_file() {
+fn one_store_or_one_file_serves_a_hundred_inits() {
     plain_job(3).env("LOCAL_WORLD_SIZE", 3).run(|rank| {
         for url in ["env://".into(), format!("file://{}/store", rank.directory().display())] {
             for cycle in 0..100 {
@@ -179,7 +179,7 @@ fn s4_a_hundred_inits_on_one_store_and_on_one_file() {
 }
 
 #[test]
-fn s4_a_file_left_by_a_killed_job_does_no_harm() {
+fn a_file_left_by_a_killed_job_does_no_harm() {
     // Ranks 2 and 3 are two of an earlier job's three, and die waiting for the third.
     Job::new(4).on_hosts(&[0, 1, 0, 1]).expendable(2).expendable(3).run(|rank| {
         let path = rank.directory().join("store");
@@ -201,7 +201,7 @@ fn s4_a_file_left_by_a_killed_job_does_no_harm() {
 }
 
 #[test]
-fn s5_a_rank_out_of_range_or_claimed_twice_is_named_on_all() {
+fn a_rank_out_of_range_or_claimed_twice_is_named_on_all() {
     for wrong in ["-1", "3"] {
         plain_job(3).env("C10D_TIMEOUT", "1s").rank_env(2, "RANK", wrong).run(|rank| {
             rank.meet("started", 0..3);

@@ -34,7 +34,7 @@ fn listeners() -> Vec<SocketAddr> {
 }
 
 #[test]
-fn f8_strangers_at_the_store_and_data_ports() {
+fn strangers_at_the_store_and_data_ports_do_no_harm() {
     for &layout in LAYOUTS {
         job(3, layout).run(|rank| {
             let (builder, _server) = store_on_rank_zero(&rank);
@@ -140,7 +140,7 @@ fn use_up_descriptors(spare: usize) -> Vec<File> {
 }
 
 #[test]
-fn f13_a_rank_runs_out_of_descriptors() {
+fn a_rank_that_runs_out_of_descriptors_tells_all_its_limit() {
     // Ranks 0 and 3 of 8 have no link yet. In turn the caller and the callee cannot make one.
     for (&layout, short) in LAYOUTS.iter().take(2).flat_map(|layout| [(layout, 0), (layout, 3)]) {
         job(8, layout).run(|rank| {
@@ -166,7 +166,7 @@ fn f13_a_rank_runs_out_of_descriptors() {
 }
 
 #[test]
-fn f13_init_at_every_number_of_spare_descriptors() {
+fn init_works_or_names_the_limit_at_every_number_of_spare_descriptors() {
     for spare in 0..16 {
         plain_job(2).env("C10D_TIMEOUT", "1").run(|rank| {
             let _files = (rank.rank == 1).then(|| use_up_descriptors(spare));
@@ -182,7 +182,7 @@ fn f13_init_at_every_number_of_spare_descriptors() {
 }
 
 #[test]
-fn f13_the_store_runs_out_of_descriptors() {
+fn a_store_that_runs_out_of_descriptors_says_so_and_recovers() {
     plain_job(2).run(|rank| {
         let connect =
             || TcpStore::connect(rank.fetch::<SocketAddr>("store"), &TcpStoreOptions::default());

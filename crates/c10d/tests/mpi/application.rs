@@ -16,7 +16,7 @@ fn succeeds(outcome: &c10d_testkit::Outcome) {
 }
 
 #[test]
-fn it_wraps_a_communicator_and_leaves_the_applications_messages_alone() {
+fn a_wrapped_communicator_works_and_leaves_the_applications_messages_alone() {
     let body = |rank: c10d_testkit::Rank| {
         let (universe, _) = initialize_with_threading(Threading::Multiple).unwrap();
         let world = universe.world();
@@ -44,7 +44,7 @@ fn it_wraps_a_communicator_and_leaves_the_applications_messages_alone() {
 }
 
 #[test]
-fn it_keeps_to_the_thread_level() {
+fn the_backend_keeps_to_the_applications_thread_level() {
     for level in [Threading::Single, Threading::Funneled, Threading::Serialized] {
         let body = |_| {
             let (_universe, granted) = initialize_with_threading(level).unwrap();

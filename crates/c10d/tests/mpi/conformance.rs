@@ -7,7 +7,7 @@ use crate::support::*;
 use crate::{mpi_job, on_mpi};
 
 #[test]
-fn the_whole_suite() {
+fn the_whole_suite_passes() {
     for size in [1, 2, 3, 5] {
         let edges = if size == 2 { &[128 << 10, 2 << 20, 16 << 20][..] } else { &[128 << 10] };
         on_mpi(mpi_job(size), false, |pg, _| {
@@ -20,7 +20,7 @@ fn the_whole_suite() {
 }
 
 #[test]
-fn d2_d4_d5_arithmetic_is_ours_and_not_mpis() {
+fn arithmetic_is_ours_and_not_mpis() {
     on_mpi(mpi_job(4), false, |pg, _| {
         conformance::narrow_floats_and_averages(&pg);
         let Some(three) = pg.split((pg.rank() > 0).then_some(0), 0).unwrap() else { return };
@@ -37,7 +37,7 @@ fn d2_d4_d5_arithmetic_is_ours_and_not_mpis() {
 }
 
 #[test]
-fn d6_checked_and_reproducible() {
+fn a_checked_and_reproducible_group_gives_right_results_in_rank_order() {
     on_mpi(mpi_job(4).env("C10D_REPRODUCIBLE", 1).env("C10D_DEBUG", "detail"), false, |pg, _| {
         conformance::shapes(&pg);
         conformance::types(&pg);
@@ -50,7 +50,7 @@ fn d6_checked_and_reproducible() {
 }
 
 #[test]
-fn d7_transfers_progress_by_themselves_and_no_tag_blocks_another() {
+fn transfers_progress_by_themselves_and_no_tag_blocks_another() {
     on_mpi(mpi_job(2), false, |pg, _| {
         let peer = 1 - pg.rank();
         // More letters than the peer will hold.
@@ -71,7 +71,7 @@ fn d7_transfers_progress_by_themselves_and_no_tag_blocks_another() {
 }
 
 #[test]
-fn d10_groups_and_inits_outnumber_mpis_communicators() {
+fn groups_and_inits_outnumber_mpis_communicators() {
     on_mpi(mpi_job(2), false, |pg, _| {
         // MPICH has 2,048.
         (0..2100).for_each(|_| pg.new_group(&[1, 0]).unwrap().close().unwrap());
@@ -85,7 +85,7 @@ fn d10_groups_and_inits_outnumber_mpis_communicators() {
 
 #[test]
 #[ignore = "needs 13 GiB of memory; `cargo xtask soak` runs it"]
-fn d3_past_two_gibibytes() {
+fn buffers_past_two_gibibytes_arrive_whole_in_bounded_memory() {
     on_mpi(mpi_job(2), false, |pg, _| {
         conformance::past_two_gibibytes(&pg, |call| assert!(peak_growth(call) < 100 << 20));
         for form in [Form::AllGather, Form::Gather, Form::Scatter, Form::ReduceScatter] {

@@ -40,7 +40,7 @@ fn fresh(pg: &ProcessGroup) -> ProcessGroup {
 }
 
 #[test]
-fn f6_every_call_keeps_its_deadline_and_names_the_late_rank() {
+fn every_call_keeps_its_deadline_and_names_the_late_rank() {
     on_mpi(mpi_job(3), true, |pg, rank| {
         let groups = Form::ALL.map(|_| fresh(&pg));
         rank.meet("formed", 0..3);
@@ -90,7 +90,7 @@ fn a_message_that_timed_out_leaves_its_buffer_alone() {
 }
 
 #[test]
-fn f1_f2_f3_mismatches_are_named_before_mpi_sees_them() {
+fn mismatches_are_named_before_mpi_sees_them() {
     type Call = fn(&ProcessGroup, usize) -> c10d::Result<()>;
     let cases: [(Field, Call); 7] = [
         (Field::Length, |pg, odd| pg.all_reduce(&mut vec![0f32; 409_600 - 2 * odd], ReduceOp::Sum)),
@@ -133,7 +133,7 @@ fn f1_f2_f3_mismatches_are_named_before_mpi_sees_them() {
 }
 
 #[test]
-fn f7_a_rank_that_has_left_is_not_waited_for() {
+fn a_rank_that_has_left_is_not_waited_for() {
     on_mpi(mpi_job(2), true, |pg, rank| {
         if rank.rank == 1 {
             return pg.send(&[5u8], 0, 0).unwrap();
@@ -199,7 +199,7 @@ fn a_poisoned_rank_exits_without_waiting_for_the_others() {
 }
 
 #[test]
-fn f7_a_group_that_a_busy_peer_has_dropped_fails_at_once() {
+fn a_group_that_a_busy_peer_has_dropped_fails_at_once() {
     on_mpi(mpi_job(2), true, |pg, rank| {
         let group = fresh(&pg);
         let posted = (rank.rank == 0).then(|| group.irecv([0u8], 1, 0));

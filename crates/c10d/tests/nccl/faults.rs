@@ -179,7 +179,7 @@ fn a_drop_neither_hangs_nor_panics() {
 
 /// Each process has a machine of its own, on which no call ever ends.
 #[test]
-fn f4_a_death_aborts_the_communicator_and_is_named() {
+fn a_death_aborts_the_communicator_and_is_named() {
     plain_job(3).expendable(1).run(|rank| {
         let (machine, builder) = (Machine::default(), c10d::builder().backend("nccl"));
         let gpu = machine.gpu();

@@ -66,7 +66,7 @@ fn device_buffers(pg: &ProcessGroup) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn one_rank() {
+fn one_rank_passes_the_suite_and_takes_device_buffers() {
     on_gpus(1, |pg, _| {
         // Before cudarc has a second stream, it does not put a thread on the device by itself.
         let stream = context(&pg).per_thread_stream();
@@ -83,7 +83,7 @@ fn one_rank() {
 /// The whole suite uses several groups at once, which NCCL does not allow between ranks.
 #[test]
 #[ignore = "needs a GPU"]
-fn two_ranks() {
+fn two_ranks_give_right_results_on_host_and_device_buffers() {
     on_gpus(2, |pg, _| {
         conformance::shapes(&pg);
         conformance::types(&pg);
@@ -96,7 +96,7 @@ fn two_ranks() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn two_ranks_and_a_deadline() {
+fn a_missed_deadline_names_the_late_rank_and_frees_the_device() {
     on_gpus(2, |pg, rank| {
         let stream = context(&pg).default_stream();
         let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();

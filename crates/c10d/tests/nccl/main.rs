@@ -47,7 +47,7 @@ fn on_doubles(size: usize, body: impl Fn(ProcessGroup, &Double) + Sync) -> Machi
 }
 
 #[test]
-fn the_whole_suite_on_staged_host_buffers() {
+fn the_whole_suite_passes_on_staged_host_buffers() {
     for size in [1, 2, 3, 5] {
         let machine = on_doubles(size, |pg, _| {
             conformance::all(&pg, &[64 << 10]);
