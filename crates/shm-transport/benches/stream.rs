@@ -1,6 +1,6 @@
-//! These streams beside `UnixStream`, between two processes, in alternating rounds.
+//! This crate's streams beside `UnixStream`, between two processes, in alternating rounds.
 //!
-//! Both kinds run the same code. It prints the rows of a Markdown table.
+//! Both kinds run the same code. The benchmark prints the rows of a Markdown table.
 
 use std::io::{Read, Write};
 use std::os::linux::net::SocketAddrExt;
@@ -21,10 +21,11 @@ const PIECES: usize = (1 << 30) / PIECE;
 /// Microseconds for a round trip of 64 bytes, and GB/s one way.
 type Figures = [f64; 2];
 
-/// The leader's figures count. `$wait` is what a call needs to be complete.
+/// Times round trips and then a one-way transfer. Only the figures of the side that `$leads` are
+/// reported. `$wait` is `await` for an async stream, and absent for a blocking one.
 macro_rules! converse {
     ($stream:ident, $leads:ident $(, $wait:tt)?) => {{
-        let mut note = [0; 64];
+        let mut message = [0; 64];
         let mut started = Instant::now();
         for trip in 0..TRIPS + TRIPS / 10 {
             if trip == TRIPS / 10 {
@@ -33,15 +34,16 @@ macro_rules! converse {
             if $leads {
                 $stream.write_all(&[trip as u8; 64])$(.$wait)??;
             }
-            $stream.read_exact(&mut note)$(.$wait)??;
-            ensure!(note == [trip as u8; 64], "a note is wrong");
+            $stream.read_exact(&mut message)$(.$wait)??;
+            ensure!(message == [trip as u8; 64], "a message is wrong");
             if !$leads {
-                $stream.write_all(&note)$(.$wait)??;
+                $stream.write_all(&message)$(.$wait)??;
             }
         }
         let trip = started.elapsed() / TRIPS;
 
-        let (mut piece, started) = (vec![0; PIECE], Instant::now());
+        let mut piece = vec![0; PIECE];
+        let started = Instant::now();
         for index in 0..PIECES {
             // As a program would, the writer makes its bytes anew.
             if $leads {
@@ -53,9 +55,9 @@ macro_rules! converse {
             }
         }
         if $leads {
-            $stream.read_exact(&mut note)$(.$wait)??;
+            $stream.read_exact(&mut message)$(.$wait)??;
         } else {
-            $stream.write_all(&note)$(.$wait)??;
+            $stream.write_all(&message)$(.$wait)??;
         }
         let rate = (PIECE * PIECES) as f64 / started.elapsed().as_secs_f64();
         Ok([trip.as_secs_f64() * 1e6, rate / 1e9])

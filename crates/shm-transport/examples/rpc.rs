@@ -47,7 +47,8 @@ fn answer(stream: impl AsyncRead + AsyncWrite + Send + 'static) {
 }
 
 async fn serve(ip: &str) -> Result<()> {
-    let (near, far) = (Listener::bind()?, TcpListener::bind((ip, 0)).await?);
+    let near = Listener::bind()?;
+    let far = TcpListener::bind((ip, 0)).await?;
     let shm = Domain::current().ok().map(|domain| (domain, near.local_addr().clone()));
     println!("{}", serde_json::to_string(&Card { shm, tcp: far.local_addr()? })?);
     loop {
@@ -62,7 +63,7 @@ fn client(stream: impl AsyncRead + AsyncWrite + Send + 'static) -> CalculatorCli
     CalculatorClient::new(Default::default(), Transport::from((stream, Bincode::default()))).spawn()
 }
 
-/// Returns the address that served too.
+/// Returns a client, and the address that it connected to.
 async fn connect(card: Card) -> io::Result<(CalculatorClient, String)> {
     if let Some((domain, address)) = card.shm
         && Domain::current().is_ok_and(|ours| ours == domain)

@@ -6,8 +6,8 @@ use std::{fmt, io};
 use serde::{Deserialize, Serialize};
 
 const SCHEME: &str = "shm://";
-/// `sun_path` less the leading NUL.
-const LONGEST: usize = 107;
+/// The length of `sun_path`, less the leading NUL.
+const MAX_NAME_LEN: usize = 107;
 
 /// Where a [`Listener`](crate::Listener) can be reached from within its network namespace.
 ///
@@ -19,7 +19,10 @@ pub struct Address(String);
 impl Address {
     pub(crate) fn from_name(name: &[u8]) -> io::Result<Self> {
         let text = String::from_utf8_lossy(name);
-        if name.is_empty() || name.len() > LONGEST || !name.iter().all(u8::is_ascii_alphanumeric) {
+        if name.is_empty()
+            || name.len() > MAX_NAME_LEN
+            || !name.iter().all(u8::is_ascii_alphanumeric)
+        {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
                 format!("{text:?} is not the name of a listener"),
@@ -43,13 +46,14 @@ impl FromStr for Address {
     type Err = io::Error;
 
     fn from_str(text: &str) -> io::Result<Self> {
-        let wrong = || {
+        let wrong_scheme = || {
             io::Error::new(
                 io::ErrorKind::InvalidInput,
                 format!("{text:?} does not start with {SCHEME}"),
             )
         };
-        Self::from_name(text.trim().strip_prefix(SCHEME).ok_or_else(wrong)?.as_bytes())
+        let name = text.trim().strip_prefix(SCHEME).ok_or_else(wrong_scheme)?;
+        Self::from_name(name.as_bytes())
     }
 }
 

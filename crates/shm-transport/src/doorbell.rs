@@ -12,19 +12,20 @@ pub(crate) enum Heard {
     Closed,
 }
 
-/// A full socket wakes the peer anyway, and a closed one shows in `listen`.
-fn say(socket: &impl AsRawFd, bytes: &[u8]) {
+/// Sends without blocking, and ignores errors: a full socket wakes the peer anyway, and [`listen`]
+/// reports a closed one.
+fn send(socket: &impl AsRawFd, bytes: &[u8]) {
     let _ =
         socket::send(socket.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT);
 }
 
 pub(crate) fn ring(socket: &impl AsRawFd) {
-    say(socket, &[0]);
+    send(socket, &[0]);
 }
 
 /// Tells a peer why its connection is about to be closed.
 pub(crate) fn refuse(socket: &impl AsRawFd, reason: &str) {
-    say(socket, reason.as_bytes());
+    send(socket, reason.as_bytes());
 }
 
 pub(crate) fn listen(socket: &impl AsRawFd) -> Heard {

@@ -12,11 +12,12 @@ use rustix::net::{
 
 use crate::segment::{Handle, Segment, invalid};
 
-/// The greeting ends with whether the segment had a name, and the version of all layouts.
+/// The start of the greeting. Two bytes follow: whether the segment had a name, and [`VERSION`].
 const MAGIC: [u8; 6] = *b"shmseg";
+/// The version of every layout in shared memory.
 const VERSION: u8 = 1;
 /// Room for the most descriptors that Linux lets one message carry.
-const ROOM: usize = rustix::cmsg_space!(ScmRights(253));
+const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(253));
 
 impl Segment {
     /// Passes a segment to the peer.
@@ -38,7 +39,7 @@ pub(crate) fn send<const N: usize>(
 ) -> io::Result<()> {
     let greeting = [&MAGIC[..], &[u8::from(segment.was_named), VERSION]].concat();
     let rights = [&[segment.file.as_fd()][..], &extras].concat();
-    let mut room = [MaybeUninit::uninit(); ROOM];
+    let mut room = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = SendAncillaryBuffer::new(&mut room);
     control.push(SendAncillaryMessage::ScmRights(&rights));
     sendmsg(socket, &[IoSlice::new(&greeting)], &mut control, SendFlags::NOSIGNAL)?;
@@ -50,7 +51,7 @@ pub(crate) fn receive<const N: usize>(
     len: usize,
 ) -> io::Result<(Segment, [OwnedFd; N])> {
     let mut greeting = [0; MAGIC.len() + 2];
-    let mut room = [MaybeUninit::uninit(); ROOM];
+    let mut room = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = RecvAncillaryBuffer::new(&mut room);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
     let message = recvmsg(socket, &mut [IoSliceMut::new(&mut greeting)], &mut control, flags)?;
@@ -60,7 +61,8 @@ pub(crate) fn receive<const N: usize>(
             descriptors.extend(rights);
         }
     }
-    // There was room for all, so this process could not take a descriptor.
+    // The buffer has room for any message's descriptors, so truncation means that this process
+    // could not open another.
     if message.flags.contains(ReturnFlags::CTRUNC) {
         return Err(io::Error::from_raw_os_error(libc::EMFILE));
     }
@@ -70,7 +72,8 @@ pub(crate) fn receive<const N: usize>(
     let extras = descriptors.split_off(descriptors.len().min(1));
     match (greeting.split_first_chunk(), descriptors.pop(), extras.try_into()) {
         (Some((&MAGIC, &[named @ (0 | 1), VERSION])), Some(file), Ok(extras)) => {
-            Ok((Segment::map(&Handle { file: file.into(), was_named: named == 1 }, len)?, extras))
+            let handle = Handle { file: file.into(), was_named: named == 1 };
+            Ok((Segment::map(&handle, len)?, extras))
         }
         _ => Err(invalid("the peer did not offer one segment in this version of the protocol")),
     }

@@ -20,9 +20,9 @@ pub struct Lifeline {
     offset: usize,
 }
 
-/// Which word of the mutex is the futex, whose bits the kernel defines.
+/// The offset in the mutex of its futex word, whose bits the kernel defines.
 const FUTEX_WORD: usize = if cfg!(target_env = "musl") { 4 } else { 0 };
-/// The last word of the 64 bytes that a lifeline takes.
+/// The offset of the word that the first holder sets: the last of a lifeline's 64 bytes.
 const CLAIM_WORD: usize = 60;
 const OWNER_DIED: u32 = 0x4000_0000;
 
@@ -36,15 +36,15 @@ impl Lifeline {
         self.segment.at(self.offset, size_of::<libc::pthread_mutex_t>()).cast()
     }
 
-    /// Runs `body` with the lifeline tied to the calling thread. If it has been held before, or the
-    /// system has no robust mutexes, `body` runs without.
+    /// Runs `body` with the lifeline tied to the calling thread. If the lifeline has been held
+    /// before, or the system has no robust mutexes, `body` runs without holding it.
     pub fn hold_during(&self, body: impl FnOnce()) {
         let _guard = self.hold();
         body();
     }
 
     fn hold(&self) -> Option<Guard<'_>> {
-        // SAFETY: these bytes lie past the mutex and are used for nothing else.
+        // SAFETY: the claim word lies past the mutex, and is used only as this atomic.
         let claimed: &AtomicU32 = unsafe { self.segment.shared(self.offset + CLAIM_WORD) };
         if claimed.swap(1, Ordering::Relaxed) != 0 {
             return None;
@@ -63,7 +63,7 @@ impl Lifeline {
         held.then(|| Guard(self))
     }
 
-    /// Whether the holder ended without letting go.
+    /// Whether the holder ended without releasing the lifeline.
     pub fn is_broken(&self) -> bool {
         // SAFETY: the C library and the kernel access the futex word only atomically.
         let word: &AtomicU32 = unsafe { self.segment.shared(self.offset + FUTEX_WORD) };

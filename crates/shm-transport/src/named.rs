@@ -8,8 +8,9 @@ use nix::sys::mman::shm_open;
 use nix::sys::stat::Mode;
 use shared_memory::ShmemConf;
 
-/// The name is gone when this returns. The peer attaches through the descriptor, as to any segment,
-/// so only a process that is killed in here leaves a file behind.
+/// Makes a file of `len` bytes in `/dev/shm`, and removes its name before returning. The peer
+/// attaches through the descriptor, as to any segment, so only a process that is killed inside this
+/// function leaves a file behind.
 pub(crate) fn create(len: usize) -> io::Result<File> {
     let owner = ShmemConf::new().size(len).create().map_err(|error| {
         io::Error::other(format!("`memfd_create` is denied, and /dev/shm failed too: {error}"))

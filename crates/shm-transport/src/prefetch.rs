@@ -17,7 +17,7 @@ pub(crate) fn for_reading<T>(address: *const T) {
 
 #[inline]
 pub(crate) fn for_writing<T>(address: *const T) {
-    // SAFETY: as above.
+    // SAFETY: a prefetch cannot fault, and writes nothing even when it prepares for a write.
     unsafe {
         #[cfg(target_arch = "x86_64")]
         asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));

@@ -16,12 +16,12 @@ use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
 #[derive(Debug)]
 pub struct Handle {
     pub(crate) file: File,
-    /// It is from `/dev/shm`, where files cannot be sealed.
+    /// Whether the file is from `/dev/shm`, where files cannot be sealed.
     pub(crate) was_named: bool,
 }
 
 impl Handle {
-    /// Whether it is a `memfd`, and not the fallback.
+    /// Whether the segment is a sealed `memfd`, and not the fallback in `/dev/shm`.
     pub fn is_sealed(&self) -> bool {
         !self.was_named
     }
@@ -62,7 +62,7 @@ impl Segment {
         Ok((Self::map(&handle, len)?, handle))
     }
 
-    /// Maps a file that may be a peer's, if it is safe to and `len` bytes long.
+    /// Maps a file that may come from a peer, if it is safe to map and is `len` bytes long.
     pub(crate) fn map(Handle { file, was_named }: &Handle, len: usize) -> io::Result<Self> {
         let seals = fcntl(file, FcntlArg::F_GET_SEALS)
             .map_or(SealFlag::empty(), SealFlag::from_bits_truncate);
@@ -74,7 +74,7 @@ impl Segment {
         if !was_named && !seals.contains(SealFlag::F_SEAL_SHRINK) {
             return Err(invalid("the segment is not sealed against shrinking"));
         }
-        // A hole in a file of huge pages is a `SIGBUS` whenever the pool has run dry.
+        // A hole in a file of huge pages is a `SIGBUS` whenever no huge page is free.
         if fstatfs(file)?.filesystem_type() == HUGETLBFS_MAGIC {
             return Err(invalid("the segment is not of ordinary memory"));
         }
@@ -121,7 +121,8 @@ impl Segment {
     pub(crate) unsafe fn shared<T>(&self, offset: usize) -> &T {
         let start = self.at(offset, size_of::<T>()).cast::<T>();
         assert!(start.is_aligned());
-        // SAFETY: it is in bounds and aligned, and every bit pattern is a valid atomic.
+        // SAFETY: `start` is in bounds and aligned. The caller promises that `T` consists of
+        // atomics, for which every bit pattern is valid.
         unsafe { &*start }
     }
 }

@@ -20,7 +20,8 @@ pub(crate) fn bind() -> io::Result<(UnixListener, Address)> {
     socket::bind(socket.as_raw_fd(), &UnixAddr::new_unnamed())?;
     socket::listen(&socket, Backlog::new(BACKLOG)?)?;
     let bound: UnixAddr = socket::getsockname(socket.as_raw_fd())?;
-    Ok((socket.into(), Address::from_name(bound.as_abstract().unwrap_or_default())?))
+    let address = Address::from_name(bound.as_abstract().unwrap_or_default())?;
+    Ok((socket.into(), address))
 }
 
 /// Connects a non-blocking socket. It fails with `WouldBlock` if the listener's backlog is full.
@@ -32,15 +33,12 @@ pub fn connect(address: &Address) -> io::Result<UnixStream> {
 }
 
 fn new_socket() -> io::Result<OwnedFd> {
-    Ok(socket::socket(
-        AddressFamily::Unix,
-        SockType::Stream,
-        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
-        None,
-    )?)
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    Ok(socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?)
 }
 
-/// For a descriptor that a peer has sent. Only a stream tells when its other end has gone.
+/// Checks that a descriptor from a peer is a stream socket of the same user. Only a stream tells
+/// when its other end has gone.
 pub(crate) fn check_stream(socket: &impl AsFd) -> io::Result<()> {
     match socket::getsockopt(socket, sockopt::SockType)? {
         SockType::Stream => check_user(socket),
@@ -48,16 +46,18 @@ pub(crate) fn check_stream(socket: &impl AsFd) -> io::Result<()> {
     }
 }
 
-/// Lets in as many callers as the system allows, for those who send no descriptor unasked.
+/// Raises the backlog to the most that the system allows. This suits listeners whose callers send
+/// no descriptor before they are accepted.
 pub(crate) fn widen_backlog(listener: &UnixListener) {
-    // It cannot fail on a socket that listens already.
+    // `listen` cannot fail on a socket that listens already.
     let _ = socket::listen(listener, Backlog::MAXALLOWABLE);
 }
 
-/// Abstract sockets have no permissions, so both ends look at who is there.
+/// Checks that the peer runs as the same user. Abstract sockets have no permissions, so both ends
+/// must check.
 pub fn check_user(socket: &impl AsFd) -> io::Result<()> {
-    let (theirs, ours) =
-        (socket::getsockopt(socket, sockopt::PeerCredentials)?.uid(), geteuid().as_raw());
+    let theirs = socket::getsockopt(socket, sockopt::PeerCredentials)?.uid();
+    let ours = geteuid().as_raw();
     if theirs != ours {
         let message = format!(
             "the peer runs as uid {theirs} and this process as uid {ours}; shared memory needs one user"

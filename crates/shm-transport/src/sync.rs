@@ -12,7 +12,7 @@ pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
         tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
         tv_nsec: timeout.subsec_nanos().into(),
     };
-    // SAFETY: both pointers outlive the call. Every failure is an early return.
+    // SAFETY: `word` and `timeout` outlive the call. Any failure only ends the sleep early.
     unsafe {
         libc::syscall(
             libc::SYS_futex,
@@ -26,6 +26,6 @@ pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
 
 /// Wakes all who sleep on `word`, in any process.
 pub(crate) fn futex_wake(word: &AtomicU32) {
-    // SAFETY: the pointer outlives the call.
+    // SAFETY: `word` outlives the call.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
 }

@@ -14,7 +14,7 @@ mod lockstep;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cursor::{Cursor, Mark};
+use cursor::{Cursor, SharedCursor};
 use lockstep::{Arrival, Bell, Flag, Flags, Lockstep, SlotId};
 use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
@@ -52,12 +52,12 @@ unsafe impl Sync for Cell {}
 
 impl Cell {
     fn get(&self) -> usize {
-        // SAFETY: as above.
+        // SAFETY: the pointer is valid inside `with`, and loom fails the model if a write races.
         self.0.with(|value| unsafe { *value })
     }
 
     fn set(&self, to: usize) {
-        // SAFETY: as above.
+        // SAFETY: the pointer is valid inside `with_mut`, and loom fails the model on any race.
         self.0.with_mut(|value| unsafe { *value = to });
     }
 }
@@ -74,7 +74,7 @@ struct Doorbell(Mutex<bool>, Condvar);
 
 #[derive(Default)]
 struct Ring {
-    marks: [Mark; 2],
+    cursors: [SharedCursor; 2],
     doorbells: [Doorbell; 2],
     bytes: [Cell; 2],
 }
@@ -82,7 +82,7 @@ struct Ring {
 impl Ring {
     /// Moves five bytes one at a time, and sleeps whenever it cannot.
     fn run(&self, side: usize, mut cursor: Cursor, access: impl Fn(&Cell, usize)) {
-        let (ours, theirs) = (&self.marks[side], &self.marks[1 - side]);
+        let (ours, theirs) = (&self.cursors[side], &self.cursors[1 - side]);
         for value in 1..=5 {
             while cursor.available(theirs, 1).unwrap() == 0 {
                 if cursor.arm_wakeup(ours, theirs) {
@@ -148,7 +148,7 @@ impl Board {
                         self.bell.sleep(Duration::MAX, || lockstep.has_published(self, late))
                     }
                     Arrival::Differs(other, note) => {
-                        panic!("member {other} shows {note:?} in step {step}")
+                        panic!("seat {other} shows {note:?} in step {step}")
                     }
                 }
             }
@@ -169,7 +169,9 @@ fn lockstep_model(preemptions: usize, seats: usize, steps: usize) {
         };
         let others: Vec<_> = (1..seats).map(start).collect();
         board.run(0, seats, steps);
-        others.into_iter().for_each(|other| other.join().unwrap());
+        for other in others {
+            other.join().unwrap();
+        }
     });
 }
 

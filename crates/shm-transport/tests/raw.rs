@@ -31,8 +31,8 @@ fn bytes_outlive_their_writer() {
 
 #[test]
 fn a_lifeline_that_was_let_go_is_not_broken() {
-    let board =
-        Board::new(Segment::create(Board::segment_len(1, 128)).unwrap().0, 0, 1, 128).unwrap();
+    let (segment, _) = Segment::create(Board::segment_len(1, 128)).unwrap();
+    let board = Board::new(segment, 0, 1, 128).unwrap();
     let lifeline = board.lifeline(0);
     std::thread::scope(|scope| {
         scope.spawn(|| lifeline.hold_during(|| assert!(!lifeline.is_broken()))).join().unwrap()

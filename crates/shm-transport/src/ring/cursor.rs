@@ -10,24 +10,25 @@ use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 #[repr(C, align(128))]
 struct Padded<T>(T);
 
-/// What one side shares. All zeros at first.
+/// The part of one side's state that the other side can see. All zeros at first.
 #[derive(Debug, Default)]
 #[repr(C)]
-pub(crate) struct Mark {
+pub(crate) struct SharedCursor {
     position: Padded<AtomicU64>,
     asleep: Padded<AtomicU32>,
 }
 
-/// The other side's position cannot be.
+/// The other side's position is impossible: it would make more than the capacity available.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Corrupt;
 
-/// What one side keeps to itself, out of the peer's reach.
+/// One side's private state, out of the peer's reach.
 #[derive(Debug)]
 pub(crate) struct Cursor {
     position: u64,
     /// Bytes known to be available, which saves reading the other side's cache line.
     known: usize,
+    /// How far this side may run ahead of the other side's position.
     lead: usize,
     capacity: usize,
 }
@@ -50,7 +51,11 @@ impl Cursor {
 
     /// How many of `wanted` bytes this side may use now.
     #[inline]
-    pub(crate) fn available(&mut self, theirs: &Mark, wanted: usize) -> Result<usize, Corrupt> {
+    pub(crate) fn available(
+        &mut self,
+        theirs: &SharedCursor,
+        wanted: usize,
+    ) -> Result<usize, Corrupt> {
         if self.known < wanted {
             // Acquires the store in `publish`: the other side is done with those bytes.
             let limit = theirs.position.0.load(Ordering::Acquire).wrapping_add(self.lead as u64);
@@ -70,26 +75,27 @@ impl Cursor {
         self.position = self.position.wrapping_add(len as u64);
     }
 
-    /// Hands over the bytes moved past, and tells whether the other side must be woken.
+    /// Hands over the bytes that `advance` passed, and tells whether the other side must be woken.
     #[inline]
-    pub(crate) fn publish(&self, ours: &Mark, theirs: &Mark) -> bool {
+    pub(crate) fn publish(&self, ours: &SharedCursor, theirs: &SharedCursor) -> bool {
         // Released to the load in `available`.
         ours.position.0.store(self.position, Ordering::Release);
-        // With the fence in `arm_wakeup`: either we see its flag, or it sees our position.
+        // Pairs with the fence in `arm_wakeup`: either we see that the other side is asleep, or
+        // it sees our position.
         fence(Ordering::SeqCst);
         theirs.asleep.0.load(Ordering::Relaxed) != 0
             && theirs.asleep.0.swap(0, Ordering::Relaxed) != 0
     }
 
     /// Asks to be woken, and tells whether it is safe to sleep until then.
-    pub(crate) fn arm_wakeup(&mut self, ours: &Mark, theirs: &Mark) -> bool {
+    pub(crate) fn arm_wakeup(&mut self, ours: &SharedCursor, theirs: &SharedCursor) -> bool {
         ours.asleep.0.swap(1, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         self.available(theirs, 1) == Ok(0)
     }
 
-    /// Withdraws the request, to save the other side a system call.
-    pub(crate) fn disarm_wakeup(&self, ours: &Mark) {
+    /// Withdraws the request to be woken, to save the other side a system call.
+    pub(crate) fn disarm_wakeup(&self, ours: &SharedCursor) {
         ours.asleep.0.swap(0, Ordering::Relaxed);
     }
 }

@@ -8,16 +8,17 @@ use std::io::{self, IoSlice};
 use std::ptr;
 use std::sync::Arc;
 
-use self::cursor::{Corrupt, Cursor, Mark};
+use self::cursor::{Corrupt, Cursor, SharedCursor};
 use crate::prefetch;
 use crate::segment::{Segment, invalid};
 
 /// Bytes are handed over at least this often, so that both sides copy at once.
 const STRIDE: usize = 32 << 10;
-/// The writer's mark, then the reader's, then the bytes.
-const HEADER: usize = 2 * size_of::<Mark>();
+/// A ring starts with the writer's shared cursor and then the reader's. The bytes follow.
+const HEADER: usize = 2 * size_of::<SharedCursor>();
 
-/// One end of a ring.
+/// One end of a ring. `ours`, `theirs` and `bytes` are the offsets in the segment of the two shared
+/// cursors and of the ring's bytes.
 #[derive(Debug)]
 pub(crate) struct End {
     segment: Arc<Segment>,
@@ -38,7 +39,7 @@ impl End {
     }
 
     pub(crate) fn writer(segment: Arc<Segment>, at: usize, capacity: usize) -> Self {
-        let (ours, theirs) = (at, at + size_of::<Mark>());
+        let (ours, theirs) = (at, at + size_of::<SharedCursor>());
         Self {
             segment,
             ours,
@@ -60,8 +61,8 @@ impl End {
     }
 
     #[inline]
-    fn parts(&mut self) -> (&mut Cursor, &Mark, &Mark) {
-        // SAFETY: a mark is atomics, and the layout gives these bytes to nothing else.
+    fn parts(&mut self) -> (&mut Cursor, &SharedCursor, &SharedCursor) {
+        // SAFETY: a shared cursor consists of atomics, and the layout keeps its bytes for it alone.
         unsafe {
             (&mut self.cursor, self.segment.shared(self.ours), self.segment.shared(self.theirs))
         }
@@ -95,7 +96,9 @@ impl End {
 
     /// Writes as much as fits. Only for a writer.
     pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<Moved> {
-        let (mut moved, mut published, mut wake) = (0, 0, false);
+        let mut moved = 0;
+        let mut published = 0;
+        let mut wake = false;
         'slices: for slice in slices {
             let mut rest = &slice[..];
             while !rest.is_empty() {
@@ -103,28 +106,35 @@ impl End {
                 if len == 0 {
                     break 'slices;
                 }
-                // SAFETY: `claim` gave `len` bytes inside the segment, which a caller's slice is
-                // not. A peer that breaks the protocol can garble them, but they are only copied.
+                // SAFETY: `claim` gave `len` bytes inside the segment. The caller's slice has at
+                // least that many, and lies outside the segment. A peer that breaks the protocol
+                // can garble the bytes, but they are only copied.
                 unsafe { ptr::copy_nonoverlapping(rest.as_ptr(), start, len) };
-                (rest, moved) = (&rest[len..], moved + len);
+                rest = &rest[len..];
+                moved += len;
                 if moved - published >= STRIDE {
-                    (published, wake) = (moved, self.publish() | wake);
+                    wake |= self.publish();
+                    published = moved;
                 }
             }
         }
-        Ok((moved, (moved > published && self.publish()) | wake))
+        if moved > published {
+            wake |= self.publish();
+        }
+        Ok((moved, wake))
     }
 
     /// Reads as much as is there. Only for a reader.
     pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<Moved> {
-        // SAFETY: the slice is good for its length.
+        // SAFETY: a mutable slice is valid for writes of its whole length.
         unsafe { self.read_to(buffer.as_mut_ptr(), buffer.len()) }
     }
 
-    /// The same for a buffer that need not be initialised.
+    /// Reads as much as is there into a buffer that need not be initialised. Only for a reader.
     #[cfg(feature = "tokio")]
     pub(crate) fn fill(&mut self, buffer: &mut tokio::io::ReadBuf<'_>) -> io::Result<Moved> {
-        // SAFETY: `read_to` only writes bytes, as many as it says.
+        // SAFETY: the unfilled part is valid for writes of its length. `read_to` writes only
+        // initialised bytes to it, and returns how many.
         let moved = unsafe {
             let room = buffer.unfilled_mut();
             let moved = self.read_to(room.as_mut_ptr().cast(), room.len())?;
@@ -137,21 +147,28 @@ impl End {
 
     /// # Safety
     ///
-    /// `to` must be good for writing `room` bytes.
+    /// `to` must be valid for writing `room` bytes.
     #[inline]
     unsafe fn read_to(&mut self, to: *mut u8, room: usize) -> io::Result<Moved> {
-        let (mut moved, mut wake) = (0, false);
-        // So that the first bytes travel together with the news of them, and not after it.
+        let mut moved = 0;
+        let mut wake = false;
+        // Prefetch the first bytes, so that they cross between the cores together with the
+        // writer's position and not after it.
         let next = self.segment.at(self.bytes + self.cursor.offset(), 0);
-        [0, 63].into_iter().for_each(|ahead| prefetch::for_reading(next.wrapping_add(ahead)));
+        for ahead in [0, 63] {
+            prefetch::for_reading(next.wrapping_add(ahead));
+        }
         while moved < room {
             let (start, len) = self.claim(room - moved)?;
             if len == 0 {
                 break;
             }
-            // SAFETY: as in `write`.
+            // SAFETY: `claim` gave `len` bytes inside the segment, and at most `room - moved`, so
+            // they fit in the caller's buffer, which lies outside the segment. A peer that breaks
+            // the protocol can garble the bytes, but they are only copied.
             unsafe { ptr::copy_nonoverlapping(start, to.add(moved), len) };
-            (moved, wake) = (moved + len, self.publish() | wake);
+            moved += len;
+            wake |= self.publish();
         }
         Ok((moved, wake))
     }
@@ -180,11 +197,9 @@ mod tests {
 
     fn ring() -> (End, End, Arc<Segment>) {
         let segment = Arc::new(Segment::create(End::footprint(CAPACITY)).unwrap().0);
-        (
-            End::writer(segment.clone(), 0, CAPACITY),
-            End::reader(segment.clone(), 0, CAPACITY),
-            segment,
-        )
+        let writer = End::writer(segment.clone(), 0, CAPACITY);
+        let reader = End::reader(segment.clone(), 0, CAPACITY);
+        (writer, reader, segment)
     }
 
     proptest! {
@@ -209,9 +224,9 @@ mod tests {
         #[test]
         fn impossible_counters_are_an_error(position in CAPACITY as u64 + 1..u64::MAX - CAPACITY as u64) {
             let (mut writer, mut reader, segment) = ring();
-            for mark in [0, size_of::<Mark>()] {
-                // SAFETY: each mark starts with its position, and no other thread is running.
-                unsafe { segment.at(mark, 8).cast::<u64>().write(position) };
+            for offset in [0, size_of::<SharedCursor>()] {
+                // SAFETY: each shared cursor starts with its position, and no other thread runs.
+                unsafe { segment.at(offset, 8).cast::<u64>().write(position) };
             }
             prop_assert_eq!(reader.read(&mut [0; 8]).unwrap_err().kind(), io::ErrorKind::InvalidData);
             prop_assert_eq!(writer.write(&[IoSlice::new(&[0; 8])]).unwrap_err().kind(), io::ErrorKind::InvalidData);

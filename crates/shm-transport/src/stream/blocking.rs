@@ -11,12 +11,12 @@ use c10d_sys::wait::WaitPolicy;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::side::{Offer, QUICK, REDIAL, Side, Sides, VIGIL};
+use super::side::{BUSY_WAIT_LIMIT, Offer, REDIAL_DELAY, SHORT_WAIT, Side, Sides};
 use crate::Address;
 
 static WAIT_POLICY: LazyLock<WaitPolicy> = LazyLock::new(|| {
-    WaitPolicy::new(thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1))
-        .at_most(VIGIL)
+    let has_one_cpu = thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1);
+    WaitPolicy::new(has_one_cpu).at_most(BUSY_WAIT_LIMIT)
 });
 
 /// A two-way byte stream to another process of this host, like a `UnixStream`.
@@ -42,10 +42,11 @@ pub struct WriteHalf(Waiter);
 struct Waiter {
     side: Side,
     timeout: Duration,
-    was_quick: bool,
+    last_wait_was_short: bool,
 }
 
-/// Tells whether the descriptor is readable. It may return early.
+/// Waits up to `limit` for the descriptor to be readable, and tells whether it is. The wait may end
+/// early.
 pub(super) fn await_readable(descriptor: impl AsFd, limit: Duration) -> io::Result<bool> {
     let limit = PollTimeout::try_from(limit.as_micros().div_ceil(1000)).unwrap_or(PollTimeout::MAX);
     match poll(&mut [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)], limit) {
@@ -56,7 +57,7 @@ pub(super) fn await_readable(descriptor: impl AsFd, limit: Duration) -> io::Resu
 
 impl Waiter {
     fn new(side: Side) -> Self {
-        Self { side, timeout: Duration::MAX, was_quick: true }
+        Self { side, timeout: Duration::MAX, last_wait_was_short: true }
     }
 
     fn set_timeout(&mut self, timeout: Option<Duration>) -> io::Result<()> {
@@ -77,7 +78,7 @@ impl Waiter {
             if let Some(len) = attempt(&mut self.side)? {
                 return Ok(len);
             }
-            if !(self.was_quick && backoff.snooze()) {
+            if !(self.last_wait_was_short && backoff.snooze()) {
                 break;
             }
         }
@@ -85,11 +86,12 @@ impl Waiter {
         let mut left = self.timeout;
         loop {
             if self.side.arm_wakeup() && await_readable(&self.side, left)? {
-                self.side.listen();
+                self.side.acknowledge();
             }
             self.side.disarm_wakeup();
-            let (outcome, waited) = (attempt(&mut self.side)?, started.elapsed());
-            self.was_quick = outcome.is_some() && waited < QUICK;
+            let outcome = attempt(&mut self.side)?;
+            let waited = started.elapsed();
+            self.last_wait_was_short = outcome.is_some() && waited < SHORT_WAIT;
             if let Some(len) = outcome {
                 return Ok(len);
             }
@@ -131,15 +133,16 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// The same, and `TimedOut`.
+    /// Those of [`connect`](Self::connect), and `TimedOut` if the backlog stays full.
     pub fn connect_timeout(address: &Address, timeout: Duration) -> io::Result<Self> {
-        let (started, offer) = (Instant::now(), Offer::new(address)?);
+        let started = Instant::now();
+        let offer = Offer::new(address)?;
         loop {
             if let Some(socket) = offer.dial(address)? {
                 return Ok(Self::new(offer.sent_on(socket)));
             }
             let left = timeout.checked_sub(started.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
-            thread::sleep(left.min(REDIAL));
+            thread::sleep(left.min(REDIAL_DELAY));
         }
     }
 
@@ -230,7 +233,7 @@ impl Stream {
         (&mut self.reader, &mut self.writer)
     }
 
-    /// Parts the halves, which share no lock and can go to different threads.
+    /// Separates the halves, which share no lock and can go to different threads.
     ///
     /// ```
     /// # use std::io::{Read, Write};

@@ -75,11 +75,14 @@ impl Listener {
     ///
     /// # Errors
     ///
-    /// The same, and `TimedOut`.
+    /// Those of [`accept`](Self::accept), and `TimedOut` if no stream comes in time.
     pub fn accept_timeout(&self, timeout: Duration) -> io::Result<Stream> {
         let lobby = match self.lobby.get() {
             Some(lobby) => lobby,
-            None => Lobby::new(&self.socket).map(|lobby| self.lobby.get_or_init(|| lobby))?,
+            None => {
+                let lobby = Lobby::new(&self.socket)?;
+                self.lobby.get_or_init(|| lobby)
+            }
         };
         let started = Instant::now();
         loop {

@@ -12,21 +12,23 @@ use crate::ring::{End, Moved};
 use crate::segment::Handle;
 use crate::{Address, handshake, socket};
 
-/// A wait that was shorter than this makes the next one look for a while before it sleeps. It is
-/// above the cost of two wake-ups, so that two sleepers who answer each other find their way back.
-pub(super) const QUICK: Duration = Duration::from_micros(250);
-/// For how long it looks.
-pub(super) const VIGIL: Duration = Duration::from_micros(100);
+/// After a wait shorter than this, the next wait retries for a while before it sleeps. The value is
+/// above the cost of two wake-ups, so that two sleeping peers who answer each other at once return
+/// to busy waiting.
+pub(super) const SHORT_WAIT: Duration = Duration::from_micros(250);
+/// How long a wait retries before it sleeps.
+pub(super) const BUSY_WAIT_LIMIT: Duration = Duration::from_micros(100);
 /// How long a caller waits before it tries a full backlog again.
-pub(super) const REDIAL: Duration = Duration::from_millis(2);
+pub(super) const REDIAL_DELAY: Duration = Duration::from_millis(2);
 /// A writer that never has to wait still asks this often whether the reader is there.
-const CHECK: Duration = Duration::from_millis(1);
+const LIVENESS_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Side {
     socket: UnixStream,
     end: End,
     state: State,
+    /// When a writer last asked whether the reader is there.
     checked: Option<Instant>,
 }
 
@@ -43,7 +45,8 @@ pub(super) struct Sides {
     pub(super) writer: Side,
 }
 
-/// An offer that is ready before the call is made, so that the listener need not wait for it.
+/// The rings and the second socket that a caller sends to a listener. They are made before
+/// dialling, so that the listener need not wait for them.
 pub(super) struct Offer {
     rings: Rings,
     handle: Handle,
@@ -58,13 +61,15 @@ fn cannot_connect(address: &Address, error: io::Error) -> io::Error {
 impl Offer {
     pub(super) fn new(address: &Address) -> io::Result<Self> {
         let prepare = || {
-            let ((rings, handle), (ours, theirs)) = (Rings::create()?, UnixStream::pair()?);
+            let (rings, handle) = Rings::create()?;
+            let (ours, theirs) = UnixStream::pair()?;
             Ok(Self { rings, handle, ours, theirs })
         };
         prepare().map_err(|error| cannot_connect(address, error))
     }
 
-    /// Calls a listener, which need not answer yet. `None` means that its backlog is full.
+    /// Connects and sends the offer, without waiting to be accepted. `None` means that the
+    /// listener's backlog is full.
     pub(super) fn dial(&self, address: &Address) -> io::Result<Option<UnixStream>> {
         let sent = match socket::connect(address) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
@@ -76,14 +81,15 @@ impl Offer {
         sent.map(Some).map_err(|error| cannot_connect(address, error))
     }
 
-    /// A refusal comes back on the socket that was dialled, where reading finds it.
+    /// Makes the caller's sides. The dialled socket goes to the reader, because a refusal comes
+    /// back on that socket and a read must find it.
     pub(super) fn sent_on(self, socket: UnixStream) -> Sides {
         Sides::new(self.rings, socket, self.ours)
     }
 }
 
 impl Sides {
-    /// Takes a caller's offer. It fails with `WouldBlock` until that has come.
+    /// Takes a caller's offer. It fails with `WouldBlock` until the offer has come.
     pub(super) fn offer_on(
         socket: &UnixStream,
     ) -> io::Result<impl FnOnce(UnixStream) -> Self + use<>> {
@@ -99,7 +105,8 @@ impl Sides {
 }
 
 impl Side {
-    /// Has `read` take what is there into a buffer that is not empty. `None` means "not now".
+    /// Reads from the ring through `read`, whose buffer must not be empty. `None` means that there
+    /// is nothing to read yet.
     #[inline]
     pub(super) fn try_read(
         &mut self,
@@ -115,14 +122,16 @@ impl Side {
         }
     }
 
-    /// Writes what fits. `None` means "not now".
+    /// Writes what fits. `None` means that there is no room yet.
     #[inline]
     pub(super) fn try_write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<Option<usize>> {
         let now = Instant::now();
-        if self.checked.is_none_or(|checked| now - checked >= CHECK) {
+        if self.checked.is_none_or(|checked| now - checked >= LIVENESS_INTERVAL) {
             self.checked = Some(now);
-            // Wake-ups that were no longer needed may stand before the end.
-            _ = self.listen() && self.listen();
+            // Stale wake-ups may be queued ahead of the end of the stream, so look past them.
+            if self.acknowledge() {
+                self.acknowledge();
+            }
         }
         if !matches!(self.state, State::Open) {
             return Err(io::ErrorKind::BrokenPipe.into());
@@ -147,8 +156,9 @@ impl Side {
         self.end.disarm_wakeup();
     }
 
-    /// Takes news from the socket, and tells whether there was any.
-    pub(super) fn listen(&mut self) -> bool {
+    /// Consumes wake-ups, a refusal or the peer's close from the socket, and tells whether there
+    /// was anything to consume.
+    pub(super) fn acknowledge(&mut self) -> bool {
         match doorbell::listen(&self.socket) {
             Heard::Nothing => return false,
             Heard::Refusal(reason) => self.state = State::Refused(reason),

@@ -1,4 +1,4 @@
-//! The same streams for tokio. Either kind of stream connects to either kind of listener.
+//! Streams and listeners for tokio. They connect to each other and to the blocking ones alike.
 //!
 //! They start no thread or task, and need only a runtime with I/O enabled; outside one, making them
 //! panics, as for tokio's own sockets. Every call is cancel-safe.
@@ -32,7 +32,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::task::{coop, yield_now};
 
 use super::lobby::{Lobby, new_timer, set_timer};
-use super::side::{Offer, QUICK, REDIAL, Side, Sides, VIGIL};
+use super::side::{BUSY_WAIT_LIMIT, Offer, REDIAL_DELAY, SHORT_WAIT, Side, Sides};
 use crate::{Address, socket};
 
 /// Where processes of the same user can connect a stream.
@@ -63,22 +63,23 @@ pub struct WriteHalf(Waiter);
 struct Waiter {
     side: AsyncFd<Side>,
     waiting_since: Option<Instant>,
-    was_quick: bool,
+    last_wait_was_short: bool,
 }
 
 #[allow(unsafe_code)]
 fn register<T: AsFd + AsRawFd>(inner: T) -> io::Result<AsyncFd<T>> {
-    // SAFETY: the three types that come here keep one open descriptor for life, and this module
-    // never puts another value in the place of a registered one.
+    // SAFETY: the types registered here (`Side`, `Lobby` and `BorrowedFd`) each keep one open
+    // descriptor for life, and this module never replaces a registered value.
     Ok(unsafe { AsyncFd::register_with_interest(inner, Interest::READABLE) }?)
 }
 
 impl Waiter {
     fn new(side: Side) -> io::Result<Self> {
-        Ok(Self { side: register(side)?, waiting_since: None, was_quick: true })
+        Ok(Self { side: register(side)?, waiting_since: None, last_wait_was_short: true })
     }
 
-    /// Bytes move only in an attempt whose count is returned, which makes it cancel-safe.
+    /// Repeats `attempt` until it gives a count. Bytes move only in the attempt whose count is
+    /// returned, so a cancelled call loses nothing.
     fn poll(
         &mut self,
         context: &mut Context<'_>,
@@ -89,20 +90,20 @@ impl Waiter {
         loop {
             if let Some(len) = attempt(self.side.get_mut())? {
                 if let Some(since) = self.waiting_since.take() {
-                    self.was_quick = since.elapsed() < QUICK;
+                    self.last_wait_was_short = since.elapsed() < SHORT_WAIT;
                     self.side.get_mut().disarm_wakeup();
                 }
                 budget.made_progress();
                 return Poll::Ready(Ok(len));
             }
             let since = self.waiting_since.get_or_insert_with(Instant::now);
-            if self.was_quick && since.elapsed() < VIGIL {
-                // Comes again once the runtime has seen to its other tasks and its I/O.
+            if self.last_wait_was_short && since.elapsed() < BUSY_WAIT_LIMIT {
+                // The task is polled again once the runtime has run its other tasks and its I/O.
                 ready!(pin!(yield_now()).poll(context));
             }
             if self.side.get_mut().arm_wakeup() {
                 let mut readiness = ready!(self.side.poll_read_ready_mut(context))?;
-                if !readiness.get_inner_mut().listen() {
+                if !readiness.get_inner_mut().acknowledge() {
                     readiness.clear_ready();
                 }
             }
@@ -154,9 +155,9 @@ impl Stream {
             if let Some(socket) = offer.dial(address)? {
                 return Self::new(offer.sent_on(socket));
             }
-            // The runtime may have no clock of its own.
+            // The runtime's timers may be disabled, so wait on a timer descriptor.
             let timer = new_timer()?;
-            set_timer(&timer, REDIAL)?;
+            set_timer(&timer, REDIAL_DELAY)?;
             drop(register(timer.as_fd())?.readable().await?);
         }
     }
@@ -170,7 +171,7 @@ impl Stream {
         (&mut self.reader, &mut self.writer)
     }
 
-    /// Parts the halves, which share no lock and can go to different tasks.
+    /// Separates the halves, which share no lock and can go to different tasks.
     pub fn into_split(self) -> (ReadHalf, WriteHalf) {
         (self.reader, self.writer)
     }

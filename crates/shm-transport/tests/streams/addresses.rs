@@ -38,7 +38,8 @@ fn ten_thousand_listeners_get_distinct_addresses() {
 
 #[test]
 fn addresses_and_domains_serialise_as_they_print() {
-    let (listener, domain) = (Listener::bind().unwrap(), Domain::current().unwrap());
+    let listener = Listener::bind().unwrap();
+    let domain = Domain::current().unwrap();
     let both = (listener.local_addr().clone(), domain);
     let json = serde_json::to_string(&both).unwrap();
     assert_eq!(json, format!(r#"["{}","{}"]"#, both.0, both.1));

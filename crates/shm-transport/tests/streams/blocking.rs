@@ -19,7 +19,8 @@ fn both_directions_run_at_once_in_pieces_of_any_size() {
         let (reader, mut writer) = across(&rank).into_split();
         let seed = rank.rank as u64;
         let writing = thread::spawn(move || {
-            let (bytes, mut random) = (noise(seed, LONG), SmallRng::seed_from_u64(seed));
+            let bytes = noise(seed, LONG);
+            let mut random = SmallRng::seed_from_u64(seed);
             let mut left = &bytes[..];
             while !left.is_empty() {
                 let longest = 1usize << random.random_range(0..18);
@@ -98,20 +99,22 @@ fn timeouts_lose_nothing() {
 fn a_death_comes_after_the_bytes_before_it() {
     for victim in 0..2 {
         Job::new(2).expendable(victim).run(|rank| {
-            let (mut stream, last_words) = (across(&rank), noise(0, 100_000));
+            let mut stream = across(&rank);
+            let last_bytes = noise(0, 100_000);
             if rank.rank == victim {
-                stream.write_all(&last_words).unwrap();
+                stream.write_all(&last_bytes).unwrap();
                 die();
             }
             assert_eq!(kind(io::copy(&mut io::repeat(0), &mut stream)), ErrorKind::BrokenPipe);
-            assert!(rest(stream) == last_words);
+            assert!(rest(stream) == last_bytes);
         });
     }
 }
 
 #[test]
 fn a_listener_that_closes_ends_the_streams_it_did_not_accept() {
-    // In a process of its own, since a child that another test is starting would keep it open.
+    // In a process of its own, since a child that another test is starting would keep the
+    // listener open.
     Job::new(1).run(|_| {
         let listener = Listener::bind().unwrap();
         let mut stream = Stream::connect(listener.local_addr()).unwrap();
@@ -139,7 +142,8 @@ fn many_threads_accept_many_callers() {
 #[test]
 fn waiting_uses_no_cpu() {
     Job::new(1).run(|_| {
-        let ((mut reader, _silent), (mut writer, _deaf)) = (pair(), pair());
+        let (mut reader, _never_writes) = pair();
+        let (mut writer, _never_reads) = pair();
         let listener = Listener::bind().unwrap();
         let waiters = [
             thread::spawn(move || reader.read(&mut [0]).map(drop)),

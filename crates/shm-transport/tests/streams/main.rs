@@ -17,7 +17,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use shm_transport::{Address, Listener, Stream};
 
-/// Several times round a ring.
+/// Enough bytes to wrap around a ring several times.
 const LONG: usize = 3_000_017;
 const MOMENT: Duration = Duration::from_millis(20);
 
@@ -26,7 +26,7 @@ fn pair() -> (Stream, Stream) {
     (Stream::connect(listener.local_addr()).unwrap(), listener.accept().unwrap())
 }
 
-/// Rank 0 accepts, and rank 1 connects.
+/// A stream between two ranks: rank 0 accepts, and rank 1 connects.
 fn across(rank: &Rank) -> Stream {
     if rank.rank == 1 {
         return Stream::connect(&rank.fetch::<Address>("address")).unwrap();

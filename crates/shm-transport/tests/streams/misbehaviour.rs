@@ -24,18 +24,19 @@ struct Offer {
     _first: UnixStream,
 }
 
-fn overhear() -> (Stream, Offer) {
+fn capture_offer() -> (Stream, Offer) {
     let listener = Listener::bind().unwrap();
     let caller = Stream::connect(listener.local_addr()).unwrap();
     let (first, _) = UnixListener::from(listener).accept().unwrap();
-    let (mut bytes, mut control) = ([0; 64], nix::cmsg_space!([RawFd; 2]));
+    let mut bytes = [0; 64];
+    let mut control = nix::cmsg_space!([RawFd; 2]);
     let mut data = [IoSliceMut::new(&mut bytes)];
     let flags = MsgFlags::MSG_CMSG_CLOEXEC;
     let message = recvmsg::<()>(first.as_raw_fd(), &mut data, Some(&mut control), flags).unwrap();
     let Some(ControlMessageOwned::ScmRights(numbers)) = message.cmsgs().unwrap().next() else {
         panic!("the offer has no descriptors")
     };
-    // SAFETY: the kernel has just opened these for us.
+    // SAFETY: `recvmsg` has just opened these descriptors, and nothing else owns them.
     let [segment, second] = [0, 1].map(|index| unsafe { File::from_raw_fd(numbers[index]) });
     let len = message.bytes;
     (caller, Offer { greeting: bytes[..len].into(), segment, second, _first: first })
@@ -50,7 +51,8 @@ fn call(listener: &Listener) -> UnixStream {
 fn offer(listener: &Listener, greeting: &[u8], files: &[&File]) -> UnixStream {
     let socket = call(listener);
     let numbers: Vec<_> = files.iter().map(|file| file.as_raw_fd()).collect();
-    let (data, control) = ([IoSlice::new(greeting)], [ControlMessage::ScmRights(&numbers)]);
+    let data = [IoSlice::new(greeting)];
+    let control = [ControlMessage::ScmRights(&numbers)];
     sendmsg::<()>(socket.as_raw_fd(), &data, &control, MsgFlags::empty(), None).unwrap();
     socket
 }
@@ -77,7 +79,8 @@ fn assert_told(mut socket: UnixStream, reason: &str) {
 
 #[test]
 fn bad_offers_are_refused_with_the_reason() {
-    let (listener, (_caller, real)) = (Listener::bind().unwrap(), overhear());
+    let listener = Listener::bind().unwrap();
+    let (_caller, real) = capture_offer();
     let Offer { greeting, segment: good, second, .. } = &real;
     let len = good.metadata().unwrap().len();
     let unsealed = segment(len, SealFlag::empty());
@@ -114,7 +117,7 @@ fn callers_that_stall_hold_up_nobody_and_are_sent_away() {
     }
     assert_told(stalled.remove(0), "took too long");
 
-    // The newest still has its seat, until the deadline.
+    // The newest caller may go on waiting until its deadline.
     let newest = stalled.pop().unwrap();
     newest.set_read_timeout(Some(MOMENT)).unwrap();
     assert_eq!(kind((&newest).read(&mut [0])), ErrorKind::WouldBlock);
@@ -130,7 +133,7 @@ fn callers_that_stall_hold_up_nobody_and_are_sent_away() {
 fn a_corrupt_ring_is_an_error_on_either_side() {
     let listener = Listener::bind().unwrap();
     for seed in 0..8 {
-        let (caller, real) = overhear();
+        let (caller, real) = capture_offer();
         let _socket = offer(&listener, &real.greeting, &[&real.segment, &real.second]);
         let accepted = listener.accept().unwrap();
         let len = real.segment.metadata().unwrap().len() as usize;

@@ -34,7 +34,7 @@ fn another_user_is_refused_by_both_ends() {
 fn callers_wait_at_a_full_backlog_before_the_kernel_refuses_their_descriptors() {
     Job::new(1).run(|_| {
         limit_descriptors(1024);
-        // Root has no limit on descriptors in flight. Any other user stays as it is.
+        // Root has no limit on descriptors in flight. For any other user this call just fails.
         let _ = nix::unistd::setuid(65_533.into());
         let listener = Listener::bind().unwrap();
         let call = || Stream::connect_timeout(listener.local_addr(), MOMENT).err();
@@ -56,8 +56,8 @@ fn a_listener_outlasts_a_shortage_of_descriptors() {
         // Room for the caller's socket and none, or only one, of the descriptors that it brings.
         for room in [1, 2] {
             let mut caller = Stream::connect(listener.local_addr()).unwrap();
-            let mut hoard: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
-            hoard.truncate(hoard.len() - room);
+            let mut files: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+            files.truncate(files.len() - room);
             assert_eq!(listener.accept().unwrap_err().raw_os_error(), Some(libc::EMFILE));
             let refusal = caller.read(&mut [0]).unwrap_err();
             assert_eq!(refusal.kind(), ErrorKind::ConnectionRefused);

@@ -77,8 +77,10 @@ async fn cancelled_calls_lose_and_repeat_nothing() {
     };
 
     // Each call is polled once and dropped. The phases fill the ring and then drain it.
-    let (bytes, mut received) = (noise(0, LONG), Vec::new());
-    let (mut sent, mut cancelled) = (0, [0, 0]);
+    let bytes = noise(0, LONG);
+    let mut received = Vec::new();
+    let mut sent = 0;
+    let mut cancelled = [0, 0];
     while received.len() < LONG {
         while sent < LONG {
             let Some(len) = near.write(&bytes[sent..LONG.min(sent + 50_000)]).now_or_never() else {
@@ -129,7 +131,8 @@ fn a_blocking_peers_death_comes_after_its_bytes() {
 fn waiting_uses_no_cpu() {
     Job::new(1).run(|_| {
         block_on(async {
-            let ((mut reader, _silent), (mut writer, _deaf)) = (pair().await, pair().await);
+            let (mut reader, _never_writes) = pair().await;
+            let (mut writer, _never_reads) = pair().await;
             let listener = Listener::bind().unwrap();
             let waiters = [
                 tokio::spawn(async move { reader.read_u8().await.map(drop) }),
