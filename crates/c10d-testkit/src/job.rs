@@ -25,6 +25,10 @@ type Launcher = fn() -> (Box<dyn Any>, Variables);
 /// Tells a process its job's number in the test, its rank, and the job's directory.
 pub(crate) const ASSIGNMENT: &str = "TESTKIT_ASSIGNMENT";
 
+/// Ranks do not inherit the variables that start with one of these.
+const CLEARED_PREFIXES: [&str; 7] =
+    ["C10D_", "TORCH", "GLOO_", "MASTER_", "LOCAL_", "PET_", "SLURM_"];
+
 /// Some processes that run one test body. Each gets `RANK` and `WORLD_SIZE`, and posts its process
 /// id as `pid-<rank>`.
 #[derive(Clone, Debug)]
@@ -44,14 +48,13 @@ pub struct Job {
 impl Job {
     /// A job of `size` ranks, which are killed after two minutes.
     pub fn new(size: usize) -> Self {
-        let (variables, wrappers, expendable) = Default::default();
         Self {
             size,
             deadline: Duration::from_secs(120),
             kill_after: None,
-            variables,
-            wrappers,
-            expendable,
+            variables: Vec::new(),
+            wrappers: Vec::new(),
+            expendable: Vec::new(),
             hosts: None,
             launcher: None,
             mpirun: None,
@@ -104,8 +107,8 @@ impl Job {
         format!("10.77.0.{}", host + 1)
     }
 
-    /// Has the test's own process play the launcher: what `start` returns first is kept while the
-    /// job runs, and the variables go to all ranks.
+    /// Has the test's own process play the launcher. `start` returns a value that is kept alive
+    /// while the job runs, and variables for all ranks.
     pub fn launcher(self, start: Launcher) -> Self {
         Self { launcher: Some(start), ..self }
     }
@@ -134,12 +137,13 @@ impl Job {
         thread_local!(static JOBS: Cell<usize> = const { Cell::new(0) });
         let number = JOBS.replace(JOBS.get() + 1);
         let Ok(assignment) = env::var(ASSIGNMENT) else {
-            return match self.hosts.as_deref().map(Network::new).transpose() {
+            match self.hosts.as_deref().map(Network::new).transpose() {
                 Ok(network) => check(&self.supervise(number, network.as_ref()).unwrap()),
                 Err(error) => crate::skip(&format!(
                     "it needs network namespaces, with ip, unshare and nsenter: {error}"
                 )),
-            };
+            }
+            return;
         };
         let [job, rank, directory] = assignment.splitn(3, ' ').collect::<Vec<_>>()[..] else {
             panic!("{ASSIGNMENT} is damaged")
@@ -148,9 +152,10 @@ impl Job {
             let rank = if self.mpirun.is_some() {
                 env::var("OMPI_COMM_WORLD_RANK").or(env::var("PMI_RANK")).unwrap()
             } else {
-                // Our input ends when the test's process does, however that happens.
+                // Exit once standard input ends, which it does however the test's process ends.
                 thread::spawn(|| {
-                    process::exit(io::copy(&mut io::stdin(), &mut io::sink()).map_or(2, |_| 3))
+                    let drained = io::copy(&mut io::stdin(), &mut io::sink());
+                    process::exit(if drained.is_ok() { 3 } else { 2 })
                 });
                 rank.into()
             };
@@ -175,34 +180,28 @@ impl Job {
         common: &Variables,
     ) -> io::Result<Child> {
         let test = thread::current().name().expect("the test runner names its threads").to_owned();
-        let mut words = network
-            .zip(self.hosts.as_ref())
-            .map(|(network, hosts)| network.enter(hosts[rank]))
-            .unwrap_or_default();
-        words.extend(
-            self.wrappers
-                .iter()
-                .filter(|(wrapped, _)| *wrapped == rank)
-                .flat_map(|(_, words)| words.clone()),
-        );
-        words.extend(self.mpirun.iter().flatten().cloned());
+        let mut words = match (network, &self.hosts) {
+            (Some(network), Some(hosts)) => network.enter(hosts[rank]),
+            _ => Vec::new(),
+        };
+        for (wrapped, wrapper) in &self.wrappers {
+            if *wrapped == rank {
+                words.extend_from_slice(wrapper);
+            }
+        }
+        if let Some(mpirun) = &self.mpirun {
+            words.extend_from_slice(mpirun);
+        }
         words.push(env::current_exe()?.display().to_string());
 
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).args([
-            &test,
-            "--exact",
-            "--include-ignored",
-            "--nocapture",
-            "--quiet",
-        ]);
+        command.args(&words[1..]);
+        command.args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
         let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        for name in inherited.filter(|name| {
-            ["C10D_", "TORCH", "GLOO_", "MASTER_", "LOCAL_", "PET_", "SLURM_"]
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-        }) {
-            command.env_remove(name);
+        for name in inherited {
+            if CLEARED_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+                command.env_remove(name);
+            }
         }
         command
             .env(ASSIGNMENT, format!("{number} {rank} {}", outcome.directory().display()))
@@ -212,12 +211,11 @@ impl Job {
             None => command.env("RANK", rank.to_string()).env("WORLD_SIZE", self.size.to_string()),
         };
         command.envs(common.iter().cloned());
-        command.envs(
-            self.variables
-                .iter()
-                .filter(|(only, ..)| only.is_none_or(|only| only == rank))
-                .map(|(_, name, value)| (name, value)),
-        );
+        for (only, name, value) in &self.variables {
+            if only.is_none_or(|only| only == rank) {
+                command.env(name, value);
+            }
+        }
         let output = File::create(outcome.directory().join(format!("output-{rank}")))?;
         command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output).spawn()
     }
@@ -228,11 +226,13 @@ impl Job {
 
     fn supervise(&self, number: usize, network: Option<&Network>) -> io::Result<Outcome> {
         let mut outcome = Outcome { directory: TempDir::new()?, statuses: vec![None; self.size] };
-        let (_launcher, common) =
-            self.launcher.map_or_else(|| (Box::new(()) as _, Vec::new()), |start| start());
+        let (_launcher, common) = match self.launcher {
+            Some(start) => start(),
+            None => (Box::new(()) as _, Vec::new()),
+        };
         if self.mpirun.is_some() {
-            outcome.statuses =
-                vec![Some(self.start(number, 0, network, &outcome, &common)?.wait()?)];
+            let status = self.start(number, 0, network, &outcome, &common)?.wait()?;
+            outcome.statuses = vec![Some(status)];
             let has_finished = |rank| outcome.posted::<bool>(&format!("finished-{rank}")).is_some();
             assert!(self.required().all(has_finished), "a rank failed in {self:?}\n{outcome}");
             return Ok(outcome);
@@ -241,25 +241,28 @@ impl Job {
             .map(|rank| self.start(number, rank, network, &outcome, &common))
             .collect::<io::Result<Vec<_>>>()?;
 
-        let (started, mut limit) = (Instant::now(), self.kill_after.unwrap_or(self.deadline));
-        while started.elapsed() < limit
-            && (self.kill_after.is_some()
-                || self.required().any(|rank| outcome.statuses[rank].is_none()))
-        {
+        let started = Instant::now();
+        let mut limit = self.kill_after.unwrap_or(self.deadline);
+        let is_running =
+            |outcome: &Outcome| self.required().any(|rank| outcome.statuses[rank].is_none());
+        while started.elapsed() < limit && (self.kill_after.is_some() || is_running(&outcome)) {
             thread::sleep(Duration::from_millis(2));
             for (status, child) in outcome.statuses.iter_mut().zip(&mut children) {
                 *status = child.try_wait()?;
             }
             // After a failure the others get a moment to say what they saw.
-            if self
-                .required()
-                .any(|rank| outcome.statuses[rank].is_some() && !outcome.has_succeeded(rank))
-            {
+            let has_failed =
+                |rank: usize| outcome.statuses[rank].is_some() && !outcome.has_succeeded(rank);
+            if self.required().any(has_failed) {
                 limit = limit.min(started.elapsed() + Duration::from_secs(3));
             }
         }
-        children.iter_mut().try_for_each(Child::kill)?;
-        children.iter_mut().try_for_each(|child| child.wait().map(drop))?;
+        for child in &mut children {
+            child.kill()?;
+        }
+        for child in &mut children {
+            child.wait()?;
+        }
 
         assert!(
             self.required().all(|rank| outcome.has_succeeded(rank)),
@@ -278,13 +281,13 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    /// A process that exits before it gets to the body has not.
+    /// Whether a rank got to the body and then exited with success.
     fn has_succeeded(&self, rank: usize) -> bool {
         self.statuses[rank].is_some_and(|status| status.success())
             && self.posted::<u32>(&format!("pid-{rank}")).is_some()
     }
 
-    /// The exit code of a rank, or as rank 0's that of `mpirun`.
+    /// The exit code of a rank. Under `mpirun`, rank 0 stands for `mpirun` itself.
     pub fn code(&self, rank: usize) -> Option<i32> {
         self.statuses[rank]?.code()
     }
@@ -296,10 +299,8 @@ impl Outcome {
 
     /// What a rank wrote to its standard output and error.
     pub fn output(&self, rank: usize) -> String {
-        String::from_utf8_lossy(
-            &fs::read(self.directory().join(format!("output-{rank}"))).unwrap_or_default(),
-        )
-        .into_owned()
+        let path = self.directory().join(format!("output-{rank}"));
+        String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
     }
 
     /// A value that a rank [posted](Rank::post).
@@ -310,13 +311,11 @@ impl Outcome {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.statuses.iter().enumerate().try_for_each(|(rank, status)| {
+        for (rank, status) in self.statuses.iter().enumerate() {
             let status = status.map_or("still running, killed".into(), |status| status.to_string());
-            writeln!(
-                f,
-                "--- rank {rank}: {status}\n{}",
-                self.output(rank).replace("running 1 test", "").trim()
-            )
-        })
+            let output = self.output(rank).replace("running 1 test", "");
+            writeln!(f, "--- rank {rank}: {status}\n{}", output.trim())?;
+        }
+        Ok(())
     }
 }

@@ -34,19 +34,19 @@ pub fn limit_descriptors(limit: u64) {
 /// Has a seccomp filter fail some system calls with `EPERM`, in this thread and those it starts.
 #[allow(unsafe_code)]
 pub fn deny(calls: &[libc::c_long]) {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let refuse = |&call: &libc::c_long| {
         [
-            step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
-            step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+            instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
+            instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
         ]
     };
-    let mut filter = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
+    let mut filter = vec![instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
     filter.extend(calls.iter().flat_map(refuse));
-    filter.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
+    filter.push(instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
     nix::sys::prctl::set_no_new_privs().unwrap();
-    // SAFETY: the program outlives the call, which copies it.
+    // SAFETY: `program` and the filter that it points to outlive the call, which copies both.
     let status =
         unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
     assert_eq!(status, 0);

@@ -42,7 +42,9 @@ impl Rank {
     /// Waits until each of `ranks` has come to the point of this name.
     pub fn meet(&self, name: &str, ranks: impl IntoIterator<Item = usize>) {
         self.post(&format!("{name}-{}", self.rank), true);
-        ranks.into_iter().for_each(|rank| assert!(self.fetch::<bool>(&format!("{name}-{rank}"))));
+        for rank in ranks {
+            assert!(self.fetch::<bool>(&format!("{name}-{rank}")));
+        }
     }
 }
 

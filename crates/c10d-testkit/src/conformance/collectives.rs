@@ -17,7 +17,7 @@ macro_rules! forms {
         }
 
         impl Form {
-            /// All of them.
+            /// Every form.
             pub const ALL: [Form; 18] = [$(Form::$form),*];
         }
     };
@@ -45,7 +45,7 @@ forms!(
 );
 
 impl Form {
-    /// Whether it takes an operator.
+    /// Whether the call takes an operator.
     pub fn reduces(self) -> bool {
         use Form::*;
         matches!(
@@ -95,7 +95,7 @@ impl Check {
         Self { root, ..self }
     }
 
-    /// Varies the data, so that what is left over from a like call cannot pass for the result.
+    /// Varies the data, so that what is left from a similar call cannot pass for the result.
     pub fn salt(self, salt: u64) -> Self {
         Self { salt, ..self }
     }
@@ -128,15 +128,18 @@ impl Check {
         self.try_movement(form, sample).unwrap();
     }
 
-    /// The length of block `rank`; in an all-to-all, of what `sender` has for it.
+    /// The length of block `rank`; in an all-to-all, of the block that `sender` has for `rank`.
     fn block_len(&self, form: Form, sender: usize, rank: usize) -> usize {
         match &self.counts {
             _ if !form.is_uneven() => self.count,
             Some(counts) => {
                 counts[rank] * usize::from(form != Form::AllToAllV || counts[sender] > 0)
             }
-            None => [self.count, 0, self.count / 2 + 1, self.count]
-                [(rank + self.root + if form == Form::AllToAllV { 3 * sender } else { 0 }) % 4],
+            None => {
+                let lens = [self.count, 0, self.count / 2 + 1, self.count];
+                let shift = if form == Form::AllToAllV { 3 * sender } else { 0 };
+                lens[(rank + self.root + shift) % 4]
+            }
         }
     }
 
@@ -157,9 +160,9 @@ impl Check {
         is_right: impl Fn(&T, &T) -> bool,
     ) {
         assert_eq!(actual.len(), expected.len());
-        if let Some(index) =
-            actual.iter().zip(expected).position(|(actual, expected)| !is_right(actual, expected))
-        {
+        let first_wrong =
+            actual.iter().zip(expected).position(|(actual, expected)| !is_right(actual, expected));
+        if let Some(index) = first_wrong {
             let name = std::any::type_name::<T>();
             panic!(
                 "wrong result: {form:?} on {name} gave {:?} at {index} instead of {:?}, in {self:?}",
@@ -173,12 +176,16 @@ impl Check {
         form: Form,
         sample: impl Fn(u64) -> T,
     ) -> c10d_core::Result<()> {
-        let (pg, rank, size, root) = (&self.pg, self.pg.rank(), self.pg.world_size(), self.root);
+        let pg = &self.pg;
+        let rank = self.pg.rank();
+        let size = self.pg.world_size();
+        let root = self.root;
         let salt = self.salt + form as u64;
         let data = |owner: usize, range: Range<usize>| {
             range.map(|index| sample(noise(salt, owner, index))).collect::<Vec<T>>()
         };
-        let (lens, own) = (self.lens(form), self.block(form, rank, rank));
+        let lens = self.lens(form);
+        let own = self.block(form, rank, rank);
         let total = lens.iter().sum();
         let gathered = || {
             (0..size)
@@ -198,19 +205,14 @@ impl Check {
             }
             _ => gathered(),
         };
-        let mut output =
-            data(if form == Form::Broadcast { rank } else { BLANK }, 0..expected.len());
+        let initial_owner = if form == Form::Broadcast { rank } else { BLANK };
+        let mut output = data(initial_owner, 0..expected.len());
         match form {
             Form::Broadcast => pg.broadcast(&mut output, root),
-            Form::SendRecv => pg
-                .send_recv(
-                    &data(rank, 0..self.count),
-                    (rank + 1) % size,
-                    &mut output,
-                    (rank + size - 1) % size,
-                    7,
-                )
-                .map(drop),
+            Form::SendRecv => {
+                let (previous, next) = ((rank + size - 1) % size, (rank + 1) % size);
+                pg.send_recv(&data(rank, 0..self.count), next, &mut output, previous, 7).map(drop)
+            }
             Form::AllGather => pg.all_gather(&data(rank, own), &mut output),
             Form::AllGatherV => pg.all_gather_v(&data(rank, own), &mut output, &lens),
             Form::AllGatherInPlace => {
@@ -236,7 +238,9 @@ impl Check {
     }
 
     fn try_reduction<T: Value>(&self, form: Form, op: ReduceOp) -> c10d_core::Result<()> {
-        let (pg, rank, salt) = (&self.pg, self.pg.rank(), self.salt + form as u64);
+        let pg = &self.pg;
+        let rank = self.pg.rank();
+        let salt = self.salt + form as u64;
         let value = |owner: usize, index: usize| T::sample(op, noise(salt, owner, index));
         let lens = self.lens(form);
         let (total, reduced) = match form {
@@ -251,7 +255,8 @@ impl Check {
             }
             _ => (reduced.clone().map(|index| value(BLANK, index)).collect(), 0),
         };
-        let (mut expected, mut column) = (output.clone(), Vec::new());
+        let mut expected = output.clone();
+        let mut column = Vec::new();
         match form {
             Form::AllReduce => pg.all_reduce(&mut output, op),
             Form::AllReduceInto => pg.all_reduce_into(&input, &mut output, op),

@@ -28,16 +28,18 @@ pub(super) fn check(pg: &ProcessGroup) {
 
     let listed: Vec<usize> = (0..size).rev().step_by(3).collect();
     let chosen = listed.contains(&rank).then(|| pg.new_group(&listed).unwrap());
-    chosen.iter().for_each(|chosen| assert_eq!(members(chosen, pg), listed));
+    if let Some(chosen) = &chosen {
+        assert_eq!(members(chosen, pg), listed);
+    }
 
     // Overlapping groups at once, each from a thread of its own.
+    let groups = [Some(pg), Some(&half), nested.as_ref(), chosen.as_ref()];
     std::thread::scope(|threads| {
-        for group in [Some(pg), Some(&half), nested.as_ref(), chosen.as_ref()].into_iter().flatten()
-        {
+        for group in groups.into_iter().flatten() {
             threads.spawn(move || {
-                Form::ALL
-                    .into_iter()
-                    .for_each(|form| Check::new(group, 3000).run::<f32>(form, ReduceOp::Max))
+                for form in Form::ALL {
+                    Check::new(group, 3000).run::<f32>(form, ReduceOp::Max);
+                }
             });
         }
     });

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::model::noise;
 
-fn letter(from: usize, tag: u32, len: usize) -> Vec<u32> {
+fn payload(from: usize, tag: u32, len: usize) -> Vec<u32> {
     (0..len).map(|index| noise(tag.into(), from, index) as u32).collect()
 }
 
@@ -19,12 +19,12 @@ fn neighbours(pg: &ProcessGroup) -> (usize, usize) {
 /// Every rank posts a send to the next and a receive from the previous.
 pub(super) fn ring(pg: &ProcessGroup, len: usize) {
     let (previous, next) = neighbours(pg);
-    let (receive, send) =
-        (pg.irecv(vec![0u32; len], previous, 1), pg.isend(letter(pg.rank(), 1, len), next, 1));
+    let receive = pg.irecv(vec![0u32; len], previous, 1);
+    let send = pg.isend(payload(pg.rank(), 1, len), next, 1);
     let (received, status) = receive.wait().unwrap();
     assert_eq!((status.source, status.tag, status.len), (previous, 1, len));
-    assert!(received == letter(previous, 1, len));
-    assert!(send.wait().unwrap() == letter(pg.rank(), 1, len));
+    assert!(received == payload(previous, 1, len));
+    assert!(send.wait().unwrap() == payload(pg.rank(), 1, len));
 }
 
 pub(super) fn check(pg: &ProcessGroup) {
@@ -41,17 +41,19 @@ pub(super) fn check(pg: &ProcessGroup) {
 fn tags_and_order(pg: &ProcessGroup) {
     let (previous, next) = neighbours(pg);
     let sends: Vec<_> = [(u32::MAX, 3), (2, 4), (u32::MAX, 5), (2, 0)]
-        .map(|(tag, len)| pg.isend(letter(pg.rank(), tag, len), next, tag))
+        .map(|(tag, len)| pg.isend(payload(pg.rank(), tag, len), next, tag))
         .into();
     for (tag, len) in [(2, 4), (2, 0), (u32::MAX, 3), (u32::MAX, 5)] {
         let mut buffer = [9; 5];
         assert_eq!(pg.recv_up_to(&mut buffer, previous, tag).unwrap().len, len);
         assert_eq!(
             (&buffer[..len], &buffer[len..]),
-            (&letter(previous, tag, len)[..], &[9; 5][len..])
+            (&payload(previous, tag, len)[..], &[9; 5][len..])
         );
     }
-    sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+    for send in sends {
+        send.wait().unwrap();
+    }
 }
 
 fn from_anyone(pg: &ProcessGroup) {
@@ -59,13 +61,13 @@ fn from_anyone(pg: &ProcessGroup) {
     if pg.rank() == 0 {
         let mut rounds = vec![0; pg.world_size()];
         for turn in 0..2 * pg.world_size() {
-            let (mut message, status);
-            if turn % 2 == 0 {
-                (message, status) = pg.irecv_any([0usize; 2], 3).wait().unwrap();
+            let (message, status) = if turn % 2 == 0 {
+                pg.irecv_any([0usize; 2], 3).wait().unwrap()
             } else {
-                message = [0; 2];
-                status = pg.recv_any(&mut message, 3).unwrap();
-            }
+                let mut message = [0; 2];
+                let status = pg.recv_any(&mut message, 3).unwrap();
+                (message, status)
+            };
             let source = status.source;
             assert_eq!(message, [source, rounds[source]]);
             rounds[source] += 1;
@@ -76,10 +78,11 @@ fn from_anyone(pg: &ProcessGroup) {
 
 /// A halo exchange, with `None` beyond both ends.
 fn along_a_line(pg: &ProcessGroup) {
-    let (rank, own) = (pg.rank(), letter(pg.rank(), 4, 300));
-    let (left, right) =
-        (rank.checked_sub(1), Some(rank + 1).filter(|&right| right < pg.world_size()));
-    let halo = |peer: Option<usize>| peer.map_or(vec![0; 300], |peer| letter(peer, 4, 300));
+    let rank = pg.rank();
+    let own = payload(pg.rank(), 4, 300);
+    let left = rank.checked_sub(1);
+    let right = Some(rank + 1).filter(|&right| right < pg.world_size());
+    let halo = |peer: Option<usize>| peer.map_or(vec![0; 300], |peer| payload(peer, 4, 300));
 
     let (mut from_left, mut from_right) = (halo(None), halo(None));
     let transfers = [
@@ -88,27 +91,26 @@ fn along_a_line(pg: &ProcessGroup) {
         Transfer::send(&own, left, 4),
         Transfer::recv(&mut from_right, right, 4),
     ];
-    let sources: Vec<_> = pg
-        .batch(transfers)
-        .unwrap()
-        .iter()
-        .map(|status| status.map(|status| status.source))
-        .collect();
+    let statuses = pg.batch(transfers).unwrap();
+    let sources: Vec<_> =
+        statuses.iter().map(|status| status.map(|status| status.source)).collect();
     assert_eq!(sources, [left, None, None, right]);
     assert_eq!((from_left, from_right), (halo(left), halo(right)));
 
     let mut shifted = halo(None);
-    assert_eq!(
-        pg.send_recv(&own, right, &mut shifted, left, 4).unwrap().map(|status| status.source),
-        left
-    );
+    let status = pg.send_recv(&own, right, &mut shifted, left, 4).unwrap();
+    assert_eq!(status.map(|status| status.source), left);
     assert_eq!(shifted, halo(left));
 
     // A pipeline, which needs no buffering.
     let mut token = [0];
-    left.into_iter().for_each(|left| assert_eq!(pg.recv(&mut token, left, 5).unwrap().len, 1));
+    if let Some(left) = left {
+        assert_eq!(pg.recv(&mut token, left, 5).unwrap().len, 1);
+    }
     assert_eq!(token, [rank]);
-    right.into_iter().for_each(|right| pg.send(&[right], right, 5).unwrap());
+    if let Some(right) = right {
+        pg.send(&[right], right, 5).unwrap();
+    }
 }
 
 fn cancellation(pg: &ProcessGroup) {
@@ -121,7 +123,8 @@ fn cancellation(pg: &ProcessGroup) {
     pg.barrier().unwrap();
 
     // The cancelled receive does not take the next message.
-    let (send, matched) = (pg.isend([8u32], next, 6), pg.irecv([0u32], previous, 6));
+    let send = pg.isend([8u32], next, 6);
+    let matched = pg.irecv([0u32], previous, 6);
     assert!(matched.wait_timeout(pg.timeout()) && !matched.cancel() && !send.cancel());
     assert_eq!((matched.wait().unwrap().0, send.wait().unwrap()), ([8], [8]));
 }
@@ -139,7 +142,9 @@ enum Object {
 }
 
 fn objects(pg: &ProcessGroup) {
-    let (rank, last, (previous, next)) = (pg.rank(), pg.world_size() - 1, neighbours(pg));
+    let rank = pg.rank();
+    let last = pg.world_size() - 1;
+    let (previous, next) = neighbours(pg);
     let object = |rank: usize| match rank % 2 {
         0 => Object::Table { note: None, rows: [("é".into(), vec![0.1; 1000 * rank])].into() },
         _ => Object::Text("x".repeat(rank)),

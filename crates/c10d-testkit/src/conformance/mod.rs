@@ -1,5 +1,5 @@
-//! What every backend must do. All ranks call the same function with their group, and it panics on
-//! the first wrong result.
+//! What every backend must do. All ranks call the same function with their group, and the function
+//! panics on the first wrong result.
 //!
 //! Inputs depend on the rank, the position and the call, and expected values come from a scalar
 //! model that shares no code with the library.
@@ -19,7 +19,7 @@ pub use self::collectives::{Check, Form};
 pub use self::edges::{nan_and_signed_zero, narrow_floats_and_averages, past_two_gibibytes};
 use self::model::Value;
 
-/// The whole suite. `edges` are the buffer sizes, in bytes, at which the backend changes course.
+/// The whole suite. `edges` are the buffer sizes, in bytes, at which the backend changes method.
 pub fn all(pg: &ProcessGroup, edges: &[usize]) {
     shapes(pg);
     types(pg);
@@ -35,10 +35,9 @@ pub fn shapes(pg: &ProcessGroup) {
     #[repr(C)]
     struct Pixel([u8; 3]);
 
+    let counts = [0, 1, 3, 17, 1000].into_iter().cycle().take(5.max(pg.world_size()));
     for form in Form::ALL {
-        for (root, count) in
-            [0, 1, 3, 17, 1000].into_iter().cycle().take(5.max(pg.world_size())).enumerate()
-        {
+        for (root, count) in counts.clone().enumerate() {
             let check = Check::new(pg, count).root(root % pg.world_size());
             check.run::<i32>(form, ReduceOp::Sum);
             if !form.reduces() {
@@ -65,10 +64,9 @@ pub fn types(pg: &ProcessGroup) {
             }
             // Long enough for a vector body and a tail in every block.
             let check = Check::new(pg, 131).root(index % pg.world_size());
-            Form::ALL
-                .into_iter()
-                .filter(|form| form.reduces())
-                .for_each(|form| check.run::<T>(form, op));
+            for form in Form::ALL.into_iter().filter(|form| form.reduces()) {
+                check.run::<T>(form, op);
+            }
         }
     }
     macro_rules! each {
@@ -84,16 +82,17 @@ pub fn sizes(pg: &ProcessGroup, edges: &[usize]) {
         for form in Form::ALL {
             let blocks = if form.has_blocks() { pg.world_size() } else { 1 };
             let at = edge / blocks / size_of::<f32>();
-            // Which form gets which side rotates; each collective has two or three forms.
+            // At a large edge each form gets only one count, which alternates between "at" and
+            // "above"; each collective has two or three forms.
             let counts = [at.saturating_sub(1), at, at + 1];
-            for count in if edge <= 256 << 10 { &counts[..] } else { &counts[1 + turn % 2..][..1] }
-            {
+            let counts = if edge <= 256 << 10 { &counts[..] } else { &counts[1 + turn % 2..][..1] };
+            for count in counts {
                 turn += 1;
                 Check::new(pg, *count).root(turn % pg.world_size()).run::<f32>(form, ReduceOp::Sum);
             }
-            if matches!(form, Form::AllReduce | Form::Reduce | Form::ReduceScatter)
-                && edge <= 2 << 20
-            {
+            let is_plain_reduction =
+                matches!(form, Form::AllReduce | Form::Reduce | Form::ReduceScatter);
+            if is_plain_reduction && edge <= 2 << 20 {
                 Check::new(pg, 2 * at + 1)
                     .root(turn % pg.world_size())
                     .run::<bf16>(form, ReduceOp::Sum);
@@ -105,7 +104,8 @@ pub fn sizes(pg: &ProcessGroup, edges: &[usize]) {
 /// Bad arguments are refused on the spot, and the group goes on.
 pub fn invalid_arguments(pg: &ProcessGroup) {
     let size = pg.world_size();
-    let (mut one, mut long) = ([0u8], vec![0u8; size + 1]);
+    let mut one = [0u8];
+    let mut long = vec![0u8; size + 1];
     let refusals = [
         pg.broadcast(&mut one, size),
         pg.reduce(&mut one, ReduceOp::Sum, usize::MAX),
@@ -136,25 +136,25 @@ pub fn invalid_arguments(pg: &ProcessGroup) {
 /// split from it, with messages in between. All ranks pass the same seed.
 pub fn random_calls(pg: &ProcessGroup, seed: u64, len: usize) {
     let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-    let (mut groups, mut queued) = (vec![pg.clone()], Vec::new());
+    let mut groups = vec![pg.clone()];
+    let mut queued = Vec::new();
     for _ in 0..len {
         // Every rank draws the same numbers, whichever part of a split it is in.
         let group = groups[random.random_range(0..groups.len())].clone();
         let bits = random.random_range(1..16);
-        let (count, root) = (
-            random.random_range(0..1usize << bits),
-            random.random_range(0..1000) % group.world_size(),
-        );
+        let count = random.random_range(0..1usize << bits);
+        let root = random.random_range(0..1000) % group.world_size();
         let form = Form::ALL[random.random_range(0..Form::ALL.len())];
         let op = ReduceOp::ALL[random.random_range(0..5)];
         let run = [Check::run::<u8>, Check::run::<i64>, Check::run::<bf16>, Check::run::<f32>]
             [random.random_range(0..4)];
         match random.random_range(0..20) {
-            0 if groups.len() < 5 => groups.extend(
-                group
-                    .split(Some(((group.rank() + count) % 2) as u32), count ^ group.rank())
-                    .unwrap(),
-            ),
+            0 if groups.len() < 5 => {
+                let color = ((group.rank() + count) % 2) as u32;
+                if let Some(part) = group.split(Some(color), count ^ group.rank()).unwrap() {
+                    groups.push(part);
+                }
+            }
             1..=3 => messages::ring(&group, count),
             4..=9 => queued.push(group.enqueue(move |group| {
                 run(&Check::new(group, count).root(root), form, op);
@@ -163,5 +163,7 @@ pub fn random_calls(pg: &ProcessGroup, seed: u64, len: usize) {
             _ => run(&Check::new(&group, count).root(root), form, op),
         }
     }
-    queued.into_iter().for_each(|work| work.wait().unwrap());
+    for work in queued {
+        work.wait().unwrap();
+    }
 }

@@ -19,7 +19,7 @@ pub trait Value: Reducible + PartialEq + Debug {
     /// An input with which `op` is exact on up to 16 ranks, in whatever order it is applied.
     fn sample(op: ReduceOp, noise: u64) -> Self;
 
-    /// `None` if the operator has no meaning for the type.
+    /// Reduces `inputs`. `None` if the operator has no meaning for the type.
     fn fold(op: ReduceOp, inputs: &[Self]) -> Option<Self>;
 
     /// Whether an average, which may be rounded twice, is near enough to the `exact` one.
@@ -120,7 +120,12 @@ macro_rules! complex {
     ($($type:ty: $part:ty),*) => {$(
         impl Value for $type {
             fn sample(op: ReduceOp, noise: u64) -> Self {
-                Self::new((noise % 3) as $part + 1.0, if op == Product { (noise >> 8 & 1) as $part } else { real(op, noise >> 8, 100) as $part })
+                let imaginary = if op == Product {
+                    (noise >> 8 & 1) as $part
+                } else {
+                    real(op, noise >> 8, 100) as $part
+                };
+                Self::new((noise % 3) as $part + 1.0, imaginary)
             }
 
             fn fold(op: ReduceOp, inputs: &[Self]) -> Option<Self> {
