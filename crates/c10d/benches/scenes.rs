@@ -1,4 +1,5 @@
-//! Measurements that need a scene and have no native peer. `cargo xtask bench scenes` runs them.
+//! Measurements that need a special set-up, and that no other library's benchmark matches.
+//! `cargo xtask bench scenes` runs them.
 //!
 //! They are written as tests because the test kit starts ranks by a test's name.
 
@@ -17,23 +18,27 @@ use c10d_testkit::Rank;
 use crate::support::*;
 
 const ROUNDS: usize = 21;
-/// Every so many elements of a result are checked.
-const SAMPLE: usize = 1021;
+/// One element in this many of a result is checked.
+const CHECK_STRIDE: usize = 1021;
 
-type Way<'a> = &'a dyn Fn(&mut [f32]);
+type Variant<'a> = &'a dyn Fn(&mut [f32]);
 
-/// For each way, the median over alternating rounds of the slowest rank's milliseconds.
-fn race<const N: usize>(pg: &ProcessGroup, bytes: usize, ways: [Way<'_>; N]) -> [f64; N] {
+/// For each variant, the median over alternating rounds of the slowest rank's milliseconds.
+fn measure<const N: usize>(
+    pg: &ProcessGroup,
+    bytes: usize,
+    variants: [Variant<'_>; N],
+) -> [f64; N] {
     let mut buffer = vec![0f32; bytes / 4];
     let mut times = [[0.0; ROUNDS]; N];
     for round in 0..ROUNDS {
-        for (way, times) in ways.iter().zip(&mut times) {
+        for (variant, times) in variants.iter().zip(&mut times) {
             buffer.fill(1.0);
             pg.barrier().unwrap();
             let started = Instant::now();
-            way(&mut buffer);
+            variant(&mut buffer);
             times[round] = started.elapsed().as_secs_f64() * 1e3;
-            assert!(buffer.iter().step_by(SAMPLE).all(|&sum| sum == pg.world_size() as f32));
+            assert!(buffer.iter().step_by(CHECK_STRIDE).all(|&sum| sum == pg.world_size() as f32));
         }
     }
     pg.all_reduce(times.as_flattened_mut(), ReduceOp::Max).unwrap();
@@ -55,7 +60,8 @@ fn host_aware_beside_flat() {
             .each_ref()
             .map(|pg| move |buffer: &mut [f32]| pg.all_reduce(buffer, ReduceOp::Sum).unwrap());
         for mebibytes in [1, 16, 128] {
-            let [aware, direct, ring] = race(&groups[0], mebibytes << 20, [&aware, &direct, &ring]);
+            let [aware, direct, ring] =
+                measure(&groups[0], mebibytes << 20, [&aware, &direct, &ring]);
             let scene = format!(
                 "2 hosts of 2 ranks, {mebibytes} MiB: the best flat algorithm, then host-aware"
             );
@@ -78,7 +84,9 @@ fn enqueue_beside_blocking() {
         let own_work = || compute(if rank.rank == 0 { 1_000_000 } else { 0 });
         let alone = |buffer: &mut [f32]| {
             own_work();
-            buffer.iter_mut().step_by(SAMPLE).for_each(|sum| *sum = 2.0);
+            for sum in buffer.iter_mut().step_by(CHECK_STRIDE) {
+                *sum = 2.0;
+            }
         };
         let in_turn = |buffer: &mut [f32]| {
             reduce(buffer);
@@ -92,7 +100,7 @@ fn enqueue_beside_blocking() {
             })
             .unwrap();
         };
-        let [alone, in_turn, at_once] = race(&pg, 16 << 20, [&alone, &in_turn, &at_once]);
+        let [alone, in_turn, at_once] = measure(&pg, 16 << 20, [&alone, &in_turn, &at_once]);
         let scene = format!("16 MiB and {alone:.1} ms of computing: blocking, then `enqueue`d");
         report(&rank, &scene, in_turn, at_once);
     };

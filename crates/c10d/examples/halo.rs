@@ -12,7 +12,7 @@ use c10d::{ProcessGroup, ReduceOp, Transfer};
 
 const ROWS: usize = 50;
 const COLUMNS: usize = 40;
-/// It stops once no cell changes by more.
+/// The iteration stops once no cell changes by more than this.
 const TOLERANCE: f64 = 1e-3;
 
 type Row = [f64; COLUMNS];
@@ -55,12 +55,15 @@ fn main() -> c10d::Result<()> {
     if pg.rank() == 0 {
         strip[0] = [100.0; COLUMNS];
     }
-    let (mut next, mut change, mut steps) = (strip.clone(), [f64::MAX], 0);
+    let mut next = strip.clone();
+    let mut change = [f64::MAX];
+    let mut steps = 0;
     while change[0] > TOLERANCE {
         exchange_halos(&pg, &mut strip)?;
         change = [relax(&strip, &mut next)];
         pg.all_reduce(&mut change, ReduceOp::Max)?;
-        (strip, next, steps) = (next, strip, steps + 1);
+        std::mem::swap(&mut strip, &mut next);
+        steps += 1;
     }
 
     // A row is plain data, so it can be the element.

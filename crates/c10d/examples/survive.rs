@@ -28,7 +28,8 @@ struct Model {
 /// One step on all the data, which is y = 3x - 2.
 fn step(pg: &ProcessGroup, model: Model) -> c10d::Result<Model> {
     let _step = c10d::label("step", model.steps);
-    let ([slope, intercept], mut gradient) = (model.weights, [0.0; 2]);
+    let [slope, intercept] = model.weights;
+    let mut gradient = [0.0; 2];
     for sample in (pg.rank()..SAMPLES).step_by(pg.world_size()) {
         let x = 2.0 * sample as f64 / SAMPLES as f64 - 1.0;
         let residual = slope * x + intercept - (3.0 * x - 2.0);
@@ -62,11 +63,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             Err(error @ (Error::PeerLost { .. } | Error::Timeout { .. })) => {
                 pg = pg.shrink()?;
                 let common = pg.last_common_call().unwrap_or(0);
-                model = checkpoints
-                    .iter()
-                    .find(|&&(call, _)| call <= common)
-                    .ok_or("no checkpoint is old enough")?
-                    .1;
+                let checkpoint = checkpoints.iter().find(|&&(call, _)| call <= common);
+                model = checkpoint.ok_or("no checkpoint is old enough")?.1;
                 checkpoints = [(0, model)].into();
                 if pg.rank() == 0 {
                     println!(

@@ -34,7 +34,9 @@ impl Matrix {
         let mut values = vec![0.0; self.values.len() / self.columns * right.columns];
         for (sums, left) in values.chunks_mut(right.columns).zip(self.values.chunks(self.columns)) {
             for (factor, row) in left.iter().zip(right.values.chunks(right.columns)) {
-                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += factor * value);
+                for (sum, value) in sums.iter_mut().zip(row) {
+                    *sum += factor * value;
+                }
             }
         }
         Self { columns: right.columns, values }
@@ -44,7 +46,9 @@ impl Matrix {
 /// What these units of the hidden layer add to the output.
 fn forward(input: &Matrix, units: Range<usize>) -> Matrix {
     let mut hidden = input.times(&Matrix::load(2, 0..WIDTH, units.clone()));
-    hidden.values.iter_mut().for_each(|value| *value = value.max(0.0));
+    for value in &mut hidden.values {
+        *value = value.max(0.0);
+    }
     hidden.times(&Matrix::load(3, units, 0..WIDTH))
 }
 

@@ -19,16 +19,16 @@ thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
 
-// SAFETY: it passes everything on to the system's allocator, and the counter has no destructor.
+// SAFETY: every request goes on to the system's allocator, and the counter has no destructor.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller upholds the contract.
+        // SAFETY: the caller upholds the contract of `GlobalAlloc::alloc`, which `System` shares.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: as above.
+        // SAFETY: the caller passes a block that `alloc` got from `System` with this layout.
         unsafe { System.dealloc(start, layout) }
     }
 }
@@ -60,26 +60,27 @@ fn the_steady_state_allocates_nothing() {
         drop(std::hint::black_box(Box::new(0u8)));
         assert_eq!(ALLOCATIONS.get(), before + 1);
 
-        // That fills the flight recorder too.
-        (0..2000).for_each(|_| pg.barrier().unwrap());
+        // Warm up, with enough calls to fill the flight recorder too.
+        for _ in 0..2000 {
+            pg.barrier().unwrap();
+        }
         for ((name, call), len) in CALLS.into_iter().flat_map(|call| [(call, 4), (call, 1 << 16)]) {
             let (mut a, mut b) = (vec![1.0; len], vec![0.0; len]);
             let allocates = |_: &usize| {
                 pg.barrier().unwrap();
-                let (before, started) = (ALLOCATIONS.get(), Instant::now());
+                let before = ALLOCATIONS.get();
+                let started = Instant::now();
                 call(&pg, &mut a, &mut b).unwrap();
                 // A call that has waited for long asks its peers why.
                 ALLOCATIONS.get() > before && started.elapsed() < Duration::from_millis(90)
             };
             let calls: Vec<usize> = (0..100).filter(allocates).filter(|&call| call > 0).collect();
             // A link's pools grow in whichever call first finds more messages waiting than any
-            // before. What a call allocated as a matter of course would show in all.
+            // call before, so a few calls may allocate. A routine allocation would show in all.
             let uses_links =
                 name == "send_recv" || (0..4).any(|rank| pg.transport_to(rank) == "TCP");
-            assert!(
-                calls.len() <= if uses_links { 10 } else { 0 },
-                "{name} of {len} allocated in calls {calls:?}"
-            );
+            let allowed = if uses_links { 10 } else { 0 };
+            assert!(calls.len() <= allowed, "{name} of {len} allocated in calls {calls:?}");
         }
     });
 }

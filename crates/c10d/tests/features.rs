@@ -8,10 +8,9 @@ fn a_backend_that_is_switched_off_names_its_feature() {
         ("mpi", cfg!(feature = "mpi")),
     ];
     let backends = c10d::backends();
-    assert_eq!(
-        backends.iter().map(|backend| (backend.name, backend.compiled)).collect::<Vec<_>>(),
-        expected
-    );
+    let compiled: Vec<_> =
+        backends.iter().map(|backend| (backend.name, backend.compiled)).collect();
+    assert_eq!(compiled, expected);
     for backend in backends.into_iter().filter(|backend| !backend.compiled) {
         let error = c10d::builder().backend(backend.name).rank(0).world_size(1).init().unwrap_err();
         assert!(matches!(error, c10d::Error::Unavailable { .. }), "{error}");

@@ -24,9 +24,9 @@ fn on_bounded_stores(capacity: usize, test: impl Fn(&dyn Store)) {
 
 /// The whole suite, on a store that is empty.
 pub(crate) fn check(store: &dyn Store) {
-    for part in
-        [listing, values, waiting, many_keys, queues, barrier, races, requests_past_the_limits]
-    {
+    let parts =
+        [listing, values, waiting, many_keys, queues, barrier, races, requests_past_the_limits];
+    for part in parts {
         part(store);
     }
 }
@@ -42,7 +42,8 @@ fn listing(store: &dyn Store) {
     for key in ["", "/", "a/b", "-/é", "gone"] {
         store.set(key, b"").unwrap();
     }
-    store.delete("gone").and_then(|_| store.queue_push("queue", b"")).unwrap();
+    store.delete("gone").unwrap();
+    store.queue_push("queue", b"").unwrap();
     let mut keys = store.keys().unwrap();
     keys.sort();
     assert_eq!(keys, ["", "-/é", "/", "a/b"]);
@@ -53,16 +54,16 @@ fn many_keys(store: &dyn Store) {
     let (x, y) = (Some(b"new".to_vec()), Some(Vec::new()));
     assert_eq!(store.multi_get(&["y", "x"]).unwrap(), [y.clone(), x.clone()]);
     assert_eq!(store.multi_get(&["x", "z", "y"]).unwrap(), [x, None, y]);
-    assert_eq!(
-        [store.check(&["x", "y"]).unwrap(), store.check(&["x", "z"]).unwrap()],
-        [true, false]
-    );
-    assert!(store.multi_set(&[]).and_then(|()| store.multi_get(&[])).unwrap().is_empty());
+    assert!(store.check(&["x", "y"]).unwrap());
+    assert!(!store.check(&["x", "z"]).unwrap());
+    store.multi_set(&[]).unwrap();
+    assert!(store.multi_get(&[]).unwrap().is_empty());
 }
 
 fn queues(store: &dyn Store) {
     assert_eq!(store.queue_pop("q", Duration::from_millis(20)).unwrap(), None);
-    store.queue_push("q", b"1").and_then(|()| store.queue_push("q", b"")).unwrap();
+    store.queue_push("q", b"1").unwrap();
+    store.queue_push("q", b"").unwrap();
     assert_eq!((store.queue_len("q").unwrap(), store.check(&["q"]).unwrap()), (2, true));
     assert_eq!(store.get("q").unwrap(), None);
     let pop = || store.queue_pop("q", Duration::ZERO).unwrap();
@@ -73,7 +74,9 @@ fn queues(store: &dyn Store) {
         let takers = [(); 3]
             .map(|()| threads.spawn(|| store.queue_pop("q", Duration::MAX).unwrap().unwrap()));
         thread::sleep(Duration::from_millis(30));
-        (0..3).for_each(|item| store.queue_push("q", &[item]).unwrap());
+        for item in 0..3 {
+            store.queue_push("q", &[item]).unwrap();
+        }
         takers.map(|taker| taker.join().unwrap())
     });
     taken.sort();
@@ -95,7 +98,9 @@ fn barrier(store: &dyn Store) {
 
 fn races(store: &dyn Store) {
     let race = |own: u8| {
-        (0..50).for_each(|_| _ = store.add("counter", 1).unwrap());
+        for _ in 0..50 {
+            store.add("counter", 1).unwrap();
+        }
         store.compare_set("winner", b"", &[own]).unwrap()
     };
     let winners = thread::scope(|threads| {
@@ -107,13 +112,14 @@ fn races(store: &dyn Store) {
 
 fn requests_past_the_limits(store: &dyn Store) {
     let too_large = vec![1; (8 << 20) + 1];
-    for refusal in [
+    let refusals = [
         store.set("k", &too_large),
         store.multi_set(&[("fits", b""), ("k", &too_large)]),
         store.queue_push("k", &too_large),
         store.set(&"k".repeat(8192), b""),
         store.wait(&vec!["k"; 131_073], Duration::ZERO).map(drop),
-    ] {
+    ];
+    for refusal in refusals {
         assert!(matches!(refusal, Err(Error::InvalidArgument { .. })), "{refusal:?}");
     }
     assert!(!store.check(&["fits"]).unwrap());
@@ -123,7 +129,8 @@ fn values(store: &dyn Store) {
     assert_eq!(store.get("k").unwrap(), None);
     store.set("k", b"").unwrap();
     assert_eq!(store.get("k").unwrap(), Some(Vec::new()));
-    store.append("k", b"a\0").and_then(|()| store.append("k", b"b")).unwrap();
+    store.append("k", b"a\0").unwrap();
+    store.append("k", b"b").unwrap();
     assert_eq!(store.get("k").unwrap().unwrap(), b"a\0b");
     assert!(store.add("k", 1).is_err());
     assert_eq!([store.delete("k").unwrap(), store.delete("k").unwrap()], [true, false]);
@@ -140,10 +147,8 @@ fn values(store: &dyn Store) {
 
 fn waiting(store: &dyn Store) {
     let started = Instant::now();
-    assert!(
-        !store.wait(&["a"], Duration::from_millis(50)).unwrap()
-            && started.elapsed() >= Duration::from_millis(50)
-    );
+    assert!(!store.wait(&["a"], Duration::from_millis(50)).unwrap());
+    assert!(started.elapsed() >= Duration::from_millis(50));
     assert!(store.wait(&[], Duration::ZERO).unwrap());
     thread::scope(|threads| {
         let waiter = threads.spawn(|| store.wait(&["a", "b"], Duration::MAX).unwrap());
@@ -160,11 +165,13 @@ fn waiting(store: &dyn Store) {
 fn a_full_store_refuses_more_and_keeps_what_it_has() {
     on_bounded_stores(20 << 20, |store| {
         let large = vec![1; 8 << 20];
-        store.set("k", &large).and_then(|()| store.append("k", &large)).unwrap();
+        store.set("k", &large).unwrap();
+        store.append("k", &large).unwrap();
         let full = store.set("more", &large).unwrap_err().to_string();
         assert!(full.contains("full") || full.contains("capacity"), "{full}");
         assert_eq!(store.get("k").unwrap().unwrap().len(), 16 << 20);
-        store.delete("k").and_then(|_| store.set("more", &large)).unwrap();
+        store.delete("k").unwrap();
+        store.set("more", &large).unwrap();
     });
 }
 

@@ -19,11 +19,8 @@ fn a_record_cut_at_any_byte_is_ignored_and_then_replaced() {
         fs::write(&cut, &bytes[..len]).unwrap();
         FileStore::open(&cut).unwrap().set("next", b"1").unwrap();
         let expected = [(len >= kept).then(|| b"yes".to_vec()), None, Some(b"1".to_vec())];
-        assert_eq!(
-            FileStore::open(&cut).unwrap().multi_get(&["kept", "torn", "next"]).unwrap(),
-            expected,
-            "{len}"
-        );
+        let values = FileStore::open(&cut).unwrap().multi_get(&["kept", "torn", "next"]).unwrap();
+        assert_eq!(values, expected, "{len}");
     }
 }
 
@@ -51,7 +48,9 @@ fn a_writer_killed_in_mid_record_harms_nobody() {
 fn processes_count_without_losing_an_update() {
     Job::new(4).run(|rank| {
         let store = FileStore::open(rank.directory().join("store")).unwrap();
-        (0..200).for_each(|_| _ = store.add("n", 1).unwrap());
+        for _ in 0..200 {
+            store.add("n", 1).unwrap();
+        }
         assert!(store.barrier("done", 4, Duration::MAX).unwrap());
         assert_eq!(store.get("n").unwrap().unwrap(), b"800");
     });
@@ -101,7 +100,8 @@ fn a_file_that_is_removed_or_emptied_starts_afresh() {
     let path = directory.path().join("store");
     let store = FileStore::open(&path).unwrap();
     for clear in [|path| fs::remove_file(path), |path| File::create(path).map(drop)] {
-        store.set("old", &[0; 100]).and_then(|()| store.set("older", &[0; 100])).unwrap();
+        store.set("old", &[0; 100]).unwrap();
+        store.set("older", &[0; 100]).unwrap();
         clear(&path).unwrap();
         FileStore::open(&path).unwrap().set("new", b"").unwrap();
         assert_eq!(store.keys().unwrap(), ["new"]);
@@ -128,9 +128,12 @@ fn the_format_of_the_first_release_is_still_written_and_read() {
     let directory = tempfile::tempdir().unwrap();
     let (written, read) = (directory.path().join("written"), directory.path().join("read"));
     let store = FileStore::open(&written).unwrap();
-    store.multi_set(&[("a", b"1"), ("b", b"2")]).and_then(|()| store.delete("a")).unwrap();
-    store.queue_push("q", b"x").and_then(|()| store.queue_push("q", b"y")).unwrap();
-    store.queue_pop("q", Duration::ZERO).and_then(|_| store.append("b", b"3")).unwrap();
+    store.multi_set(&[("a", b"1"), ("b", b"2")]).unwrap();
+    store.delete("a").unwrap();
+    store.queue_push("q", b"x").unwrap();
+    store.queue_push("q", b"y").unwrap();
+    store.queue_pop("q", Duration::ZERO).unwrap();
+    store.append("b", b"3").unwrap();
     assert_eq!(fs::read(written).unwrap(), bytes);
 
     fs::write(&read, bytes).unwrap();

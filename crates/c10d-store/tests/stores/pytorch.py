@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-PATIENCE = timedelta(seconds=60)
+TIMEOUT = timedelta(seconds=60)
 MOMENT = timedelta(milliseconds=50)
 
 
@@ -35,7 +35,7 @@ def converse(store):
 
 
 def client(port):
-    store = dist.TCPStore("127.0.0.1", int(port), timeout=PATIENCE)
+    store = dist.TCPStore("127.0.0.1", int(port), timeout=TIMEOUT)
     converse(store)
     assert store.num_keys() == len(store.list_keys()) + 1
     assert store.queue_len("jobs") == 1
@@ -48,7 +48,7 @@ def client(port):
 
 def file(path):
     store = dist.FileStore(path, 2)
-    store.set_timeout(PATIENCE)
+    store.set_timeout(TIMEOUT)
     converse(store)
     for _ in range(300):
         store.add("contended", 1)
@@ -56,13 +56,13 @@ def file(path):
 
 
 def server():
-    store = dist.TCPStore("127.0.0.1", 0, 2, True, PATIENCE, wait_for_workers=False)
+    store = dist.TCPStore("127.0.0.1", 0, 2, True, TIMEOUT, wait_for_workers=False)
     print(store.port, flush=True)
     sys.stdin.read()
 
 
 def counting_server(port):
-    dist.TCPStore("127.0.0.1", int(port), 2, True, PATIENCE)
+    dist.TCPStore("127.0.0.1", int(port), 2, True, TIMEOUT)
 
 
 globals()[sys.argv[1]](*sys.argv[2:])

@@ -10,7 +10,7 @@ use c10d_testkit::{Job, python};
 
 use crate::conformance;
 
-const WAIT_POLICY: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 fn start(python: &str, words: &[&str]) -> Child {
     let mut command = Command::new(python);
@@ -18,17 +18,20 @@ fn start(python: &str, words: &[&str]) -> Child {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
 }
 
-/// Leaves what `converse` in the script expects, and checks what it leaves.
+/// Writes what `converse` in the script expects to find, and checks what the script writes.
 fn converse(store: Arc<dyn Store>) {
     store.multi_set(&[("rust/bytes", b"\0\xff"), ("rust/deleted", b"1"), ("text", b"a")]).unwrap();
-    store.delete("rust/deleted").and_then(|_| store.add("count", -5)).unwrap();
+    store.delete("rust/deleted").unwrap();
+    store.add("count", -5).unwrap();
     store.queue_push("jobs", b"from rust").unwrap();
     PrefixStore::new("job", store.clone()).set("k", b"prefixed").unwrap();
     store.set("rust/ready", b"").unwrap();
 
-    assert!(store.wait(&["owner"], WAIT_POLICY).unwrap());
-    (0..300).for_each(|_| _ = store.add("contended", 1).unwrap());
-    assert!(store.barrier("end", 2, WAIT_POLICY).unwrap());
+    assert!(store.wait(&["owner"], TIMEOUT).unwrap());
+    for _ in 0..300 {
+        store.add("contended", 1).unwrap();
+    }
+    assert!(store.barrier("end", 2, TIMEOUT).unwrap());
     let values =
         store.multi_get(&["count", "text", "m/1", "m/2", "owner", "absent", "rust/bytes"]).unwrap();
     let expected = [Some("-3"), Some("ab"), Some("1"), Some(""), Some("torch"), None, None];
@@ -39,8 +42,9 @@ fn converse(store: Arc<dyn Store>) {
 fn pytorchs_client_uses_our_server() {
     let Some(python) = python() else { return };
     let (server, store) = conformance::tcp(&TcpStoreOptions::default());
-    let (store, mut torch) =
-        (Arc::new(store), start(&python, &["client", &server.local_addr().port().to_string()]));
+    let store = Arc::new(store);
+    let port = server.local_addr().port().to_string();
+    let mut torch = start(&python, &["client", &port]);
     converse(store.clone());
     assert_eq!(store.queue_pop("results", Duration::ZERO).unwrap().unwrap(), b"from torch");
     assert!(torch.wait().unwrap().success());
@@ -60,17 +64,15 @@ fn pytorchs_file_store_shares_a_file_with_ours() {
     assert!(!path.exists());
 }
 
-/// Its server listens on every address, so it gets a network of its own.
+/// PyTorch's server listens on every address, so the test gets a network of its own.
 #[test]
 fn our_client_conforms_on_pytorchs_server_and_counts_as_a_worker() {
     let Some(python) = python() else { return };
     Job::new(1).on_hosts(&[0]).run(|_| {
-        let connect = |port| {
-            TcpStore::connect(("127.0.0.1", port), &TcpStoreOptions::default().timeout(WAIT_POLICY))
-                .unwrap()
-        };
-        let (mut torch, mut counting) =
-            (start(&python, &["server"]), start(&python, &["counting_server", "29500"]));
+        let options = TcpStoreOptions::default().timeout(TIMEOUT);
+        let connect = |port| TcpStore::connect(("127.0.0.1", port), &options).unwrap();
+        let mut torch = start(&python, &["server"]);
+        let mut counting = start(&python, &["counting_server", "29500"]);
         let port = BufReader::new(torch.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         conformance::check(&connect(port.parse().unwrap()));
         assert!(torch.wait().unwrap().success());

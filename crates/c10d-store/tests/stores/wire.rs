@@ -12,10 +12,12 @@ fn server(options: &TcpStoreOptions) -> TcpStoreServer {
     TcpStoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), options).unwrap()
 }
 
+/// A number as it goes on the wire.
 fn n(value: i64) -> Vec<u8> {
     value.to_ne_bytes().to_vec()
 }
 
+/// A byte string as it goes on the wire: its length, then its bytes.
 fn b(text: &str) -> Vec<u8> {
     [&n(text.len() as i64), text.as_bytes()].concat()
 }
@@ -44,10 +46,10 @@ impl Client {
     }
 
     fn is_dropped(&mut self) -> bool {
-        self.0.read(&mut [0]).map_or_else(
-            |error| error.kind() == std::io::ErrorKind::ConnectionReset,
-            |len| len == 0,
-        )
+        match self.0.read(&mut [0]) {
+            Ok(len) => len == 0,
+            Err(error) => error.kind() == std::io::ErrorKind::ConnectionReset,
+        }
     }
 }
 
@@ -60,14 +62,9 @@ fn every_opcode_gets_its_reply() {
         .send(3, &[b("/a")])
         .expect(&[b("xy")]);
     one.send(17, &[]).expect(&[n(1), b("/a")]);
-    assert_eq!(
-        TcpStore::connect(server.local_addr(), &TcpStoreOptions::default())
-            .unwrap()
-            .get("a")
-            .unwrap()
-            .unwrap(),
-        b"xy"
-    );
+    let our_client = TcpStore::connect(server.local_addr(), &TcpStoreOptions::default()).unwrap();
+    assert_eq!(our_client.get("a").unwrap().unwrap(), b"xy");
+    drop(our_client);
     one.send(2, &[b("/a"), b("xy"), b("z")]).expect(&[b("z")]);
     one.send(11, &[n(2), b("p"), b("1"), b("q"), b("2")])
         .send(10, &[n(3), b("q"), b("none"), b("p")])
@@ -104,13 +101,14 @@ fn every_opcode_gets_its_reply() {
 fn a_client_that_breaks_a_rule_is_dropped_alone() {
     let server = server(&TcpStoreOptions::default());
     let mut good = Client::open(&server, b"ping");
-    for (opcode, fields) in [
+    let bad_requests = [
         (99, vec![]),
         (3, vec![n(8193)]),
         (1, vec![b("k"), n((8 << 20) + 1)]),
         (6, vec![n(131_073)]),
         (1, vec![n(-1)]),
-    ] {
+    ];
+    for (opcode, fields) in bad_requests {
         assert!(Client::open(&server, b"ping").send(opcode, &fields).is_dropped(), "{opcode}");
     }
     good.send(7, &[]).expect(&[n(0)]);
@@ -121,6 +119,7 @@ fn with_a_secret_a_plain_client_gets_a_challenge_for_its_ping_and_cannot_write()
     let options = TcpStoreOptions::default().secret("key");
     let server = server(&options);
     let mut plain = Client::open(&server, b"c10?");
-    plain.send(1, &[b("/k"), b("a value as long as a proof")]).0.read_to_end(&mut Vec::new()).ok();
+    plain.send(1, &[b("/k"), b("a value as long as a proof")]);
+    plain.0.read_to_end(&mut Vec::new()).ok();
     assert_eq!(TcpStore::connect(server.local_addr(), &options).unwrap().get("k").unwrap(), None);
 }

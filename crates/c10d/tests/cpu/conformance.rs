@@ -38,10 +38,8 @@ fn the_suite_passes_across_hosts() {
             let pg = c10d::init().unwrap();
             let neighbours =
                 |ranks: &[usize]| ranks.iter().filter(|&&host| host == hosts[rank.rank]).count();
-            assert_eq!(
-                pg.topology().ranks().iter().map(|rank| rank.host).collect::<Vec<_>>(),
-                hosts
-            );
+            let found_hosts: Vec<_> = pg.topology().ranks().iter().map(|rank| rank.host).collect();
+            assert_eq!(found_hosts, hosts);
             assert_eq!(pg.local_rank(), neighbours(&hosts[..rank.rank]));
             assert_eq!(segments() > 0, neighbours(hosts) > 1);
             whole_suite(&pg);
@@ -83,7 +81,9 @@ fn random_sequences_of_calls_give_right_results() {
         for size in [2, 5] {
             job(size, layout).run(|_| {
                 let pg = c10d::init().unwrap();
-                (0..8).for_each(|seed| conformance::random_calls(&pg, seed, 60));
+                for seed in 0..8 {
+                    conformance::random_calls(&pg, seed, 60);
+                }
             });
         }
     }

@@ -22,9 +22,9 @@ fn every_collective_takes_tiny_and_empty_buffers() {
     for size in [1, 4, 5] {
         on_every_layout(size, |pg, _| {
             for count in [0, 1, 3] {
-                Form::ALL
-                    .into_iter()
-                    .for_each(|form| Check::new(&pg, count).run::<f64>(form, ReduceOp::Sum));
+                for form in Form::ALL {
+                    Check::new(&pg, count).run::<f64>(form, ReduceOp::Sum);
+                }
             }
             Check::new(&pg, 1000).run::<f32>(Form::AllReduce, ReduceOp::Sum);
         });
@@ -35,9 +35,14 @@ fn every_collective_takes_tiny_and_empty_buffers() {
 fn very_uneven_blocks_give_right_results() {
     on_every_layout(3, |pg, _| {
         // In the all-to-all, rank 1 neither sends nor receives.
-        for form in
-            [Form::AllGatherV, Form::GatherV, Form::ScatterV, Form::ReduceScatterV, Form::AllToAllV]
-        {
+        let uneven_forms = [
+            Form::AllGatherV,
+            Form::GatherV,
+            Form::ScatterV,
+            Form::ReduceScatterV,
+            Form::AllToAllV,
+        ];
+        for form in uneven_forms {
             Check::new(&pg, 0).counts(&[5, 0, 1_000_003]).root(1).run::<i32>(form, ReduceOp::Sum);
         }
     });
@@ -58,29 +63,28 @@ fn buffers_past_two_gibibytes_arrive_whole_in_bounded_memory() {
 #[test]
 #[ignore = "slow: moves gigabytes"]
 fn scratch_memory_does_not_grow_with_the_buffer() {
-    for (size, &layout) in
-        [2, 4].into_iter().flat_map(|size| LAYOUTS.iter().map(move |layout| (size, layout)))
-    {
-        let body = |rank: c10d_testkit::Rank| {
-            let (pg, mut buffer) = (c10d::init().unwrap(), vec![1f32; 1 << 28]);
-            pg.barrier().unwrap();
-            rank.post(
-                &format!("growth-{}", rank.rank),
-                peak_growth(|| pg.all_reduce(&mut buffer, ReduceOp::Sum).unwrap()),
-            );
-            assert!(buffer.iter().all(|&sum| sum == size as f32));
-        };
-        job(size, layout).run_and_check(body, |outcome| {
-            let growth = (0..size)
-                .map(|rank| outcome.posted::<usize>(&format!("growth-{rank}")).unwrap())
-                .max()
-                .unwrap();
-            println!(
-                "1 GiB all-reduce, {size} ranks, {layout:?}: peak memory rose by {:.1} MiB",
-                growth as f64 / f64::from(1 << 20)
-            );
-            assert!(growth < 32 << 20);
-        });
+    for size in [2, 4] {
+        for &layout in LAYOUTS {
+            let body = |rank: c10d_testkit::Rank| {
+                let pg = c10d::init().unwrap();
+                let mut buffer = vec![1f32; 1 << 28];
+                pg.barrier().unwrap();
+                let growth = peak_growth(|| pg.all_reduce(&mut buffer, ReduceOp::Sum).unwrap());
+                rank.post(&format!("growth-{}", rank.rank), growth);
+                assert!(buffer.iter().all(|&sum| sum == size as f32));
+            };
+            job(size, layout).run_and_check(body, |outcome| {
+                let growth = (0..size)
+                    .map(|rank| outcome.posted::<usize>(&format!("growth-{rank}")).unwrap())
+                    .max()
+                    .unwrap();
+                println!(
+                    "1 GiB all-reduce, {size} ranks, {layout:?}: peak memory rose by {:.1} MiB",
+                    growth as f64 / f64::from(1 << 20)
+                );
+                assert!(growth < 32 << 20);
+            });
+        }
     }
 }
 
@@ -116,15 +120,16 @@ fn rounding_is_the_same_everywhere() {
             for transport in [Transport::Auto, Transport::Tcp] {
                 let pg = c10d::builder().reproducible(true).transport(transport).init().unwrap();
                 for len in [1, 1000, 4 << 20] {
-                    let (mut at_root, mut scattered) =
-                        (vec![VALUES[pg.rank()]; len], vec![0.0; len / 4]);
+                    let mut at_root = vec![VALUES[pg.rank()]; len];
+                    let mut scattered = vec![0.0; len / 4];
                     pg.reduce_scatter(&at_root[..len / 4 * 4], &mut scattered, ReduceOp::Sum)
                         .unwrap();
                     pg.reduce(&mut at_root, ReduceOp::Sum, 1).unwrap();
-                    let results = sum(&pg, len, 0)
-                        .into_iter()
-                        .chain(scattered)
-                        .chain(at_root.into_iter().filter(|_| pg.rank() == 1));
+                    let mut results = sum(&pg, len, 0);
+                    results.extend(scattered);
+                    if pg.rank() == 1 {
+                        results.extend(at_root);
+                    }
                     assert!(results.into_iter().all(|result| result == in_rank_order));
                 }
             }
@@ -142,12 +147,14 @@ fn between_two_hosts_an_all_reduce_sends_its_buffer_once() {
         counters.split_whitespace().nth(8).unwrap().parse::<usize>().unwrap()
     };
     job_on_hosts(&[0, 0, 1, 1]).run(|rank| {
-        let (pg, mut buffer) = (c10d::init().unwrap(), vec![1f32; BYTES / 4]);
+        let pg = c10d::init().unwrap();
+        let mut buffer = vec![1f32; BYTES / 4];
         let before = sent();
         rank.meet("counted", 0..4);
         pg.all_reduce(&mut buffer, ReduceOp::Sum).unwrap();
         rank.meet("reduced", 0..4);
-        // Headers, acknowledgements, and what TCP sends again to a receiver that was kept waiting.
+        // The margin is for headers, acknowledgements, and what TCP sends again to a receiver that
+        // was kept waiting.
         let on_link = sent() - before;
         assert!((BYTES..BYTES + BYTES / 10).contains(&on_link), "{on_link}");
         assert!(buffer.iter().all(|&sum| sum == 4.0));

@@ -12,28 +12,35 @@ use nix::unistd::{ForkResult, Pid, fork};
 
 use crate::support::*;
 
-/// Survivors exit as soon as they have their error, which must not get them blamed.
+/// Runs `body`, which kills the victim, and checks that every survivor names the victim. Survivors
+/// exit as soon as they have their error, which must not get them blamed.
 fn with_a_victim(body: impl Fn(&ProcessGroup, usize) -> Result<()>) {
-    for (&layout, victim) in LAYOUTS.iter().flat_map(|layout| [(layout, 2), (layout, 0)]) {
-        job(4, layout).expendable(victim).run(|rank| {
-            // So the store dies with rank 0.
-            let (builder, _server) = store_on_rank_zero(&rank);
-            let pg = builder.init().unwrap();
-            rank.meet("formed", 0..4);
-            assert_lost(&failure(|| body(&pg, victim)), victim);
-            assert_lost(&failure(|| pg.barrier()), victim);
-        });
+    for &layout in LAYOUTS {
+        for victim in [2, 0] {
+            job(4, layout).expendable(victim).run(|rank| {
+                // Rank 0 serves the store, so when rank 0 is the victim the store dies too.
+                let (builder, _server) = store_on_rank_zero(&rank);
+                let pg = builder.init().unwrap();
+                rank.meet("formed", 0..4);
+                assert_lost(&failure(|| body(&pg, victim)), victim);
+                assert_lost(&failure(|| pg.barrier()), victim);
+            });
+        }
     }
 }
 
 #[test]
 fn a_rank_killed_inside_a_large_all_reduce_is_named() {
     with_a_victim(|pg, victim| {
-        let (input, mut output) = (vec![1f32; 4 << 20], vec![0f32; 4 << 20]);
-        (pg.rank() == victim).then(die_soon);
+        let input = vec![1f32; 4 << 20];
+        let mut output = vec![0f32; 4 << 20];
+        if pg.rank() == victim {
+            die_soon();
+        }
         let error = until_failure(|| {
-            pg.all_reduce_into(&input, &mut output, ReduceOp::Sum)
-                .inspect(|()| assert!(output.iter().all(|&sum| sum == 4.0)))
+            pg.all_reduce_into(&input, &mut output, ReduceOp::Sum)?;
+            assert!(output.iter().all(|&sum| sum == 4.0));
+            Ok(())
         });
         assert!(input.iter().all(|&one| one == 1.0));
         Err(error)
@@ -44,11 +51,15 @@ fn a_rank_killed_inside_a_large_all_reduce_is_named() {
 fn a_rank_killed_before_a_new_group_is_first_used_or_formed_is_named() {
     with_a_victim(|pg, victim| {
         let sub = pg.split(Some(0), 0)?.unwrap();
-        (pg.rank() == victim).then(die);
+        if pg.rank() == victim {
+            die();
+        }
         sub.barrier()
     });
     with_a_victim(|pg, victim| {
-        (pg.rank() == victim).then(die);
+        if pg.rank() == victim {
+            die();
+        }
         pg.new_group(&[3, 2, 1, 0]).map(drop)
     });
 }
@@ -56,7 +67,9 @@ fn a_rank_killed_before_a_new_group_is_first_used_or_formed_is_named() {
 #[test]
 fn a_rank_killed_while_peers_wait_for_each_other_is_named() {
     with_a_victim(|pg, victim| {
-        (pg.rank() == victim).then(die_soon);
+        if pg.rank() == victim {
+            die_soon();
+        }
         match pg.rank() % 2 {
             0 => pg.recv(&mut [0u8], (pg.rank() + 1) % 4, 0).map(drop),
             _ => futures_executor::block_on(pg.irecv([0u8], (pg.rank() + 1) % 4, 0))
@@ -72,12 +85,15 @@ fn a_death_is_noticed_after_all_its_neighbours_have_left() {
     job(8, Layout::Tcp).expendable(3).run(|rank| {
         let pg = c10d::init().unwrap();
         if [0, 3].contains(&pg.rank()) {
-            (0..8)
-                .filter(|other| ![0, 3].contains(other))
-                .for_each(|other| assert!(rank.fetch::<bool>(&format!("left-{other}"))));
+            for other in [1, 2, 4, 5, 6, 7] {
+                assert!(rank.fetch::<bool>(&format!("left-{other}")));
+            }
             pg.send_recv(&[0u8], 3 - pg.rank(), &mut [0u8], 3 - pg.rank(), 0).unwrap();
-            (pg.rank() == 3).then(die_soon);
-            return assert_lost(&failure(|| pg.recv(&mut [0u8], 3 - pg.rank(), 0)), 3);
+            if pg.rank() == 3 {
+                die_soon();
+            }
+            assert_lost(&failure(|| pg.recv(&mut [0u8], 3 - pg.rank(), 0)), 3);
+            return;
         }
         drop(pg);
         rank.post(&format!("left-{}", rank.rank), true);
@@ -96,7 +112,8 @@ fn a_panic_is_named_as_such() {
     }
 }
 
-/// Its sockets close only after its memory is freed, so the time shows the lifeline at work.
+/// A killed process closes its sockets only after its memory is freed, so a short delay shows that
+/// the lifeline noticed the death.
 #[test]
 #[ignore = "slow: fills 8 GiB"]
 fn the_death_of_a_large_process_is_noticed() {
@@ -112,10 +129,8 @@ fn the_death_of_a_large_process_is_noticed() {
             rank.post("delay", now_us() - rank.fetch::<u64>("killed"));
         },
         |outcome| {
-            println!(
-                "the death of an 8 GiB process took {} ms to notice",
-                outcome.posted::<u64>("delay").unwrap() / 1000
-            )
+            let millis = outcome.posted::<u64>("delay").unwrap() / 1000;
+            println!("the death of an 8 GiB process took {millis} ms to notice");
         },
     );
 }
@@ -129,7 +144,9 @@ fn leaving_straight_after_a_collective_harms_nobody() {
                 sleep_ms(if pg.rank() == 4 { 100 } else { 0 });
                 pg.broadcast(&mut buffer, 1).unwrap();
                 assert!(buffer.iter().all(|&value| value == 1));
-                skips_drop.then(|| std::process::exit(0));
+                if skips_drop {
+                    std::process::exit(0);
+                }
             });
         }
     }
@@ -147,7 +164,7 @@ fn dropping_a_group_fails_the_calls_that_peers_are_in() {
             let pg = world.split(Some(0), 0).unwrap().unwrap();
             if pg.rank() == 1 {
                 drop(pg);
-                // It stays busy with calls that never have to wait.
+                // Rank 1 stays busy with calls that never have to wait.
                 while !rank.directory().join(format!("told-{index}")).exists() {
                     world.send_recv(&[0u8], 1, &mut [0u8], 1, 0).unwrap();
                     sleep_ms(1);
@@ -170,7 +187,9 @@ fn what_a_rank_sent_arrives_after_it_has_exited() {
     on_every_layout(2, |pg, rank| {
         let message: Vec<u32> = (0..1 << 18).collect();
         // Input that the sender never asks for must not turn its close into a reset.
-        (pg.rank() == 1).then(|| pg.send(&[0u8; 100], 0, 9).unwrap());
+        if pg.rank() == 1 {
+            pg.send(&[0u8; 100], 0, 9).unwrap();
+        }
         rank.meet("unread", 0..2);
         if pg.rank() == 0 {
             pg.send(&message, 1, 0).unwrap();
@@ -179,8 +198,10 @@ fn what_a_rank_sent_arrives_after_it_has_exited() {
         }
         let sender = format!("/proc/{}", rank.fetch::<u32>("pid-0"));
         eventually("the sender has exited", || !std::path::Path::new(&sender).exists());
-        let (mut received, mut small) = (vec![0u32; message.len()], [0u8]);
-        pg.recv(&mut received, 0, 0).and_then(|_| pg.recv(&mut small, 0, 1)).unwrap();
+        let mut received = vec![0u32; message.len()];
+        let mut small = [0u8];
+        pg.recv(&mut received, 0, 0).unwrap();
+        pg.recv(&mut small, 0, 1).unwrap();
         assert!(received == message && small == [7]);
         assert_lost(&failure(|| pg.recv(&mut small, 0, 1)), 0);
     });
@@ -216,7 +237,8 @@ fn a_forked_child_cannot_use_or_harm_the_group() {
         assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
         let pg = handle.unwrap();
         pg.barrier().unwrap();
-        pg.send(&[5u8], 1 - pg.rank(), 0).and_then(|()| pg.barrier()).unwrap();
+        pg.send(&[5u8], 1 - pg.rank(), 0).unwrap();
+        pg.barrier().unwrap();
         assert_eq!(posted.unwrap().wait().unwrap().0, [5]);
     });
 }
@@ -228,7 +250,8 @@ fn a_child_that_outlives_its_rank_does_not_hide_the_death() {
         pg.send_recv(&[0u8], 1 - pg.rank(), &mut [0u8], 1 - pg.rank(), 0).unwrap();
         rank.meet("linked", 0..2);
         if pg.rank() == 1 {
-            // It lives until the job is over. Another thread holds the lock of `stdin`.
+            // The child lives until the job is over, when its input ends. It opens the input anew,
+            // because another thread holds the lock of `stdin`.
             in_child(|| {
                 drop(std::fs::File::open("/dev/stdin").and_then(|mut input| input.read(&mut [0])))
             });
@@ -236,5 +259,7 @@ fn a_child_that_outlives_its_rank_does_not_hide_the_death() {
         }
         assert_lost(&failure(|| pg.with_timeout(Duration::MAX).recv(&mut [0u8], 1, 0)), 1);
     };
-    LAYOUTS.iter().for_each(|&layout| job(2, layout).expendable(1).run(body));
+    for &layout in LAYOUTS {
+        job(2, layout).expendable(1).run(body);
+    }
 }

@@ -20,11 +20,8 @@ fn overlapping_groups_work_from_two_threads_at_once() {
         let groups = [[0, 1, 2], [3, 2, 1]]
             .map(|ranks| ranks.contains(&pg.rank()).then(|| pg.new_group(&ranks).unwrap()));
         std::thread::scope(|threads| {
-            for (salt, group) in (0..)
-                .step_by(100)
-                .zip(&groups)
-                .filter_map(|(salt, group)| Some((salt, group.as_ref()?)))
-            {
+            for (salt, group) in [0, 100].into_iter().zip(&groups) {
+                let Some(group) = group else { continue };
                 let queue = move |index: u64| {
                     group.enqueue(move |group| {
                         Check::new(group, 1 << (index * 18 / 15))
@@ -33,11 +30,10 @@ fn overlapping_groups_work_from_two_threads_at_once() {
                     })
                 };
                 threads.spawn(move || {
-                    (0..16)
-                        .map(queue)
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .for_each(|work| work.wait().unwrap())
+                    let queued: Vec<_> = (0..16).map(queue).collect();
+                    for work in queued {
+                        work.wait().unwrap();
+                    }
                 });
             }
         });
@@ -53,7 +49,8 @@ fn a_new_group_needs_calls_from_its_members_only() {
             .filter(|list| list.contains(&pg.rank()))
             .map(|list| (list, pg.new_group(list).unwrap()))
             .collect();
-        // In reverse on one rank: two groups that were really one would mix these up.
+        // Receive in the reverse order of sending: two groups that were really one would mix up
+        // their messages.
         let mut sends: Vec<_> =
             groups.iter().map(|(_, group)| (group, group.name().as_bytes())).collect();
         for (group, name) in &sends {
@@ -65,9 +62,9 @@ fn a_new_group_needs_calls_from_its_members_only() {
             group.recv_any(&mut received, 0).unwrap();
             assert!(received == *name && sends[..index].iter().all(|(_, other)| other != name));
         }
-        groups.iter().for_each(|(list, group)| {
-            assert_eq!(rank_sum(group, pg.rank()), list.iter().sum::<usize>())
-        });
+        for (list, group) in &groups {
+            assert_eq!(rank_sum(group, pg.rank()), list.iter().sum::<usize>());
+        }
         pg.barrier().unwrap();
 
         let error = match pg.rank() {
@@ -84,45 +81,38 @@ fn many_groups(cycles: usize) {
     on_every_layout(8, |pg, _| {
         limit_descriptors(1024);
         let form = |index: usize| {
-            pg.split(
-                Some(((pg.rank() + index) % 8 / [8, 4, 3][index % 3]) as u32),
-                index ^ pg.rank(),
-            )
-            .unwrap()
-            .unwrap()
+            let part_size = [8, 4, 3][index % 3];
+            let color = (pg.rank() + index) % 8 / part_size;
+            pg.split(Some(color as u32), index ^ pg.rank()).unwrap().unwrap()
         };
         let exercise = |group: &ProcessGroup| {
-            assert_eq!(
-                group.enqueue(|group| Ok(rank_sum(group, 1))).wait().unwrap(),
-                group.world_size()
-            )
+            let sum = group.enqueue(|group| Ok(rank_sum(group, 1))).wait().unwrap();
+            assert_eq!(sum, group.world_size());
         };
         let usage = || (entries("/proc/self/fd"), entries("/proc/self/task"), segments());
 
         // Links stay once they are open, so open them all first.
         for distance in 1..8 {
-            pg.send_recv(
-                &[0u8],
-                (pg.rank() + distance) % 8,
-                &mut [0u8],
-                (pg.rank() + 8 - distance) % 8,
-                0,
-            )
-            .unwrap();
+            let (next, previous) = ((pg.rank() + distance) % 8, (pg.rank() + 8 - distance) % 8);
+            pg.send_recv(&[0u8], next, &mut [0u8], previous, 0).unwrap();
         }
         pg.barrier().unwrap();
         sleep_ms(200);
         let before = usage();
         let live: Vec<_> = (0..100).map(form).collect();
-        live.iter().for_each(exercise);
+        for group in &live {
+            exercise(group);
+        }
         drop(live);
         let resident = memory("RssAnon");
-        (0..cycles).for_each(|index| exercise(&form(index)));
+        for index in 0..cycles {
+            exercise(&form(index));
+        }
         pg.barrier().unwrap();
-        eventually(
-            "descriptors, threads and segments return",
-            || matches!(usage(), (a, b, c) if a <= before.0 && b <= before.1 && c <= before.2),
-        );
+        eventually("descriptors, threads and segments return", || {
+            let (descriptors, threads, segments) = usage();
+            descriptors <= before.0 && threads <= before.1 && segments <= before.2
+        });
         assert!(memory("RssAnon") < resident + (4 << 20), "{} after {resident}", memory("RssAnon"));
     });
 }
@@ -149,16 +139,13 @@ fn the_store_ends_as_it_began() {
                 .rank(rank)
                 .world_size(3)
                 .transport(Transport::Auto);
-            let cycle = move |_| {
-                assert_eq!(
-                    rank_sum(
-                        &builder.clone().init().unwrap().split(Some(0), 0).unwrap().unwrap(),
-                        rank
-                    ),
-                    3
-                )
-            };
-            threads.spawn(move || (0..20).for_each(cycle));
+            threads.spawn(move || {
+                for _ in 0..20 {
+                    let world = builder.clone().init().unwrap();
+                    let group = world.split(Some(0), 0).unwrap().unwrap();
+                    assert_eq!(rank_sum(&group, rank), 3);
+                }
+            });
         }
     });
     assert_eq!(c10d::store::Store::keys(&store).unwrap().len(), 1);
@@ -197,7 +184,9 @@ fn a_child_that_fails_while_others_still_form_it_spares_the_parent() {
     on_every_layout(5, |pg, _| {
         for round in 0..50 {
             let child = pg.split(Some(0), 0).unwrap().unwrap();
-            (pg.rank() == round % 5).then(|| child.abort("at once"));
+            if pg.rank() == round % 5 {
+                child.abort("at once");
+            }
             assert_says(&failure(|| child.barrier()), "at once");
         }
     });

@@ -9,7 +9,8 @@ use crate::support::*;
 #[test]
 fn with_no_launcher_there_is_a_group_of_one() {
     Job::new(1).env("RANK", "").env("WORLD_SIZE", " ").run(|_| {
-        let (pg, mut buffer) = (c10d::init().unwrap(), [3u8]);
+        let pg = c10d::init().unwrap();
+        let mut buffer = [3u8];
         pg.all_reduce(&mut buffer, ReduceOp::Avg).unwrap();
         assert_eq!(
             (pg.rank(), pg.world_size(), pg.local_rank(), pg.backend(), buffer),
@@ -37,7 +38,9 @@ fn a_bad_setting_is_named_with_what_it_accepts() {
         Job::new(1).env(name, value).run(|_| {
             let error = failure(c10d::init);
             assert!(matches!(error, Error::Config { .. }), "{error}");
-            [name, value, accepts].into_iter().for_each(|part| assert_says(&error, part));
+            for part in [name, value, accepts] {
+                assert_says(&error, part);
+            }
         });
     }
     Job::new(1)
@@ -45,9 +48,9 @@ fn a_bad_setting_is_named_with_what_it_accepts() {
         .run(|_| assert_says(&failure(c10d::init), "MASTER_ADDR is not set"));
     let pair =
         Job::new(1).env("WORLD_SIZE", 2).env("MASTER_ADDR", "localhost").env("MASTER_PORT", 1);
-    for (name, value, accepts) in
-        [("MASTER_ADDR", "localhost:1", "without a port"), ("MASTER_PORT", "0", "1 to 65535")]
-    {
+    let master_cases =
+        [("MASTER_ADDR", "localhost:1", "without a port"), ("MASTER_PORT", "0", "1 to 65535")];
+    for (name, value, accepts) in master_cases {
         pair.clone().env(name, value).run(|_| assert_says(&failure(c10d::init), accepts));
     }
     // The builder wins, and keywords may be typed loosely.
@@ -72,7 +75,7 @@ fn ranks_that_do_not_fit_together_all_say_why() {
         ("C10D_DEBUG", "detail", "rank 2 has C10D_BACKEND=gloo C10D_DEBUG=detail"),
     ];
     for (name, value, message) in cases {
-        // Rank 0 serves the store, and must not take it away before the others know.
+        // Rank 0 serves the store, and must keep it up until the others have learnt the reason.
         job_on_hosts(&[0, 0, 0]).rank_env(2, name, value).run(|rank| {
             sleep_ms(if rank.rank == 2 { 1000 } else { 0 });
             assert_says(&failure(c10d::init), message);
@@ -85,9 +88,10 @@ fn a_rank_that_never_starts_is_named() {
     for absent in [0, 2] {
         plain_job(3).env("C10D_TIMEOUT", "1s").run(|rank| {
             rank.meet("started", 0..3);
-            (rank.rank != absent).then(|| {
-                assert_late(&failure(c10d::init), &[absent], &format!("waiting for rank {absent};"))
-            });
+            if rank.rank != absent {
+                let error = failure(c10d::init);
+                assert_late(&error, &[absent], &format!("waiting for rank {absent};"));
+            }
         });
     }
 }

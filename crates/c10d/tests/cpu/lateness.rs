@@ -17,19 +17,22 @@ use crate::support::*;
 
 const DEADLINE: Duration = Duration::from_millis(700);
 
-/// Rank 2 drops out before call 5; the others must say `how`, and not before the deadline.
+/// Rank 2 drops out before call 5; the others' errors must say `how`, and not come early.
 fn drops_out(job: Job, how: &str, drop_out: impl Fn()) {
     job.expendable(2).run(|rank| {
         let pg = c10d::init().unwrap();
-        (0..4).for_each(|_| pg.barrier().unwrap());
+        for _ in 0..4 {
+            pg.barrier().unwrap();
+        }
         rank.meet("call-4", 0..4);
         if pg.rank() == 2 {
             drop_out();
-            return sleep_ms(60_000);
+            sleep_ms(60_000);
+            return;
         }
         let started = Instant::now();
-        let patient = pg.with_timeout(if pg.rank() == 0 { DEADLINE } else { Duration::MAX });
-        let error = failure(|| patient.all_reduce(&mut [0u8], ReduceOp::Sum));
+        let timed = pg.with_timeout(if pg.rank() == 0 { DEADLINE } else { Duration::MAX });
+        let error = failure(|| timed.all_reduce(&mut [0u8], ReduceOp::Sum));
         assert!(pg.rank() != 0 || started.elapsed() >= DEADLINE);
         assert_late(&error, &[2], how);
         assert_says(&error, "all_reduce (call 5): it timed out after 700ms");
@@ -52,28 +55,23 @@ fn a_receive_from_anyone_keeps_its_deadline_on_an_idle_rank() {
 
 #[test]
 fn a_timeout_names_a_sleeping_rank_and_its_last_call() {
-    LAYOUTS
-        .iter()
-        .for_each(|&layout| drops_out(job(4, layout), "rank 2 last entered call 4", || {}));
+    for &layout in LAYOUTS {
+        drops_out(job(4, layout), "rank 2 last entered call 4", || {});
+    }
 }
 
 #[test]
 fn a_timeout_names_a_stopped_rank_as_silent() {
-    LAYOUTS.iter().for_each(|&layout| {
-        drops_out(job(4, layout), "rank 2 does not answer", || raise(Signal::SIGSTOP))
-    });
+    for &layout in LAYOUTS {
+        drops_out(job(4, layout), "rank 2 does not answer", || raise(Signal::SIGSTOP));
+    }
 }
 
 #[test]
 fn a_timeout_names_a_rank_cut_off_the_network_as_silent() {
     drops_out(job_on_hosts(&[0, 0, 1, 2]), "rank 2 does not answer", || {
-        assert!(
-            Command::new("sh")
-                .args(["-c", "PATH=$PATH:/usr/sbin:/sbin ip link set eth0 down"])
-                .status()
-                .unwrap()
-                .success()
-        );
+        let script = "PATH=$PATH:/usr/sbin:/sbin ip link set eth0 down";
+        assert!(Command::new("sh").args(["-c", script]).status().unwrap().success());
     });
 }
 
@@ -86,7 +84,10 @@ fn a_chain_of_receives_is_followed_to_its_end() {
                 0 => failure(|| {
                     Ok(pg.with_timeout(Duration::from_secs(2)).irecv([0u8], 1, 0).wait()?)
                 }),
-                3 => return sleep_ms(60_000),
+                3 => {
+                    sleep_ms(60_000);
+                    return;
+                }
                 rank => failure(|| pg.recv(&mut [0u8], rank + 1, 0)),
             };
             assert_late(&error, &[3], "rank 3 has entered no call yet");
@@ -102,12 +103,14 @@ fn a_rank_that_waits_for_the_late_one_in_another_group_is_not_blamed() {
         on_every_layout(3, |pg, rank| {
             let pair = pg.split((pg.rank() > 0).then_some(0), 0).unwrap();
             match pg.rank() {
-                0 => assert_late(
-                    &failure(|| call(&pg.with_timeout(Duration::from_secs(1)))),
-                    &[2],
-                    "rank 2 last entered call 1",
-                ),
-                1 => return assert_lost(&failure(|| pair.unwrap().barrier()), 1),
+                0 => {
+                    let error = failure(|| call(&pg.with_timeout(Duration::from_secs(1))));
+                    assert_late(&error, &[2], "rank 2 last entered call 1");
+                }
+                1 => {
+                    assert_lost(&failure(|| pair.unwrap().barrier()), 1);
+                    return;
+                }
                 _ => {}
             }
             rank.meet("named", [0, 2]);
@@ -117,7 +120,7 @@ fn a_rank_that_waits_for_the_late_one_in_another_group_is_not_blamed() {
 
 #[test]
 fn the_checked_wrapper_names_all_missing_ranks() {
-    // More than a timeout asks by itself.
+    // There are more ranks than a plain timeout would question.
     job(70, Layout::Tcp).env("C10D_DEBUG", "detail").run(|rank| {
         let pg = c10d::init().unwrap();
         rank.meet("formed", 0..70);
@@ -126,11 +129,8 @@ fn the_checked_wrapper_names_all_missing_ranks() {
         }
         let pg =
             pg.with_timeout(if pg.rank() == 0 { Duration::from_secs(3) } else { Duration::MAX });
-        assert_late(
-            &pg.broadcast(&mut [0u8], 0).unwrap_err(),
-            &[5, 33, 69],
-            "rank 33 has entered no call yet",
-        );
+        let error = pg.broadcast(&mut [0u8], 0).unwrap_err();
+        assert_late(&error, &[5, 33, 69], "rank 33 has entered no call yet");
         rank.post("named", true);
     });
 }
@@ -172,17 +172,22 @@ fn a_late_peer_fails_a_call_only_past_its_deadline() {
             .map(|call| (call, [0; 2].map(|_| world.split(Some(0), 0).unwrap().unwrap())))
             .collect();
         std::thread::scope(|threads| {
-            for (index, (call, [hasty, patient])) in groups.iter().enumerate() {
-                let (rank, expired) = (&rank, format!("expired-{index}"));
+            for (index, (call, [expiring, lasting])) in groups.iter().enumerate() {
+                let rank = &rank;
+                let expired = format!("expired-{index}");
                 threads.spawn(move || {
-                    (rank.rank == 1).then(|| sleep_ms(2000));
-                    call(&patient.with_timeout(Duration::from_secs(30))).unwrap();
+                    if rank.rank == 1 {
+                        sleep_ms(2000);
+                    }
+                    call(&lasting.with_timeout(Duration::from_secs(30))).unwrap();
                 });
                 threads.spawn(move || {
-                    (rank.rank == 1).then(|| rank.fetch::<bool>(&expired));
+                    if rank.rank == 1 {
+                        rank.fetch::<bool>(&expired);
+                    }
                     let error = failure(|| {
-                        call(&hasty.with_timeout(Duration::from_millis(500)))
-                            .and_then(|()| hasty.barrier())
+                        call(&expiring.with_timeout(Duration::from_millis(500)))
+                            .and_then(|()| expiring.barrier())
                     });
                     assert!(
                         matches!(&error, Error::Timeout { ranks, .. } if ranks == &[1]),
@@ -196,47 +201,51 @@ fn a_late_peer_fails_a_call_only_past_its_deadline() {
 }
 
 fn confine_to(cpus: usize) {
-    let (allowed, mut set) = (sched_getaffinity(Pid::from_raw(0)).unwrap(), CpuSet::new());
-    (0..CpuSet::count())
-        .filter(|&cpu| allowed.is_set(cpu).unwrap())
-        .take(cpus)
-        .for_each(|cpu| set.set(cpu).unwrap());
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+    let mut set = CpuSet::new();
+    let usable = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu).unwrap());
+    for cpu in usable.take(cpus) {
+        set.set(cpu).unwrap();
+    }
     sched_setaffinity(Pid::from_raw(0), &set).unwrap();
 }
 
-/// A rank that spun through its time slices would use a millisecond or more per call. CPU time
-/// shows that whatever else the machine is doing; `--nocapture` shows the time by the clock.
+/// A rank that spun through its time slices would use a millisecond or more per call. The test
+/// checks CPU time, which other load does not change; `--nocapture` shows the time by the clock.
 #[test]
 fn ranks_that_outnumber_the_cpus_do_not_spin() {
     const CALLS: u32 = 1000;
-    for (&layout, (size, cpus, has_hog)) in LAYOUTS
-        .iter()
-        .flat_map(|layout| [(8, 2, false), (2, 1, false), (2, 1, true)].map(|case| (layout, case)))
-    {
-        let body = |rank: Rank| {
-            confine_to(cpus);
-            let pg = c10d::init().unwrap();
-            // The busy process ends with this one at the latest.
-            let hog = (has_hog && pg.rank() == 0).then(|| {
-                Command::new("sh")
-                    .args(["-c", "while [ -d /proc/$PPID ]; do :; done"])
-                    .spawn()
-                    .unwrap()
+    for &layout in LAYOUTS {
+        for (size, cpus, has_hog) in [(8, 2, false), (2, 1, false), (2, 1, true)] {
+            let body = |rank: Rank| {
+                confine_to(cpus);
+                let pg = c10d::init().unwrap();
+                // The busy process ends with this one at the latest.
+                let hog = (has_hog && pg.rank() == 0).then(|| {
+                    let script = "while [ -d /proc/$PPID ]; do :; done";
+                    Command::new("sh").args(["-c", script]).spawn().unwrap()
+                });
+                pg.barrier().unwrap();
+                let started = Instant::now();
+                let before = cpu_time();
+                for _ in 0..CALLS {
+                    pg.barrier().unwrap();
+                }
+                let used = (cpu_time() - before) / CALLS;
+                let took = started.elapsed() / CALLS;
+                if let Some(mut hog) = hog {
+                    let _ = hog.kill().and_then(|()| hog.wait());
+                }
+                rank.post("took", format_args!("{took:?}"));
+                assert!(used < Duration::from_micros(600), "{used:?} of CPU for each barrier");
+            };
+            job(size, layout).run_and_check(body, |outcome| {
+                println!(
+                    "{layout:?}, {size} ranks on {cpus} CPUs, busy process {has_hog}: {} a barrier",
+                    outcome.posted::<String>("took").unwrap()
+                );
             });
-            pg.barrier().unwrap();
-            let (started, before) = (Instant::now(), cpu_time());
-            (0..CALLS).for_each(|_| pg.barrier().unwrap());
-            let (used, took) = ((cpu_time() - before) / CALLS, started.elapsed() / CALLS);
-            hog.into_iter().for_each(|mut hog| drop(hog.kill().and_then(|()| hog.wait())));
-            rank.post("took", format_args!("{took:?}"));
-            assert!(used < Duration::from_micros(600), "{used:?} of CPU for each barrier");
-        };
-        job(size, layout).run_and_check(body, |outcome| {
-            println!(
-                "{layout:?}, {size} ranks on {cpus} CPUs, busy process {has_hog}: {} a barrier",
-                outcome.posted::<String>("took").unwrap()
-            );
-        });
+        }
     }
 }
 
@@ -246,7 +255,9 @@ fn a_waiting_rank_sleeps() {
         let pg = c10d::init().unwrap();
         pg.barrier().unwrap();
         let before = cpu_time();
-        (pg.rank() == 1).then(|| sleep_ms(3000));
+        if pg.rank() == 1 {
+            sleep_ms(3000);
+        }
         pg.barrier().unwrap();
         let share = (cpu_time() - before).as_secs_f64() / 3.0;
         rank.post(&format!("share-{}", rank.rank), share);
@@ -254,10 +265,8 @@ fn a_waiting_rank_sleeps() {
     };
     for &layout in LAYOUTS.iter().take(2) {
         job(2, layout).run_and_check(body, |outcome| {
-            println!(
-                "{layout:?}: a waiter uses {:.2}% of a CPU",
-                100.0 * outcome.posted::<f64>("share-0").unwrap()
-            )
+            let percent = 100.0 * outcome.posted::<f64>("share-0").unwrap();
+            println!("{layout:?}: a waiter uses {percent:.2}% of a CPU");
         });
     }
 }
@@ -271,22 +280,18 @@ fn signals_neither_fail_a_call_nor_move_its_deadline() {
     }
 
     let body = |rank: Rank| {
-        // SAFETY: the handler only adds to an atomic. Without `SA_RESTART`, calls see `EINTR`.
-        unsafe {
-            sigaction(
-                Signal::SIGUSR1,
-                &SigAction::new(SigHandler::Handler(count), SaFlags::empty(), SigSet::empty()),
-            )
-        }
-        .unwrap();
+        // Without `SA_RESTART`, system calls see `EINTR`.
+        let action = SigAction::new(SigHandler::Handler(count), SaFlags::empty(), SigSet::empty());
+        // SAFETY: the handler only adds to an atomic.
+        unsafe { sigaction(Signal::SIGUSR1, &action) }.unwrap();
         std::thread::spawn(|| {
             while !DONE.load(Ordering::Relaxed) {
-                for task in std::fs::read_dir("/proc/self/task")
+                let tasks = std::fs::read_dir("/proc/self/task")
                     .unwrap()
                     .flatten()
-                    .filter_map(|task| task.file_name().to_str()?.parse::<i32>().ok())
-                {
-                    // SAFETY: it names a thread of this process, and takes no pointer.
+                    .filter_map(|task| task.file_name().to_str()?.parse::<i32>().ok());
+                for task in tasks {
+                    // SAFETY: `tgkill` takes no pointer, and signals only a thread of this process.
                     unsafe {
                         libc::syscall(libc::SYS_tgkill, std::process::id(), task, libc::SIGUSR1)
                     };
@@ -304,14 +309,15 @@ fn signals_neither_fail_a_call_nor_move_its_deadline() {
         }
         if pg.rank() == 0 {
             let started = Instant::now();
-            assert!(
-                matches!(failure(|| pg.with_timeout(DEADLINE).barrier()), Error::Timeout { .. })
-                    && started.elapsed() >= DEADLINE
-            );
+            let error = failure(|| pg.with_timeout(DEADLINE).barrier());
+            assert!(matches!(error, Error::Timeout { .. }));
+            assert!(started.elapsed() >= DEADLINE);
         }
         rank.meet("done", 0..3);
         DONE.store(true, Ordering::Relaxed);
         assert!(SIGNALS.load(Ordering::Relaxed) > 100);
     };
-    LAYOUTS.iter().for_each(|&layout| job(3, layout).run(body));
+    for &layout in LAYOUTS {
+        job(3, layout).run(body);
+    }
 }

@@ -17,13 +17,13 @@ fn pattern(salt: usize, len: usize) -> Vec<u8> {
 fn posted_transfers_progress_by_themselves() {
     on_every_layout(2, |pg, _| {
         let peer = 1 - pg.rank();
-        let (send, receive) =
-            (pg.isend(pattern(pg.rank(), MIB), peer, 0), pg.irecv(vec![0u8; MIB], peer, 0));
+        let send = pg.isend(pattern(pg.rank(), MIB), peer, 0);
+        let receive = pg.irecv(vec![0u8; MIB], peer, 0);
         eventually("polling turns true", || receive.is_completed() && send.is_completed());
         assert!(receive.wait().unwrap().0 == pattern(peer, MIB));
 
-        let (send, mut buffer) =
-            (pg.isend(pattern(pg.rank(), 64 * MIB), peer, 1), vec![0u8; 64 * MIB]);
+        let send = pg.isend(pattern(pg.rank(), 64 * MIB), peer, 1);
+        let mut buffer = vec![0u8; 64 * MIB];
         pg.barrier().unwrap();
         pg.recv(&mut buffer, peer, 1).unwrap();
         assert!(buffer == pattern(peer, 64 * MIB));
@@ -43,7 +43,8 @@ fn one_tag_does_not_block_another_and_an_endless_wait_sleeps() {
                 sleep_ms(1500);
                 die();
             }
-            let (mut small, mut large) = ([0u8], vec![0u8; 65 * MIB]);
+            let mut small = [0u8];
+            let mut large = vec![0u8; 65 * MIB];
             pg.recv(&mut small, 0, 2).unwrap();
             pg.recv(&mut large, 0, 1).unwrap();
             assert!(small == [42] && large == pattern(0, 65 * MIB));
@@ -62,7 +63,10 @@ fn early_messages_take_bounded_memory_and_keep_their_order() {
             let sends: Vec<_> =
                 (0..200).map(|index| pg.isend(vec![index as u8; MIB], 1, 0)).collect();
             pg.send(&[0u8], 1, 1).unwrap();
-            return sends.into_iter().for_each(|send| drop(send.wait().unwrap()));
+            for send in sends {
+                send.wait().unwrap();
+            }
+            return;
         }
         let before = memory("VmRSS");
         pg.recv(&mut [0u8], 0, 1).unwrap();
@@ -82,7 +86,8 @@ fn a_message_that_left_with_its_sender_is_not_replaced_by_the_next() {
             drop(pg.isend(vec![1u8; 65 * MIB], 1, 0));
             pg.send(&[2u8], 1, 0).unwrap();
             drop(pg);
-            return rank.post("left", true);
+            rank.post("left", true);
+            return;
         }
         rank.fetch::<bool>("left");
         sleep_ms(200);
@@ -110,15 +115,9 @@ fn threads_share_the_links() {
                     for round in 0..200 {
                         let len = [0, 1, 5000, 300_000][(round + tag) % 4];
                         let mut received = vec![0u8; len];
-                        pg.send_recv(
-                            &pattern(tag + round, len),
-                            next,
-                            &mut received,
-                            previous,
-                            tag as u32,
-                        )
-                        .unwrap();
-                        assert!(received == pattern(tag + round, len));
+                        let sent = pattern(tag + round, len);
+                        pg.send_recv(&sent, next, &mut received, previous, tag as u32).unwrap();
+                        assert!(received == sent);
                     }
                 });
             }
@@ -167,7 +166,7 @@ fn bytes_that_are_no_value_of_the_type_never_reach_the_caller() {
 fn device_memory_is_refused() {
     struct OnDevice;
 
-    // SAFETY: it describes no elements.
+    // SAFETY: the memory that `OnDevice` describes has no elements, so nothing can be accessed.
     unsafe impl Buffer for OnDevice {
         type Element = f32;
 
@@ -178,10 +177,8 @@ fn device_memory_is_refused() {
 
     plain_job(1).run(|_| {
         let pg = c10d::init().unwrap();
-        assert!(matches!(
-            failure(|| pg.all_gather(&OnDevice, &mut [0.0; 0])),
-            Error::Unsupported { .. }
-        ));
+        let error = failure(|| pg.all_gather(&OnDevice, &mut [0.0; 0]));
+        assert!(matches!(error, Error::Unsupported { .. }));
         assert!(matches!(failure(|| pg.send(&OnDevice, 0, 0)), Error::Unsupported { .. }));
         pg.close().unwrap();
     });

@@ -5,9 +5,11 @@ use c10d_testkit::conformance::{Check, Form};
 
 use crate::support::*;
 
+/// The rank whose call differs from the others'.
 const ODD: usize = 2;
 
-/// Checks who is said to have which value. Without witnesses the two ranks may come in any order.
+/// Checks who is said to have which value. If no third rank showed which value is the usual
+/// one, the two ranks may come in either order.
 #[track_caller]
 fn assert_mismatch(error: &Error, culprit: usize, expected: Field, odd: &str, usual: &str) {
     let Error::Mismatch { rank, other, field, value, other_value, .. } = error else {
@@ -32,7 +34,7 @@ fn diverge(
     usual: &str,
 ) {
     let pg = world.split(Some(0), 0).unwrap().unwrap();
-    // A slow rank may get the news while it is still in the first barrier.
+    // A slow rank may learn of the mismatch while it is still in the first barrier.
     let error = failure(|| {
         pg.barrier().and_then(|()| call(&pg, pg.rank() == ODD)).and_then(|()| pg.barrier())
     });
@@ -57,28 +59,19 @@ fn a_different_length_is_named() {
 fn a_different_type_operator_collective_root_or_counts_is_named() {
     on_every_layout(4, |pg, _| {
         let sum = |pg: &ProcessGroup| pg.all_reduce(&mut [1f32; 64], ReduceOp::Sum);
-        diverge(
-            &pg,
-            |pg, odd| if odd { pg.all_reduce(&mut [1i32; 64], ReduceOp::Sum) } else { sum(pg) },
-            Field::DType,
-            "i32",
-            "f32",
-        );
-        diverge(
-            &pg,
-            |pg, odd| if odd { pg.all_reduce(&mut [1f32; 64], ReduceOp::Max) } else { sum(pg) },
-            Field::ReduceOp,
-            "Max",
-            "Sum",
-        );
+        let other_type = |pg: &ProcessGroup, odd| {
+            if odd { pg.all_reduce(&mut [1i32; 64], ReduceOp::Sum) } else { sum(pg) }
+        };
+        diverge(&pg, other_type, Field::DType, "i32", "f32");
+        let other_op = |pg: &ProcessGroup, odd| {
+            if odd { pg.all_reduce(&mut [1f32; 64], ReduceOp::Max) } else { sum(pg) }
+        };
+        diverge(&pg, other_op, Field::ReduceOp, "Max", "Sum");
         for root in [0, ODD] {
-            diverge(
-                &pg,
-                |pg, odd| if odd { pg.broadcast(&mut [1f32; 64], root) } else { sum(pg) },
-                Field::Operation,
-                "broadcast",
-                "all_reduce",
-            );
+            let other_collective = |pg: &ProcessGroup, odd| {
+                if odd { pg.broadcast(&mut [1f32; 64], root) } else { sum(pg) }
+            };
+            diverge(&pg, other_collective, Field::Operation, "broadcast", "all_reduce");
         }
         for (odd_root, root) in [(1, 0), (ODD, 0), (0, ODD)] {
             let call = |pg: &ProcessGroup, odd| {
@@ -110,13 +103,13 @@ fn every_collective_is_told_apart_from_every_other() {
             AllToAll,
             AllToAllV,
         ];
-        for (index, (usual, odd)) in forms
+        let pairs = forms
             .iter()
             .flat_map(|usual| forms.iter().map(move |odd| (*usual, *odd)))
-            .filter(|(a, b)| a != b)
-            .enumerate()
-        {
-            let (pg, culprit) = (world.split(Some(0), 0).unwrap().unwrap(), index % 4);
+            .filter(|(a, b)| a != b);
+        for (index, (usual, odd)) in pairs.enumerate() {
+            let pg = world.split(Some(0), 0).unwrap().unwrap();
+            let culprit = index % 4;
             let form = if pg.rank() == culprit { odd } else { usual };
             // `Check` panics if a call that returns `Ok` has a wrong result.
             let error = failure(|| {
@@ -136,13 +129,8 @@ fn every_collective_is_told_apart_from_every_other() {
 #[test]
 fn ranks_that_all_wait_and_send_nothing_still_find_out() {
     on_every_layout(2, |pg, _| {
-        assert_mismatch(
-            &failure(|| pg.broadcast(&mut [0u8], 1 - pg.rank())),
-            1,
-            Field::Root,
-            "0",
-            "1",
-        );
+        let error = failure(|| pg.broadcast(&mut [0u8], 1 - pg.rank()));
+        assert_mismatch(&error, 1, Field::Root, "0", "1");
     });
 }
 
@@ -166,7 +154,8 @@ fn the_majority_is_not_blamed() {
 fn a_message_of_the_wrong_size_or_type_is_a_mismatch() {
     on_every_layout(2, |world, _| {
         for (sent, expected) in [(1000, 500), (1000, 2000), (20 << 20, 500)] {
-            let (pg, mut buffer) = (world.split(Some(0), 0).unwrap().unwrap(), vec![7u32; 3000]);
+            let pg = world.split(Some(0), 0).unwrap().unwrap();
+            let mut buffer = vec![7u32; 3000];
             let error = failure(|| match pg.rank() {
                 0 => pg.send(&vec![1u32; sent], 1, 0).and_then(|()| pg.barrier()),
                 _ => pg.recv(&mut buffer[..expected], 0, 0).map(drop),
@@ -185,7 +174,8 @@ fn a_message_of_the_wrong_size_or_type_is_a_mismatch() {
 #[test]
 fn all_to_all_counts_that_do_not_pair_up_are_a_mismatch() {
     on_every_layout(3, |pg, _| {
-        let (send, mut output) = (if pg.rank() == 2 { [1, 9, 1] } else { [1; 3] }, [7u16; 20]);
+        let send = if pg.rank() == 2 { [1, 9, 1] } else { [1; 3] };
+        let mut output = [7u16; 20];
         let error = failure(|| {
             pg.all_to_all_v(&vec![1u16; send.iter().sum()], &mut output[..3], &send, &[1; 3])
                 .and_then(|()| pg.barrier())
@@ -207,13 +197,8 @@ fn ranks_that_only_sent_learn_at_close_or_with_the_checked_wrapper_at_once() {
         let pg = c10d::builder().checked(true).init().unwrap();
         let sub = pg.split(Some(0), 0).unwrap().unwrap();
         for pg in [sub, pg] {
-            assert_mismatch(
-                &failure(|| pg.broadcast(&mut [0u8], pg.rank())),
-                1,
-                Field::Root,
-                "1",
-                "0",
-            );
+            let error = failure(|| pg.broadcast(&mut [0u8], pg.rank()));
+            assert_mismatch(&error, 1, Field::Root, "1", "0");
         }
     });
 }

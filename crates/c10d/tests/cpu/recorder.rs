@@ -18,28 +18,42 @@ fn read(path: &Path) -> Value {
 #[test]
 fn the_record_holds_the_last_2000_calls_with_their_context() {
     plain_job(1).run(|rank| {
-        let (pg, began) = (c10d::init().unwrap(), now_us() * 1000);
+        let pg = c10d::init().unwrap();
+        let began = now_us() * 1000;
         assert!(matches!(pg.write_trace(None), Err(Error::Config { .. })));
         for step in 1..=2500 {
             let _step = c10d::label("step", step);
             pg.barrier().unwrap();
         }
-        let (_outer, _inner) = (c10d::label("phase", "train"), c10d::label("phase", "eval"));
+        let _outer = c10d::label("phase", "train");
+        let _inner = c10d::label("phase", "eval");
         pg.enqueue(|pg| pg.reduce(&mut [0f32; 3], ReduceOp::Max, 0)).wait().unwrap();
         let _unmatched = pg.irecv([0u8; 5], 0, 9);
 
-        let record = read(&pg.write_trace(Some(&rank.directory().join("new/directory"))).unwrap());
-        assert_eq!((&record["format"], &record["version"]), (&json!("c10d-flight-record"), &json!(1)));
+        let directory = rank.directory().join("new/directory");
+        let record = read(&pg.write_trace(Some(&directory)).unwrap());
+        assert_eq!(record["format"], json!("c10d-flight-record"));
+        assert_eq!(record["version"], json!(1));
         let calls = record["calls"].as_array().unwrap();
-        let pick = |index: usize, keys: &[&str]| Value::from_iter(keys.iter().map(|&key| calls[index][key].clone()));
+        let pick = |index: usize, keys: &[&str]| {
+            Value::from_iter(keys.iter().map(|&key| calls[index][key].clone()))
+        };
         assert_eq!(calls.len(), 2000);
         assert_eq!(pick(0, &["seq", "op", "labels"]), json!([503, "barrier", {"step": "503"}]));
-        assert_eq!(
-            pick(1998, &["seq", "op", "dtype", "count", "reduce_op", "root", "state", "thread", "labels"]),
-            json!([2501, "reduce", "f32", 3, "Max", 0, "completed", "c10d-worker", {"phase": "eval"}])
-        );
-        assert_eq!(pick(1999, &["op", "peer", "tag", "state", "end_ns"]), json!(["irecv", 0, 9, "started", null]));
-        let times: Vec<u64> = calls[..1999].iter().flat_map(|call| [&call["start_ns"], &call["end_ns"]].map(|time| time.as_u64().unwrap())).collect();
+        let keys =
+            ["seq", "op", "dtype", "count", "reduce_op", "root", "state", "thread", "labels"];
+        let labels = json!({"phase": "eval"});
+        let expected =
+            json!([2501, "reduce", "f32", 3, "Max", 0, "completed", "c10d-worker", labels]);
+        assert_eq!(pick(1998, &keys), expected);
+        let keys = ["op", "peer", "tag", "state", "end_ns"];
+        assert_eq!(pick(1999, &keys), json!(["irecv", 0, 9, "started", null]));
+        let times: Vec<u64> = calls[..1999]
+            .iter()
+            .flat_map(|call| {
+                [&call["start_ns"], &call["end_ns"]].map(|time| time.as_u64().unwrap())
+            })
+            .collect();
         assert!(times.is_sorted() && times[0].abs_diff(began) < 10_000_000_000);
     });
 }
@@ -59,18 +73,14 @@ fn every_living_rank_writes_its_record_on_failure_even_one_that_is_busy() {
             };
             let own = || fs::read_dir(&directory).ok()?.flatten().find(is_own);
             // A rank that got an error has its record on disk already.
-            (pg.rank() == 2).then(|| eventually("the record is written", || own().is_some()));
+            if pg.rank() == 2 {
+                eventually("the record is written", || own().is_some());
+            }
             let record = read(&own().unwrap().path());
-            assert_eq!(
-                record["calls"].as_array().unwrap().len(),
-                if pg.rank() == 2 { 1 } else { 2 }
-            );
-            assert!(
-                record["groups"][0]["failure"]
-                    .as_str()
-                    .unwrap()
-                    .contains("rank 2 last entered call 1")
-            );
+            let calls = record["calls"].as_array().unwrap();
+            assert_eq!(calls.len(), if pg.rank() == 2 { 1 } else { 2 });
+            let cause = record["groups"][0]["failure"].as_str().unwrap();
+            assert!(cause.contains("rank 2 last entered call 1"));
         });
     }
 }
@@ -83,8 +93,8 @@ fn context_follows_work_and_is_restored_after_a_panic() {
         let span = || tracing::Span::current().metadata().map(|metadata| metadata.name());
 
         let (message, name) = tracing::subscriber::with_default(Registry::default(), || {
-            let (_step, _span) =
-                (c10d::label("step", 42), tracing::info_span!("backward").entered());
+            let _step = c10d::label("step", 42);
+            let _span = tracing::info_span!("backward").entered();
             pg.enqueue(move |pg| Ok((site(pg), span()))).wait().unwrap()
         });
         assert!(

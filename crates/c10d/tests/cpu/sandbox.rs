@@ -14,13 +14,13 @@ use crate::support::*;
 
 /// The words that run a command in new namespaces, after a shell command there.
 fn unshared<'a>(flags: &'a str, script: &'a str) -> Vec<&'a str> {
-    let as_root = ["-Ur"].into_iter().filter(|_| !nix::unistd::geteuid().is_root());
-    ["unshare"]
-        .into_iter()
-        .chain(as_root)
-        .chain(flags.split(' '))
-        .chain(["sh", "-c", script])
-        .collect()
+    let mut words = vec!["unshare"];
+    if !nix::unistd::geteuid().is_root() {
+        words.push("-Ur");
+    }
+    words.extend(flags.split(' '));
+    words.extend(["sh", "-c", script]);
+    words
 }
 
 /// Runs the suite with rank 1 of 3 confined, and checks who ends up sharing memory.
@@ -37,25 +37,23 @@ fn with_one_rank(wrapper: &[&str], shares: bool, prepare: impl Fn(&Rank)) {
 
 #[test]
 fn memory_is_shared_despite_a_tiny_read_only_dev_shm() {
-    with_one_rank(
-        &unshared("-m", r#"mount -t tmpfs -o ro,size=4k none /dev/shm && exec "$0" "$@""#),
-        true,
-        |_| {},
-    );
+    let script = r#"mount -t tmpfs -o ro,size=4k none /dev/shm && exec "$0" "$@""#;
+    with_one_rank(&unshared("-m", script), true, |_| {});
 }
 
 #[test]
 fn killing_everything_leaves_nothing_behind() {
     // For the ranks, /dev/shm, /run, /var/tmp and TMPDIR are all this one directory.
-    let script = r#"for d in /dev/shm /run /var/tmp; do mount --bind "${LITTER:-$d}" $d; done; TMPDIR=$LITTER exec "$0" "$@""#;
-    let (wrapper, litter) = (unshared("-m", script), tempfile::tempdir().unwrap());
+    let script = r#"for d in /dev/shm /run /var/tmp; do mount --bind "${LEFTOVERS:-$d}" $d; done; TMPDIR=$LEFTOVERS exec "$0" "$@""#;
+    let wrapper = unshared("-m", script);
+    let leftovers = tempfile::tempdir().unwrap();
     if !can_run(&[&wrapper[..], &["true"]].concat()) {
         return;
     }
-    let path = litter.path().display().to_string();
+    let path = leftovers.path().display().to_string();
     for millis in [5, 10, 15, 20, 30, 45, 70, 100, 200, 400] {
         let job =
-            (0..4).fold(plain_job(4).env("LITTER", &path), |job, rank| job.wrap(rank, &wrapper));
+            (0..4).fold(plain_job(4).env("LEFTOVERS", &path), |job, rank| job.wrap(rank, &wrapper));
         job.kill_after(Duration::from_millis(millis)).run_and_check(
             |_| {
                 loop {
@@ -64,10 +62,8 @@ fn killing_everything_leaves_nothing_behind() {
                 }
             },
             |outcome| {
-                assert!(
-                    !outcome.to_string().contains("SIGBUS") && files_under(path.as_ref()) == 0,
-                    "{outcome}"
-                )
+                assert!(!outcome.to_string().contains("SIGBUS"), "{outcome}");
+                assert_eq!(files_under(path.as_ref()), 0, "{outcome}");
             },
         );
     }
@@ -89,14 +85,8 @@ fn separate_mount_and_pid_namespaces_still_share_memory() {
 
 #[test]
 fn an_unreadable_boot_id_means_tcp() {
-    with_one_rank(
-        &unshared(
-            "-m",
-            r#"mount --bind /dev/null /proc/sys/kernel/random/boot_id && exec "$0" "$@""#,
-        ),
-        false,
-        |_| {},
-    );
+    let script = r#"mount --bind /dev/null /proc/sys/kernel/random/boot_id && exec "$0" "$@""#;
+    with_one_rank(&unshared("-m", script), false, |_| {});
 }
 
 #[test]
@@ -113,13 +103,13 @@ fn a_rank_of_another_user_is_refused_shared_memory_and_uses_tcp() {
     if !nix::unistd::geteuid().is_root() {
         return c10d_testkit::skip("only root can change its user");
     }
-    // Rank 1 is nominated like the others, and only the attempt to attach tells.
+    // Rank 1 looks able to share memory like the others, until it tries to attach.
     with_one_rank(&["env"], false, |rank| {
         if rank.rank == 1 {
             nix::unistd::seteuid(65_534.into()).unwrap();
         }
-        let insisting = c10d::builder().transport(c10d::Transport::Shm);
-        assert_says(&failure(|| insisting.init()), "uid 65534");
+        let shm_only = c10d::builder().transport(c10d::Transport::Shm);
+        assert_says(&failure(|| shm_only.init()), "uid 65534");
     });
 }
 
@@ -137,8 +127,8 @@ fn a_job_works_when_system_calls_are_denied() {
         deny(&[libc::SYS_memfd_create]);
         check(&c10d::init().unwrap(), cfg!(feature = "named-segments"));
         if !cfg!(feature = "named-segments") {
-            let insisting = c10d::builder().transport(c10d::Transport::Shm);
-            assert_says(&failure(|| insisting.init()), "`memfd_create` is denied");
+            let shm_only = c10d::builder().transport(c10d::Transport::Shm);
+            assert_says(&failure(|| shm_only.init()), "`memfd_create` is denied");
         }
     });
 }
@@ -156,23 +146,20 @@ fn the_kernel_picks_the_addresses_and_small_calls_make_no_system_call() {
             let mark = |name: &str| assert!(fs::metadata(format!("/no/such/{name}")).is_err());
             pg.barrier().unwrap();
             mark("begin");
-            (0..CALLS).for_each(|_| pg.all_reduce(&mut [1f32, 2.0], ReduceOp::Sum).unwrap());
+            for _ in 0..CALLS {
+                pg.all_reduce(&mut [1f32, 2.0], ReduceOp::Sum).unwrap();
+            }
             mark("end");
         },
         |outcome| {
             let trace = outcome.output(0);
-            let binds: BTreeSet<bool> = trace
-                .lines()
-                .filter(|line| line.contains(" bind("))
-                .map(|line| line.contains("{sa_family=AF_UNIX}, 2"))
-                .collect();
-            assert_eq!(binds.len(), 2, "{trace}");
-            assert!(
-                trace.lines().filter(|line| line.contains(" bind(")).all(|line| line
-                    .contains("{sa_family=AF_UNIX}, 2")
-                    || line.contains("htons(0)"))
-            );
-            // A rank that is kept waiting, as on a busy machine, yields and sleeps; nothing else may show.
+            let binds: Vec<&str> = trace.lines().filter(|line| line.contains(" bind(")).collect();
+            let is_unnamed_unix = |line: &str| line.contains("{sa_family=AF_UNIX}, 2");
+            let kinds: BTreeSet<bool> = binds.iter().map(|line| is_unnamed_unix(line)).collect();
+            assert_eq!(kinds.len(), 2, "{trace}");
+            assert!(binds.iter().all(|line| is_unnamed_unix(line) || line.contains("htons(0)")));
+            // A rank that is kept waiting, as on a busy machine, yields and sleeps. No other
+            // system call may show.
             let steady = trace.split("/no/such/").nth(1).unwrap();
             let is_waiting = |line: &&str| {
                 ["sched_yield", "futex", "resumed"].iter().any(|call| line.contains(call))

@@ -24,21 +24,24 @@ fn survivors_go_on_twice_and_know_the_last_common_call() {
             let pg = c10d::init().unwrap();
             assert_eq!((pg.parent_ranks(), pg.last_common_call()), (None, None));
             rank.meet("formed", 0..5);
-            (rank.rank == 0).then(die_soon);
+            if rank.rank == 0 {
+                die_soon();
+            }
             assert_lost(&until_failure(|| pg.all_reduce(&mut [1f32; 50_000], ReduceOp::Sum)), 0);
 
             let smaller = pg.shrink().unwrap();
             assert_eq!(smaller.parent_ranks(), Some(&[1, 2, 3, 4][..]));
-            assert_eq!(
-                smaller.last_common_call(),
-                smaller.all_gather_object(&pg.last_completed_call()).unwrap().into_iter().min()
-            );
+            let common = smaller.last_common_call();
+            let completed = smaller.all_gather_object(&pg.last_completed_call()).unwrap();
+            assert_eq!(common, completed.into_iter().min());
             assert!(matches!(pg.shrink(), Err(Error::InvalidArgument { .. })));
             drop(pg);
             assert_made_of(&smaller, rank.rank, &[1, 2, 3, 4]);
 
             rank.meet("checked", 1..5);
-            (rank.rank == 3).then(die);
+            if rank.rank == 3 {
+                die();
+            }
             assert_lost(&failure(|| smaller.barrier()), 2);
             let smallest = smaller.shrink().unwrap();
             assert_eq!(smallest.parent_ranks(), Some(&[0, 1, 3][..]));
@@ -49,23 +52,27 @@ fn survivors_go_on_twice_and_know_the_last_common_call() {
 
 /// A store that kills its process just before or just after the first request for some key.
 #[derive(Debug)]
-struct Trap {
+struct KillingStore {
     inner: Arc<TcpStore>,
     key: &'static str,
     after: bool,
 }
 
-impl Trap {
+impl KillingStore {
     fn guard<T>(&self, key: &str, request: impl FnOnce() -> T) -> T {
-        let is_sprung = key.contains("shrink/") && key.ends_with(self.key);
-        (is_sprung && !self.after).then(die);
+        let is_fatal = key.contains("shrink/") && key.ends_with(self.key);
+        if is_fatal && !self.after {
+            die();
+        }
         let outcome = request();
-        is_sprung.then(die);
+        if is_fatal {
+            die();
+        }
         outcome
     }
 }
 
-impl Store for Trap {
+impl Store for KillingStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         self.inner.set(key, value)
     }
@@ -117,33 +124,35 @@ impl Store for Trap {
 
 #[test]
 fn survivors_agree_when_another_dies_at_any_stage() {
-    for (&layout, (key, after)) in LAYOUTS.iter().flat_map(|layout| {
-        [("joined", false), ("joined", true), ("chosen", true), ("outcome", false)]
-            .map(|stage| (layout, stage))
-    }) {
-        job(5, layout).expendable(1).expendable(2).run(|rank| {
-            let address = ("127.0.0.1", std::env::var("MASTER_PORT").unwrap().parse().unwrap());
-            let inner = Arc::new(TcpStore::connect(address, &TcpStoreOptions::default()).unwrap());
-            let mut pg = c10d::builder()
-                .store(Trap { inner, key: if rank.rank == 2 { key } else { "never" }, after })
-                .init()
-                .unwrap();
-            rank.meet("formed", 0..5);
-            (rank.rank == 1).then(die);
+    let stages = [("joined", false), ("joined", true), ("chosen", true), ("outcome", false)];
+    for &layout in LAYOUTS {
+        for (key, after) in stages {
+            job(5, layout).expendable(1).expendable(2).run(|rank| {
+                let address = ("127.0.0.1", std::env::var("MASTER_PORT").unwrap().parse().unwrap());
+                let inner =
+                    Arc::new(TcpStore::connect(address, &TcpStoreOptions::default()).unwrap());
+                let key = if rank.rank == 2 { key } else { "never" };
+                let mut pg =
+                    c10d::builder().store(KillingStore { inner, key, after }).init().unwrap();
+                rank.meet("formed", 0..5);
+                if rank.rank == 1 {
+                    die();
+                }
 
-            // A death at the very end of a shrink is one in the new group, and all see it so.
-            let mut history = Vec::new();
-            while pg.barrier().is_err() {
-                pg = pg.shrink().unwrap();
-                history.push(pg.parent_ranks().unwrap().to_vec());
-            }
-            assert!(
-                history == [[0, 3, 4]] || history == [vec![0, 2, 3, 4], vec![0, 2, 3]],
-                "{history:?}"
-            );
-            assert_eq!(pg.all_gather_object(&history).unwrap(), vec![history; 3]);
-            assert_made_of(&pg, rank.rank, &[0, 3, 4]);
-        });
+                // To all survivors, a death at the very end of a shrink is one in the new group.
+                let mut history = Vec::new();
+                while pg.barrier().is_err() {
+                    pg = pg.shrink().unwrap();
+                    history.push(pg.parent_ranks().unwrap().to_vec());
+                }
+                assert!(
+                    history == [[0, 3, 4]] || history == [vec![0, 2, 3, 4], vec![0, 2, 3]],
+                    "{history:?}"
+                );
+                assert_eq!(pg.all_gather_object(&history).unwrap(), vec![history; 3]);
+                assert_made_of(&pg, rank.rank, &[0, 3, 4]);
+            });
+        }
     }
 }
 
@@ -155,13 +164,11 @@ fn a_rank_that_was_left_out_is_told() {
             raise(Signal::SIGSTOP);
             rank.fetch::<bool>("resumed");
             assert!(pg.barrier().and_then(|()| pg.barrier()).is_err());
-            return assert!(matches!(failure(|| pg.shrink()), Error::Excluded { .. }));
+            assert!(matches!(failure(|| pg.shrink()), Error::Excluded { .. }));
+            return;
         }
-        assert_late(
-            &failure(|| pg.with_timeout(Duration::from_millis(500)).barrier()),
-            &[1],
-            "rank 1 does not answer",
-        );
+        let error = failure(|| pg.with_timeout(Duration::from_millis(500)).barrier());
+        assert_late(&error, &[1], "rank 1 does not answer");
         let smaller = pg.shrink().unwrap();
         if pg.rank() == 0 {
             kill(Pid::from_raw(rank.fetch("pid-1")), Signal::SIGCONT).unwrap();
@@ -188,7 +195,9 @@ fn shrink_says_so_when_the_store_has_died() {
         let (builder, _server) = store_on_rank_zero(&rank);
         let pg = builder.init().unwrap();
         rank.meet("formed", 0..3);
-        (pg.rank() == 0).then(die);
+        if pg.rank() == 0 {
+            die();
+        }
         assert_lost(&failure(|| pg.barrier()), 0);
         let error = failure(|| pg.shrink());
         assert!(matches!(error, Error::Unavailable { .. }), "{error}");

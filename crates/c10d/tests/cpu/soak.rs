@@ -29,8 +29,9 @@ struct Trial {
     layout: Layout,
     size: usize,
     culprit: usize,
-    /// When a signal strikes, and in which call the culprit goes its own way.
+    /// How long after the start the culprit is killed or stopped.
     delay: Duration,
+    /// In which call the culprit differs from the others, if the fault is a mismatch.
     call: u64,
     seed: u64,
 }
@@ -58,16 +59,14 @@ impl Trial {
         let mut random = Xoshiro256PlusPlus::seed_from_u64(self.seed);
         for call in 0.. {
             let bits = random.random_range(1..17);
-            let (count, root) =
-                (random.random_range(0..1usize << bits), random.random_range(0..self.size));
-            // The last form is a message, not a collective.
-            let form =
-                Form::ALL[random.random_range(0..Form::ALL.len() - usize::from(call == self.call))];
-            let (check, variant, step) = (
-                Check::new(pg, count).root(root).salt(call),
-                random.random_range(0..4),
-                random.random_range(0..10),
-            );
+            let count = random.random_range(0..1usize << bits);
+            let root = random.random_range(0..self.size);
+            // The last form is a message and not a collective, so the mismatch may not use it.
+            let forms = Form::ALL.len() - usize::from(call == self.call);
+            let form = Form::ALL[random.random_range(0..forms)];
+            let check = Check::new(pg, count).root(root).salt(call);
+            let variant = random.random_range(0..4);
+            let step = random.random_range(0..10);
             if self.fault == Fault::Mismatch && call == self.call {
                 rank.post(&format!("struck-{}", rank.rank), now_us());
                 self.diverge(pg, form, count, root, variant)?;
@@ -112,7 +111,8 @@ impl Trial {
         let usage = || (entries("/proc/self/fd"), entries("/proc/self/task"), segments());
         // The async runtime may keep a few descriptors for the life of the process.
         drop(c10d::builder().rank(0).world_size(1).init().unwrap());
-        let (before, pg) = (usage(), c10d::init().unwrap());
+        let before = usage();
+        let pg = c10d::init().unwrap();
         rank.meet("formed", 0..self.size);
         if self.fault != Fault::Mismatch && rank.rank == self.culprit {
             let rank = rank.clone();
@@ -122,12 +122,8 @@ impl Trial {
                 raise(if self.fault == Fault::Kill { Signal::SIGKILL } else { Signal::SIGSTOP });
             });
         }
-        let error = self
-            .work(
-                &pg.with_timeout(if self.fault == Fault::Stop { DEADLINE } else { Duration::MAX }),
-                &rank,
-            )
-            .unwrap_err();
+        let timeout = if self.fault == Fault::Stop { DEADLINE } else { Duration::MAX };
+        let error = self.work(&pg.with_timeout(timeout), &rank).unwrap_err();
         rank.post(&format!("noticed-{}", rank.rank), now_us());
         let is_named = match (self.fault, &error) {
             (Fault::Kill, Error::PeerLost { rank, .. }) => *rank == self.culprit,
@@ -149,8 +145,8 @@ impl Trial {
     /// The time from the fault to the last survivor's error. A hang, a wrong result, a crash, a
     /// leak or a wrong name fails the job.
     fn run(self) -> Duration {
-        let (mut job, mut delay) =
-            (job(self.size, self.layout).deadline(Duration::from_secs(30)), 0);
+        let mut job = job(self.size, self.layout).deadline(Duration::from_secs(30));
+        let mut delay = 0;
         if self.fault != Fault::Mismatch {
             job = job.expendable(self.culprit);
         }
@@ -171,15 +167,14 @@ impl Trial {
 }
 
 fn soak(seed: u64, faults: usize) -> BTreeMap<Fault, Vec<Duration>> {
-    let (mut random, mut delays) =
-        (Xoshiro256PlusPlus::seed_from_u64(seed), BTreeMap::<_, Vec<_>>::new());
+    let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
+    let mut delays = BTreeMap::<_, Vec<_>>::new();
     let mut failed = 0;
     for trial in std::iter::repeat_with(|| Trial::draw(&mut random)).take(faults) {
         // A rank's own panic must still end its process.
-        match c10d_testkit::is_rank()
-            .then(|| trial.run())
-            .map_or_else(|| catch_unwind(|| trial.run()), Ok)
-        {
+        let outcome =
+            if c10d_testkit::is_rank() { Ok(trial.run()) } else { catch_unwind(|| trial.run()) };
+        match outcome {
             Ok(delay) => delays.entry(trial.fault).or_default().push(delay),
             Err(_) => failed += 1,
         }
@@ -198,7 +193,8 @@ fn a_few_random_faults_each_name_their_culprit() {
 fn many_random_faults_each_name_their_culprit() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
-    let (seed, faults) = (setting("SOAK_SEED", 1), setting("SOAK_FAULTS", 1000));
+    let seed = setting("SOAK_SEED", 1);
+    let faults = setting("SOAK_FAULTS", 1000);
     println!("\nseed {seed}");
     let delays = soak(seed, faults as usize);
     println!(

@@ -9,13 +9,15 @@ use c10d_testkit::{Job, Rank, can_run};
 
 use crate::support::*;
 
-/// Every rank sends to the next, which takes a data link as well as the control links.
-fn works(pg: c10d::Result<ProcessGroup>) -> ProcessGroup {
+/// Checks a new group. Every rank sends to the next, which takes a data link as well as the control
+/// links.
+fn verified(pg: c10d::Result<ProcessGroup>) -> ProcessGroup {
     let pg = pg.unwrap();
-    let (rank, size, mut from) = (pg.rank(), pg.world_size(), [u64::MAX]);
-    pg.send_recv(&[rank as u64], (rank + 1) % size, &mut from, (rank + size - 1) % size, 0)
-        .unwrap();
-    assert_eq!(from[0] as usize, (rank + size - 1) % size);
+    let (rank, size) = (pg.rank(), pg.world_size());
+    let (previous, next) = ((rank + size - 1) % size, (rank + 1) % size);
+    let mut from = [u64::MAX];
+    pg.send_recv(&[rank as u64], next, &mut from, previous, 0).unwrap();
+    assert_eq!(from[0] as usize, previous);
     pg.barrier().unwrap();
     pg
 }
@@ -44,9 +46,9 @@ fn init_works_when_the_masters_name_is_loopback_or_unknown_on_its_own_host() {
     for own in ["127.0.1.1 master\n", ""] {
         with_own_files(job_on_hosts(&[0, 0, 1, 1]), 4).env("MASTER_ADDR", "master").run(|rank| {
             let elsewhere = format!("{} master\n", Job::address(0));
-            let knows_better = rank.rank > 1 || (rank.rank == 1 && own.is_empty());
-            resolve(&rank, if knows_better { &elsewhere } else { own });
-            assert_eq!(works(c10d::init()).topology().host_count(), 2);
+            let has_real_address = rank.rank > 1 || (rank.rank == 1 && own.is_empty());
+            resolve(&rank, if has_real_address { &elsewhere } else { own });
+            assert_eq!(verified(c10d::init()).topology().host_count(), 2);
         });
     }
 }
@@ -54,10 +56,8 @@ fn init_works_when_the_masters_name_is_loopback_or_unknown_on_its_own_host() {
 #[test]
 fn a_wrong_interface_fails_at_once_and_lists_the_real_ones() {
     job_on_hosts(&[0, 1]).env("GLOO_SOCKET_IFNAME", "ib0").run(|rank| {
-        assert_says(
-            &failure(c10d::init),
-            &format!("are eth0 ({}), lo (127.0.0.1)", Job::address(rank.rank)),
-        );
+        let interfaces = format!("are eth0 ({}), lo (127.0.0.1)", Job::address(rank.rank));
+        assert_says(&failure(c10d::init), &interfaces);
     });
 }
 
@@ -75,7 +75,7 @@ fn no_name_is_ever_looked_up_for_an_address() {
     }
     let trace = ["strace", "-f", "-e", "trace=openat,connect"];
     job_on_hosts(&[0, 1]).wrap(0, &trace).wrap(1, &trace).run_and_check(
-        |_| drop(works(c10d::init())),
+        |_| drop(verified(c10d::init())),
         |outcome| {
             let calls = outcome.to_string();
             assert!(calls.contains("htons(29500)"), "{calls}");
@@ -88,56 +88,53 @@ fn no_name_is_ever_looked_up_for_an_address() {
 
 #[test]
 fn ranks_reach_the_store_over_ipv4_and_ipv6() {
-    let quietly = |outcome: &c10d_testkit::Outcome| {
+    let assert_quiet = |outcome: &c10d_testkit::Outcome| {
         assert!(!outcome.to_string().contains("c10d"), "{outcome}")
     };
     job_on_hosts(&[0, 1, 2]).rank_env(2, "MASTER_ADDR", " [fd00::1]\r").run_and_check(
         |rank| {
             shell(&format!("ip address add fd00::{}/64 dev eth0 nodad", rank.rank + 1));
             rank.meet("addressed", 0..3);
-            works(c10d::init());
+            verified(c10d::init());
         },
-        quietly,
+        assert_quiet,
     );
     job_on_hosts(&[0, 0, 0]).run_and_check(
         |rank| {
             let hosts = ["[::1]", "127.0.0.1", "LocalHost"];
             for turn in 0..3 {
                 let url = format!("tcp://{}:{}", hosts[(rank.rank + turn) % 3], 29500 + turn);
-                works(c10d::builder().init_method(url).init());
+                verified(c10d::builder().init_method(url).init());
             }
         },
-        quietly,
+        assert_quiet,
     );
     job_on_hosts(&[0, 0]).env("MASTER_ADDR", "localhost").run_and_check(
         |rank| {
             fs::write("/proc/sys/net/ipv6/conf/all/disable_ipv6", "1").unwrap();
             rank.meet("disabled", 0..2);
-            works(c10d::init());
+            verified(c10d::init());
         },
-        quietly,
+        assert_quiet,
     );
 }
 
 /// Ranks 0 and 1 are one job, and ranks 2 and 3 another.
 fn two_jobs() -> Job {
     (0..4).fold(job_on_hosts(&[0; 4]).env("WORLD_SIZE", 2), |job, rank| {
-        job.rank_env(rank, "RANK", rank % 2).rank_env(
-            rank,
-            "TORCHELASTIC_RUN_ID",
-            ["first", "second"][rank / 2],
-        )
+        let run_id = ["first", "second"][rank / 2];
+        job.rank_env(rank, "RANK", rank % 2).rank_env(rank, "TORCHELASTIC_RUN_ID", run_id)
     })
 }
 
 #[test]
 fn a_job_on_anothers_port_is_told_at_once() {
     two_jobs().run(|rank| match rank.rank {
-        0 => drop(works(c10d::init())),
+        0 => drop(verified(c10d::init())),
         1 => {
-            // Until now, the other job's rank 1 could have taken this seat.
+            // Stay away until the other job is refused, so that its rank 1 finds this rank free.
             rank.meet("refused", 1..4);
-            works(c10d::init());
+            verified(c10d::init());
         }
         _ => {
             eventually("the store is up", || {
@@ -145,10 +142,8 @@ fn a_job_on_anothers_port_is_told_at_once() {
             });
             let error = failure(c10d::init);
             assert!(matches!(error, Error::Config { .. }), "{error}");
-            assert_says(
-                &error,
-                ["another job has it", "belongs to the job \"first\""][rank.rank - 2],
-            );
+            let reason = ["another job has it", "belongs to the job \"first\""][rank.rank - 2];
+            assert_says(&error, reason);
             rank.meet("refused", 1..4);
         }
     });
@@ -158,7 +153,8 @@ fn a_job_on_anothers_port_is_told_at_once() {
 fn jobs_with_ids_can_share_a_file() {
     two_jobs().run(|rank| {
         let url = format!("file://{}/store", rank.directory().display());
-        let (pg, first) = (works(c10d::builder().init_method(url).init()), rank.rank / 2 * 2);
+        let pg = verified(c10d::builder().init_method(url).init());
+        let first = rank.rank / 2 * 2;
         assert_eq!(pg.all_gather_object(&rank.rank).unwrap(), [first, first + 1]);
     });
 }
@@ -196,7 +192,7 @@ fn a_file_left_by_a_killed_job_does_no_harm() {
         }
         rank.meet("joined", 2..4);
         sleep_ms(if rank.rank == 0 { 600 } else { 200 });
-        assert_eq!(works(builder.world_size(2).init()).topology().host_count(), 2);
+        assert_eq!(verified(builder.world_size(2).init()).topology().host_count(), 2);
     });
 }
 
@@ -219,9 +215,9 @@ fn a_rank_out_of_range_or_claimed_twice_is_named_on_all() {
             println!("{}", failure(c10d::init));
         },
         |outcome| {
-            (0..3).for_each(|rank| {
-                assert!(outcome.output(rank).contains("two processes claim rank 0"), "{outcome}")
-            })
+            for rank in 0..3 {
+                assert!(outcome.output(rank).contains("two processes claim rank 0"), "{outcome}");
+            }
         },
     );
 }
@@ -232,21 +228,18 @@ fn a_long_wait_says_whom_it_is_for() {
     let job = job_on_hosts(&[0, 0]).rank_env(1, "MASTER_PORT", 29501);
     job.run_and_check(
         |_| {
-            assert!(matches!(
-                c10d::builder().timeout(Duration::from_secs(13)).init(),
-                Err(Error::Timeout { .. })
-            ))
+            let outcome = c10d::builder().timeout(Duration::from_secs(13)).init();
+            assert!(matches!(outcome, Err(Error::Timeout { .. })));
         },
         |outcome| {
-            for (rank, whom) in [
+            let notices = [
                 (0, " s, for rank 1\n"),
                 (1, " s, for rank 0 to serve the store at 10.77.0.1:29501: Connection refused"),
-            ] {
-                assert!(
-                    outcome.output(rank).contains("c10d: still waiting, after 1")
-                        && outcome.output(rank).contains(whom),
-                    "{outcome}"
-                );
+            ];
+            for (rank, whom) in notices {
+                let output = outcome.output(rank);
+                assert!(output.contains("c10d: still waiting, after 1"), "{outcome}");
+                assert!(output.contains(whom), "{outcome}");
             }
         },
     );
@@ -269,11 +262,12 @@ fn srun(nodes: &[usize], names: &str, counts: &str) -> Job {
 fn srun_needs_no_other_variable() {
     with_own_files(srun(&[0, 0, 1, 1, 2], "node[007-008],gpu2", "2(x2),1"), 5).run(|rank| {
         resolve(&rank, &format!("{} node007\n", Job::address(0)));
-        let pg = works(c10d::init());
+        let pg = verified(c10d::init());
         assert_eq!((pg.rank(), pg.local_rank(), pg.world_size()), (rank.rank, rank.rank % 2, 5));
     });
-    // On one node, its name is not needed.
-    srun(&[0, 0, 0], "unknown", "3").run(|rank| assert_eq!(works(c10d::init()).rank(), rank.rank));
+    // A job on one node need not resolve the node's name.
+    srun(&[0, 0, 0], "unknown", "3")
+        .run(|rank| assert_eq!(verified(c10d::init()).rank(), rank.rank));
 }
 
 #[test]

@@ -21,14 +21,12 @@ fn listeners() -> Vec<SocketAddr> {
     let listening: Vec<String> =
         rows.filter(|row| row[3] == "0A").map(|row| format!("socket:[{}]", row[9])).collect();
     let address = |entry: fs::DirEntry| {
-        listening
-            .contains(&fs::read_link(entry.path()).ok()?.display().to_string())
-            .then_some(())?;
-        getsockname::<SockaddrStorage>(entry.file_name().to_str()?.parse().ok()?)
-            .ok()?
-            .to_string()
-            .parse()
-            .ok()
+        let target = fs::read_link(entry.path()).ok()?.display().to_string();
+        if !listening.contains(&target) {
+            return None;
+        }
+        let descriptor = entry.file_name().to_str()?.parse().ok()?;
+        getsockname::<SockaddrStorage>(descriptor).ok()?.to_string().parse().ok()
     };
     fs::read_dir("/proc/self/fd").unwrap().flatten().filter_map(address).collect()
 }
@@ -39,7 +37,8 @@ fn strangers_at_the_store_and_data_ports_do_no_harm() {
         job(3, layout).run(|rank| {
             let (builder, _server) = store_on_rank_zero(&rank);
             let pg = builder.init().unwrap();
-            let (ports, before) = (listeners(), memory("RssAnon"));
+            let ports = listeners();
+            let before = memory("RssAnon");
             assert_eq!(ports.len(), if pg.rank() == 0 { 2 } else { 1 });
 
             let store_opening = [&[0, 0xce, 0xf7, 0x85, 0x3c, 1][..], &[0xff; 64]].concat();
@@ -51,28 +50,23 @@ fn strangers_at_the_store_and_data_ports_do_no_harm() {
                 &store_opening,
                 b"",
             ];
-            let visit = |(port, bytes): (&SocketAddr, &[u8])| {
-                TcpStream::connect(port)
-                    .and_then(|mut stream| stream.write_all(bytes).map(|()| stream))
-                    .unwrap()
-            };
             let idle = std::iter::repeat_n(&b""[..], 150);
-            let _open: Vec<_> = ports
-                .iter()
-                .flat_map(|port| {
-                    noise.into_iter().chain(idle.clone()).map(move |bytes| (port, bytes))
-                })
-                .map(visit)
-                .collect();
+            let mut strangers = Vec::new();
+            for port in &ports {
+                for bytes in noise.into_iter().chain(idle.clone()) {
+                    let mut stream = TcpStream::connect(port).unwrap();
+                    stream.write_all(bytes).unwrap();
+                    strangers.push(stream);
+                }
+            }
 
-            // New links, a new group and a new job all have to get past them.
+            // New links, a new group and a new job all have to get past the strangers.
             let sub = pg.split(Some(0), 3 - pg.rank()).unwrap().unwrap();
-            Form::ALL
-                .into_iter()
-                .for_each(|form| Check::new(&sub, 100).run::<i32>(form, ReduceOp::Sum));
-            let store =
-                TcpStore::connect(rank.fetch::<SocketAddr>("store"), &TcpStoreOptions::default())
-                    .unwrap();
+            for form in Form::ALL {
+                Check::new(&sub, 100).run::<i32>(form, ReduceOp::Sum);
+            }
+            let address: SocketAddr = rank.fetch("store");
+            let store = TcpStore::connect(address, &TcpStoreOptions::default()).unwrap();
             c10d::builder().store(store).init().unwrap().barrier().unwrap();
             assert!(memory("RssAnon") < before + (8 << 20));
             pg.barrier().unwrap();
@@ -109,15 +103,17 @@ fn the_secret_guards_the_store_and_the_links() {
     job_on_hosts(&[0, 1]).env("C10D_SECRET", "open sesame").run(|rank| {
         let pg = c10d::init().unwrap();
         Check::new(&pg, 100).run::<i32>(Form::AllReduce, ReduceOp::Sum);
-        for secret in ["", "open barley"].into_iter().filter(|_| rank.rank == 1) {
-            assert_says(&failure(|| c10d::builder().secret(secret).init()), "C10D_SECRET");
+        if rank.rank == 1 {
+            for secret in ["", "open barley"] {
+                assert_says(&failure(|| c10d::builder().secret(secret).init()), "C10D_SECRET");
+            }
         }
         pg.barrier().unwrap();
     });
     // This store asks for no secret, as PyTorch's does not.
     for &layout in LAYOUTS {
         let job = job(2, layout).rank_env(0, "C10D_SECRET", "open sesame").env("C10D_TIMEOUT", "3");
-        // Only a caller finds out, and it may be gone before the other rank has called too.
+        // Only a rank that dials finds out, and it may be gone before the other has dialled.
         job.run_and_check(
             |_| println!("{}", failure(c10d::init)),
             |outcome| {
@@ -141,27 +137,33 @@ fn use_up_descriptors(spare: usize) -> Vec<File> {
 
 #[test]
 fn a_rank_that_runs_out_of_descriptors_tells_all_its_limit() {
-    // Ranks 0 and 3 of 8 have no link yet. In turn the caller and the callee cannot make one.
-    for (&layout, short) in LAYOUTS.iter().take(2).flat_map(|layout| [(layout, 0), (layout, 3)]) {
-        job(8, layout).run(|rank| {
-            let pg = c10d::init().unwrap();
-            rank.meet("formed", 0..8);
-            sleep_ms(100);
-            let files = (pg.rank() == short).then(|| use_up_descriptors(0));
-            sleep_ms(if pg.rank() == 0 { 500 } else { 0 });
-            let before = cpu_time();
-            let error = failure(|| {
-                if pg.rank() == 0 { pg.send(&[0u8], 3, 0) } else { Ok(()) }
-                    .and_then(|()| pg.barrier())
+    // Ranks 0 and 3 of 8 have no link yet. First the caller is short of descriptors, and then the
+    // callee.
+    for &layout in LAYOUTS.iter().take(2) {
+        for short in [0, 3] {
+            job(8, layout).run(|rank| {
+                let pg = c10d::init().unwrap();
+                rank.meet("formed", 0..8);
+                sleep_ms(100);
+                let files = (pg.rank() == short).then(|| use_up_descriptors(0));
+                sleep_ms(if pg.rank() == 0 { 500 } else { 0 });
+                let before = cpu_time();
+                let error = failure(|| {
+                    if pg.rank() == 0 {
+                        pg.send(&[0u8], 3, 0)?;
+                    }
+                    pg.barrier()
+                });
+                assert_says(&error, "limit of 200 open file descriptors");
+                assert!(
+                    pg.rank() == short
+                        || matches!(error, Error::Aborted { rank, .. } if rank == short),
+                    "{error}"
+                );
+                assert!(cpu_time() - before < Duration::from_millis(200));
+                drop(files);
             });
-            assert_says(&error, "limit of 200 open file descriptors");
-            assert!(
-                pg.rank() == short || matches!(error, Error::Aborted { rank, .. } if rank == short),
-                "{error}"
-            );
-            assert!(cpu_time() - before < Duration::from_millis(200));
-            drop(files);
-        });
+        }
     }
 }
 
@@ -199,14 +201,16 @@ fn a_store_that_runs_out_of_descriptors_says_so_and_recovers() {
             sleep_ms(500);
             assert!(cpu_time() - before < Duration::from_millis(200));
             drop(files);
-            return rank.meet("recovered", 0..2);
+            rank.meet("recovered", 0..2);
+            return;
         }
         rank.fetch::<bool>("short");
         let mut clients = Vec::new();
-        assert_says(
-            &until_failure(|| connect().map(|client| clients.push(client))),
-            "limit of 200 open file descriptors",
-        );
+        let error = until_failure(|| {
+            clients.push(connect()?);
+            Ok(())
+        });
+        assert_says(&error, "limit of 200 open file descriptors");
         rank.post("refused", true);
         eventually("the store takes clients again", || connect().is_ok());
         rank.meet("recovered", 0..2);

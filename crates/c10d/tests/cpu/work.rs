@@ -55,7 +55,8 @@ fn detached_work_finishes_after_the_last_handle_and_at_exit() {
     on_every_layout(2, |pg, _| {
         let sub = pg.split(Some(0), 0).unwrap().unwrap();
         if pg.rank() == 1 {
-            return assert_eq!((sum(&sub, 1).unwrap(), sum(&pg, 1).unwrap()), (3, 4));
+            assert_eq!((sum(&sub, 1).unwrap(), sum(&pg, 1).unwrap()), (3, 4));
+            return;
         }
         drop(pg.enqueue(move |pg| {
             sleep_ms(300);
@@ -68,7 +69,8 @@ fn detached_work_finishes_after_the_last_handle_and_at_exit() {
 fn inside_a_closure_calls_run_inline_and_later_work_cannot_be_waited_for() {
     plain_job(2).run(|_| {
         let pg = c10d::init().unwrap();
-        let (outer, (hand_over, handed)) = (pg.clone(), mpsc::channel::<Work<u32>>());
+        let outer = pg.clone();
+        let (hand_over, handed) = mpsc::channel::<Work<u32>>();
         let first = pg.enqueue(move |pg| {
             let refusal = handed.recv().unwrap().wait().unwrap_err();
             assert!(matches!(refusal, Error::InvalidArgument { .. }), "{refusal}");
@@ -89,8 +91,8 @@ fn inside_a_closure_calls_run_inline_and_later_work_cannot_be_waited_for() {
 fn a_panic_reaches_the_waiter_and_frees_the_peers() {
     on_every_layout(3, |pg, _| {
         if pg.rank() == 1 {
-            let (work, behind) =
-                (pg.enqueue(|_| -> Result<()> { panic!("out of cheese") }), queued_sum(&pg, 1));
+            let work = pg.enqueue(|_| -> Result<()> { panic!("out of cheese") });
+            let behind = queued_sum(&pg, 1);
             let payload = catch_unwind(AssertUnwindSafe(|| work.wait())).unwrap_err();
             assert_eq!(payload.downcast_ref::<&str>(), Some(&"out of cheese"));
             assert!(matches!(behind.wait(), Err(Error::Aborted { rank: 1, .. })));
@@ -110,7 +112,8 @@ fn close_reports_a_failure_that_nobody_saw() {
         drop((failed, queued_sum(&pg, 1), pg.isend([0u8], 0, 0)));
         assert_says(&failure(|| pg.close()), "root 5 is not a rank");
 
-        let (pg, mut seen) = (c10d::init().unwrap(), [0u8]);
+        let pg = c10d::init().unwrap();
+        let mut seen = [0u8];
         let error = failure(|| {
             pg.scope(|scope| Ok(scope.enqueue(|pg| pg.broadcast(&mut seen, 5)).is_completed()))
         });
@@ -118,7 +121,8 @@ fn close_reports_a_failure_that_nobody_saw() {
         pg.close().unwrap();
 
         let pg = c10d::init().unwrap();
-        let (other, unmatched) = (pg.clone(), pg.irecv([0u8], 0, 0));
+        let other = pg.clone();
+        let unmatched = pg.irecv([0u8], 0, 0);
         pg.close().unwrap();
         assert!(matches!(
             (other.barrier(), unmatched.wait().unwrap_err().error()),
@@ -139,13 +143,13 @@ fn abort_fails_every_pending_call_on_every_rank() {
             sleep_ms(100);
             pg.abort("the loss is NaN");
         }
-        let (posted_error, buffer) =
-            (failure(|| pg.barrier()), posted.wait().unwrap_err().into_parts());
-        for error in [posted_error, buffer.0] {
+        let barrier_error = failure(|| pg.barrier());
+        let (posted_error, buffer) = posted.wait().unwrap_err().into_parts();
+        for error in [barrier_error, posted_error] {
             assert!(matches!(error, Error::Aborted { rank: 2, .. }), "{error}");
             assert_says(&error, "the loss is NaN");
         }
-        assert_eq!((buffer.1, sum(&sub, 1).unwrap()), (vec![5], 3));
+        assert_eq!((buffer, sum(&sub, 1).unwrap()), (vec![5], 3));
         drop(gate);
     });
 }
@@ -165,27 +169,24 @@ fn the_worker_gets_the_stack_that_was_asked_for() {
 
 #[test]
 fn a_group_in_a_thread_local_is_dropped_as_its_thread_exits() {
-    struct LastWords(ProcessGroup, mpsc::Sender<u32>);
+    struct SumOnDrop(ProcessGroup, mpsc::Sender<u32>);
 
-    impl Drop for LastWords {
+    impl Drop for SumOnDrop {
         fn drop(&mut self) {
             let _label = c10d::label("phase", "exit");
             self.1.send(sum(&self.0, 1).unwrap() + queued_sum(&self.0, 2).wait().unwrap()).unwrap();
         }
     }
 
-    thread_local!(static GROUP: std::cell::OnceCell<LastWords> = const { std::cell::OnceCell::new() });
+    thread_local!(static GROUP: std::cell::OnceCell<SumOnDrop> = const { std::cell::OnceCell::new() });
 
     on_every_layout(2, |pg, _| {
         let (sender, receiver) = mpsc::channel();
-        // Set first, so that it is destroyed after the library's own thread-locals.
+        // `GROUP` is set first, so that it is destroyed after the library's own thread-locals.
         let body = move || {
             GROUP.with(|group| {
-                group
-                    .get_or_init(|| LastWords(pg, sender))
-                    .0
-                    .barrier()
-                    .map(|()| drop(c10d::label("a", 1)))
+                let SumOnDrop(pg, _) = group.get_or_init(|| SumOnDrop(pg, sender));
+                pg.barrier().map(|()| drop(c10d::label("a", 1)))
             })
         };
         std::thread::spawn(body).join().unwrap().unwrap();

@@ -20,19 +20,24 @@ fn a_wrapped_communicator_works_and_leaves_the_applications_messages_alone() {
     let body = |rank: c10d_testkit::Rank| {
         let (universe, _) = initialize_with_threading(Threading::Multiple).unwrap();
         let world = universe.world();
-        (rank.rank == 0).then(|| world.process_at_rank(2).send(&77u8));
+        if rank.rank == 0 {
+            world.process_at_rank(2).send(&77u8);
+        }
 
         let half = world
             .split_by_color_with_key(Color::with_value(world.rank() % 2), -world.rank())
             .unwrap();
-        let (part, all) = (c10d::mpi::wrap(c10d::builder(), &half).unwrap(), c10d::init().unwrap());
+        let part = c10d::mpi::wrap(c10d::builder(), &half).unwrap();
+        let all = c10d::init().unwrap();
         drop(half);
         assert_eq!(part.all_gather_object(&rank.rank).unwrap(), [rank.rank % 2 + 2, rank.rank % 2]);
         conformance::shapes(&part);
         conformance::shapes(&all);
         part.close().unwrap();
 
-        (rank.rank == 2).then(|| assert_eq!(world.process_at_rank(0).receive::<u8>().0, 77));
+        if rank.rank == 2 {
+            assert_eq!(world.process_at_rank(0).receive::<u8>().0, 77);
+        }
         world.barrier();
         // The application finalises first, with a group open and a receive posted.
         let posted = all.irecv([0u8], 0, 0);
@@ -51,10 +56,11 @@ fn the_backend_keeps_to_the_applications_thread_level() {
             assert_eq!(granted, level);
             let pg = c10d::init().unwrap();
             conformance::shapes(&pg);
-            for refusal in [
+            let refusals = [
                 pg.enqueue(|pg| pg.barrier()).wait(),
                 pg.isend([0u8], 0, 0).wait().map(drop).map_err(Error::from),
-            ] {
+            ];
+            for refusal in refusals {
                 assert!(
                     matches!(&refusal, Err(error @ Error::Unsupported { .. }) if error.to_string().contains("MPI_THREAD_MULTIPLE")),
                     "{refusal:?}"
@@ -69,15 +75,18 @@ fn the_backend_keeps_to_the_applications_thread_level() {
                 "{elsewhere:?}"
             );
             if level == Threading::Serialized {
-                // A thread that waits for a message does not keep out the one that causes it.
+                // A thread that waits for a message does not block the thread whose calls lead to
+                // that message.
                 thread::scope(|threads| {
                     threads.spawn(|| pg.recv(&mut [0u8], 1 - pg.rank(), 0).unwrap());
                     sleep_ms(100);
-                    pg.barrier().and_then(|()| pg.send(&[0u8], 1 - pg.rank(), 0)).unwrap();
+                    pg.barrier().unwrap();
+                    pg.send(&[0u8], 1 - pg.rank(), 0).unwrap();
                 });
             }
             assert!(!thread_names().contains(&"c10d-progress".into()));
-            pg.barrier().and_then(|()| pg.close()).unwrap();
+            pg.barrier().unwrap();
+            pg.close().unwrap();
         };
         mpi_job(2).run_and_check(body, succeeds);
     }

@@ -1,4 +1,4 @@
-//! Right results.
+//! The conformance suite, and other checks of results, on MPI.
 
 use c10d::{Error, ReduceOp};
 use c10d_testkit::conformance::{self, Check, Form};
@@ -12,7 +12,9 @@ fn the_whole_suite_passes() {
         let edges = if size == 2 { &[128 << 10, 2 << 20, 16 << 20][..] } else { &[128 << 10] };
         on_mpi(mpi_job(size), false, |pg, _| {
             conformance::all(&pg, edges);
-            (0..3).for_each(|seed| conformance::random_calls(&pg, seed, 60));
+            for seed in 0..3 {
+                conformance::random_calls(&pg, seed, 60);
+            }
             assert!(matches!(pg.shrink(), Err(Error::Unsupported { .. })));
             pg.close().unwrap();
         });
@@ -25,9 +27,14 @@ fn arithmetic_is_ours_and_not_mpis() {
         conformance::narrow_floats_and_averages(&pg);
         let Some(three) = pg.split((pg.rank() > 0).then_some(0), 0).unwrap() else { return };
         conformance::nan_and_signed_zero(&three);
-        for form in
-            [Form::AllGatherV, Form::GatherV, Form::ScatterV, Form::ReduceScatterV, Form::AllToAllV]
-        {
+        let uneven_forms = [
+            Form::AllGatherV,
+            Form::GatherV,
+            Form::ScatterV,
+            Form::ReduceScatterV,
+            Form::AllToAllV,
+        ];
+        for form in uneven_forms {
             Check::new(&three, 0)
                 .counts(&[5, 0, 1_000_003])
                 .root(1)
@@ -53,7 +60,7 @@ fn a_checked_and_reproducible_group_gives_right_results_in_rank_order() {
 fn transfers_progress_by_themselves_and_no_tag_blocks_another() {
     on_mpi(mpi_job(2), false, |pg, _| {
         let peer = 1 - pg.rank();
-        // More letters than the peer will hold.
+        // More eager messages than the peer will buffer.
         let sends: Vec<_> =
             (0..700u32).map(|index| pg.isend(vec![index; 32 << 10], peer, 1)).collect();
         let large = pg.isend(vec![7u8; 65 << 20], peer, 2);
@@ -61,10 +68,10 @@ fn transfers_progress_by_themselves_and_no_tag_blocks_another() {
         let receive = pg.irecv(vec![0u8; 65 << 20], peer, 2);
         eventually("the receive ends", || receive.is_completed());
         assert!(receive.wait().unwrap().0 == large.wait().unwrap());
-        let mut letter = vec![0u32; 32 << 10];
+        let mut message = vec![0u32; 32 << 10];
         for index in 0..700 {
-            pg.recv(&mut letter, peer, 1).unwrap();
-            assert!(letter.iter().all(|&value| value == index));
+            pg.recv(&mut message, peer, 1).unwrap();
+            assert!(message.iter().all(|&value| value == index));
         }
         assert!(sends.into_iter().all(|send| send.wait().is_ok()));
     });
@@ -73,8 +80,10 @@ fn transfers_progress_by_themselves_and_no_tag_blocks_another() {
 #[test]
 fn groups_and_inits_outnumber_mpis_communicators() {
     on_mpi(mpi_job(2), false, |pg, _| {
-        // MPICH has 2,048.
-        (0..2100).for_each(|_| pg.new_group(&[1, 0]).unwrap().close().unwrap());
+        // MPICH has only 2,048 communicators.
+        for _ in 0..2100 {
+            pg.new_group(&[1, 0]).unwrap().close().unwrap();
+        }
         let before = entries("/proc/self/fd");
         for cycle in 0..20 {
             assert_eq!(c10d::init().unwrap().all_gather_object(&cycle).unwrap(), [cycle; 2]);

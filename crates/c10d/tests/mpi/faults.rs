@@ -50,11 +50,8 @@ fn every_call_keeps_its_deadline_and_names_the_late_rank() {
             };
             let early = (rank.rank != 1).then(|| failure(call));
             rank.meet(&format!("{form:?}"), 0..3);
-            assert_late(
-                &early.unwrap_or_else(|| failure(call)),
-                &[1],
-                "rank 1 has entered no call yet",
-            );
+            let error = early.unwrap_or_else(|| failure(call));
+            assert_late(&error, &[1], "rank 1 has entered no call yet");
         }
         // MPI holds nothing of those calls, and goes on working.
         Check::new(&pg, 100_000).run::<i32>(Form::AllReduce, ReduceOp::Sum);
@@ -64,16 +61,14 @@ fn every_call_keeps_its_deadline_and_names_the_late_rank() {
 #[test]
 fn a_message_that_timed_out_leaves_its_buffer_alone() {
     on_mpi(mpi_job(2), true, |pg, rank| {
-        let (group, mut buffer) = (fresh(&pg), vec![7u8; 1 << 20]);
+        let group = fresh(&pg);
+        let mut buffer = vec![7u8; 1 << 20];
         let posted = (rank.rank == 0).then(|| group.irecv(vec![7u8; 1 << 20], 1, 1));
         if let Some(posted) = posted {
             rank.fetch::<bool>("stopped");
             sleep_ms(200);
-            assert_late(
-                &failure(|| group.with_timeout(SHORT).recv(&mut buffer, 1, 0)),
-                &[1],
-                "does not answer",
-            );
+            let error = failure(|| group.with_timeout(SHORT).recv(&mut buffer, 1, 0));
+            assert_late(&error, &[1], "does not answer");
             let (error, returned) = posted.wait().unwrap_err().into_parts();
             assert!(matches!(error, Error::Timeout { .. }), "{error}");
             kill(Pid::from_raw(rank.fetch("pid-1")), Signal::SIGCONT).unwrap();
@@ -82,7 +77,7 @@ fn a_message_that_timed_out_leaves_its_buffer_alone() {
         } else {
             rank.post("stopped", true);
             raise(Signal::SIGSTOP);
-            // These may get out before the news of the failure gets in.
+            // These sends may go out before this rank learns of the failure.
             let _ = [0, 1].map(|tag| group.send(&vec![1u8; 1 << 20], 0, tag));
             pg.barrier().unwrap();
         }
@@ -104,14 +99,8 @@ fn mismatches_are_named_before_mpi_sees_them() {
             pg.all_to_all_v(&vec![0; 3 + odd], &mut [0; 3], &[1 + odd, 1, 1], &[1; 3])
         }),
         (Field::Length, |pg, odd| {
-            pg.send_recv(
-                &vec![0; 1000 + odd],
-                (pg.rank() + 1) % 3,
-                &mut [0; 1000],
-                (pg.rank() + 2) % 3,
-                0,
-            )
-            .and(pg.barrier())
+            let (next, previous) = ((pg.rank() + 1) % 3, (pg.rank() + 2) % 3);
+            pg.send_recv(&vec![0; 1000 + odd], next, &mut [0; 1000], previous, 0).and(pg.barrier())
         }),
         (Field::DType, |pg, _| match pg.rank() {
             0 => pg.recv(&mut [0u32], 2, 0).map(drop),
@@ -136,7 +125,8 @@ fn mismatches_are_named_before_mpi_sees_them() {
 fn a_rank_that_has_left_is_not_waited_for() {
     on_mpi(mpi_job(2), true, |pg, rank| {
         if rank.rank == 1 {
-            return pg.send(&[5u8], 0, 0).unwrap();
+            pg.send(&[5u8], 0, 0).unwrap();
+            return;
         }
         sleep_ms(1500);
         assert_eq!(pg.recv(&mut [0u8], 1, 0).unwrap().len, 1);
@@ -167,10 +157,8 @@ fn a_stall_inside_mpi_ends_the_job_and_names_the_rank() {
             };
         }
         rank.meet("ready", 0..2);
-        println!(
-            "it returned {:?}",
-            pg.with_timeout(Duration::from_secs(2)).broadcast(&mut [0u8; 8], 1)
-        );
+        let outcome = pg.with_timeout(Duration::from_secs(2)).broadcast(&mut [0u8; 8], 1);
+        println!("it returned {outcome:?}");
     };
     mpi_job(2).expendable(0).expendable(1).run_and_check(body, |outcome| {
         let output = outcome.output(0);
@@ -205,11 +193,13 @@ fn a_group_that_a_busy_peer_has_dropped_fails_at_once() {
         let posted = (rank.rank == 0).then(|| group.irecv([0u8], 1, 0));
         drop(group);
         let started = std::time::Instant::now();
-        while pg.broadcast_object(posted.as_ref().map(|posted| !posted.is_completed()), 0).unwrap()
-        {
+        let is_pending = || posted.as_ref().map(|posted| !posted.is_completed());
+        while pg.broadcast_object(is_pending(), 0).unwrap() {
             assert!(started.elapsed() < PROMPTLY);
         }
-        posted.into_iter().for_each(|posted| assert_lost(posted.wait().unwrap_err().error(), 1));
+        if let Some(posted) = posted {
+            assert_lost(posted.wait().unwrap_err().error(), 1);
+        }
     });
 }
 

@@ -1,7 +1,7 @@
 //! The MPI backend, under the real `mpirun`.
 //!
-//! That is the one on the path, unless `TESTKIT_MPIRUN` names another. It must be of the library
-//! that the tests were built with.
+//! The tests use the `mpirun` on the path, unless `TESTKIT_MPIRUN` names another. It must belong to
+//! the MPI library that the tests were built with.
 
 #![cfg(feature = "mpi")]
 

@@ -1,7 +1,8 @@
 //! A machine with eight GPUs in two fabrics, in memory.
 //!
-//! It is as strict as the real ones: device addresses are not the host's, streams keep no order
-//! among each other, a send waits for its receive, and a call reaches its stream only when polled.
+//! This test double is as strict as a real machine: device addresses are not the host's, streams
+//! keep no order among each other, a send waits for its receive, and a call reaches its stream only
+//! when polled.
 
 #![allow(unsafe_code)]
 
@@ -21,8 +22,13 @@ enum Task {
     Await(Event),
     Free(Region),
     Write(Region, Vec<u8>),
-    /// A communicator's call of this number, and whether it has given its inputs.
-    Call(Comm, usize, Vec<Step>, bool),
+    /// A communicator's call of this number.
+    Call {
+        comm: Comm,
+        number: usize,
+        steps: Vec<Step>,
+        has_sent_inputs: bool,
+    },
 }
 
 #[derive(Default)]
@@ -107,7 +113,7 @@ impl State {
             Task::Await(event) => return self.happened.contains(event),
             Task::Free(region) => assert!(self.memory.remove(&region.address).is_some()),
             Task::Write(region, bytes) => self.bytes(*region).copy_from_slice(bytes),
-            Task::Call(comm, number, steps, has_given) => {
+            Task::Call { comm, number, steps, has_sent_inputs } => {
                 // An aborted call ends with nothing done.
                 let Some(&Member { id, rank, size, served, .. }) = self.members.get(comm) else {
                     return true;
@@ -115,24 +121,28 @@ impl State {
                 if served != *number {
                     return false;
                 }
-                if !std::mem::replace(has_given, true) {
-                    steps.iter().for_each(|step| self.give(id, rank, size, *step));
+                if !std::mem::replace(has_sent_inputs, true) {
+                    for step in &*steps {
+                        self.send_inputs(id, rank, size, *step);
+                    }
                     *has_moved = true;
                 }
                 // Receives do not wait for the sends beside them.
                 steps.sort_by_key(|step| matches!(step, Step::Send { .. }));
-                while steps.first().is_some_and(|step| self.take(id, rank, size, *step)) {
+                while steps.first().is_some_and(|step| self.try_finish(id, rank, size, *step)) {
                     steps.remove(0);
                     *has_moved = true;
                 }
-                self.members.get_mut(comm).unwrap().served += usize::from(steps.is_empty());
+                if steps.is_empty() {
+                    self.members.get_mut(comm).unwrap().served += 1;
+                }
                 return steps.is_empty();
             }
         }
         true
     }
 
-    fn give(&mut self, id: u8, rank: usize, size: usize, step: Step) {
+    fn send_inputs(&mut self, id: u8, rank: usize, size: usize, step: Step) {
         use Step::*;
 
         let (input, peers, is_collective) = match step {
@@ -146,15 +156,15 @@ impl State {
         };
         let bytes = self.bytes(input).to_vec();
         assert!(!bytes.is_empty());
-        peers.for_each(|peer| {
+        for peer in peers {
             self.channels
                 .entry((id, rank, peer, is_collective))
                 .or_default()
-                .push_back(bytes.clone())
-        });
+                .push_back(bytes.clone());
+        }
     }
 
-    fn take(&mut self, id: u8, rank: usize, size: usize, step: Step) -> bool {
+    fn try_finish(&mut self, id: u8, rank: usize, size: usize, step: Step) -> bool {
         let is_empty = |channel| self.channels.get(&channel).is_none_or(VecDeque::is_empty);
         let (senders, is_collective) = match step {
             Step::Send { peer, .. } => return is_empty((id, rank, peer, false)),
@@ -222,8 +232,9 @@ impl Machine {
 pub(crate) struct Double {
     state: Arc<Mutex<State>>,
     ordinal: OnceLock<usize>,
-    /// The method that fails, and the one that does not return.
+    /// The name of the method that fails.
     pub(crate) broken: Mutex<&'static str>,
+    /// The name of the method that does not return.
     pub(crate) stuck: Mutex<&'static str>,
 }
 
@@ -277,7 +288,7 @@ impl Double {
         self.state.lock().bytes(region).to_vec()
     }
 
-    /// Queues a kernel that runs until the result is called.
+    /// Queues a kernel that runs until the returned closure is called.
     pub(crate) fn occupy(&self, stream: Stream) -> impl FnOnce() + use<'_> {
         let mut state = self.state.lock();
         let end = Event(state.handle());
@@ -313,10 +324,13 @@ impl Gpu for Double {
     }
 
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
-        let (mut state, id) = (self.enter("open")?, id[127]);
+        let mut state = self.enter("open")?;
+        let id = id[127];
         let comm = Comm(state.handle());
         // A rank in another process has an id that this machine did not make.
-        state.opened.get_mut(usize::from(id) - 1).into_iter().for_each(|opened| *opened += 1);
+        if let Some(opened) = state.opened.get_mut(usize::from(id) - 1) {
+            *opened += 1;
+        }
         state.members.insert(comm, Member { id, rank, size, ..Member::default() });
         Ok(comm)
     }
@@ -324,12 +338,13 @@ impl Gpu for Double {
     unsafe fn is_ready(&self, comm: Comm) -> Result<bool> {
         let mut state = self.enter("is_ready")?;
         let member = state.members.get_mut(&comm).expect("the communicator is live");
-        let (id, size) = (usize::from(member.id), member.size);
+        let id = usize::from(member.id);
+        let size = member.size;
         let Some((steps, stream)) = member.submitted.take() else {
             return Ok(c10d_testkit::is_rank() || state.opened[id - 1] == size);
         };
         member.issued += 1;
-        let task = Task::Call(comm, member.issued - 1, steps, false);
+        let task = Task::Call { comm, number: member.issued - 1, steps, has_sent_inputs: false };
         state.push(stream, task);
         Ok(false)
     }
@@ -338,21 +353,15 @@ impl Gpu for Double {
         assert_ne!(stream, Stream::PER_THREAD, "NCCL launches from a thread of its own");
         let mut state = self.enter("submit")?;
         state.tally.steps += steps.len();
-        assert!(
-            state
-                .members
-                .get_mut(&comm)
-                .unwrap()
-                .submitted
-                .replace((steps.into(), stream))
-                .is_none()
-        );
+        let member = state.members.get_mut(&comm).unwrap();
+        assert!(member.submitted.replace((steps.into(), stream)).is_none());
         Ok(())
     }
 
     unsafe fn finalize(&self, comm: Comm) -> Result<()> {
-        self.enter("finalize")
-            .map(|state| assert_eq!(state.members[&comm].served, state.members[&comm].issued))
+        let state = self.enter("finalize")?;
+        assert_eq!(state.members[&comm].served, state.members[&comm].issued);
+        Ok(())
     }
 
     unsafe fn destroy(&self, comm: Comm) -> Result<()> {
@@ -378,7 +387,8 @@ impl Gpu for Double {
     }
 
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
-        self.enter("destroy_stream").map(|mut state| assert!(state.own_streams.remove(&stream)))
+        assert!(self.enter("destroy_stream")?.own_streams.remove(&stream));
+        Ok(())
     }
 
     unsafe fn record(&self, stream: Stream) -> Result<Event> {
@@ -394,11 +404,13 @@ impl Gpu for Double {
     }
 
     unsafe fn make_wait(&self, stream: Stream, event: Event) -> Result<()> {
-        self.enter("make_wait").map(|mut state| state.push(stream, Task::Await(event)))
+        self.enter("make_wait")?.push(stream, Task::Await(event));
+        Ok(())
     }
 
     unsafe fn destroy_event(&self, event: Event) -> Result<()> {
-        self.enter("destroy_event").map(|mut state| assert!(state.events.remove(&event)))
+        assert!(self.enter("destroy_event")?.events.remove(&event));
+        Ok(())
     }
 
     unsafe fn allocate(&self, len: usize, _: Stream) -> Result<Region> {
@@ -409,7 +421,8 @@ impl Gpu for Double {
     }
 
     unsafe fn free(&self, region: Region, stream: Stream) -> Result<()> {
-        self.enter("free").map(|mut state| state.push(stream, Task::Free(region)))
+        self.enter("free")?.push(stream, Task::Free(region));
+        Ok(())
     }
 
     unsafe fn upload(&self, from: &[u8], to: Region, stream: Stream) -> Result<()> {
@@ -431,7 +444,7 @@ pub(crate) struct Tensor<'a> {
 impl<'a> Tensor<'a> {
     /// The values are written by a kernel on the stream.
     pub(crate) fn new(gpu: &'a Double, stream: Stream, values: &[u32]) -> Self {
-        // SAFETY: the double checks all that it is given.
+        // SAFETY: the double's `allocate` uses only safe code, and accepts any stream.
         let region = unsafe { gpu.allocate(size_of_val(values), stream) }.unwrap();
         let tensor = Self { gpu, region, stream };
         tensor.write(values);
@@ -453,7 +466,7 @@ impl<'a> Tensor<'a> {
     }
 
     pub(crate) fn lend(&self) -> c10d::nccl::RawDevice<u32> {
-        // SAFETY: as in `new`.
+        // SAFETY: only the double uses the address, as a key that it checks, never as a pointer.
         unsafe {
             c10d::nccl::RawDevice::new(
                 self.region.address,
@@ -467,7 +480,7 @@ impl<'a> Tensor<'a> {
 
 impl Drop for Tensor<'_> {
     fn drop(&mut self) {
-        // SAFETY: as in `new`.
+        // SAFETY: the region came from this double's `allocate`, and is freed only here.
         unsafe { self.gpu.free(self.region, self.stream) }.unwrap();
     }
 }

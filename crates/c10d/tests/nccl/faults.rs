@@ -24,8 +24,9 @@ fn the_watchdog_keeps_a_deadline_with_nobody_waiting_and_survivors_shrink() {
         }
         failed.wait();
         eventually("the news has come", || pg.synchronize().is_err());
+        let error = failure(|| pg.synchronize());
         assert_late(
-            &failure(|| pg.synchronize()),
+            &error,
             &[2],
             "all_reduce (call 1) timed out after 300ms: rank 2 has entered no call",
         );
@@ -40,8 +41,8 @@ fn the_watchdog_keeps_a_deadline_with_nobody_waiting_and_survivors_shrink() {
 #[test]
 fn a_deadline_counts_from_when_the_calls_before_have_ended() {
     on_doubles(1, |pg, gpu| {
-        let (pg, tensor) =
-            (pg.with_timeout(Duration::from_secs(2)), Tensor::new(gpu, stream(&pg, 1), &[1]));
+        let pg = pg.with_timeout(Duration::from_secs(2));
+        let tensor = Tensor::new(gpu, stream(&pg, 1), &[1]);
         let kernels = [(); 3].map(|()| {
             let finish = gpu.occupy(stream(&pg, 1));
             pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum).unwrap();
@@ -82,14 +83,17 @@ fn a_staged_call_times_out_and_is_not_taken_for_done() {
         let error = (pg.rank() == 0)
             .then(|| failure(|| pg.with_timeout(SHORT).all_reduce(&mut [1u8], ReduceOp::Sum)));
         failed.wait();
-        error.iter().for_each(|error| assert_late(error, &[1], "rank 1"));
+        if let Some(error) = &error {
+            assert_late(error, &[1], "rank 1");
+        }
     });
 }
 
 #[test]
 fn an_error_at_any_step_reaches_every_rank_and_leaks_nothing() {
-    for method in ["allocate", "upload", "submit", "is_ready", "record", "has_happened", "download"]
-    {
+    let methods =
+        ["allocate", "upload", "submit", "is_ready", "record", "has_happened", "download"];
+    for method in methods {
         let machine = on_doubles(2, |pg, gpu| {
             if pg.rank() == 1 {
                 *gpu.broken.lock() = method;
@@ -113,10 +117,8 @@ fn the_watchdog_finds_an_asynchronous_error() {
             tensor.read();
         }
         failed.wait();
-        assert_says(
-            &failure(|| pg.barrier()),
-            "rank 1 aborted the group: the double's is_ready failed",
-        );
+        let error = failure(|| pg.barrier());
+        assert_says(&error, "rank 1 aborted the group: the double's is_ready failed");
     });
 }
 
@@ -167,10 +169,8 @@ fn a_drop_neither_hangs_nor_panics() {
             } else {
                 dropped.wait();
                 eventually("the news has come", || pg.synchronize().is_err());
-                assert_says(
-                    &failure(|| pg.synchronize()),
-                    "rank 0 aborted the group: it was dropped",
-                );
+                let error = failure(|| pg.synchronize());
+                assert_says(&error, "rank 0 aborted the group: it was dropped");
             }
         });
         assert_eq!(machine.tally().aborted, 2);
@@ -181,13 +181,16 @@ fn a_drop_neither_hangs_nor_panics() {
 #[test]
 fn a_death_aborts_the_communicator_and_is_named() {
     plain_job(3).expendable(1).run(|rank| {
-        let (machine, builder) = (Machine::default(), c10d::builder().backend("nccl"));
+        let machine = Machine::default();
+        let builder = c10d::builder().backend("nccl");
         let gpu = machine.gpu();
         let pg = builder.gpu(gpu.clone()).init().unwrap();
         let tensor = Tensor::new(&gpu, stream(&pg, 1), &[1]);
         pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum).unwrap();
         rank.meet("queued", 0..3);
-        (rank.rank == 1).then(die);
+        if rank.rank == 1 {
+            die();
+        }
         assert_lost(&failure(|| pg.synchronize()), 1);
         assert_eq!(machine.tally().aborted, 1);
     });

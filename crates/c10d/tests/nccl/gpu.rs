@@ -37,25 +37,30 @@ fn context(pg: &ProcessGroup) -> std::sync::Arc<CudaContext> {
 }
 
 fn device_buffers(pg: &ProcessGroup) {
-    let (context, rank, size) = (context(pg), pg.rank(), pg.world_size());
-    let (own, total) = (rank as f32 + 1.0, (size * (size + 1) / 2) as f32);
-    for stream in
-        [context.default_stream(), context.per_thread_stream(), context.new_stream().unwrap()]
-    {
-        let (input, mut output) =
-            (stream.clone_htod(&vec![own; 1 << 22]).unwrap(), stream.alloc_zeros(1 << 22).unwrap());
+    let context = context(pg);
+    let rank = pg.rank();
+    let size = pg.world_size();
+    let own = rank as f32 + 1.0;
+    let total = (size * (size + 1) / 2) as f32;
+    let streams =
+        [context.default_stream(), context.per_thread_stream(), context.new_stream().unwrap()];
+    for stream in streams {
+        let input = stream.clone_htod(&vec![own; 1 << 22]).unwrap();
+        let mut output = stream.alloc_zeros(1 << 22).unwrap();
         pg.all_reduce_into(&device_ref(&input), &mut device(&mut output), ReduceOp::Sum).unwrap();
         drop(input);
         let work = pg.enqueue(move |pg| {
             pg.all_reduce(&mut device(&mut output), ReduceOp::Sum)?;
             Ok(output)
         });
-        let (output, mut shifted) = (work.wait().unwrap(), stream.alloc_zeros::<f32>(100).unwrap());
+        let output = work.wait().unwrap();
+        let mut shifted = stream.alloc_zeros::<f32>(100).unwrap();
+        let (previous, next) = ((rank + size - 1) % size, (rank + 1) % size);
         pg.send_recv(
             &device_ref(&output.slice(..100)),
-            (rank + 1) % size,
+            next,
             &mut device(&mut shifted),
-            (rank + size - 1) % size,
+            previous,
             0,
         )
         .unwrap();
@@ -80,7 +85,8 @@ fn one_rank_passes_the_suite_and_takes_device_buffers() {
     });
 }
 
-/// The whole suite uses several groups at once, which NCCL does not allow between ranks.
+/// This runs only parts of the suite: the whole uses several groups at once, which NCCL does not
+/// allow between ranks.
 #[test]
 #[ignore = "needs a GPU"]
 fn two_ranks_give_right_results_on_host_and_device_buffers() {
@@ -100,16 +106,14 @@ fn a_missed_deadline_names_the_late_rank_and_frees_the_device() {
     on_gpus(2, |pg, rank| {
         let stream = context(&pg).default_stream();
         let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
-        pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum).and_then(|()| pg.barrier()).unwrap();
+        pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum).unwrap();
+        pg.barrier().unwrap();
         if rank.rank == 0 {
             let queued = pg
                 .with_timeout(Duration::from_secs(1))
                 .all_reduce(&mut device(&mut slice), ReduceOp::Sum);
-            assert_late(
-                &failure(|| queued.and_then(|()| pg.synchronize())),
-                &[1],
-                "rank 1 last entered call 2",
-            );
+            let error = failure(|| queued.and_then(|()| pg.synchronize()));
+            assert_late(&error, &[1], "rank 1 last entered call 2");
             stream.synchronize().unwrap();
         }
         rank.meet("failed", 0..2);
@@ -122,7 +126,8 @@ fn a_death_frees_the_device_and_the_survivors_go_on() {
     in_job(gpu_job(3).expendable(1), |pg, rank| {
         let stream = context(&pg).default_stream();
         let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
-        pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum).and_then(|()| pg.barrier()).unwrap();
+        pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum).unwrap();
+        pg.barrier().unwrap();
         let queued =
             (rank.rank != 1).then(|| pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum));
         rank.meet("queued", 0..3);

@@ -24,10 +24,11 @@ fn the_wheels_library_loads_with_every_symbol() {
     };
     let version = format!("NCCL {}.{}.{} (", define("MAJOR"), define("MINOR"), define("PATCH"));
     assert!(!Path::new(&format!("{directory}/lib/libnccl.so")).exists());
-    for (name, value) in [
+    let variables = [
         ("LD_LIBRARY_PATH", format!("{directory}/lib")),
         ("C10D_NCCL_LIBRARY", format!(" {directory}/lib/libnccl.so.2\r")),
-    ] {
+    ];
+    for (name, value) in variables {
         Job::new(1).env(name, value).run(|_| {
             assert!(
                 nccl().library.is_some_and(|library| library.starts_with(&version)),
@@ -36,8 +37,8 @@ fn the_wheels_library_loads_with_every_symbol() {
             )
         });
     }
-    // The codes that are passed to it.
-    for code in [
+    // The header has the constants that the backend passes to NCCL.
+    let codes = [
         "ncclInProgress = 7",
         "ncclUint8 = 1",
         "ncclUint64 = 5",
@@ -47,8 +48,10 @@ fn the_wheels_library_loads_with_every_symbol() {
         "ncclAvg = 4",
         "NCCL_UNIQUE_ID_BYTES 128",
         "0xcafebeef",
-    ] {
-        assert!(header.split_whitespace().collect::<Vec<_>>().join(" ").contains(code), "{code}");
+    ];
+    let header = header.split_whitespace().collect::<Vec<_>>().join(" ");
+    for code in codes {
+        assert!(header.contains(code), "{code}");
     }
 }
 
@@ -78,14 +81,12 @@ fn what_is_missing_is_unavailable_with_its_remedy() {
         let directory = tempfile::tempdir().unwrap();
         if !c10d_testkit::is_rank() {
             fs::write(directory.path().join("library.c"), source).unwrap();
-            assert!(
-                Command::new("cc")
-                    .args(["-shared", "-fPIC", "library.c", "-o", name])
-                    .current_dir(&directory)
-                    .status()
-                    .unwrap()
-                    .success()
-            );
+            let status = Command::new("cc")
+                .args(["-shared", "-fPIC", "library.c", "-o", name])
+                .current_dir(&directory)
+                .status()
+                .unwrap();
+            assert!(status.success());
             // cudarc tries this name first.
             std::os::unix::fs::symlink("libcuda.so.1", directory.path().join("libcuda.so"))
                 .unwrap();
@@ -98,7 +99,9 @@ fn what_is_missing_is_unavailable_with_its_remedy() {
         job.run(|_| {
             let error = failure(c10d::init);
             assert!(matches!(error, Error::Unavailable { .. }), "{error}");
-            [problem, remedy].into_iter().for_each(|part| assert_says(&error, part));
+            for part in [problem, remedy] {
+                assert_says(&error, part);
+            }
             assert_eq!(nccl().problem, Some(error.to_string()));
         });
     }

@@ -20,10 +20,12 @@ use crate::support::*;
 
 /// Runs `body` on ranks that are threads, and then checks that all that they took is given back.
 fn with_builders(size: usize, body: impl Fn(Builder, &Double, usize) + Sync) -> Machine {
-    let (machine, store) = (Machine::default(), MemoryStore::new());
+    let machine = Machine::default();
+    let store = MemoryStore::new();
     std::thread::scope(|threads| {
         for rank in 0..size {
-            let (gpu, body) = (machine.gpu(), &body);
+            let gpu = machine.gpu();
+            let body = &body;
             let builder = c10d::builder()
                 .backend("nccl")
                 .gpu(gpu.clone())
@@ -78,7 +80,8 @@ fn the_checked_wrapper_names_a_mismatch_before_nccl_sees_it() {
 #[test]
 fn the_device_is_the_local_rank_and_shows_in_the_topology() {
     with_builders(3, |builder, gpu, rank| {
-        let pg = if rank == 2 { builder.device(7) } else { builder }.init().unwrap();
+        let builder = if rank == 2 { builder.device(7) } else { builder };
+        let pg = builder.init().unwrap();
         let devices = pg
             .topology()
             .ranks()
@@ -89,10 +92,8 @@ fn the_device_is_the_local_rank_and_shows_in_the_topology() {
         pg.barrier().unwrap();
     });
     with_builders(2, |builder, _, rank| {
-        assert_says(
-            &failure(|| builder.device(rank * 8).init()),
-            "rank 1 would use device 8, but sees 8 GPUs",
-        );
+        let error = failure(|| builder.device(rank * 8).init());
+        assert_says(&error, "rank 1 would use device 8, but sees 8 GPUs");
     });
     with_builders(1, |builder, _, _| {
         assert!(matches!(builder.reproducible(true).init(), Err(Error::Unsupported { .. })))

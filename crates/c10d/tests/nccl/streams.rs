@@ -19,13 +19,14 @@ fn a_call_returns_at_once_and_keeps_its_place_on_each_buffers_stream() {
     for (reading, writing) in [(0, 0), (1, 1), (1, 2), (0, 1), (1, 0)] {
         let queued = Barrier::new(2);
         on_doubles(2, |pg, gpu| {
-            let (reading, writing, own) =
-                (stream(&pg, reading), stream(&pg, writing), pg.rank() as u32 + 1);
+            let reading = stream(&pg, reading);
+            let writing = stream(&pg, writing);
+            let own = pg.rank() as u32 + 1;
             let finish = [reading, writing].map(|stream| gpu.occupy(stream));
-            let (input, output) =
-                (Tensor::new(gpu, reading, &[own, 10]), Tensor::new(gpu, writing, &[0, 0]));
+            let input = Tensor::new(gpu, reading, &[own, 10]);
+            let output = Tensor::new(gpu, writing, &[0, 0]);
             pg.all_reduce_into(&input.lend(), &mut output.lend(), ReduceOp::Sum).unwrap();
-            // Neither may take effect before the call has.
+            // Neither the write nor the drop may take effect before the call has.
             input.write(&[99, 99]);
             drop(input);
             assert_ne!(output.peek(), [3, 20]);
@@ -109,7 +110,8 @@ fn a_closures_own_kernels_count_as_its_work() {
 #[test]
 fn host_and_device_buffers_meet_in_one_collective() {
     on_doubles(3, |pg, gpu| {
-        let (own, mut host) = (Tensor::new(gpu, stream(&pg, 1), &[pg.rank() as u32]), [9u32; 3]);
+        let own = Tensor::new(gpu, stream(&pg, 1), &[pg.rank() as u32]);
+        let mut host = [9u32; 3];
         match pg.rank() {
             0 => pg.all_gather(&[0u32], &mut host),
             _ => pg.all_gather(&own.lend(), &mut host),
@@ -118,7 +120,8 @@ fn host_and_device_buffers_meet_in_one_collective() {
         assert_eq!(host, [0, 1, 2]);
 
         // A root-only buffer that is left empty elsewhere makes no rank wait for its device.
-        let (all, finish) = (Tensor::new(gpu, stream(&pg, 1), &[0; 3]), gpu.occupy(stream(&pg, 1)));
+        let all = Tensor::new(gpu, stream(&pg, 1), &[0; 3]);
+        let finish = gpu.occupy(stream(&pg, 1));
         match pg.rank() {
             1 => pg.gather(&own.lend(), &mut all.lend(), 1),
             _ => pg.gather(&own.lend(), &mut [0u32; 0], 1),
@@ -132,20 +135,23 @@ fn host_and_device_buffers_meet_in_one_collective() {
 #[test]
 fn a_batch_between_devices_cannot_deadlock() {
     on_doubles(3, |pg, gpu| {
-        let (rank, tensor) =
-            (pg.rank(), |number, value| Tensor::new(gpu, stream(&pg, number), &[value; 4]));
+        let rank = pg.rank();
+        let tensor = |number, value| Tensor::new(gpu, stream(&pg, number), &[value; 4]);
         let (previous, next) = ((rank + 2) % 3, (rank + 1) % 3);
-        let (own, left, right) = (tensor(0, rank as u32), tensor(1, 9), tensor(2, 9));
-        let (sent, mut from_left, mut from_right) = (own.lend(), left.lend(), right.lend());
+        let own = tensor(0, rank as u32);
+        let left = tensor(1, 9);
+        let right = tensor(2, 9);
+        let sent = own.lend();
+        let mut from_left = left.lend();
+        let mut from_right = right.lend();
         let transfers = [
             Transfer::recv(&mut from_left, previous, 0),
             Transfer::send(&sent, next, 0),
             Transfer::send(&sent, previous, 0),
             Transfer::recv(&mut from_right, next, 0),
         ];
-        let sources: Vec<_> = pg
-            .batch(transfers)
-            .unwrap()
+        let statuses = pg.batch(transfers).unwrap();
+        let sources: Vec<_> = statuses
             .iter()
             .map(|status| status.map(|status| (status.source, status.len)))
             .collect();
@@ -173,7 +179,7 @@ fn what_nccl_cannot_do_is_refused_and_the_group_goes_on() {
                 "{refusal:?}"
             );
         }
-        // SAFETY: it is refused before it is used.
+        // SAFETY: the buffer is on another device, so the call refuses it before using the address.
         let mut elsewhere = unsafe { c10d::nccl::RawDevice::<u32>::new(64, 1, 3, 0) };
         assert!(matches!(pg.broadcast(&mut elsewhere, 0), Err(Error::InvalidArgument { .. })));
 

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt::Debug;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -11,7 +11,8 @@ use c10d::{Builder, Error, ProcessGroup, Result};
 pub(crate) use c10d_testkit::process::*;
 use c10d_testkit::{Job, Rank, Variables};
 
-/// The guarantees say one second. Tests share their cores, and `cargo xtask soak` has the real times.
+/// How long a test lets a failure take to show. The guarantee is one second, but tests share their
+/// cores; `cargo xtask soak` measures the real times.
 pub(crate) const PROMPTLY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +23,7 @@ pub(crate) enum Layout {
     Mixed,
 }
 
-/// Without the `shm` feature all three would be the same.
+/// The layouts to test. Without the `shm` feature all three would use TCP.
 pub(crate) const LAYOUTS: &[Layout] =
     if cfg!(feature = "shm") { &[Layout::Shm, Layout::Tcp, Layout::Mixed] } else { &[Layout::Tcp] };
 
@@ -64,24 +65,24 @@ pub(crate) fn job_on_hosts(hosts: &[usize]) -> Job {
 
 /// Runs `body` with a fresh group on each layout.
 pub(crate) fn on_every_layout(size: usize, body: impl Fn(ProcessGroup, Rank)) {
-    LAYOUTS.iter().for_each(|&layout| {
+    for &layout in LAYOUTS {
         job(size, layout).run(|rank| {
             let pg = c10d::init().unwrap();
             // Otherwise a fault in `body` could fail a slower rank's `init`.
             rank.meet("init", 0..size);
             body(pg, rank);
-        })
-    });
+        });
+    }
 }
 
 /// A builder whose store rank 0 serves, on a port of the kernel's choice.
 pub(crate) fn store_on_rank_zero(rank: &Rank) -> (Builder, Option<TcpStoreServer>) {
-    let server = (rank.rank == 0)
-        .then(serve_store)
-        .inspect(|server| rank.post("store", server.local_addr()));
-    let store =
-        TcpStore::connect(rank.fetch::<std::net::SocketAddr>("store"), &TcpStoreOptions::default())
-            .unwrap();
+    let server = (rank.rank == 0).then(serve_store);
+    if let Some(server) = &server {
+        rank.post("store", server.local_addr());
+    }
+    let address: SocketAddr = rank.fetch("store");
+    let store = TcpStore::connect(address, &TcpStoreOptions::default()).unwrap();
     (c10d::builder().store(store), server)
 }
 
@@ -95,7 +96,11 @@ pub(crate) fn failure<T: Debug>(call: impl FnOnce() -> Result<T>) -> Error {
 
 /// Repeats a call until it fails.
 pub(crate) fn until_failure(mut call: impl FnMut() -> Result<()>) -> Error {
-    std::iter::repeat_with(&mut call).find_map(Result::err).unwrap()
+    loop {
+        if let Err(error) = call() {
+            return error;
+        }
+    }
 }
 
 #[track_caller]
@@ -158,7 +163,7 @@ pub(crate) fn now_us() -> u64 {
     std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap().as_micros() as u64
 }
 
-/// Lets the caller get into its next calls first.
+/// Kills this process after a delay, which lets the caller get into its next calls first.
 pub(crate) fn die_soon() {
     thread::spawn(|| {
         sleep_ms(150);
@@ -166,7 +171,7 @@ pub(crate) fn die_soon() {
     });
 }
 
-/// How far a call raises the peak of memory, with its buffers already touched.
+/// How far a call raises the peak of resident memory. The call's buffers must be touched already.
 pub(crate) fn peak_growth(call: impl FnOnce()) -> usize {
     fs::write("/proc/self/clear_refs", "5").unwrap();
     let before = memory("VmRSS");

@@ -67,7 +67,9 @@ fn start_buckets<'a>(
     model: &'a [Var],
     gradients: &GradStore,
 ) -> Result<Vec<Bucket<'a>>> {
-    let (mut buckets, mut flat, mut first) = (Vec::new(), Vec::new(), 0);
+    let mut buckets = Vec::new();
+    let mut flat = Vec::new();
+    let mut first = 0;
     for (index, parameter) in model.iter().enumerate() {
         let gradient = gradients.get(parameter).context("a parameter has no gradient")?;
         flat.extend(gradient.flatten_all()?.to_vec1::<f32>()?);
@@ -82,7 +84,8 @@ fn start_buckets<'a>(
 }
 
 fn apply(Bucket(parameters, work): Bucket<'_>) -> Result<()> {
-    let (flat, mut at) = (Tensor::new(work.wait()?, &Device::Cpu)?, 0);
+    let flat = Tensor::new(work.wait()?, &Device::Cpu)?;
+    let mut at = 0;
     for parameter in parameters {
         let gradient = flat.narrow(0, at, parameter.elem_count())?.reshape(parameter.shape())?;
         parameter.set(&parameter.sub(&(gradient * RATE)?)?)?;
@@ -93,7 +96,8 @@ fn apply(Bucket(parameters, work): Bucket<'_>) -> Result<()> {
 
 fn main() -> Result<()> {
     let pg = c10d::init()?;
-    let (model, mut batch) = (new_model()?, load(&pg, 0)?);
+    let model = new_model()?;
+    let mut batch = load(&pg, 0)?;
     for step in 0..=STEPS {
         let _step = c10d::label("step", step);
         let loss = loss(&model, &batch)?;
