@@ -1,5 +1,6 @@
 //! `c10d trace`.
 
+use c10d_core::log::record::FlightRecord;
 use std::fs;
 use std::path::Path;
 
@@ -59,4 +60,20 @@ fn trace_reads_format_version_1() {
         run(c10d("trace").arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/records/v1")));
     assert_eq!((code, &*err), (0, ""));
     assert_eq!(out, include_str!("../records/v1.txt"));
+}
+
+/// Release 0.1.0 wrote these files, and the report beside them. They must never be regenerated.
+#[test]
+fn the_records_of_the_first_release_open_whole() {
+    let records = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/records/0.1.0");
+    let (code, out, err) = run(c10d("trace").arg(&records));
+    assert_eq!((code, &*err), (0, ""));
+    assert_eq!(out, include_str!("../records/0.1.0.txt"));
+
+    // The report shows only part of a record. No other field may be lost either.
+    for entry in fs::read_dir(records).unwrap() {
+        let bytes = fs::read(entry.unwrap().path()).unwrap();
+        let read = serde_json::to_value(FlightRecord::parse(&bytes).unwrap()).unwrap();
+        assert_eq!(read, serde_json::from_slice::<Value>(&bytes).unwrap());
+    }
 }

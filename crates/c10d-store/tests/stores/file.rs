@@ -141,3 +141,32 @@ fn the_format_of_the_first_release_is_still_written_and_read() {
     assert_eq!(store.multi_get(&["a", "b"]).unwrap(), [None, Some(b"23".to_vec())]);
     assert_eq!(store.queue_pop("q", Duration::ZERO).unwrap().unwrap(), b"y");
 }
+
+/// Release 0.1.0 wrote this file, on a little-endian machine. It must never be regenerated.
+#[test]
+fn a_file_of_the_first_release_opens_whole() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("store");
+    fs::write(&path, include_bytes!("../files/0.1.0.store")).unwrap();
+    let store = FileStore::open(&path).unwrap();
+
+    let every_byte: Vec<u8> = (0..=255).collect();
+    let expected: [(&str, &[u8]); 7] = [
+        ("bytes", &every_byte),
+        ("count", b"-2"),
+        ("empty", b""),
+        ("leader", b"3"),
+        ("log", b"ab"),
+        ("nested/schlüssel", "größe".as_bytes()),
+        ("text", b"second"),
+    ];
+    let mut keys = store.keys().unwrap();
+    keys.sort();
+    assert_eq!(keys, expected.map(|(key, _)| key));
+    for (key, value) in expected {
+        assert_eq!(store.get(key).unwrap().unwrap(), value, "{key}");
+    }
+    let pop = || store.queue_pop("tasks", Duration::ZERO).unwrap();
+    assert_eq!([pop(), pop(), pop()], [Some(b"two".to_vec()), Some(b"three".to_vec()), None]);
+    assert_eq!(store.add("count", 3).unwrap(), 1);
+}
