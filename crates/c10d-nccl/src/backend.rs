@@ -16,9 +16,9 @@ use c10d_core::{Location, Status};
 use crate::buffer::FOREIGN;
 use crate::communicator::{Communicator, Peers};
 use crate::gpu::{Gpu, Region, Step, UniqueId};
-use crate::plan::{self, Shape};
+use crate::plan::{self, Access, Shape};
 use crate::queue::{self, StreamHandoff};
-use crate::resources::{Mark, OwnStream, Staged, StreamRef};
+use crate::resources::{OwnedStream, RecordedEvent, Staged, StreamRef};
 
 /// What the groups of one `init` share.
 #[derive(Clone, Debug)]
@@ -34,7 +34,7 @@ pub(crate) struct NcclBackend {
     /// Known beforehand only for the job's first group.
     id: Option<UniqueId>,
     communicator: Arc<Communicator>,
-    stream: OnceLock<OwnStream>,
+    stream: OnceLock<OwnedStream>,
     /// The same group on the CPU.
     host: Box<dyn Backend>,
 }
@@ -42,28 +42,32 @@ pub(crate) struct NcclBackend {
 /// A call's buffers as NCCL gets them.
 #[derive(Default)]
 struct Placement<'a> {
-    /// The streams of those that are on the device.
+    /// The streams of the buffers that are on the device.
     streams: Vec<StreamRef<'a>>,
     staged: Vec<Staged<'a>>,
 }
 
 impl<'a> Placement<'a> {
-    /// A host buffer gets a stand-in, which is a copy if the call `reads` it.
+    /// A buffer's device memory. A host buffer is staged, and uploaded if the call `reads` it.
     fn place(
         &mut self,
         view: View<'_>,
         reads: bool,
-        stream: &'a OwnStream,
+        stream: &'a OwnedStream,
     ) -> Result<Region, Fault> {
         match (StreamRef::of(view), view.host()) {
             _ if view.size() == 0 => Ok(Region::default()),
             (Some((region, stream)), _) => {
-                self.streams.extend(Some(stream).filter(|stream| !self.streams.contains(stream)));
+                if !self.streams.contains(&stream) {
+                    self.streams.push(stream);
+                }
                 Ok(region)
             }
             (None, bytes) => {
                 let staged = Staged::new(stream, view.size())?;
-                bytes.filter(|_| reads).map_or(Ok(()), |bytes| staged.upload(bytes))?;
+                if reads && let Some(bytes) = bytes {
+                    staged.upload(bytes)?;
+                }
                 let region = staged.region;
                 self.staged.push(staged);
                 Ok(region)
@@ -74,6 +78,10 @@ impl<'a> Placement<'a> {
 
 fn is_on_device(view: View<'_>) -> bool {
     view.location() != Location::Host
+}
+
+fn has_device_buffer(messages: &[Message<'_>]) -> bool {
+    messages.iter().any(|message| is_on_device(message.view()))
 }
 
 impl NcclBackend {
@@ -92,7 +100,7 @@ impl NcclBackend {
         })
     }
 
-    fn guarded(
+    fn fail_on_error(
         &self,
         deadline: &mut Deadline,
         call: impl FnOnce(&mut Deadline) -> Result<(), Fault>,
@@ -102,10 +110,12 @@ impl NcclBackend {
 
     /// Earlier calls have their own deadlines, so this one's counts from their end.
     fn await_earlier(&self, deadline: &mut Deadline) -> Result<(), Fault> {
-        self.communicator.drain(Duration::MAX).inspect(|()| deadline.restart())
+        self.communicator.drain(Duration::MAX)?;
+        deadline.restart();
+        Ok(())
     }
 
-    fn stream(&self) -> Result<&OwnStream, Fault> {
+    fn stream(&self) -> Result<&OwnedStream, Fault> {
         self.stream.get().ok_or(Fault::Poisoned)
     }
 
@@ -124,8 +134,8 @@ impl NcclBackend {
 
     /// Runs steps after all earlier work on their buffers' streams, and before any later.
     ///
-    /// They go onto the first buffer's stream if they can. If a buffer is staged, or this is a
-    /// queued closure, they go onto the group's, and are waited for.
+    /// The steps go onto the first buffer's stream if they can. If a buffer is staged, or the call
+    /// comes from a queued closure, they go onto the group's own stream, and are waited for.
     fn launch(
         &self,
         steps: &[Step],
@@ -133,36 +143,48 @@ impl NcclBackend {
         peers: Peers,
         deadline: &mut Deadline,
     ) -> Result<(), Fault> {
-        let Some(own) = (!steps.is_empty()).then(|| self.stream()).transpose()? else {
+        if steps.is_empty() {
             return Ok(());
-        };
+        }
+        let own_stream = self.stream()?;
         let is_awaited = !placement.staged.is_empty() || queue::is_in_closure();
         // A non-blocking communicator launches from a thread of its own, to which the per-thread
         // stream would mean another one.
-        let theirs =
+        let buffer_stream =
             placement.streams.iter().copied().find(|&stream| stream != StreamRef::PER_THREAD);
-        let lead = theirs.filter(|_| !is_awaited).unwrap_or(own.borrow());
-        let others = || placement.streams.iter().copied().filter(|&stream| stream != lead);
-        let launched = self.guarded(deadline, |deadline| {
+        let launch_stream = match buffer_stream {
+            Some(stream) if !is_awaited => stream,
+            _ => own_stream.borrow(),
+        };
+        let other_streams =
+            || placement.streams.iter().copied().filter(|&stream| stream != launch_stream);
+        let launched = self.fail_on_error(deadline, |deadline| {
             if is_awaited {
                 self.await_earlier(deadline)?;
             }
-            others().try_for_each(|stream| Mark::new(&self.job.gpu, stream)?.hold_back(lead))?;
-            // SAFETY: a caller frees a buffer in the order of its stream, which is this one or is
-            // held back for it. Or the steps are over, or aborted, before the borrow ends.
-            let end = unsafe { self.communicator.submit(steps, lead, &peers, deadline) }?;
+            for stream in other_streams() {
+                RecordedEvent::new(&self.job.gpu, stream)?.block(launch_stream)?;
+            }
+            // SAFETY: the regions outlive the steps in one of two ways. Either the steps are over,
+            // or aborted, before the buffers' borrow ends. Or the caller frees a buffer in the
+            // order of its stream, which is the launch stream or is made to wait for it below.
+            let end = unsafe { self.communicator.submit(steps, launch_stream, &peers, deadline) }?;
             if is_awaited {
                 return self.communicator.wait_for(&end, &peers, deadline);
             }
-            others().try_for_each(|stream| end.hold_back(stream))?;
-            self.communicator.entrust(end, peers, deadline);
+            for stream in other_streams() {
+                end.block(stream)?;
+            }
+            self.communicator.track(end, peers, deadline);
             Ok(())
         });
-        // In case the abort takes longer than the caller has waited for it.
+        // The abort may outlast the wait for it, so the buffers' streams must still wait.
         if launched.is_err()
-            && let Ok(end) = Mark::new(&self.job.gpu, lead)
+            && let Ok(end) = RecordedEvent::new(&self.job.gpu, launch_stream)
         {
-            others().for_each(|stream| _ = end.hold_back(stream));
+            for stream in other_streams() {
+                let _ = end.block(stream);
+            }
         }
         launched
     }
@@ -172,20 +194,21 @@ impl NcclBackend {
         let stream = self.stream()?;
         let shape = Shape { rank: group.rank(), size: group.size(), unit: call.unit() };
         let Call { collective, input, output, .. } = call;
-        let (reads, writes) = plan::uses(collective, shape.rank);
+        let Access { reads_input, writes_output } = plan::access(collective, shape.rank);
         let mut placement = Placement::default();
         let source = match input {
-            Some(input) if reads => Some(placement.place(input, true, stream)?),
+            Some(input) if reads_input => Some(placement.place(input, true, stream)?),
             Some(_) => Some(Region::default()),
             None => None,
         };
         let target = match input {
-            Some(_) if writes => placement.place(output.view(), false, stream)?,
+            Some(_) if writes_output => placement.place(output.view(), false, stream)?,
             Some(_) => Region::default(),
-            None => placement.place(output.view(), reads, stream)?,
+            None => placement.place(output.view(), reads_input, stream)?,
         };
-        self.launch(&plan::steps(collective, shape, source, target), &placement, None, deadline)?;
-        if writes
+        let steps = plan::steps(collective, shape, source, target);
+        self.launch(&steps, &placement, None, deadline)?;
+        if writes_output
             && let Some(staged) = placement.staged.iter().find(|staged| staged.region == target)
             && let Some(bytes) = output.host()
         {
@@ -195,21 +218,25 @@ impl NcclBackend {
     }
 
     fn vet_device(&self, view: View<'_>) -> Result<(), Refusal> {
-        match view.location() {
-            Location::Device { ordinal: FOREIGN, .. } => Err(Refusal::Invalid("the buffer is not in its device's primary context; make it with `CudaContext::new`".into())),
-            Location::Device { ordinal, .. } if ordinal != self.job.ordinal => {
-                Err(Refusal::Invalid(format!(
-                    "the buffer is on device {ordinal}, and the group on device {}; see the builder's `device`",
-                    self.job.ordinal
-                )))
+        let problem = match view.location() {
+            Location::Device { ordinal: FOREIGN, .. } => {
+                "the buffer is not in its device's primary context; \
+                 make it with `CudaContext::new`"
+                    .to_owned()
             }
-            _ => Ok(()),
-        }
+            Location::Device { ordinal, .. } if ordinal != self.job.ordinal => format!(
+                "the buffer is on device {ordinal}, and the group on device {}; \
+                 see the builder's `device`",
+                self.job.ordinal
+            ),
+            _ => return Ok(()),
+        };
+        Err(Refusal::Invalid(problem))
     }
 }
 
-/// Why NCCL cannot carry a message that goes with others between devices.
-fn obstacle(message: &Message<'_>) -> Option<&'static str> {
+/// Why NCCL cannot carry a message of a batch that has a device buffer in it.
+fn unsupported_reason(message: &Message<'_>) -> Option<&'static str> {
     match message {
         _ if !is_on_device(message.view()) => {
             Some("NCCL cannot send host and device buffers together; make two calls")
@@ -233,23 +260,38 @@ impl Backend for NcclBackend {
     }
 
     fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {
-        let obstacle = match request {
+        match request {
             Intent::Collective { collective, input, output } => {
                 let views = || input.into_iter().chain([output]);
-                views().try_for_each(|view| self.vet_device(view))?;
-                let lacking = plan::lacking(collective).filter(|_| views().any(is_on_device));
-                lacking.map(|reducer| format!("NCCL has no {} of {}; use another type, or host buffers", reducer.op(), reducer.dtype()))
+                for view in views() {
+                    self.vet_device(view)?;
+                }
+                if let Some(reducer) = plan::unsupported_reduction(collective)
+                    && views().any(is_on_device)
+                {
+                    return Err(Refusal::Unsupported(format!(
+                        "NCCL has no {} of {}; use another type, or host buffers",
+                        reducer.op(),
+                        reducer.dtype()
+                    )));
+                }
             }
-            Intent::Transfer(messages) if messages.iter().any(|message| is_on_device(message.view())) => {
-                messages.iter().try_for_each(|message| self.vet_device(message.view()))?;
-                messages.iter().find_map(obstacle).map(str::to_owned)
+            Intent::Transfer(messages) if has_device_buffer(messages) => {
+                for message in messages {
+                    self.vet_device(message.view())?;
+                }
+                if let Some(reason) = messages.iter().find_map(unsupported_reason) {
+                    return Err(Refusal::Unsupported(reason.into()));
+                }
             }
             Intent::Post(message) if is_on_device(message.view()) => {
-                Some("NCCL's sends and receives block each other unless they are issued together; use `batch`, which does not wait for the device".into())
+                let reason = "NCCL's sends and receives block each other unless they are issued \
+                              together; use `batch`, which does not wait for the device";
+                return Err(Refusal::Unsupported(reason.into()));
             }
-            _ => None,
-        };
-        obstacle.map_or(Ok(()), |obstacle| Err(Refusal::Unsupported(obstacle)))
+            _ => {}
+        }
+        Ok(())
     }
 
     fn hand_off(&self) -> Option<Box<dyn Handoff>> {
@@ -261,38 +303,46 @@ impl Backend for NcclBackend {
     }
 
     fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
-        // This names a rank that is missing, as NCCL could not.
+        // The CPU backend connects first, because it can name a missing rank and NCCL cannot.
         self.host.connect(deadline)?;
-        let id = self.id.map_or_else(|| self.share_id(deadline), Ok)?;
-        let _ = self.stream.set(OwnStream::new(&self.job.gpu)?);
+        let id = match self.id {
+            Some(id) => id,
+            None => self.share_id(deadline)?,
+        };
+        let _ = self.stream.set(OwnedStream::new(&self.job.gpu)?);
         self.communicator.open(&id, self.job.stack_size, deadline)
     }
 
     fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         match call.collective {
             Collective::Barrier => {
-                self.synchronize(deadline).and_then(|()| self.host.execute(call, deadline))
+                self.synchronize(deadline)?;
+                self.host.execute(call, deadline)
             }
-            collective if plan::lacking(collective).is_some() => self.host.execute(call, deadline),
+            collective if plan::unsupported_reduction(collective).is_some() => {
+                self.host.execute(call, deadline)
+            }
             _ => self.run(call, deadline),
         }
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
-        if !messages.iter().any(|message| is_on_device(message.view())) {
+        if !has_device_buffer(messages) {
             return self.host.transfer(messages, deadline);
         }
-        let (mut placement, mut steps) = (Placement::default(), Vec::new());
+        let mut placement = Placement::default();
+        let mut steps = Vec::new();
         for message in messages.iter_mut() {
-            let (view, peer) = (message.view(), message.peer.expect("it was vetted"));
+            let view = message.view();
+            let peer = message.peer.expect("it was vetted");
             let buffer = placement.place(view, false, self.stream()?)?;
-            let is_send = matches!(message.payload, Payload::Send(_));
-            message.status = (!is_send).then(|| Status::new(peer, message.tag, view.count()));
-            steps.push(if is_send {
-                Step::Send { buffer, peer }
+            if matches!(message.payload, Payload::Send(_)) {
+                message.status = None;
+                steps.push(Step::Send { buffer, peer });
             } else {
-                Step::Recv { buffer, peer }
-            });
+                message.status = Some(Status::new(peer, message.tag, view.count()));
+                steps.push(Step::Recv { buffer, peer });
+            }
         }
         steps.retain(|step| !plan::is_empty(step));
         let peers = messages.iter().filter_map(|message| message.peer).collect();
@@ -316,7 +366,7 @@ impl Backend for NcclBackend {
     }
 
     fn synchronize(&self, deadline: &mut Deadline) -> Result<(), Fault> {
-        self.guarded(deadline, |deadline| self.await_earlier(deadline))
+        self.fail_on_error(deadline, |deadline| self.await_earlier(deadline))
     }
 
     fn flush(&self, limit: Duration) {

@@ -51,21 +51,19 @@ impl<T: Element> RawDevice<T> {
 
 impl<T> RawDevice<T> {
     fn on(stream: &CudaStream, address: u64, len: usize) -> Self {
+        let context = stream.context();
         Self {
             address: address as usize,
             len,
-            ordinal: if stream.context().is_primary() {
-                stream.context().ordinal()
-            } else {
-                FOREIGN
-            },
+            ordinal: if context.is_primary() { context.ordinal() } else { FOREIGN },
             stream: stream.cu_stream().addr(),
             elements: PhantomData,
         }
     }
 }
 
-// SAFETY: `new` demands it, and `on` is given a borrowed cudarc slice's own memory and stream.
+// SAFETY: the caller of `new` promises valid memory and a live stream that orders its use. The only
+// other constructor, `on`, is given a borrowed cudarc slice's own memory and stream.
 unsafe impl<T: Element> Buffer for RawDevice<T> {
     type Element = T;
 
@@ -74,7 +72,8 @@ unsafe impl<T: Element> Buffer for RawDevice<T> {
     }
 }
 
-// SAFETY: as above.
+// SAFETY: the caller of `new` promises valid memory whose other uses are ordered with a call's
+// writes. For a value made by `on`, only `DeviceMut` writes, and it borrows the slice exclusively.
 unsafe impl<T: Element> BufferMut for RawDevice<T> {
     fn memory_mut(&mut self) -> Memory<T> {
         self.memory()
@@ -86,11 +85,13 @@ unsafe impl<T: Element> BufferMut for RawDevice<T> {
 /// It is sealed, because anyone may implement cudarc's own traits, with any address.
 pub trait Slice<T>: sealed::Lend<T> {}
 
-/// A cudarc slice that calls can overwrite: `CudaSlice` or `CudaViewMut`. It is sealed too.
+/// A cudarc slice that calls can overwrite: `CudaSlice` or `CudaViewMut`.
+///
+/// It is sealed, because anyone may implement cudarc's own traits, with any address.
 pub trait SliceMut<T>: sealed::LendMut<T> {}
 
-/// Lending makes the slice's stream wait for its uses on other streams, and notes a use for those
-/// to wait for in turn.
+/// Lending a slice makes its stream wait for the slice's uses on other streams. It also records a
+/// use, for which those streams will wait in turn.
 mod sealed {
     pub trait Lend<T> {
         fn lend(&self) -> super::RawDevice<T>;
@@ -116,7 +117,8 @@ macro_rules! slices {
 
         impl<T> sealed::LendMut<T> for $write {
             fn lend_mut(&mut self) -> RawDevice<T> {
-                let (stream, len) = (DeviceSlice::stream(self).clone(), self.len());
+                let stream = DeviceSlice::stream(self).clone();
+                let len = self.len();
                 let (address, _) = self.device_ptr_mut(&stream);
                 RawDevice::on(&stream, address, len)
             }
@@ -124,7 +126,10 @@ macro_rules! slices {
     };
 }
 
-slices!(read: CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>; write: CudaSlice<T>, CudaViewMut<'_, T>);
+slices! {
+    read: CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>;
+    write: CudaSlice<T>, CudaViewMut<'_, T>
+}
 
 /// A cudarc slice that calls may overwrite. [`device`] makes it.
 pub struct DeviceMut<'a, T, S: SliceMut<T>> {
@@ -161,7 +166,7 @@ pub fn device_ref<T: Element, S: Slice<T>>(slice: &S) -> DeviceRef<'_, T, S> {
     DeviceRef { raw: slice.lend(), slice }
 }
 
-// Each of these notes the use anew, so that other streams wait for what the calls have queued.
+// Dropping a wrapper records the use again, so that other streams wait for what calls have queued.
 
 impl<T, S: SliceMut<T>> Drop for DeviceMut<'_, T, S> {
     fn drop(&mut self) {
@@ -189,7 +194,9 @@ macro_rules! readable {
 
         impl<T, S: $bound<T>> fmt::Debug for $wrapper<'_, T, S> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($wrapper)).field("len", &self.raw.len).finish_non_exhaustive()
+                f.debug_struct(stringify!($wrapper))
+                    .field("len", &self.raw.len)
+                    .finish_non_exhaustive()
             }
         }
     )*};
@@ -197,7 +204,8 @@ macro_rules! readable {
 
 readable!(DeviceMut: SliceMut, DeviceRef: Slice);
 
-// SAFETY: as for reading, and the borrow is exclusive.
+// SAFETY: the slice is borrowed exclusively, and cudarc orders its later uses and its release after
+// the work on its stream.
 unsafe impl<T: Element, S: SliceMut<T>> BufferMut for DeviceMut<'_, T, S> {
     fn memory_mut(&mut self) -> Memory<T> {
         self.raw.memory()

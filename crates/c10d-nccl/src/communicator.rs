@@ -18,15 +18,16 @@ use c10d_sys::wait::pause;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::gpu::{Comm, Gpu, Step, UniqueId};
-use crate::resources::{Mark, StreamRef};
+use crate::resources::{RecordedEvent, StreamRef};
 
 /// How often the watchdog looks at work on the device.
 const TICK: Duration = Duration::from_millis(10);
-/// NCCL's error is often the echo of a peer's death or failure, so that news gets a moment to come.
-const NEWS_DELAY: Duration = Duration::from_millis(500);
+/// How long to wait after an error of NCCL's for the control plane to report a cause. Such an error
+/// is often only the consequence of a peer's death or failure.
+const PROPAGATION_DELAY: Duration = Duration::from_millis(500);
 /// How long a flush may take before the communicator is aborted instead.
 const FLUSH_LIMIT: Duration = Duration::from_secs(600);
-/// How long `close` waits for a flush. That sends what is left at once, but ends only when the
+/// How long `close` waits for a flush. A flush sends what is left at once, but ends only when the
 /// host's other ranks have closed too.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 /// How long anybody waits for an abort.
@@ -38,21 +39,21 @@ pub(crate) struct Communicator {
     pub(crate) group: Arc<GroupState>,
     /// Held for as long as NCCL is busy with a call on the host.
     handle: Mutex<Option<Comm>>,
-    ledger: Mutex<Ledger>,
+    state: Mutex<WatchdogState>,
     changed: Condvar,
 }
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct WatchdogState {
     /// The calls that have returned and are still on the device, oldest first.
     running: VecDeque<Running>,
-    has_watchdog: bool,
-    is_dozing: bool,
+    is_alive: bool,
+    is_asleep: bool,
 }
 
 #[derive(Debug)]
 struct Running {
-    end: Mark,
+    end: RecordedEvent,
     deadline: Deadline,
     peers: Peers,
 }
@@ -66,14 +67,18 @@ impl Communicator {
             gpu,
             group,
             handle: Mutex::new(None),
-            ledger: Mutex::default(),
+            state: Mutex::default(),
             changed: Condvar::new(),
         })
     }
 
     fn check(&self, deadline: &mut Deadline, peers: &Peers) -> Result<Duration, Fault> {
-        deadline
-            .check(&self.group, || peers.clone().unwrap_or_else(|| self.group.others().collect()))
+        let waiting_on = || peers.clone().unwrap_or_else(|| self.group.others().collect());
+        deadline.check(&self.group, waiting_on)
+    }
+
+    fn check_not_failed(&self) -> Result<(), Fault> {
+        if self.group.failure().is_some() { Err(Fault::Poisoned) } else { Ok(()) }
     }
 
     fn poll(
@@ -86,8 +91,8 @@ impl Communicator {
         while !is_over()? {
             pause(started, self.check(deadline, peers)?);
         }
-        // An abort ends the work too, but not with its results.
-        self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
+        // An abort also ends the work, but leaves no valid results.
+        self.check_not_failed()
     }
 
     fn lock(
@@ -103,16 +108,14 @@ impl Communicator {
         }
     }
 
-    /// Whether NCCL says that all is well, which it cannot while another thread has it. A kernel
-    /// that NCCL has given up on ends too, so an end counts only with this.
+    /// Whether NCCL reports no error. It is `false` while another thread holds the handle.
+    ///
+    /// A kernel also ends when NCCL gives up on it, so its end means success only if this is true.
     fn is_healthy(&self) -> Result<bool> {
         let handle = self.handle.try_lock();
-        // SAFETY: the lock is held, and the handle is live while it is there.
-        handle
-            .as_deref()
-            .copied()
-            .flatten()
-            .map_or(Ok(false), |comm| unsafe { self.gpu.is_ready(comm) })
+        let Some(&Some(comm)) = handle.as_deref() else { return Ok(false) };
+        // SAFETY: the handle's lock is held, and a communicator is live while it is in the mutex.
+        unsafe { self.gpu.is_ready(comm) }
     }
 
     pub(crate) fn open(
@@ -121,23 +124,25 @@ impl Communicator {
         stack_size: usize,
         deadline: &mut Deadline,
     ) -> Result<(), Fault> {
-        let (watched, weak) = (self.clone(), Arc::downgrade(self));
+        let watched = self.clone();
+        let weak = Arc::downgrade(self);
         let mut handle = self.lock(deadline, &None)?;
-        process::spawn("c10d-watchdog", stack_size, move || watched.watch_over())
+        process::spawn("c10d-watchdog", stack_size, move || watched.run_watchdog())
             .map_err(Error::from)?;
-        self.ledger.lock().has_watchdog = true;
+        self.state.lock().is_alive = true;
         self.group.on_failure(move || {
             if let Some(communicator) = weak.upgrade() {
-                drop(communicator.ledger.lock());
+                drop(communicator.state.lock());
                 communicator.changed.notify_all();
             }
         });
-        let comm = *handle.insert(self.gpu.open(id, self.group.rank(), self.group.size())?);
-        // SAFETY: the lock is held.
+        let comm = self.gpu.open(id, self.group.rank(), self.group.size())?;
+        *handle = Some(comm);
+        // SAFETY: the communicator was just opened, and the handle's lock keeps other threads out.
         self.poll(deadline, &None, || unsafe { self.gpu.is_ready(comm) })
     }
 
-    /// Puts steps on a stream, and marks their end.
+    /// Puts steps on a stream, and records an event at their end.
     ///
     /// # Safety
     ///
@@ -149,51 +154,54 @@ impl Communicator {
         stream: StreamRef<'_>,
         peers: &Peers,
         deadline: &mut Deadline,
-    ) -> Result<Mark, Fault> {
+    ) -> Result<RecordedEvent, Fault> {
         let handle = self.lock(deadline, peers)?;
         let comm = handle.ok_or(Fault::Poisoned)?;
-        // SAFETY: the lock is held, a `StreamRef` is live, and the caller vouches for the regions.
+        // SAFETY: the handle's lock keeps the communicator live and to this thread, a `StreamRef`
+        // names a live stream, and the caller keeps the regions allocated.
         unsafe {
             self.gpu.submit(comm, steps, stream.raw())?;
             self.poll(deadline, peers, || self.gpu.is_ready(comm))?;
         }
-        Ok(Mark::new(&self.gpu, stream)?)
+        Ok(RecordedEvent::new(&self.gpu, stream)?)
     }
 
     pub(crate) fn wait_for(
         &self,
-        mark: &Mark,
+        event: &RecordedEvent,
         peers: &Peers,
         deadline: &mut Deadline,
     ) -> Result<(), Fault> {
-        self.poll(deadline, peers, || Ok(mark.is_reached()? & self.is_healthy()?))
+        self.poll(deadline, peers, || Ok(event.is_complete()? & self.is_healthy()?))
     }
 
     /// Leaves a call that is on the device to the watchdog.
-    pub(crate) fn entrust(&self, end: Mark, peers: Peers, deadline: &Deadline) {
-        // The watchdog cannot while calls follow each other closely. It finds any error again.
+    pub(crate) fn track(&self, end: RecordedEvent, peers: Peers, deadline: &Deadline) {
+        // The watchdog cannot retire calls while they follow each other closely, so this thread
+        // does. An error can be ignored here, since the watchdog will find it again.
         let _ = self.retire();
-        let mut ledger = self.ledger.lock();
-        ledger.running.push_back(Running { end, deadline: deadline.detached(), peers });
-        if std::mem::take(&mut ledger.is_dozing) {
+        let mut state = self.state.lock();
+        state.running.push_back(Running { end, deadline: deadline.detached(), peers });
+        if std::mem::take(&mut state.is_asleep) {
             self.changed.notify_all();
         }
     }
 
-    /// Forgets the calls that have ended, and tells whether that was all.
+    /// Forgets the calls that have ended, and tells whether none is left.
     fn retire(&self) -> Result<bool> {
-        let running = &mut self.ledger.lock().running;
-        while running.front().map_or(Ok(false), |oldest| oldest.end.is_reached())?
+        let running = &mut self.state.lock().running;
+        while let Some(oldest) = running.front()
+            && oldest.end.is_complete()?
             && self.is_healthy()?
         {
             running.pop_front();
             // A call's deadline counts from when those before it have ended.
-            running
-                .front_mut()
-                .into_iter()
-                .for_each(|next| next.deadline = next.deadline.detached());
+            if let Some(next) = running.front_mut() {
+                next.deadline = next.deadline.detached();
+            }
         }
-        self.is_healthy().map(|_| running.is_empty())
+        self.is_healthy()?;
+        Ok(running.is_empty())
     }
 
     /// Waits for the calls that are on the device. Each has its own deadline.
@@ -206,19 +214,18 @@ impl Communicator {
             if started.elapsed() >= limit {
                 let reason =
                     "it was dropped with calls still on the device; `close` waits for them";
-                return Err(
-                    Cause::Aborted { rank: self.group.rank(), reason: reason.into() }.into()
-                );
+                let cause = Cause::Aborted { rank: self.group.rank(), reason: reason.into() };
+                return Err(cause.into());
             }
             pause(started, MAX_SLEEP);
         }
-        self.group.failure().map_or(Ok(()), |_| Err(Fault::Poisoned))
+        self.check_not_failed()
     }
 
     /// Fails the group on every rank. The peers must hear of the cause before NCCL's links break.
     pub(crate) fn diagnose(&self, call_id: CallId, fault: &Fault) {
         if matches!(fault, Fault::Local(_)) && self.group.size() > 1 {
-            self.group.await_failure(NEWS_DELAY);
+            self.group.await_failure(PROPAGATION_DELAY);
         }
         self.group.diagnose(call_id, fault);
     }
@@ -231,39 +238,37 @@ impl Communicator {
     }
 
     pub(crate) fn await_end(&self) {
-        let mut ledger = self.ledger.lock();
-        let is_clean = self.group.failure() == Some(&Cause::Closed) && ledger.running.is_empty();
-        self.changed.wait_while_for(
-            &mut ledger,
-            |ledger| ledger.has_watchdog,
-            if is_clean { CLOSE_LIMIT } else { END_LIMIT },
-        );
+        let mut state = self.state.lock();
+        let is_clean = self.group.failure() == Some(&Cause::Closed) && state.running.is_empty();
+        let limit = if is_clean { CLOSE_LIMIT } else { END_LIMIT };
+        self.changed.wait_while_for(&mut state, |state| state.is_alive, limit);
     }
 
-    fn watch_over(&self) {
+    fn run_watchdog(&self) {
         loop {
-            let mut ledger = self.ledger.lock();
-            self.changed.wait_while(&mut ledger, |ledger| {
-                ledger.is_dozing = ledger.running.is_empty() && self.group.failure().is_none();
-                ledger.is_dozing
+            let mut state = self.state.lock();
+            self.changed.wait_while(&mut state, |state| {
+                state.is_asleep = state.running.is_empty() && self.group.failure().is_none();
+                state.is_asleep
             });
-            drop(ledger);
+            drop(state);
             if self.group.await_failure(TICK).is_some() {
                 break;
             }
             let retired = self.retire();
-            let mut ledger = self.ledger.lock();
-            let Some(Running { end, deadline, peers }) = ledger.running.front_mut() else {
+            let mut state = self.state.lock();
+            let Some(Running { end, deadline, peers }) = state.running.front_mut() else {
                 continue;
             };
             // A call that has ended stays here while a later one keeps NCCL busy on the host.
-            let has_ended = retired.and_then(|_| end.is_reached()).map_err(Fault::from);
-            let verdict = has_ended.and_then(|has_ended| {
-                if has_ended { Ok(MAX_SLEEP) } else { self.check(deadline, peers) }
-            });
-            if let Err(fault) = verdict {
+            let fault = match retired.and_then(|_| end.is_complete()) {
+                Ok(true) => None,
+                Ok(false) => self.check(deadline, peers).err(),
+                Err(error) => Some(Fault::from(error)),
+            };
+            if let Some(fault) = fault {
                 let call_id = deadline.call_id;
-                drop(ledger);
+                drop(state);
                 self.diagnose(call_id, &fault);
             }
         }
@@ -273,9 +278,9 @@ impl Communicator {
                 self.group.identity.name
             );
         }
-        let running = std::mem::take(&mut self.ledger.lock().running);
+        let running = std::mem::take(&mut self.state.lock().running);
         drop(running);
-        self.ledger.lock().has_watchdog = false;
+        self.state.lock().is_alive = false;
         self.changed.notify_all();
     }
 

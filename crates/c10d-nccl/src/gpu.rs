@@ -15,7 +15,7 @@ pub type UniqueId = [u8; 128];
 pub struct Stream(pub usize);
 
 impl Stream {
-    /// Stands for another stream on every thread.
+    /// CUDA's per-thread default stream: one handle that means a different stream on each thread.
     pub const PER_THREAD: Self = Self(2);
 }
 
@@ -99,20 +99,20 @@ pub trait Gpu: fmt::Debug + Send + Sync {
     /// Picks the device that all methods below use. It is called once.
     fn select(&self, ordinal: usize) -> Result<()>;
 
-    /// Puts the calling thread on the device for good, unless it is on one.
+    /// Makes the device's context current on the calling thread, unless the thread has a context.
     fn adopt_thread(&self) -> Result<()>;
 
     /// Starts to form a communicator.
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm>;
-    /// Whether what was last started on it is over, as far as the host goes; or its error.
+    /// Whether the host's part of the communicator's last operation is over; or NCCL's error.
     unsafe fn is_ready(&self, comm: Comm) -> Result<bool>;
     /// Starts to put the steps on a stream, to run all at once.
     unsafe fn submit(&self, comm: Comm, steps: &[Step], stream: Stream) -> Result<()>;
-    /// Starts to flush it.
+    /// Starts to flush the communicator.
     unsafe fn finalize(&self, comm: Comm) -> Result<()>;
-    /// Frees one that was flushed.
+    /// Frees a communicator that was flushed.
     unsafe fn destroy(&self, comm: Comm) -> Result<()>;
-    /// Ends its work on the device, and frees it.
+    /// Ends the communicator's work on the device, and frees the communicator.
     unsafe fn abort(&self, comm: Comm) -> Result<()>;
 
     fn create_stream(&self) -> Result<Stream>;
@@ -123,10 +123,12 @@ pub trait Gpu: fmt::Debug + Send + Sync {
     unsafe fn make_wait(&self, stream: Stream, event: Event) -> Result<()>;
     unsafe fn destroy_event(&self, event: Event) -> Result<()>;
 
-    /// Both take effect in the stream's order.
+    /// Takes effect in the stream's order.
     unsafe fn allocate(&self, len: usize, stream: Stream) -> Result<Region>;
+    /// Takes effect in the stream's order.
     unsafe fn free(&self, region: Region, stream: Stream) -> Result<()>;
-    /// Both wait for the stream, and for the copy.
+    /// Waits for the stream, and for the copy.
     unsafe fn upload(&self, from: &[u8], to: Region, stream: Stream) -> Result<()>;
+    /// Waits for the stream, and for the copy.
     unsafe fn download(&self, from: Region, to: &mut [u8], stream: Stream) -> Result<()>;
 }

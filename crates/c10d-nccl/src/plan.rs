@@ -26,7 +26,7 @@ pub(crate) fn arithmetic(reducer: Reducer) -> Option<Arithmetic> {
 }
 
 /// The call's reduction, if it has one that NCCL lacks.
-pub(crate) fn lacking(collective: Collective<'_>) -> Option<Reducer> {
+pub(crate) fn unsupported_reduction(collective: Collective<'_>) -> Option<Reducer> {
     use Collective::*;
 
     let (AllReduce { reducer } | Reduce { reducer, .. } | ReduceScatter { reducer, .. }) =
@@ -37,14 +37,20 @@ pub(crate) fn lacking(collective: Collective<'_>) -> Option<Reducer> {
     arithmetic(reducer).is_none().then_some(reducer)
 }
 
-/// Whether this rank reads its input, and whether it writes its output.
-pub(crate) fn uses(collective: Collective<'_>, rank: usize) -> (bool, bool) {
-    match collective {
+/// Which of its buffers a rank uses in a collective.
+pub(crate) struct Access {
+    pub(crate) reads_input: bool,
+    pub(crate) writes_output: bool,
+}
+
+pub(crate) fn access(collective: Collective<'_>, rank: usize) -> Access {
+    let (reads_input, writes_output) = match collective {
         Collective::Broadcast { root } => (rank == root, rank != root),
         Collective::Reduce { root, .. } | Collective::Gather { root, .. } => (true, rank == root),
         Collective::Scatter { root, .. } => (rank == root, true),
         _ => (true, true),
-    }
+    };
+    Access { reads_input, writes_output }
 }
 
 /// This rank among its peers, and the size of an element.
@@ -67,10 +73,8 @@ pub(crate) fn steps(
     };
     let own = |whole, counts| blocks(whole, counts).nth(rank).unwrap_or_default().1;
     let native = |reducer| arithmetic(reducer).expect("the backend sends no other reduction here");
-    let (send, recv) = (
-        |(peer, buffer)| Step::Send { buffer, peer },
-        |(peer, buffer)| Step::Recv { buffer, peer },
-    );
+    let send = |(peer, buffer)| Step::Send { buffer, peer };
+    let recv = |(peer, buffer)| Step::Recv { buffer, peer };
     let whole = input.unwrap_or(output);
 
     let mut steps = Vec::new();
@@ -84,48 +88,48 @@ pub(crate) fn steps(
             steps.push(Step::Reduce { input: whole, output, arithmetic: native(reducer), root })
         }
         Collective::AllGather { counts: counts @ Counts::Equal(_) } => {
-            steps.push(Step::AllGather {
-                input: input.unwrap_or_else(|| own(output, counts)),
-                output,
-            });
+            let input = input.unwrap_or_else(|| own(output, counts));
+            steps.push(Step::AllGather { input, output });
         }
-        Collective::AllGather { counts } => steps.extend(
-            (0..size).map(|peer| send((peer, whole))).chain(blocks(output, counts).map(recv)),
-        ),
+        Collective::AllGather { counts } => {
+            steps.extend((0..size).map(|peer| send((peer, whole))));
+            steps.extend(blocks(output, counts).map(recv));
+        }
         Collective::ReduceScatter { reducer, counts: counts @ Counts::Equal(_) } => {
             let output = if input.is_some() { output } else { own(output, counts) };
             steps.push(Step::ReduceScatter { input: whole, output, arithmetic: native(reducer) });
         }
         Collective::ReduceScatter { reducer, counts } => {
-            let to_owner = |(root, input)| Step::Reduce {
+            let reduce_to_owner = |(root, input)| Step::Reduce {
                 input,
                 output: if root == rank { output } else { input },
                 arithmetic: native(reducer),
                 root,
             };
-            steps.extend(blocks(whole, counts).map(to_owner));
+            steps.extend(blocks(whole, counts).map(reduce_to_owner));
         }
         Collective::Gather { counts, root } => {
             steps.push(send((root, whole)));
-            steps.extend(
-                (rank == root).then(|| blocks(output, counts).map(recv)).into_iter().flatten(),
-            );
+            if rank == root {
+                steps.extend(blocks(output, counts).map(recv));
+            }
         }
         Collective::Scatter { counts, root } => {
-            steps.extend(
-                (rank == root).then(|| blocks(whole, counts).map(send)).into_iter().flatten(),
-            );
+            if rank == root {
+                steps.extend(blocks(whole, counts).map(send));
+            }
             steps.push(recv((root, output)));
         }
         Collective::AllToAll { send: sent, recv: received } => {
-            steps.extend(blocks(whole, sent).map(send).chain(blocks(output, received).map(recv)))
+            steps.extend(blocks(whole, sent).map(send));
+            steps.extend(blocks(output, received).map(recv));
         }
     }
     steps.retain(|step| !is_empty(step));
     steps
 }
 
-/// Both sides of an empty step know that it is, and leave it out.
+/// Whether a step moves no bytes. All ranks in such a step can tell, so all leave it out.
 pub(crate) fn is_empty(step: &Step) -> bool {
     use Step::*;
 

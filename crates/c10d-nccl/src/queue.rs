@@ -1,4 +1,4 @@
-//! Keeping the device's order of work across the step from a caller to the group's worker.
+//! Keeping device work in order when a caller hands a closure to the group's worker thread.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use c10d_core::failure::Fault;
 use c10d_sys::wait::pause;
 
 use crate::communicator::{Communicator, END_LIMIT};
-use crate::resources::{Mark, StreamRef};
+use crate::resources::{RecordedEvent, StreamRef};
 
 thread_local! {
     /// How many queued closures this thread is in.
@@ -21,18 +21,20 @@ pub(crate) fn is_in_closure() -> bool {
     DEPTH.try_with(|depth| depth.get() > 0).unwrap_or(false)
 }
 
-/// A buffer on the per-thread stream means the worker's inside a closure. So that stream is made to
-/// follow the caller's, and whatever the closure does with the buffer follows it.
+/// Orders a queued closure's device work after that of the thread that queued it.
+///
+/// Inside the closure, the per-thread stream is the worker's and no longer the caller's. So the
+/// worker's stream is made to wait for the caller's before the closure touches any buffer.
 pub(crate) struct StreamHandoff {
     communicator: Arc<Communicator>,
-    submitted: Result<Mark>,
+    submitted: Result<RecordedEvent>,
     has_begun: bool,
 }
 
 impl StreamHandoff {
     pub(crate) fn new(communicator: Arc<Communicator>) -> Self {
         Self {
-            submitted: Mark::new(&communicator.gpu, StreamRef::PER_THREAD),
+            submitted: RecordedEvent::new(&communicator.gpu, StreamRef::PER_THREAD),
             communicator,
             has_begun: false,
         }
@@ -44,12 +46,13 @@ impl Handoff for StreamHandoff {
         self.has_begun = DEPTH.try_with(|depth| depth.set(depth.get() + 1)).is_ok();
         // cudarc frees a slice on whatever device its thread is on, and fails if that is none.
         self.communicator.gpu.adopt_thread()?;
-        Ok(self.submitted.as_ref().map_err(Clone::clone)?.hold_back(StreamRef::PER_THREAD)?)
+        let submitted = self.submitted.as_ref().map_err(Clone::clone)?;
+        Ok(submitted.block(StreamRef::PER_THREAD)?)
     }
 
     fn end(&mut self, deadline: &mut Deadline) -> Result<(), Fault> {
         let Self { communicator, .. } = self;
-        let end = Mark::new(&communicator.gpu, StreamRef::PER_THREAD)?;
+        let end = RecordedEvent::new(&communicator.gpu, StreamRef::PER_THREAD)?;
         communicator.wait_for(&end, &Some(vec![communicator.group.rank()]), deadline)
     }
 }
@@ -59,9 +62,9 @@ impl Drop for StreamHandoff {
         if self.has_begun {
             let _ = DEPTH.try_with(|depth| depth.set(depth.get() - 1));
             // A closure that failed may have left kernels running on what it borrowed.
-            let (end, started) =
-                (Mark::new(&self.communicator.gpu, StreamRef::PER_THREAD), Instant::now());
-            while end.as_ref().is_ok_and(|end| matches!(end.is_reached(), Ok(false)))
+            let end = RecordedEvent::new(&self.communicator.gpu, StreamRef::PER_THREAD);
+            let started = Instant::now();
+            while end.as_ref().is_ok_and(|end| matches!(end.is_complete(), Ok(false)))
                 && started.elapsed() < END_LIMIT
             {
                 pause(started, MAX_SLEEP);

@@ -23,10 +23,8 @@ impl<'a> StreamRef<'a> {
     /// call. The `StreamRef` may outlast this view of the buffer, but must not outlast the call.
     pub(crate) fn of(view: View<'_>) -> Option<(Region, Self)> {
         let Location::Device { stream, .. } = view.location() else { return None };
-        Some((
-            Region { address: view.address(), len: view.size() },
-            Self(Stream(stream), std::marker::PhantomData),
-        ))
+        let region = Region { address: view.address(), len: view.size() };
+        Some((region, Self(Stream(stream), std::marker::PhantomData)))
     }
 
     pub(crate) fn raw(self) -> Stream {
@@ -35,82 +33,90 @@ impl<'a> StreamRef<'a> {
 }
 
 #[derive(Debug)]
-pub(crate) struct OwnStream(Arc<dyn Gpu>, Stream);
+pub(crate) struct OwnedStream {
+    gpu: Arc<dyn Gpu>,
+    handle: Stream,
+}
 
-impl OwnStream {
+impl OwnedStream {
     pub(crate) fn new(gpu: &Arc<dyn Gpu>) -> Result<Self> {
-        Ok(Self(gpu.clone(), gpu.create_stream()?))
+        Ok(Self { gpu: gpu.clone(), handle: gpu.create_stream()? })
     }
 
     pub(crate) fn borrow(&self) -> StreamRef<'_> {
-        StreamRef(self.1, std::marker::PhantomData)
+        StreamRef(self.handle, std::marker::PhantomData)
     }
 }
 
-impl Drop for OwnStream {
+impl Drop for OwnedStream {
     fn drop(&mut self) {
         // SAFETY: the stream is ours, and no `StreamRef` outlives it.
-        let _ = unsafe { self.0.destroy_stream(self.1) };
+        let _ = unsafe { self.gpu.destroy_stream(self.handle) };
     }
 }
 
-/// A point in a stream's work.
+/// A CUDA event, which marks a point in a stream's work.
 #[derive(Debug)]
-pub(crate) struct Mark(Arc<dyn Gpu>, Event);
+pub(crate) struct RecordedEvent {
+    gpu: Arc<dyn Gpu>,
+    handle: Event,
+}
 
-impl Mark {
+impl RecordedEvent {
     pub(crate) fn new(gpu: &Arc<dyn Gpu>, stream: StreamRef<'_>) -> Result<Self> {
-        // SAFETY: a `StreamRef` is live.
-        Ok(Self(gpu.clone(), unsafe { gpu.record(stream.0) }?))
+        // SAFETY: a `StreamRef` names a live stream.
+        let handle = unsafe { gpu.record(stream.0) }?;
+        Ok(Self { gpu: gpu.clone(), handle })
     }
 
-    pub(crate) fn is_reached(&self) -> Result<bool> {
-        // SAFETY: the event is ours.
-        unsafe { self.0.has_happened(self.1) }
+    pub(crate) fn is_complete(&self) -> Result<bool> {
+        // SAFETY: `self` owns the event, which is live until `self` is dropped.
+        unsafe { self.gpu.has_happened(self.handle) }
     }
 
-    /// Keeps a stream's later work from starting before this point.
-    pub(crate) fn hold_back(&self, stream: StreamRef<'_>) -> Result<()> {
-        // SAFETY: the event is ours, and a `StreamRef` is live.
-        unsafe { self.0.make_wait(stream.0, self.1) }
+    /// Keeps a stream's later work from starting before this event.
+    pub(crate) fn block(&self, stream: StreamRef<'_>) -> Result<()> {
+        // SAFETY: `self` owns the event, and a `StreamRef` names a live stream.
+        unsafe { self.gpu.make_wait(stream.0, self.handle) }
     }
 }
 
-impl Drop for Mark {
+impl Drop for RecordedEvent {
     fn drop(&mut self) {
-        // SAFETY: the event is ours. Streams that wait for it still will.
-        let _ = unsafe { self.0.destroy_event(self.1) };
+        // SAFETY: `self` owns the event. Destroying it does not disturb streams that wait for it.
+        let _ = unsafe { self.gpu.destroy_event(self.handle) };
     }
 }
 
-/// A host buffer's stand-in on the device, for work on the group's own stream.
+/// Device memory that takes a host buffer's place, for work on the group's own stream.
 pub(crate) struct Staged<'a> {
-    stream: &'a OwnStream,
+    stream: &'a OwnedStream,
     pub(crate) region: Region,
 }
 
 impl<'a> Staged<'a> {
-    pub(crate) fn new(stream: &'a OwnStream, len: usize) -> Result<Self> {
-        // SAFETY: the stream is live.
-        Ok(Self { stream, region: unsafe { stream.0.allocate(len, stream.1) }? })
+    pub(crate) fn new(stream: &'a OwnedStream, len: usize) -> Result<Self> {
+        // SAFETY: the stream is live for as long as it is borrowed.
+        let region = unsafe { stream.gpu.allocate(len, stream.handle) }?;
+        Ok(Self { stream, region })
     }
 
     pub(crate) fn upload(&self, bytes: &[u8]) -> Result<()> {
         assert_eq!(bytes.len(), self.region.len);
-        // SAFETY: the region is ours, and as long as the bytes.
-        unsafe { self.stream.0.upload(bytes, self.region, self.stream.1) }
+        // SAFETY: `self` owns the region, which has the length of `bytes`, and borrows the stream.
+        unsafe { self.stream.gpu.upload(bytes, self.region, self.stream.handle) }
     }
 
     pub(crate) fn download(&self, bytes: &mut [u8]) -> Result<()> {
         assert_eq!(bytes.len(), self.region.len);
-        // SAFETY: as above.
-        unsafe { self.stream.0.download(self.region, bytes, self.stream.1) }
+        // SAFETY: `self` owns the region, which has the length of `bytes`, and borrows the stream.
+        unsafe { self.stream.gpu.download(self.region, bytes, self.stream.handle) }
     }
 }
 
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         // SAFETY: the region is ours, and was only used on this stream.
-        let _ = unsafe { self.stream.0.free(self.region, self.stream.1) };
+        let _ = unsafe { self.stream.gpu.free(self.region, self.stream.handle) };
     }
 }

@@ -50,10 +50,11 @@ impl PeerInfo {
         })
     }
 
-    /// The device of the `rank` that has this card. One that sees a single GPU was given that one.
+    /// The device of the `rank` that published this. A rank that sees a single GPU defaults to it.
     pub fn device(&self, rank: usize, local_rank: usize) -> Result<LocalDevice> {
-        let usual = if self.visible.len() == 1 { 0 } else { self.local_rank.unwrap_or(local_rank) };
-        let ordinal = self.chosen.unwrap_or(usual);
+        let default =
+            if self.visible.len() == 1 { 0 } else { self.local_rank.unwrap_or(local_rank) };
+        let ordinal = self.chosen.unwrap_or(default);
         self.visible.get(ordinal).cloned().ok_or_else(|| {
             Error::config(format!(
                 "init: rank {rank} would use device {ordinal}, but sees {} GPUs; start one rank for each, or check CUDA_VISIBLE_DEVICES",

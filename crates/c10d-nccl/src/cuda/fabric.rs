@@ -16,28 +16,31 @@ struct Info {
     state: u8,
 }
 
+type InitOrShutdown = unsafe extern "C" fn() -> c_int;
+type GetHandle = unsafe extern "C" fn(*const c_char, *mut usize) -> c_int;
+type GetInfo = unsafe extern "C" fn(usize, *mut Info) -> c_int;
+
 /// The cluster's UUID and the clique, for the GPU at a PCI address.
 pub(super) fn uuid(bus_id: &CStr) -> Option<String> {
-    let (mut device, mut info) = (0, Info::default());
-    // SAFETY: NVML's header has these signatures, and the pointers are valid. It counts its users,
-    // and stays loaded because NCCL may use it too.
+    let mut device = 0;
+    let mut info = Info::default();
+    // SAFETY: NVML's header has these signatures, and the pointers are valid. The library stays
+    // loaded because NCCL may use it too. NVML counts its users, so our shutdown leaves NCCL's use.
     unsafe {
         let nvml = Box::leak(Box::new(Library::new("libnvidia-ml.so.1").ok()?));
-        let [start, stop] = ["nvmlInit_v2", "nvmlShutdown"]
-            .map(|name| nvml.get::<unsafe extern "C" fn() -> c_int>(name));
-        let find = nvml
-            .get::<unsafe extern "C" fn(*const c_char, *mut usize) -> c_int>(
-                "nvmlDeviceGetHandleByPciBusId_v2",
-            )
-            .ok()?;
-        let ask = nvml
-            .get::<unsafe extern "C" fn(usize, *mut Info) -> c_int>("nvmlDeviceGetGpuFabricInfo")
-            .ok()?;
-        let stop = stop.ok()?;
-        (start.ok()?() == 0).then_some(())?;
-        let is_known = find(bus_id.as_ptr(), &mut device) == 0 && ask(device, &mut info) == 0;
-        stop();
-        is_known.then_some(())?;
+        let init = nvml.get::<InitOrShutdown>("nvmlInit_v2").ok()?;
+        let shutdown = nvml.get::<InitOrShutdown>("nvmlShutdown").ok()?;
+        let get_handle = nvml.get::<GetHandle>("nvmlDeviceGetHandleByPciBusId_v2").ok()?;
+        let get_info = nvml.get::<GetInfo>("nvmlDeviceGetGpuFabricInfo").ok()?;
+        if init() != 0 {
+            return None;
+        }
+        let is_known =
+            get_handle(bus_id.as_ptr(), &mut device) == 0 && get_info(device, &mut info) == 0;
+        shutdown();
+        if !is_known {
+            return None;
+        }
     }
     let cluster = u128::from_be_bytes(info.cluster);
     (info.state == REGISTERED && info.status == 0 && cluster != 0)

@@ -31,7 +31,7 @@ fn check<T>(what: &str, outcome: Result<T, DriverError>) -> Result<T> {
         .map_err(|error| Error::io(format!("CUDA failed {what}"), io::Error::other(explain(error))))
 }
 
-/// Makes sure of what cudarc would panic without, and that there is a GPU.
+/// Checks that there is a recent driver, without which cudarc would panic, and a GPU.
 pub(crate) fn check_driver() -> Result<(), String> {
     // SAFETY: the driver is safe to load, and the symbols are only looked up.
     unsafe {
@@ -82,7 +82,7 @@ impl Cuda {
     /// Runs `call` on the selected device, and leaves the thread on the one that it was on.
     fn on_device<T>(&self, call: impl FnOnce(&Selected) -> Result<T>) -> Result<T> {
         let selected = self.selected.get().expect("a device is selected first");
-        // SAFETY: the context is retained, and what is pushed is popped.
+        // SAFETY: `select` retained the context for good, and this thread pops what it pushes.
         unsafe {
             check("to use the device", sys::cuCtxPushCurrent_v2(raw(selected.context)).result())?;
             let outcome = call(selected);
@@ -100,12 +100,14 @@ impl Cuda {
     }
 }
 
-// Each unsafe block below passes on what the method's caller vouches for.
+// SAFETY: each unsafe block in this impl passes on handles and regions that `Gpu`'s contract makes
+// the caller keep live, or else the driver's own handles and pointers to locals.
 #[allow(clippy::undocumented_unsafe_blocks)]
 impl Gpu for Cuda {
     fn devices(&self) -> Result<Vec<LocalDevice>> {
         let describe = |ordinal| {
-            let (device, mut bus_id) = (result::device::get(ordinal)?, [0u8; 64]);
+            let device = result::device::get(ordinal)?;
+            let mut bus_id = [0u8; 64];
             unsafe {
                 sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr().cast(), bus_id.len() as i32, device)
             }
@@ -117,10 +119,9 @@ impl Gpu for Cuda {
                 fabric_uuid,
             })
         };
-        check(
-            "to list the devices",
-            result::device::get_count().and_then(|count| (0..count).map(describe).collect()),
-        )
+        let devices =
+            result::device::get_count().and_then(|count| (0..count).map(describe).collect());
+        check("to list the devices", devices)
     }
 
     fn unique_id(&self) -> Result<UniqueId> {
@@ -138,19 +139,17 @@ impl Gpu for Cuda {
                 has_pool: pools > 0,
             })
         };
-        let _ = self.selected.set(check(
-            "to open the device",
-            result::device::get(ordinal as i32).and_then(select),
-        )?);
+        let selected = result::device::get(ordinal as i32).and_then(select);
+        let _ = self.selected.set(check("to open the device", selected)?);
         Ok(())
     }
 
     fn adopt_thread(&self) -> Result<()> {
         let context = self.on_device(|selected| Ok(selected.context))?;
-        let adopt = |current: Option<_>| {
-            current.map_or_else(|| unsafe { result::ctx::set_current(raw(context)) }, |_| Ok(()))
-        };
-        check("to use the device", result::ctx::get_current().and_then(adopt))
+        if check("to use the device", result::ctx::get_current())?.is_none() {
+            check("to use the device", unsafe { result::ctx::set_current(raw(context)) })?;
+        }
+        Ok(())
     }
 
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
@@ -178,7 +177,8 @@ impl Gpu for Cuda {
     }
 
     fn create_stream(&self) -> Result<Stream> {
-        let (mut stream, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut stream = ptr::null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         self.driver("to make a stream", |_| {
             unsafe { sys::cuStreamCreate(&mut stream, flags) }.result()
         })?;
@@ -192,8 +192,10 @@ impl Gpu for Cuda {
     unsafe fn record(&self, stream: Stream) -> Result<Event> {
         self.driver("to record an event", |_| unsafe {
             let event = result::event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
-            result::event::record(event, raw(stream.0))
-                .inspect_err(|_| _ = result::event::destroy(event))?;
+            if let Err(error) = result::event::record(event, raw(stream.0)) {
+                let _ = result::event::destroy(event);
+                return Err(error);
+            }
             Ok(Event(event.addr()))
         })
     }

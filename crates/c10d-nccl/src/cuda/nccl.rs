@@ -13,7 +13,7 @@ use libloading::Library;
 
 use crate::gpu::{Arithmetic, Comm, Step, Stream, UniqueId};
 
-/// As `ncclGetVersion` writes 2.23, which is also the least that PyTorch takes.
+/// Version 2.23 in the encoding of `ncclGetVersion`. It is also the oldest that PyTorch accepts.
 const OLDEST: c_int = 22_300;
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
 const REMEDY: &str = "install NCCL 2.23 or later, as by `pip install nvidia-nccl-cu12`, and set C10D_NCCL_LIBRARY to its libnccl.so.2";
@@ -51,8 +51,12 @@ macro_rules! functions {
         impl Functions {
             /// Fails with the name of a symbol that is missing.
             unsafe fn find(library: &Library) -> Result<Self, &'static str> {
-                // SAFETY: the caller vouches that it is NCCL, whose header has these signatures.
-                Ok(Self { $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| stringify!($name))?,)* })
+                Ok(Self {
+                    // SAFETY: the caller vouches that the library is NCCL, whose header has these
+                    // signatures.
+                    $($name: *unsafe { library.get(stringify!($name)) }
+                        .map_err(|_| stringify!($name))?,)*
+                })
             }
         }
     };
@@ -90,15 +94,15 @@ fn encode(Arithmetic { dtype, op }: Arithmetic, len: usize) -> (usize, c_int, c_
     use DType::*;
     use ReduceOp::*;
 
+    // An item's position in its list is NCCL's code for it.
+    const TYPES: [DType; 10] = [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16];
+    const OPS: [ReduceOp; 5] = [Sum, Product, Max, Min, Avg];
+
     let code =
         |position: Option<usize>| position.expect("an `Arithmetic` is one of NCCL's") as c_int;
-    let types =
-        [I8, U8, I32, U32, I64, U64, F16, F32, F64, Bf16].iter().position(|&known| known == dtype);
-    (
-        len / dtype.size(),
-        code(types),
-        code([Sum, Product, Max, Min, Avg].iter().position(|&known| known == op)),
-    )
+    let type_code = code(TYPES.iter().position(|&known| known == dtype));
+    let op_code = code(OPS.iter().position(|&known| known == op));
+    (len / dtype.size(), type_code, op_code)
 }
 
 /// The loader's own words, which `libloading` keeps in the error's source.
@@ -112,16 +116,18 @@ impl Nccl {
         let mut first_error = None;
         let found = names.iter().find_map(|name| {
             // SAFETY: loading runs the library's initialisers, which is what the user asked for.
-            let library = unsafe { Library::new(name.as_os_str()) };
-            Some((
-                name.display(),
-                library.map_err(|error| _ = first_error.get_or_insert(reason(&error))).ok()?,
-            ))
+            match unsafe { Library::new(name.as_os_str()) } {
+                Ok(library) => Some((name.display(), library)),
+                Err(error) => {
+                    first_error.get_or_insert(reason(&error));
+                    None
+                }
+            }
         });
         let (name, library) = found.ok_or_else(|| {
             format!("cannot load NCCL ({}); {REMEDY}", first_error.unwrap_or_default())
         })?;
-        // It starts threads of its own, so it must never be unloaded.
+        // NCCL starts threads of its own, so it must never be unloaded.
         let library: &Library = Box::leak(Box::new(library));
 
         let mut code = 0;
@@ -144,22 +150,19 @@ impl Nccl {
         }
     }
 
-    /// Whether the operation is over. `what` says what it was for.
+    /// Whether the operation is over. `what` names the operation in an error.
     fn check(&self, what: &str, status: Status) -> Result<bool> {
         if let SUCCESS | IN_PROGRESS = status {
             return Ok(status == SUCCESS);
         }
         let text = |start: *const c_char| {
-            // SAFETY: NCCL returns strings that live as long as it does.
+            // SAFETY: NCCL's strings end in a nul, and live as long as the leaked library.
             if start.is_null() { c"" } else { unsafe { CStr::from_ptr(start) } }.to_string_lossy()
         };
-        // SAFETY: the first takes any code, and the second no communicator.
-        let (kind, detail) = unsafe {
-            (
-                text((self.functions.ncclGetErrorString)(status)),
-                text((self.functions.ncclGetLastError)(0)),
-            )
-        };
+        // SAFETY: `ncclGetErrorString` accepts any code.
+        let kind = text(unsafe { (self.functions.ncclGetErrorString)(status) });
+        // SAFETY: `ncclGetLastError` accepts a null communicator.
+        let detail = text(unsafe { (self.functions.ncclGetLastError)(0) });
         let reason = format!("{kind}: {}; NCCL_DEBUG=WARN tells more", detail.trim());
         Err(Error::io(format!("{} failed {what}", self.description), io::Error::other(reason)))
     }
@@ -167,8 +170,8 @@ impl Nccl {
     pub(super) fn unique_id(&self) -> Result<UniqueId> {
         let mut id = Id([0; _]);
         // SAFETY: the pointer is valid for the write.
-        self.check("to make an id", unsafe { (self.functions.ncclGetUniqueId)(&mut id) })
-            .map(|_| id.0)
+        self.check("to make an id", unsafe { (self.functions.ncclGetUniqueId)(&mut id) })?;
+        Ok(id.0)
     }
 
     pub(super) fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
@@ -191,26 +194,28 @@ impl Nccl {
                 &mut config,
             )
         };
-        self.check("to form a communicator", status).map(|_| Comm(comm)).inspect_err(|_| {
+        if let Err(error) = self.check("to form a communicator", status) {
             if comm != 0 {
-                // SAFETY: NCCL has made it, and nobody else knows of it.
+                // SAFETY: NCCL has just made the communicator, and no other thread knows of it.
                 let _ = unsafe { self.abort(Comm(comm)) };
             }
-        })
+            return Err(error);
+        }
+        Ok(Comm(comm))
     }
 
     pub(super) unsafe fn is_ready(&self, Comm(comm): Comm) -> Result<bool> {
         let mut state = SUCCESS;
         // SAFETY: the caller vouches for the handle, and the pointer is valid for the write.
-        self.check("to tell its state", unsafe {
-            (self.functions.ncclCommGetAsyncError)(comm, &mut state)
-        })?;
+        let status = unsafe { (self.functions.ncclCommGetAsyncError)(comm, &mut state) };
+        self.check("to tell its state", status)?;
         if !self.check("in the background", state)? {
             return Ok(false);
         }
         // Older versions keep a call's background job in the storage of the thread that made it,
-        // and clear that only in the next call, whichever thread makes it. So that is this one.
-        // SAFETY: as above.
+        // and clear that only in the next call, whichever thread makes it. This harmless call makes
+        // sure that the next call comes from the same thread.
+        // SAFETY: the caller vouches for the handle, and the pointer is valid for the write.
         self.check("to end a call", unsafe { (self.functions.ncclCommCount)(comm, &mut 0) })
     }
 
@@ -286,13 +291,14 @@ impl Nccl {
                 }
             }
         };
-        // SAFETY: a group that is started is ended, on the same thread.
+        // SAFETY: `ncclGroupEnd` follows `ncclGroupStart` on this thread, even if a step fails.
         unsafe {
             self.check("to start a call", (nccl.ncclGroupStart)())?;
             let issued = steps
                 .iter()
                 .try_for_each(|step| self.check("to take a call", issue(step)).map(drop));
-            issued.and(self.check("to launch a call", (nccl.ncclGroupEnd)()).map(drop))
+            let launched = self.check("to launch a call", (nccl.ncclGroupEnd)()).map(drop);
+            issued.and(launched)
         }
     }
 
@@ -302,12 +308,12 @@ impl Nccl {
     }
 
     pub(super) unsafe fn destroy(&self, Comm(comm): Comm) -> Result<()> {
-        // SAFETY: as above.
+        // SAFETY: the caller vouches for the handle.
         self.check("to close", unsafe { (self.functions.ncclCommDestroy)(comm) }).map(drop)
     }
 
     pub(super) unsafe fn abort(&self, Comm(comm): Comm) -> Result<()> {
-        // SAFETY: as above.
+        // SAFETY: the caller vouches for the handle.
         self.check("to abort", unsafe { (self.functions.ncclCommAbort)(comm) }).map(drop)
     }
 }
