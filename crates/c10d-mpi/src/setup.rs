@@ -16,7 +16,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::backend::{Job, MpiBackend, WRONG_THREAD};
 use crate::messaging::Engine;
 use crate::native::{self, Comm, Library};
-use crate::stall::{self, Blocking};
+use crate::stall::{self, BlockingCall};
 
 /// The library's name and version.
 pub fn library() -> String {
@@ -32,8 +32,8 @@ pub struct Assembly {
 }
 
 /// Makes blocking calls outside any group.
-fn starting<T>(timeout: Duration, calls: impl FnOnce() -> Result<T>) -> Result<T> {
-    Blocking { call_id: Op::Init.into(), timeout, group: None }.run(timeout, calls)
+fn run_blocking<T>(timeout: Duration, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+    BlockingCall { call_id: Op::Init.into(), timeout, group: None }.run(timeout, calls)
 }
 
 /// Two barriers, since a rank that comes too late would get through the first.
@@ -46,10 +46,11 @@ fn await_all(comm: &Comm, timeout: Duration) -> Result<()> {
             "init: an earlier init timed out, and MPI cannot withdraw from it",
         ));
     }
-    let (started, mut notice) = (Instant::now(), WaitNotice::start());
+    let started = Instant::now();
+    let mut notice = WaitNotice::start();
     for limit in [timeout, timeout.saturating_add(Duration::from_secs(1))] {
-        let mut have_come = comm.start_barrier()?;
-        while !have_come()? {
+        let mut have_arrived = comm.start_barrier()?;
+        while !have_arrived()? {
             if started.elapsed() >= limit {
                 HAS_GIVEN_UP.store(true, Ordering::Relaxed);
                 comm.library.poison();
@@ -78,21 +79,26 @@ impl Assembly {
             return Err(Error::unsupported(format!("init: {WRONG_THREAD}")));
         }
         stall::start_watchdog(stack_size)?;
-        let library = starting(timeout, Library::get)?;
+        let library = run_blocking(timeout, Library::get)?;
         let mut world = theirs.is_none().then(|| WORLD.lock());
         let engine = match world.as_deref().cloned().flatten() {
-            Some(engine) => await_all(&engine.comm, timeout).map(|()| engine)?,
+            Some(engine) => {
+                await_all(&engine.comm, timeout)?;
+                engine
+            }
             None => Comm::borrow(library, theirs, |comm| {
                 await_all(comm, timeout)?;
-                starting(timeout, || comm.duplicate()).map(Engine::new)
+                run_blocking(timeout, || comm.duplicate()).map(Engine::new)
             })?,
         };
-        world.iter_mut().for_each(|world| **world = Some(engine.clone()));
+        if let Some(world) = &mut world {
+            **world = Some(engine.clone());
+        }
         Ok(Self { engine, timeout, _world: world })
     }
 
-    /// What a rank calls if it cannot go on. The others may be waiting for it, so it must not wait
-    /// for them when it exits.
+    /// Returns a function for a rank to call if it cannot go on. The others may be waiting for that
+    /// rank, so it must not wait for them in `MPI_Finalize` when it exits.
     pub fn way_out(&self) -> impl Fn() + use<> {
         let library = self.engine.comm.library.clone();
         move || library.poison()
@@ -109,14 +115,12 @@ impl Assembly {
     /// Every rank's bytes. All ranks call it straight after they have met.
     pub fn all_gather(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         let comm = &self.engine.comm;
-        starting(self.timeout, || {
+        run_blocking(self.timeout, || {
             let mut lens = vec![own.len(); comm.size];
-            comm.all_gather_in_place(
-                bytemuck::cast_slice_mut(&mut lens),
-                &Counts::Equal(1).blocks(comm.size, size_of::<usize>()),
-            )?;
-            let (blocks, mut all) =
-                (Counts::Each(&lens).blocks(comm.size, 1), vec![0; lens.iter().sum()]);
+            let len_blocks = Counts::Equal(1).blocks(comm.size, size_of::<usize>());
+            comm.all_gather_in_place(bytemuck::cast_slice_mut(&mut lens), &len_blocks)?;
+            let blocks = Counts::Each(&lens).blocks(comm.size, 1);
+            let mut all = vec![0; lens.iter().sum()];
             all[blocks[comm.rank].clone()].copy_from_slice(own);
             comm.all_gather_in_place(&mut all, &blocks)?;
             Ok(blocks.into_iter().map(|block| all[block].to_vec()).collect())

@@ -22,7 +22,7 @@ const GRACE: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub(crate) struct Blocking {
+pub(crate) struct BlockingCall {
     pub(crate) call_id: CallId,
     pub(crate) timeout: Duration,
     /// `None` while MPI starts.
@@ -31,16 +31,21 @@ pub(crate) struct Blocking {
 
 struct Calls {
     next: u64,
-    /// Each with the time at which its grace starts.
-    running: BTreeMap<u64, (Option<Instant>, Blocking)>,
-    is_dozing: bool,
+    running: BTreeMap<u64, Running>,
+    is_watchdog_asleep: bool,
+}
+
+struct Running {
+    /// When the call's grace starts; `None` is never.
+    due: Option<Instant>,
+    call: BlockingCall,
 }
 
 static CALLS: Mutex<Calls> =
-    Mutex::new(Calls { next: 0, running: BTreeMap::new(), is_dozing: false });
+    Mutex::new(Calls { next: 0, running: BTreeMap::new(), is_watchdog_asleep: false });
 static ENTERED: Condvar = Condvar::new();
 
-impl Blocking {
+impl BlockingCall {
     /// Runs `calls`, which have `left` until their deadline.
     pub(crate) fn run<T>(self, left: Duration, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         struct Entry(u64);
@@ -54,8 +59,9 @@ impl Blocking {
         let _entry = {
             let all = &mut *CALLS.lock();
             all.next += 1;
-            all.running.insert(all.next, (Instant::now().checked_add(left), self));
-            if std::mem::take(&mut all.is_dozing) {
+            let due = Instant::now().checked_add(left);
+            all.running.insert(all.next, Running { due, call: self });
+            if std::mem::take(&mut all.is_watchdog_asleep) {
                 ENTERED.notify_one();
             }
             Entry(all.next)
@@ -65,7 +71,7 @@ impl Blocking {
 
     /// How much longer the call may be waited for, if its group has failed. After any failure but
     /// a death, the others are probably still in the call and it will end.
-    fn patience(&self) -> Option<Duration> {
+    fn time_after_failure(&self) -> Option<Duration> {
         match self.group.as_ref()?.failure()? {
             Cause::Closed => None,
             Cause::Lost { how: Departure::Died, .. } => Some(Duration::ZERO),
@@ -87,21 +93,18 @@ impl Blocking {
         };
         group.diagnose(*call_id, &suspicion.into());
         let site = format!("group {}, {call_id}", group.identity.name);
-        group
-            .failure()
-            .unwrap_or(&Cause::Closed)
-            .to_error(&site, &group.identity.members)
-            .to_string()
+        let cause = group.failure().unwrap_or(&Cause::Closed);
+        cause.to_error(&site, &group.identity.members).to_string()
     }
 }
 
-/// Starts the thread that keeps the deadlines of all calls, unless it runs.
+/// Starts the thread that keeps the deadlines of all calls, unless it is running already.
 pub(crate) fn start_watchdog(stack_size: usize) -> Result<()> {
     static IS_RUNNING: Mutex<bool> = Mutex::new(false);
 
     let mut is_running = IS_RUNNING.lock();
     if !*is_running {
-        process::spawn("c10d-watchdog", stack_size, deadline)?;
+        process::spawn("c10d-watchdog", stack_size, run_watchdog)?;
         *is_running = true;
     }
     Ok(())
@@ -111,24 +114,28 @@ pub(crate) fn is_idle() -> bool {
     CALLS.lock().running.is_empty()
 }
 
-fn deadline() {
+fn run_watchdog() {
     let mut seen = 0;
     loop {
         thread::sleep(TICK);
         let mut calls = CALLS.lock();
-        // It sleeps once a whole tick has seen no call, so that a busy caller never has to wake it.
+        // Sleep only after a whole tick with no call, so that a busy caller never has to wake us.
         if calls.running.is_empty() && calls.next == seen {
-            calls.is_dozing = true;
-            ENTERED.wait_while(&mut calls, |calls| calls.is_dozing);
+            calls.is_watchdog_asleep = true;
+            ENTERED.wait_while(&mut calls, |calls| calls.is_watchdog_asleep);
         }
         seen = calls.next;
         let now = Instant::now();
-        for (due, call) in calls.running.values_mut() {
-            *due = due.iter().copied().chain(call.patience().map(|patience| now + patience)).min();
+        for Running { due, call } in calls.running.values_mut() {
+            if let Some(left) = call.time_after_failure() {
+                let limit = now + left;
+                *due = Some(due.map_or(limit, |due| due.min(limit)));
+            }
         }
-        let overdue =
-            calls.running.iter().find(|(_, (due, _))| due.is_some_and(|due| now > due + GRACE));
-        if let Some((number, call)) = overdue.map(|(&number, (_, call))| (number, call.clone())) {
+        let is_overdue = |running: &Running| running.due.is_some_and(|due| now > due + GRACE);
+        let overdue = calls.running.iter().find(|(_, running)| is_overdue(running));
+        if let Some((&number, running)) = overdue {
+            let call = running.call.clone();
             drop(calls);
             let reason = call.explain();
             if CALLS.lock().running.contains_key(&number) {

@@ -9,7 +9,7 @@ use c10d_sys::wait::pause;
 use crate::messaging::Mailbox;
 
 /// How long nothing must arrive from a rank that is gone, before nothing more is expected of it.
-const LAST_ARRIVAL: Duration = Duration::from_secs(1);
+const QUIET_PERIOD: Duration = Duration::from_secs(1);
 
 /// The ranks that could end a transfer with this peer.
 pub(crate) fn awaited(group: &GroupState, peer: Option<usize>) -> impl Iterator<Item = usize> {
@@ -17,12 +17,12 @@ pub(crate) fn awaited(group: &GroupState, peer: Option<usize>) -> impl Iterator<
 }
 
 /// Slows a polling loop down while nothing moves.
-pub(crate) struct Pace {
+pub(crate) struct Backoff {
     seen: u64,
     since: Instant,
 }
 
-impl Pace {
+impl Backoff {
     pub(crate) fn new() -> Self {
         Self { seen: 0, since: Instant::now() }
     }
@@ -37,17 +37,27 @@ impl Pace {
     }
 }
 
-/// MPI does not say that a rank has left, and the control plane's news of it may overtake what the
-/// rank last sent.
+/// Ends a wait for a rank that has left.
+///
+/// MPI does not say that a rank has left, and the control plane's news of that may overtake the
+/// rank's last packets. So the wait ends only once the rank has also been quiet for a while.
 #[derive(Default)]
-pub(crate) struct Absences {
+pub(crate) struct DepartureCheck {
     gone: Option<usize>,
-    /// How many packets that rank has sent, and since when.
-    quiet: Option<(u64, Instant)>,
+    quiet: Option<Quiet>,
 }
 
-impl Absences {
-    /// Looks at the ranks that a wait lacks, and passes them on. If `any_will_do`, all must be gone.
+/// A span of time in which no packet has come from the rank that is gone.
+#[derive(Clone, Copy)]
+struct Quiet {
+    /// How many had come before.
+    packets: u64,
+    since: Instant,
+}
+
+impl DepartureCheck {
+    /// Notes whether one of the awaited `ranks` is gone, and returns them unchanged. If
+    /// `any_will_do`, that counts only when all of them are gone.
     pub(crate) fn note(
         &mut self,
         group: &GroupState,
@@ -57,25 +67,26 @@ impl Absences {
         let is_gone = |rank: &usize| {
             group.has_left(*rank) || group.control.is_gone(group.identity.members[*rank])
         };
-        self.gone = ranks
-            .iter()
-            .copied()
-            .find(is_gone)
-            .filter(|_| !any_will_do || ranks.iter().all(is_gone));
+        self.gone = ranks.iter().copied().find(is_gone);
+        if self.gone.is_some() && any_will_do && !ranks.iter().all(is_gone) {
+            self.gone = None;
+        }
         ranks
     }
 
     pub(crate) fn check(&mut self, group: &GroupState, mailbox: &Mailbox) -> Result<(), Fault> {
-        let progress = self.gone.map_or(0, |rank| mailbox.heard_from(group.identity.members[rank]));
-        match (self.gone, self.quiet) {
-            (None, _) => self.quiet = None,
-            (Some(rank), Some((seen, since)))
-                if seen == progress && since.elapsed() >= LAST_ARRIVAL =>
-            {
-                return Err(Suspicion::Gone(rank).into());
+        let Some(rank) = self.gone else {
+            self.quiet = None;
+            return Ok(());
+        };
+        let packets = mailbox.received_from(group.identity.members[rank]);
+        match self.quiet {
+            Some(quiet) if quiet.packets == packets => {
+                if quiet.since.elapsed() >= QUIET_PERIOD {
+                    return Err(Suspicion::Gone(rank).into());
+                }
             }
-            (Some(_), Some((seen, _))) if seen == progress => {}
-            (Some(_), _) => self.quiet = Some((progress, Instant::now())),
+            _ => self.quiet = Some(Quiet { packets, since: Instant::now() }),
         }
         Ok(())
     }

@@ -17,12 +17,13 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::collectives::Runner;
 use crate::messaging::{Engine, EngineState, Transfer};
 use crate::native::{Comm, Library, Threading};
-use crate::wait::{Absences, Pace, awaited};
+use crate::wait::{Backoff, DepartureCheck, awaited};
 
 pub(crate) const ON_HOST: &str = "the group lets no device buffer through to this backend";
 pub(crate) const WRONG_THREAD: &str = "MPI was initialised for its main thread alone; call from there, or ask for MPI_THREAD_MULTIPLE";
 
-const GLANCE: Duration = Duration::from_micros(100);
+/// How long a wait only polls, before it starts to check its deadline and its peers.
+const FIRST_CHECK: Duration = Duration::from_micros(100);
 
 /// Held for a whole collective if MPI takes only one thread at a time. Otherwise two ranks could
 /// each be inside MPI for another group, and wait for each other with no way out.
@@ -47,7 +48,8 @@ pub(crate) struct MpiBackend {
 
 impl MpiBackend {
     pub(crate) fn boxed(job: Job, group: Arc<GroupState>) -> Box<dyn Backend> {
-        let (library, failed) = (job.engine.comm.library.clone(), Arc::downgrade(&group));
+        let library = job.engine.comm.library.clone();
+        let failed = Arc::downgrade(&group);
         group.on_failure(move || {
             if failed.upgrade().is_some_and(|group| group.failure() != Some(&Cause::Closed)) {
                 library.poison();
@@ -75,32 +77,41 @@ impl MpiBackend {
         Ok(None)
     }
 
-    /// Polls until `step` has an outcome. Until then it leaves the peers that it lacks in its list.
-    /// Until the time that it is `committed` to, no deadline or failure ends the wait.
+    /// Polls until `step` has an outcome.
+    ///
+    /// While it has none, `step` lists the peers that it waits for, with `None` for any peer.
+    /// Before `committed_until`, no deadline or failure ends the wait.
     fn wait<T>(
         &self,
         deadline: &mut Deadline,
-        committed: Option<Instant>,
+        committed_until: Option<Instant>,
         mut step: impl FnMut(&mut EngineState, &mut Vec<Option<usize>>) -> Result<Option<T>, Fault>,
     ) -> Result<T, Fault> {
-        let (group, mut absences, mut lacking) = (&self.group, Absences::default(), Vec::new());
-        let (started, mut pace) = (Instant::now(), Pace::new());
+        let group = &self.group;
+        let mut departures = DepartureCheck::default();
+        let mut waiting_on = Vec::new();
+        let started = Instant::now();
+        let mut backoff = Backoff::new();
         loop {
             let mut state = self.job.engine.state.lock();
             state.poll()?;
-            lacking.clear();
-            if let Some(outcome) = step(&mut state, &mut lacking)? {
+            waiting_on.clear();
+            if let Some(outcome) = step(&mut state, &mut waiting_on)? {
                 return Ok(outcome);
             }
             let progress = state.progress;
             // Most waits are over before anything could be due.
-            if started.elapsed() >= GLANCE && committed.is_none_or(|until| until < Instant::now()) {
-                let ranks = || lacking.iter().flat_map(|&peer| awaited(group, peer)).collect();
-                deadline.check(group, || absences.note(group, ranks(), lacking.contains(&None)))?;
-                absences.check(group, state.mailbox(self.mailbox))?;
+            if started.elapsed() >= FIRST_CHECK
+                && committed_until.is_none_or(|until| until < Instant::now())
+            {
+                deadline.check(group, || {
+                    let ranks = waiting_on.iter().flat_map(|&peer| awaited(group, peer)).collect();
+                    departures.note(group, ranks, waiting_on.contains(&None))
+                })?;
+                departures.check(group, state.mailbox(self.mailbox))?;
             }
             drop(state);
-            pace.pause(progress, MAX_SLEEP);
+            backoff.pause(progress, MAX_SLEEP);
         }
     }
 }
@@ -117,9 +128,11 @@ impl Backend for MpiBackend {
 
     fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {
         match request {
-            Intent::Post(_) | Intent::Closure => Err(Refusal::Unsupported(
-                "work in the background needs MPI_THREAD_MULTIPLE; initialise MPI with that, or leave it to c10d".into(),
-            )),
+            Intent::Post(_) | Intent::Closure => {
+                let reason = "work in the background needs MPI_THREAD_MULTIPLE; \
+                              initialise MPI with that, or leave it to c10d";
+                Err(Refusal::Unsupported(reason.into()))
+            }
             _ if Library::allows_this_thread() => Ok(()),
             _ => Err(Refusal::Unsupported(WRONG_THREAD.into())),
         }
@@ -130,9 +143,10 @@ impl Backend for MpiBackend {
     }
 
     fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
-        let (_turn, mut comm) = (self.turn(deadline)?, self.comm.lock());
+        let _turn = self.turn(deadline)?;
+        let mut comm = self.comm.lock();
         let subset = || self.job.engine.comm.subset(&self.group.identity.members, self.mailbox);
-        *comm = Some(self.together(Stamp::default(), deadline, subset)?);
+        *comm = Some(self.run_after_meeting(Stamp::default(), deadline, subset)?);
         Ok(())
     }
 
@@ -151,10 +165,10 @@ impl Backend for MpiBackend {
         };
         let input = input.map(|input| input.host().expect(ON_HOST));
         let output = output.host().expect(ON_HOST);
-        let outcome = self.together(stamp, deadline, || {
+        let outcome = self.run_after_meeting(stamp, deadline, || {
             if let Collective::AllToAll { send: Counts::Each(send), recv: Counts::Each(recv) } =
                 collective
-                && let Some([sender, receiver]) = runner.find_odd_pair(send, recv)?
+                && let Some([sender, receiver]) = runner.find_count_mismatch(send, recv)?
             {
                 return Ok(Err(Cause::length(call_id, sender, receiver).into()));
             }
@@ -169,16 +183,16 @@ impl Backend for MpiBackend {
             Transfer::start(&mut self.job.engine.state.lock(), self.mailbox, &self.group, message)
         };
         let mut transfers = messages.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
-        self.wait(deadline, None, |state, lacking| {
+        self.wait(deadline, None, |state, waiting_on| {
             for (transfer, message) in transfers.iter_mut().zip(&mut *messages) {
                 transfer.step(state, &self.group, call_id, message)?;
                 match transfer.status() {
-                    None => lacking.push(message.peer),
+                    None => waiting_on.push(message.peer),
                     Some(_) if matches!(message.payload, Payload::Send(_)) => {}
                     status => message.status = status,
                 }
             }
-            Ok(lacking.is_empty().then_some(()))
+            Ok(waiting_on.is_empty().then_some(()))
         })
     }
 
@@ -212,11 +226,10 @@ impl Backend for MpiBackend {
         self.job.engine.state.lock().close(self.mailbox);
         // A communicator that cannot be freed now is left to `MPI_Finalize`.
         if Library::allows_this_thread() {
-            self.comm
-                .try_lock_for(MAX_SLEEP)
-                .and_then(|mut comm| comm.take())
-                .into_iter()
-                .for_each(Comm::free);
+            let comm = self.comm.try_lock_for(MAX_SLEEP).and_then(|mut comm| comm.take());
+            if let Some(comm) = comm {
+                comm.free();
+            }
         }
     }
 }

@@ -9,29 +9,47 @@ use c10d_core::failure::Fault;
 use c10d_core::{Error, Status};
 use c10d_sys::process;
 
-use super::{Engine, Transfer};
-use crate::wait::{Absences, Pace, awaited};
+use super::{Engine, EngineState, Transfer};
+use crate::wait::{Backoff, DepartureCheck, awaited};
 
 /// How long the thread stays when it has nothing to do.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
 
 struct Entry {
     group: Arc<GroupState>,
-    /// `None` once it has met a fault, and waits for the control plane to name the cause.
+    /// `None` after a fault, while the entry waits for the control plane to name the cause.
     transfer: Option<Transfer>,
     posted: Posted,
     deadline: Deadline,
-    absences: Absences,
+    departures: DepartureCheck,
 }
 
 #[derive(Default)]
 pub(super) struct Background {
     entries: BTreeMap<Ticket, Entry>,
-    issued: Ticket,
+    last_ticket: Ticket,
     has_thread: bool,
 }
 
 impl Entry {
+    /// Does what the transfer can do without waiting, and checks its deadline if it has not ended.
+    fn step(&mut self, state: &mut EngineState, polled: &Result<(), Error>) -> Result<(), Fault> {
+        let Self { group, transfer: Some(transfer), posted, deadline, departures } = self else {
+            return Ok(());
+        };
+        polled.clone()?;
+        let message = &mut posted.message();
+        transfer.step(state, group, deadline.call_id, message)?;
+        if transfer.status().is_none() {
+            deadline.check(group, || {
+                let ranks = awaited(group, message.peer).collect();
+                departures.note(group, ranks, message.peer.is_none())
+            })?;
+            departures.check(group, state.mailbox(transfer.mailbox))?;
+        }
+        Ok(())
+    }
+
     fn report(&mut self, fault: &Fault) {
         self.transfer = None;
         if let Some(suspicion) = fault.suspicion(self.group.rank()) {
@@ -55,8 +73,8 @@ impl Engine {
         stack_size: usize,
     ) -> Ticket {
         let mut background = self.background.lock();
-        background.issued += 1;
-        let ticket = background.issued;
+        background.last_ticket += 1;
+        let ticket = background.last_ticket;
         let started = self.start_thread(&mut background, stack_size).and_then(|()| {
             Transfer::start(&mut self.state.lock(), mailbox, group, &posted.message())
         });
@@ -67,7 +85,7 @@ impl Engine {
                     transfer: Some(transfer),
                     posted,
                     deadline,
-                    absences: Absences::default(),
+                    departures: DepartureCheck::default(),
                 };
                 background.entries.insert(ticket, entry);
                 self.work.notify_one();
@@ -88,14 +106,14 @@ impl Engine {
     ) -> Result<(), Error> {
         if !background.has_thread {
             let engine = self.clone();
-            process::spawn("c10d-progress", stack_size, move || engine.attend())?;
+            process::spawn("c10d-progress", stack_size, move || engine.run_progress_thread())?;
             background.has_thread = true;
         }
         Ok(())
     }
 
-    fn attend(&self) {
-        let mut pace = Pace::new();
+    fn run_progress_thread(&self) {
+        let mut backoff = Backoff::new();
         loop {
             let mut background = self.background.lock();
             if background.entries.is_empty() {
@@ -108,10 +126,11 @@ impl Engine {
                 if !background.has_thread {
                     return;
                 }
-                pace = Pace::new();
+                backoff = Backoff::new();
             }
             drop(background);
-            pace.pause(self.advance_posted(), MAX_SLEEP);
+            let progress = self.advance_posted();
+            backoff.pause(progress, MAX_SLEEP);
         }
     }
 
@@ -120,33 +139,18 @@ impl Engine {
         let mut background = self.background.lock();
         let mut state = self.state.lock();
         let polled = if background.entries.is_empty() { Ok(()) } else { state.poll() };
-        for entry in background.entries.values_mut().filter(|entry| entry.group.failure().is_none())
-        {
-            let Entry { group, transfer: Some(transfer), posted, deadline, absences, .. } = entry
-            else {
-                continue;
-            };
-            let message = &mut posted.message();
-            let outcome = polled.clone().map_err(Fault::from).and_then(|()| {
-                transfer.step(&mut state, group, deadline.call_id, message)?;
-                if transfer.status().is_none() {
-                    deadline.check(group, || {
-                        absences.note(
-                            group,
-                            awaited(group, message.peer).collect(),
-                            message.peer.is_none(),
-                        )
-                    })?;
-                    absences.check(group, state.mailbox(transfer.mailbox))?;
-                }
-                Ok(())
-            });
-            outcome.unwrap_or_else(|fault| entry.report(&fault));
+        for entry in background.entries.values_mut() {
+            if entry.group.failure().is_none()
+                && let Err(fault) = entry.step(&mut state, &polled)
+            {
+                entry.report(&fault);
+            }
         }
         let progress = state.progress;
         let ended: Vec<_> =
             background.entries.extract_if(.., |_, entry| entry.outcome().is_some()).collect();
-        drop((state, background));
+        drop(state);
+        drop(background);
         for (_, entry) in ended {
             let outcome = entry.outcome().unwrap_or(Err(Fault::Poisoned));
             entry.posted.complete(outcome);
@@ -154,9 +158,9 @@ impl Engine {
         progress
     }
 
-    /// Lends the calling thread to the posted transfers, while one of them is `awaited`.
-    fn help(&self, until: Option<Instant>, is_awaited: impl Fn(&Background) -> bool) {
-        let mut pace = Pace::new();
+    /// Advances the posted transfers on the calling thread, for as long as `is_awaited` holds.
+    fn progress_while(&self, until: Option<Instant>, is_awaited: impl Fn(&Background) -> bool) {
+        let mut backoff = Backoff::new();
         while is_awaited(&self.background.lock()) {
             let progress = self.advance_posted();
             let left =
@@ -164,18 +168,18 @@ impl Engine {
             if left.is_zero() {
                 return;
             }
-            pace.pause(progress, left);
+            backoff.pause(progress, left);
         }
     }
 
     pub(crate) fn drive(&self, ticket: Ticket, until: Option<Instant>) {
-        self.help(until, |background| background.entries.contains_key(&ticket));
+        self.progress_while(until, |background| background.entries.contains_key(&ticket));
     }
 
     /// Waits for a group's posted sends; and once it has failed, for its receives too.
     pub(crate) fn flush(&self, group: &Arc<GroupState>, limit: Duration) {
         let is_due = |entry: &Entry| entry.posted.is_send() || group.failure().is_some();
-        self.help(Instant::now().checked_add(limit), |background| {
+        self.progress_while(Instant::now().checked_add(limit), |background| {
             background
                 .entries
                 .values()
@@ -188,8 +192,11 @@ impl Engine {
         let transfer = background.entries.get(&ticket).and_then(|entry| entry.transfer.as_ref());
         let is_withdrawn =
             transfer.is_some_and(|transfer| transfer.withdraw(&mut self.state.lock()));
-        let entry = is_withdrawn.then(|| background.entries.remove(&ticket)).flatten();
-        drop(background);
-        entry.map(|entry| entry.posted.complete(Err(Fault::Cancelled))).is_some()
+        if is_withdrawn && let Some(entry) = background.entries.remove(&ticket) {
+            drop(background);
+            entry.posted.complete(Err(Fault::Cancelled));
+            return true;
+        }
+        false
     }
 }

@@ -16,7 +16,7 @@ pub(super) struct PostedReceive {
 }
 
 impl PostedReceive {
-    fn fits(&self, packet: &Packet) -> bool {
+    fn matches(&self, packet: &Packet) -> bool {
         self.sender.is_none_or(|sender| sender == packet.sender)
             && (self.channel, self.tag) == (packet.header.channel, packet.header.tag)
     }
@@ -24,40 +24,43 @@ impl PostedReceive {
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
-    heard: HashMap<usize, u64>,
+    /// How many packets have come from each peer.
+    received: HashMap<usize, u64>,
     tokens: VecDeque<Packet>,
-    /// Messages that no receive has asked for, and the reverse, oldest first.
+    /// Messages that no receive has matched yet, oldest first.
     unexpected: VecDeque<Packet>,
+    /// Receives that no message has matched yet, oldest first.
     posted: VecDeque<PostedReceive>,
-    /// The message for each receive that has one.
+    /// The `Eager` or `Rts` packet that has matched a receive, by the receive's number.
     pub(super) matched: HashMap<u64, Packet>,
-    /// This rank's sends whose bytes are called for.
+    /// The numbers of this rank's sends whose `Cts` has come.
     pub(super) cleared: HashSet<u64>,
-    /// By sender and its number for the message.
-    pub(super) pieces: HashMap<(usize, u64), VecDeque<Packet>>,
-    /// By peer: the cost of our letters that it may still hold, and of its that we have not credited.
+    /// Packets with bytes of a matched message, by sender and the sender's number for the message.
+    pub(super) data: HashMap<(usize, u64), VecDeque<Packet>>,
+    /// By peer: the cost of this rank's eager messages that the peer may still hold.
     pub(super) spent: HashMap<usize, usize>,
+    /// By peer: the cost of the peer's eager messages that were received but not yet credited.
     pub(super) owed: HashMap<usize, usize>,
 }
 
 impl Mailbox {
-    pub(super) fn take_in(&mut self, packet: Packet) {
-        let (sender, header) = (packet.sender, packet.header);
-        *self.heard.entry(sender).or_default() += 1;
+    pub(super) fn deliver(&mut self, packet: Packet) {
+        let Packet { sender, header, .. } = packet;
+        *self.received.entry(sender).or_default() += 1;
         match header.kind {
             Kind::Token => self.tokens.push_back(packet),
             Kind::Eager | Kind::Rts => {
-                match self.posted.iter().position(|receive| receive.fits(&packet)) {
-                    Some(index) => self.matched.extend(
-                        self.posted.remove(index).map(|receive| (receive.transfer, packet)),
-                    ),
-                    None => self.unexpected.push_back(packet),
+                let index = self.posted.iter().position(|receive| receive.matches(&packet));
+                if let Some(receive) = index.and_then(|index| self.posted.remove(index)) {
+                    self.matched.insert(receive.transfer, packet);
+                } else {
+                    self.unexpected.push_back(packet);
                 }
             }
-            Kind::Cts => drop(self.cleared.insert(header.transfer)),
-            Kind::Data => {
-                self.pieces.entry((sender, header.transfer)).or_default().push_back(packet)
+            Kind::Cts => {
+                self.cleared.insert(header.transfer);
             }
+            Kind::Data => self.data.entry((sender, header.transfer)).or_default().push_back(packet),
             Kind::Credit => {
                 let spent = self.spent.entry(sender).or_default();
                 *spent = spent.saturating_sub(header.count as usize);
@@ -65,20 +68,20 @@ impl Mailbox {
         }
     }
 
-    pub(crate) fn heard_from(&self, sender: usize) -> u64 {
-        self.heard.get(&sender).copied().unwrap_or(0)
+    pub(crate) fn received_from(&self, sender: usize) -> u64 {
+        self.received.get(&sender).copied().unwrap_or(0)
     }
 
     pub(super) fn post(&mut self, receive: PostedReceive) {
-        match self.unexpected.iter().position(|packet| receive.fits(packet)) {
-            Some(index) => self
-                .matched
-                .extend(self.unexpected.remove(index).map(|packet| (receive.transfer, packet))),
-            None => self.posted.push_back(receive),
+        let index = self.unexpected.iter().position(|packet| receive.matches(packet));
+        if let Some(packet) = index.and_then(|index| self.unexpected.remove(index)) {
+            self.matched.insert(receive.transfer, packet);
+        } else {
+            self.posted.push_back(receive);
         }
     }
 
-    /// Takes back a wish, unless a message has met it.
+    /// Removes a posted receive, unless a message has matched it.
     pub(super) fn withdraw(&mut self, transfer: u64) -> bool {
         let index = self.posted.iter().position(|receive| receive.transfer == transfer);
         index.and_then(|index| self.posted.remove(index)).is_some()

@@ -21,7 +21,8 @@ pub(crate) use self::packet::{Header, Kind};
 pub(crate) use self::transfer::Transfer;
 use crate::native::{Comm, Wire};
 
-/// The post of all groups that descend from one communicator. Peers are its ranks.
+/// Carries the messages of all groups that descend from one communicator. Peers are named by their
+/// ranks in that communicator.
 pub(crate) struct Engine {
     pub(crate) comm: Arc<Comm>,
     pub(crate) state: Mutex<EngineState>,
@@ -35,8 +36,8 @@ pub(crate) struct EngineState {
     /// A packet may come before this rank has joined its group.
     mailboxes: HashMap<u64, Mailbox>,
     closed: HashSet<u64>,
-    /// Numbers transfers.
-    issued: u64,
+    /// The number that the latest transfer was given.
+    last_transfer: u64,
     /// Grows whenever anything moves.
     pub(crate) progress: u64,
 }
@@ -44,12 +45,11 @@ pub(crate) struct EngineState {
 impl Engine {
     pub(crate) fn new(comm: Comm) -> Arc<Self> {
         let comm = Arc::new(comm);
-        let (mailboxes, closed) = Default::default();
         let state = EngineState {
             wire: Wire::new(comm.clone()),
-            mailboxes,
-            closed,
-            issued: 0,
+            mailboxes: HashMap::new(),
+            closed: HashSet::new(),
+            last_transfer: 0,
             progress: 0,
         };
         Arc::new(Self {
@@ -77,11 +77,11 @@ impl EngineState {
         self.wire.send(peer, header.pack(payload))
     }
 
-    pub(crate) fn has_left(&mut self, packet: u64) -> Result<bool> {
-        self.wire.has_left(packet)
+    pub(crate) fn is_sent(&mut self, packet: u64) -> Result<bool> {
+        self.wire.is_sent(packet)
     }
 
-    /// Sorts the packets that have arrived, or a good many of them.
+    /// Delivers arrived packets to their mailboxes. It stops after 64, or after a meeting's token.
     pub(crate) fn poll(&mut self) -> Result<()> {
         for _ in 0..64 {
             let Some((sender, bytes)) = self.wire.poll()? else { break };
@@ -90,7 +90,7 @@ impl EngineState {
                 && !self.closed.contains(&packet.header.mailbox)
             {
                 let is_urgent = packet.header.kind == Kind::Token;
-                self.mailbox(packet.header.mailbox).take_in(packet);
+                self.mailbox(packet.header.mailbox).deliver(packet);
                 if is_urgent {
                     break;
                 }

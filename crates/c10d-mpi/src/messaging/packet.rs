@@ -8,15 +8,15 @@ use c10d_core::call::Stamp;
 pub(crate) enum Kind {
     /// One round of a meeting, with the call's `stamp`.
     Token,
-    /// A whole message of `count` elements.
+    /// A whole message of `count` elements, with its bytes.
     Eager,
-    /// The same without its bytes, which stay with the sender until they are called for.
+    /// Request to send: announces a message of `count` elements. Its bytes wait for a `Cts`.
     Rts,
-    /// Calls for the bytes of `transfer`.
+    /// Clear to send: asks for the bytes of the message `transfer`.
     Cts,
-    /// Some of them.
+    /// The next bytes of the message `transfer`.
     Data,
-    /// Letters that cost `count` in all have been received, and the sender may spend that again.
+    /// Eager messages that cost `count` in all were received, so the sender may spend that again.
     Credit,
 }
 
@@ -51,8 +51,8 @@ pub(super) struct Packet {
 
 impl Packet {
     pub(super) fn unpack(sender: usize, bytes: Vec<u8>) -> Option<Self> {
-        let header =
-            bytemuck::checked::try_pod_read_unaligned(bytes.get(..size_of::<Header>())?).ok()?;
+        let header_bytes = bytes.get(..size_of::<Header>())?;
+        let header = bytemuck::checked::try_pod_read_unaligned(header_bytes).ok()?;
         Some(Self { sender, header, bytes })
     }
 

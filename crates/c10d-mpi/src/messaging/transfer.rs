@@ -12,23 +12,32 @@ use super::mailbox::PostedReceive;
 use super::packet::{Header, Kind, Packet};
 use crate::backend::ON_HOST;
 
-/// The most bytes in a packet. A message that fits goes out without being called for.
-const PIECE: usize = 128 << 10;
-/// How many pieces of a message may be under way.
+/// The most bytes in a packet. A message that fits is sent eagerly, if the sender has the credit.
+const MAX_PAYLOAD: usize = 128 << 10;
+/// How many packets of a message may be in flight.
 const WINDOW: usize = 4;
-/// What a letter costs its receiver beyond its bytes.
+/// What an eager message costs its receiver beyond its bytes.
 const OVERHEAD: usize = 256;
 
 #[derive(Debug)]
 enum Stage {
-    /// A send waits for the call for its bytes.
-    Announced,
-    /// It has packed so many, and these packets have yet to leave.
-    Sending(usize, VecDeque<u64>),
+    /// A send has sent its `Rts`, and waits for the `Cts`.
+    AwaitingCts,
+    Sending {
+        /// How many bytes have been copied into packets.
+        packed: usize,
+        /// The wire's numbers for the packets that MPI has yet to send.
+        in_flight: VecDeque<u64>,
+    },
     /// A receive waits for a message.
     Posted,
-    /// It has so many bytes of the sender's transfer of this number.
-    Receiving(Status, u64, usize),
+    Receiving {
+        status: Status,
+        /// The sender's number for the message.
+        transfer: u64,
+        /// How many bytes have been copied into the buffer.
+        filled: usize,
+    },
     Done(Status),
 }
 
@@ -46,20 +55,18 @@ impl Transfer {
         group: &GroupState,
         message: &Message<'_>,
     ) -> Result<Self> {
-        state.issued += 1;
-        let (number, peer) = (state.issued, message.peer.map(|rank| group.identity.members[rank]));
-        let (channel, tag) = (message.channel as u64, message.tag);
+        state.last_transfer += 1;
+        let number = state.last_transfer;
+        let peer = message.peer.map(|rank| group.identity.members[rank]);
+        let channel = message.channel as u64;
+        let tag = message.tag;
         let (Payload::Send(view), Some(peer)) = (&message.payload, peer) else {
-            state.mailbox(mailbox).post(PostedReceive {
-                transfer: number,
-                sender: peer,
-                channel,
-                tag,
-            });
+            let receive = PostedReceive { transfer: number, sender: peer, channel, tag };
+            state.mailbox(mailbox).post(receive);
             return Ok(Self { mailbox, number, stage: Stage::Posted });
         };
-        let (bytes, spent) =
-            (view.host().expect(ON_HOST), state.mailbox(mailbox).spent.entry(peer).or_default());
+        let bytes = view.host().expect(ON_HOST);
+        let spent = state.mailbox(mailbox).spent.entry(peer).or_default();
         let header = |kind| Header {
             tag,
             channel,
@@ -67,13 +74,15 @@ impl Transfer {
             count: view.count() as u64,
             ..Header::new(mailbox, kind, Stamp::message(view.dtype()))
         };
-        let stage =
-            if bytes.len() <= PIECE && *spent + bytes.len() + OVERHEAD <= allowance(group.size()) {
-                *spent += bytes.len() + OVERHEAD;
-                Stage::Sending(bytes.len(), [state.send(peer, header(Kind::Eager), bytes)?].into())
-            } else {
-                state.send(peer, header(Kind::Rts), &[]).map(|_| Stage::Announced)?
-            };
+        let cost = bytes.len() + OVERHEAD;
+        let stage = if bytes.len() <= MAX_PAYLOAD && *spent + cost <= allowance(group.size()) {
+            *spent += cost;
+            let packet = state.send(peer, header(Kind::Eager), bytes)?;
+            Stage::Sending { packed: bytes.len(), in_flight: [packet].into() }
+        } else {
+            state.send(peer, header(Kind::Rts), &[])?;
+            Stage::AwaitingCts
+        };
         Ok(Self { mailbox, number, stage })
     }
 
@@ -81,7 +90,7 @@ impl Transfer {
         if let Stage::Done(status) = self.stage { Some(status) } else { None }
     }
 
-    /// Ends a receive that no message has met.
+    /// Ends a receive that no message has matched.
     pub(super) fn withdraw(&self, state: &mut EngineState) -> bool {
         matches!(self.stage, Stage::Posted) && state.mailbox(self.mailbox).withdraw(self.number)
     }
@@ -99,48 +108,52 @@ impl Transfer {
         message: &mut Message<'_>,
     ) -> Result<(), Fault> {
         let members = &group.identity.members;
-        if matches!(self.stage, Stage::Announced)
+        if matches!(self.stage, Stage::AwaitingCts)
             && state.mailbox(self.mailbox).cleared.remove(&self.number)
         {
-            self.stage = Stage::Sending(0, VecDeque::new());
+            self.stage = Stage::Sending { packed: 0, in_flight: VecDeque::new() };
         }
         if matches!(self.stage, Stage::Posted)
             && let Some(packet) = state.mailbox(self.mailbox).matched.remove(&self.number)
         {
-            let status = check(group, call_id, &packet, message)?;
-            self.stage = Stage::Receiving(status, packet.header.transfer, 0);
-            self.open(state, group, packet)?;
+            let status = check_match(group, call_id, &packet, message)?;
+            self.stage = Stage::Receiving { status, transfer: packet.header.transfer, filled: 0 };
+            self.accept(state, group, packet)?;
         }
-        let (piece, unit) = (self.header(Kind::Data, self.number), message.view().dtype().size());
-        let (peer, tag) = (message.peer, message.tag);
+        let data_header = self.header(Kind::Data, self.number);
+        let unit = message.view().dtype().size();
+        let Message { peer, tag, .. } = *message;
         match (&mut self.stage, message.reborrow().payload) {
-            (Stage::Sending(packed, under_way), Payload::Send(view)) => {
-                let (bytes, peer) = (view.host().expect(ON_HOST), peer.expect("a send has a peer"));
-                while under_way.front().map_or(Ok(false), |&packet| state.has_left(packet))? {
-                    under_way.pop_front();
+            (Stage::Sending { packed, in_flight }, Payload::Send(view)) => {
+                let bytes = view.host().expect(ON_HOST);
+                let peer = peer.expect("a send has a peer");
+                while let Some(&packet) = in_flight.front()
+                    && state.is_sent(packet)?
+                {
+                    in_flight.pop_front();
                     state.progress += 1;
                 }
-                for bytes in bytes[*packed..].chunks(PIECE).take(WINDOW - under_way.len()) {
-                    under_way.push_back(state.send(members[peer], piece, bytes)?);
-                    *packed += bytes.len();
+                let room = WINDOW - in_flight.len();
+                for chunk in bytes[*packed..].chunks(MAX_PAYLOAD).take(room) {
+                    let packet = state.send(members[peer], data_header, chunk)?;
+                    in_flight.push_back(packet);
+                    *packed += chunk.len();
                 }
-                if under_way.is_empty() {
+                if in_flight.is_empty() {
                     self.stage = Stage::Done(Status::new(peer, tag, view.count()));
                 }
             }
             (
-                Stage::Receiving(status, transfer, filled),
+                Stage::Receiving { status, transfer, filled },
                 Payload::Recv(view) | Payload::RecvUpTo(view),
             ) => {
                 let buffer = &mut view.host().expect(ON_HOST)[..status.len * unit];
-                for packet in state
-                    .mailbox(self.mailbox)
-                    .pieces
-                    .remove(&(members[status.source], *transfer))
-                    .unwrap_or_default()
-                {
-                    buffer[*filled..][..packet.payload().len()].copy_from_slice(packet.payload());
-                    *filled += packet.payload().len();
+                let key = (members[status.source], *transfer);
+                let packets = state.mailbox(self.mailbox).data.remove(&key).unwrap_or_default();
+                for packet in packets {
+                    let payload = packet.payload();
+                    buffer[*filled..][..payload.len()].copy_from_slice(payload);
+                    *filled += payload.len();
                     state.progress += 1;
                 }
                 if *filled == buffer.len() {
@@ -152,42 +165,45 @@ impl Transfer {
         Ok(())
     }
 
-    /// Calls for a message's bytes, or takes them out of its letter.
-    fn open(&self, state: &mut EngineState, group: &GroupState, packet: Packet) -> Result<()> {
-        let (sender, transfer) = (packet.sender, packet.header.transfer);
+    /// Answers an `Rts` with a `Cts`. An eager packet is queued as the message's data, and credit
+    /// goes back to the sender once half of its allowance is owed.
+    fn accept(&self, state: &mut EngineState, group: &GroupState, packet: Packet) -> Result<()> {
+        let sender = packet.sender;
+        let transfer = packet.header.transfer;
         if packet.header.kind == Kind::Rts {
-            return state.send(sender, self.header(Kind::Cts, transfer), &[]).map(drop);
+            state.send(sender, self.header(Kind::Cts, transfer), &[])?;
+            return Ok(());
         }
         let mailbox = state.mailbox(self.mailbox);
         let owed = mailbox.owed.entry(sender).or_default();
         *owed += packet.payload().len() + OVERHEAD;
         let due = (*owed >= allowance(group.size()) / 2).then(|| std::mem::take(owed) as u64);
-        mailbox.pieces.insert((sender, transfer), [packet].into());
-        due.map_or(Ok(()), |count| {
-            state.send(sender, Header { count, ..self.header(Kind::Credit, 0) }, &[]).map(drop)
-        })
+        mailbox.data.insert((sender, transfer), [packet].into());
+        if let Some(count) = due {
+            let credit = Header { count, ..self.header(Kind::Credit, 0) };
+            state.send(sender, credit, &[])?;
+        }
+        Ok(())
     }
 }
 
-/// The status of a receive, if the message that has met it is of its type and length.
-fn check(
+/// The status of a receive, if the message that has matched it has the right type and length.
+fn check_match(
     group: &GroupState,
     call_id: CallId,
     packet: &Packet,
     message: &Message<'_>,
 ) -> Result<Status, Cause> {
-    let (sender, view, count) = (
-        group.rank_of(packet.sender).unwrap_or(packet.sender),
-        message.view(),
-        packet.header.count as usize,
-    );
-    let (stamp, expected) = (Stamp(packet.header.stamp), Stamp::message(view.dtype()));
+    let sender = group.rank_of(packet.sender).unwrap_or(packet.sender);
+    let view = message.view();
+    let count = packet.header.count as usize;
+    let stamp = Stamp(packet.header.stamp);
+    let expected = Stamp::message(view.dtype());
     if stamp != expected {
         return Err(Cause::dtype(call_id, (sender, stamp), (group.rank(), expected)));
     }
-    if count == view.count()
-        || (count < view.count() && matches!(message.payload, Payload::RecvUpTo(_)))
-    {
+    let may_be_shorter = matches!(message.payload, Payload::RecvUpTo(_));
+    if count == view.count() || (count < view.count() && may_be_shorter) {
         Ok(Status::new(sender, message.tag, count))
     } else {
         Err(Cause::length(call_id, (sender, count), (group.rank(), view.count())))

@@ -16,7 +16,7 @@ use mpi::topology::Communicator;
 use super::{Library, Shared, call, operator};
 
 /// The most bytes in one call, since MPI counts in an `int`.
-pub(crate) const MOST_BYTES: usize = 1 << 30;
+pub(crate) const MAX_BYTES: usize = 1 << 30;
 
 #[derive(Debug)]
 pub(crate) struct Comm {
@@ -28,12 +28,12 @@ pub(crate) struct Comm {
 }
 
 fn int(len: usize) -> c_int {
-    assert!(len <= MOST_BYTES);
+    assert!(len <= MAX_BYTES);
     len as c_int
 }
 
 pub(super) fn byte() -> ffi::MPI_Datatype {
-    // SAFETY: it is a constant.
+    // SAFETY: `RSMPI_UINT8_T` is a constant that nothing writes.
     unsafe { ffi::RSMPI_UINT8_T }
 }
 
@@ -70,7 +70,8 @@ impl Comm {
         // SAFETY: a `Communicator` has a live handle, and the pointer is valid for the write.
         let handle = unsafe {
             let handle = theirs.map_or(ffi::RSMPI_COMM_WORLD, |theirs| theirs.as_raw());
-            call!(MPI_Comm_test_inter(handle, &mut is_inter)).map(|()| handle)?
+            call!(MPI_Comm_test_inter(handle, &mut is_inter))?;
+            handle
         };
         if is_inter != 0 {
             return Err(Error::invalid_argument(
@@ -88,7 +89,8 @@ impl Comm {
     pub(crate) fn start_barrier(&self) -> Result<impl FnMut() -> Result<bool> + use<>> {
         // SAFETY: the request is MPI's to write, and has no buffer that could dangle.
         unsafe {
-            let (mut request, mut is_done) = (ffi::RSMPI_REQUEST_NULL, 0);
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let mut is_done = 0;
             call!(MPI_Ibarrier(self.raw(), &mut request))?;
             Ok(move || {
                 call!(MPI_Test(&mut request, &mut is_done, ffi::RSMPI_STATUS_IGNORE))
@@ -107,23 +109,25 @@ impl Comm {
     /// A communicator of `members`, who alone call this. Concurrent calls need different `id`s.
     pub(crate) fn subset(&self, members: &[usize], id: u64) -> Result<Self> {
         // Every library allows tags up to 32,767, and the wire has 0.
-        let (tag, members) =
-            (1 + (id % 32_767) as c_int, members.iter().map(|&rank| int(rank)).collect::<Vec<_>>());
-        // SAFETY: the list is as long as is said, and the other pointers are valid for the writes.
+        let tag = 1 + (id % 32_767) as c_int;
+        let members: Vec<_> = members.iter().map(|&rank| int(rank)).collect();
+        // SAFETY: `members` has the length passed, and the other pointers are valid for the writes.
         let handle = unsafe {
-            let (mut all, mut chosen, mut handle) =
-                (ffi::RSMPI_GROUP_NULL, ffi::RSMPI_GROUP_NULL, self.raw());
+            let mut all = ffi::RSMPI_GROUP_NULL;
+            let mut chosen = ffi::RSMPI_GROUP_NULL;
+            let mut handle = self.raw();
             call!(MPI_Comm_group(self.raw(), &mut all))?;
             call!(MPI_Group_incl(all, int(members.len()), members.as_ptr(), &mut chosen))?;
             let made = call!(MPI_Comm_create_group(self.raw(), chosen, tag, &mut handle));
             call!(MPI_Group_free(&mut all))?;
             call!(MPI_Group_free(&mut chosen))?;
-            made.map(|()| handle)?
+            made?;
+            handle
         };
         Self::new(self.library.clone(), handle, true)
     }
 
-    /// Frees it. Dropping does not, since the dropping thread may have no right to.
+    /// Frees the communicator. Dropping does not, since MPI may forbid calls from that thread.
     pub(crate) fn free(mut self) {
         if self.is_ours {
             // SAFETY: the handle is ours, and is not used again.
@@ -138,7 +142,7 @@ impl Comm {
     }
 
     pub(crate) fn broadcast(&self, buffer: &mut [u8], root: usize) -> Result<()> {
-        // SAFETY: the buffer is as long as is said, and the call is done with it when it returns.
+        // SAFETY: the count is the buffer's length, and MPI is done with the buffer on return.
         unsafe {
             call!(MPI_Bcast(
                 buffer.as_mut_ptr().cast(),
@@ -151,13 +155,13 @@ impl Comm {
     }
 
     pub(crate) fn all_reduce(&self, buffer: &mut [u8], reducer: Reducer) -> Result<()> {
-        let ((dtype, op), count) =
-            (operator::handles(reducer)?, int(buffer.len() / reducer.dtype().size()));
-        // SAFETY: as in `broadcast`.
+        let (dtype, op) = operator::handles(reducer)?;
+        let count = int(buffer.len() / reducer.dtype().size());
+        // SAFETY: the buffer holds `count` elements, and MPI is done with it on return.
         unsafe {
             call!(MPI_Allreduce(
                 self.library.in_place(),
-                spot(buffer),
+                ptr_or_null(buffer),
                 count,
                 dtype,
                 op,
@@ -167,25 +171,31 @@ impl Comm {
     }
 
     /// The root's side of a reduction.
-    pub(crate) fn collect(&self, input: &[u8], output: &mut [u8], reducer: Reducer) -> Result<()> {
+    pub(crate) fn reduce_as_root(
+        &self,
+        input: &[u8],
+        output: &mut [u8],
+        reducer: Reducer,
+    ) -> Result<()> {
         assert_eq!(input.len(), output.len());
         self.reduce(input, output, reducer, self.rank)
     }
 
-    /// Any other rank's.
-    pub(crate) fn contribute(&self, input: &[u8], reducer: Reducer, root: usize) -> Result<()> {
+    /// A reduction on a rank that is not its `root`.
+    pub(crate) fn reduce_to(&self, input: &[u8], reducer: Reducer, root: usize) -> Result<()> {
         assert_ne!(root, self.rank);
         self.reduce(input, &mut [], reducer, root)
     }
 
     fn reduce(&self, input: &[u8], output: &mut [u8], reducer: Reducer, root: usize) -> Result<()> {
-        let ((dtype, op), count) =
-            (operator::handles(reducer)?, int(input.len() / reducer.dtype().size()));
-        // SAFETY: as in `broadcast`. Only the root's output is written.
+        let (dtype, op) = operator::handles(reducer)?;
+        let count = int(input.len() / reducer.dtype().size());
+        // SAFETY: `input` holds `count` elements. Only the root's `output` is written, and
+        // `reduce_as_root` checks that it is as long. MPI is done with both on return.
         unsafe {
             call!(MPI_Reduce(
                 input.as_ptr().cast(),
-                spot(output),
+                ptr_or_null(output),
                 count,
                 dtype,
                 op,
@@ -203,14 +213,17 @@ impl Comm {
         reducer: Reducer,
     ) -> Result<()> {
         assert_eq!(output.len(), blocks[self.rank].len());
-        let ((dtype, op), (mut counts, _)) =
-            (operator::handles(reducer)?, self.layout(blocks, input.len()));
-        counts.iter_mut().for_each(|count| *count /= reducer.dtype().size() as c_int);
-        // SAFETY: as in `broadcast`.
+        let (dtype, op) = operator::handles(reducer)?;
+        let (mut counts, _) = self.layout(blocks, input.len());
+        for count in &mut counts {
+            *count /= reducer.dtype().size() as c_int;
+        }
+        // SAFETY: `layout` checked that there is a block for each rank, within `input`, and
+        // `output` has the length of this rank's block. MPI is done with the buffers on return.
         unsafe {
             call!(MPI_Reduce_scatter(
                 input.as_ptr().cast(),
-                spot(output),
+                ptr_or_null(output),
                 counts.as_ptr(),
                 dtype,
                 op,
@@ -224,16 +237,17 @@ impl Comm {
         buffer: &mut [u8],
         blocks: &[Range<usize>],
     ) -> Result<()> {
-        let ((counts, offsets), in_place) =
-            (self.layout(blocks, buffer.len()), self.library.in_place());
-        // SAFETY: as in `broadcast`.
+        let (counts, offsets) = self.layout(blocks, buffer.len());
+        let in_place = self.library.in_place();
+        // SAFETY: `layout` checked that there is a block for each rank, within the buffer. MPI is
+        // done with the buffer and the lists on return.
         unsafe {
             if counts.iter().all(|&count| count == counts[0]) {
                 call!(MPI_Allgather(
                     in_place,
                     0,
                     byte(),
-                    spot(buffer),
+                    ptr_or_null(buffer),
                     counts[0],
                     byte(),
                     self.raw()
@@ -243,7 +257,7 @@ impl Comm {
                     in_place,
                     0,
                     byte(),
-                    spot(buffer),
+                    ptr_or_null(buffer),
                     counts.as_ptr(),
                     offsets.as_ptr(),
                     byte(),
@@ -253,17 +267,17 @@ impl Comm {
         }
     }
 
-    /// Equal blocks.
+    /// An all-to-all of equal blocks.
     pub(crate) fn all_to_all(&self, input: &[u8], output: &mut [u8]) -> Result<()> {
         assert_eq!(input.len(), output.len());
         let count = int(input.len() / self.size);
-        // SAFETY: as in `broadcast`.
+        // SAFETY: both buffers hold `count` bytes a rank, and MPI is done with them on return.
         unsafe {
             call!(MPI_Alltoall(
                 input.as_ptr().cast(),
                 count,
                 byte(),
-                spot(output),
+                ptr_or_null(output),
                 count,
                 byte(),
                 self.raw()
@@ -271,17 +285,18 @@ impl Comm {
         }
     }
 
-    /// Equal blocks. Only the root's `whole` is used.
+    /// Gathers equal blocks. Only the root's `whole` is used.
     pub(crate) fn gather(&self, block: &[u8], whole: &mut [u8], root: usize) -> Result<()> {
         assert!(root != self.rank || whole.len() == block.len() * self.size);
         let count = int(block.len());
-        // SAFETY: as in `broadcast`.
+        // SAFETY: `block` holds `count` bytes, and the root's `whole` that many for each rank. MPI
+        // is done with both on return.
         unsafe {
             call!(MPI_Gather(
                 block.as_ptr().cast(),
                 count,
                 byte(),
-                spot(whole),
+                ptr_or_null(whole),
                 count,
                 byte(),
                 int(root),
@@ -290,18 +305,19 @@ impl Comm {
         }
     }
 
-    /// The reverse of [`gather`](Self::gather).
+    /// Scatters equal blocks. Only the root's `whole` is used.
     pub(crate) fn scatter(&self, whole: &[u8], block: &mut [u8], root: usize) -> Result<()> {
         assert!(root != self.rank || whole.len() == block.len() * self.size);
-        let (count, whole) =
-            (int(block.len()), if root == self.rank { whole.as_ptr() } else { ptr::null() });
-        // SAFETY: as in `broadcast`.
+        let count = int(block.len());
+        let whole = if root == self.rank { whole.as_ptr() } else { ptr::null() };
+        // SAFETY: `block` holds `count` bytes, and the root's `whole` that many for each rank. MPI
+        // is done with both on return.
         unsafe {
             call!(MPI_Scatter(
                 whole.cast(),
                 count,
                 byte(),
-                spot(block),
+                ptr_or_null(block),
                 count,
                 byte(),
                 int(root),
@@ -317,15 +333,15 @@ impl Comm {
         receives: Messages<&mut [u8]>,
     ) -> Result<()> {
         let mut requests = Vec::new();
-        // SAFETY: each piece is as long as is said, and no request outlives this call: if MPI fails
-        // with some under way, the process ends.
+        // SAFETY: each count is its chunk's length. No request outlives this call: if MPI fails
+        // with some in flight, the process ends.
         let outcome = (|| unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             for (peer, buffer) in receives {
-                for piece in buffer.chunks_mut(MOST_BYTES) {
+                for chunk in buffer.chunks_mut(MAX_BYTES) {
                     call!(MPI_Irecv(
-                        spot(piece),
-                        int(piece.len()),
+                        ptr_or_null(chunk),
+                        int(chunk.len()),
                         byte(),
                         int(peer),
                         0,
@@ -336,10 +352,10 @@ impl Comm {
                 }
             }
             for (peer, buffer) in sends {
-                for piece in buffer.chunks(MOST_BYTES) {
+                for chunk in buffer.chunks(MAX_BYTES) {
                     call!(MPI_Isend(
-                        piece.as_ptr().cast(),
-                        int(piece.len()),
+                        chunk.as_ptr().cast(),
+                        int(chunk.len()),
                         byte(),
                         int(peer),
                         0,
@@ -363,6 +379,6 @@ impl Comm {
 }
 
 /// An empty slice's pointer is 1, which Open MPI would take for `MPI_IN_PLACE`.
-fn spot(buffer: &mut [u8]) -> *mut std::ffi::c_void {
+fn ptr_or_null(buffer: &mut [u8]) -> *mut std::ffi::c_void {
     if buffer.is_empty() { ptr::null_mut() } else { buffer.as_mut_ptr().cast() }
 }

@@ -13,7 +13,8 @@ use parking_lot::RwLock;
 
 use super::{call, check};
 
-/// Whether MPI has been finalised. Every call holds it: for writing if MPI takes one at a time.
+/// Whether MPI has been finalised. Every call into MPI holds this lock: for reading, or for writing
+/// if MPI allows only one thread at a time.
 static FINALISED: RwLock<bool> = RwLock::new(false);
 static IS_SERIALIZED: AtomicBool = AtomicBool::new(false);
 /// After a failure of MPI itself, any later call might still complete the failed one's transfers.
@@ -21,15 +22,15 @@ pub(super) static IS_BROKEN: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn enter() -> Result<impl Sized> {
     let is_serialized = IS_SERIALIZED.load(Ordering::Relaxed);
-    let (shared, alone) =
-        ((!is_serialized).then(|| FINALISED.read()), is_serialized.then(|| FINALISED.write()));
-    if shared.as_deref().or(alone.as_deref()) == Some(&true) {
+    let shared = (!is_serialized).then(|| FINALISED.read());
+    let exclusive = is_serialized.then(|| FINALISED.write());
+    if shared.as_deref().or(exclusive.as_deref()) == Some(&true) {
         return Err(Error::unavailable("MPI has been finalised; close all groups before that"));
     }
     if IS_BROKEN.load(Ordering::Relaxed) {
         return Err(Error::unavailable("MPI has failed earlier, and cannot be used again"));
     }
-    Ok((shared, alone))
+    Ok((shared, exclusive))
 }
 
 /// `MPI_Finalize` starts by deleting the attributes of `MPI_COMM_SELF`.
@@ -41,9 +42,9 @@ extern "C" fn on_finalize(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_
 /// Which threads may call MPI.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Threading {
-    /// Only the one that initialised it.
+    /// Only the thread that initialised MPI.
     Main,
-    /// Any, one at a time.
+    /// Any thread, but one at a time.
     Serialized,
     Multiple,
 }
@@ -58,20 +59,18 @@ pub(crate) struct Library {
 
 /// The first line of what the library says of itself. It needs no initialisation.
 pub(crate) fn version() -> String {
-    let (mut text, mut len) = (vec![0u8; ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize + 1], 0);
+    let mut text = vec![0u8; ffi::MPI_MAX_LIBRARY_VERSION_STRING as usize + 1];
+    let mut len = 0;
     // SAFETY: the buffer is as long as MPI demands.
     unsafe { ffi::MPI_Get_library_version(text.as_mut_ptr().cast(), &mut len) };
     let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
-    text.split([',', '\n'])
-        .next()
-        .unwrap_or_default()
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ")
+    let first_line = text.split([',', '\n']).next().unwrap_or_default();
+    first_line.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn in_place_address() -> Result<isize> {
-    let (name, has_pointer_handles) = (version(), size_of::<ffi::MPI_Comm>() > size_of::<c_int>());
+    let name = version();
+    let has_pointer_handles = size_of::<ffi::MPI_Comm>() > size_of::<c_int>();
     let is_one_of = |names: &[&str]| names.iter().any(|known| name.contains(known));
     match has_pointer_handles {
         true if is_one_of(&["Open MPI", "Spectrum"]) => Ok(1),
@@ -90,10 +89,12 @@ impl Library {
     }
 
     fn start() -> Result<Arc<Self>> {
-        let (in_place, mut was_initialised, mut was_finalised, mut level, mut key) =
-            (in_place_address()?, 0, 0, 0, 0);
-        // SAFETY: the pointers are valid for the writes, the handles are MPI's constants, and the
-        // callback is a function that lives as long as this code.
+        let in_place = in_place_address()?;
+        let mut was_initialised = 0;
+        let mut was_finalised = 0;
+        let mut level = 0;
+        // SAFETY: the pointers are valid for the writes, `MPI_Init_thread` accepts null for the
+        // program's arguments, and the thread levels are MPI's constants.
         let threading = unsafe {
             call!(MPI_Finalized(&mut was_finalised))?;
             *FINALISED.write() = was_finalised != 0;
@@ -115,7 +116,9 @@ impl Library {
         };
         IS_SERIALIZED.store(threading == Threading::Serialized, Ordering::Relaxed);
         let library = Arc::new(Self { threading, in_place, is_poisoned: AtomicBool::new(false) });
-        // SAFETY: as above.
+        let mut key = 0;
+        // SAFETY: `key` is valid for the write, the communicator is MPI's constant, and the
+        // callbacks are functions that live as long as this code.
         unsafe {
             call!(MPI_Comm_create_keyval(
                 Some(never_copied),
@@ -131,10 +134,14 @@ impl Library {
         Ok(library)
     }
 
-    /// Whether the calling thread may use MPI, if nobody has initialised it yet or at its level.
+    /// Whether the calling thread may use MPI: the thread level allows it, or MPI is not running.
     pub(crate) fn allows_this_thread() -> bool {
-        let (mut is_initialised, mut is_finalised, mut level, mut is_main) = (0, 0, 0, 1);
-        // SAFETY: any thread may make these calls, the last two while MPI is running.
+        let mut is_initialised = 0;
+        let mut is_finalised = 0;
+        let mut level = 0;
+        let mut is_main = 1;
+        // SAFETY: any thread may make these calls, and the pointers are valid for the writes. The
+        // two queries about threads need MPI to be running, which is checked first.
         unsafe {
             ffi::MPI_Initialized(&mut is_initialised);
             ffi::MPI_Finalized(&mut is_finalised);
@@ -173,14 +180,18 @@ extern "C" fn never_copied(
 impl Exit for Library {
     fn exit(&self) {
         // Another thread may be inside a call that never ends.
-        let is_idle = || {
+        let is_running_and_unused = || {
             FINALISED
                 .try_write_for(std::time::Duration::from_secs(1))
                 .is_some_and(|finalised| !*finalised)
         };
         let is_sound =
             !self.is_poisoned.load(Ordering::Relaxed) && !IS_BROKEN.load(Ordering::Relaxed);
-        if is_sound && crate::stall::is_idle() && Self::allows_this_thread() && is_idle() {
+        if is_sound
+            && crate::stall::is_idle()
+            && Self::allows_this_thread()
+            && is_running_and_unused()
+        {
             // SAFETY: MPI is running, and `on_finalize` keeps all later calls out.
             let _ = check("MPI_Finalize", unsafe { ffi::MPI_Finalize() });
         }

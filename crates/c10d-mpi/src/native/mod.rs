@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering;
 use c10d_core::{Error, Result};
 use mpi::ffi;
 
-pub(crate) use self::comm::{Comm, MOST_BYTES};
+pub(crate) use self::comm::{Comm, MAX_BYTES};
 pub(crate) use self::library::{Library, Threading, version};
 pub(crate) use self::wire::Wire;
 
@@ -23,8 +23,9 @@ pub(crate) use self::wire::Wire;
 /// It expands to an unsafe operation, so that each use argues for its own arguments.
 macro_rules! call {
     ($name:ident($($argument:expr),* $(,)?)) => {
-        $crate::native::library::enter()
-            .and_then(|_open| $crate::native::check(stringify!($name), mpi::ffi::$name($($argument),*)))
+        $crate::native::library::enter().and_then(|_guard| {
+            $crate::native::check(stringify!($name), mpi::ffi::$name($($argument),*))
+        })
     };
 }
 use call;
@@ -36,7 +37,7 @@ fn check(name: &str, status: c_int) -> Result<()> {
     let mut class = 0;
     // SAFETY: the pointer is valid for the write.
     unsafe { ffi::MPI_Error_class(status, &mut class) };
-    let refusals = [
+    let argument_errors = [
         ffi::MPI_ERR_ARG,
         ffi::MPI_ERR_BUFFER,
         ffi::MPI_ERR_COMM,
@@ -45,8 +46,9 @@ fn check(name: &str, status: c_int) -> Result<()> {
         ffi::MPI_ERR_ROOT,
         ffi::MPI_ERR_TYPE,
     ];
-    library::IS_BROKEN.fetch_or(!refusals.contains(&(class as u32)), Ordering::Relaxed);
-    let (mut text, mut len) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    library::IS_BROKEN.fetch_or(!argument_errors.contains(&(class as u32)), Ordering::Relaxed);
+    let mut text = [0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1];
+    let mut len = 0;
     // SAFETY: the buffer is as long as MPI demands.
     unsafe { ffi::MPI_Error_string(status, text.as_mut_ptr().cast(), &mut len) };
     let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned();
@@ -59,5 +61,5 @@ struct Shared<T>(T);
 
 // SAFETY: MPI's handles belong to the process. `Threading` governs which thread may use them when.
 unsafe impl<T> Send for Shared<T> {}
-// SAFETY: as above.
+// SAFETY: a shared reference can only copy the handle. `Threading` governs which thread may use it.
 unsafe impl<T> Sync for Shared<T> {}

@@ -18,7 +18,8 @@ type Callback = unsafe extern "C" fn(*mut c_void, *mut c_void, *mut c_int, *mut 
 const TYPES: usize = DType::REDUCIBLE.len();
 const OPERATORS: usize = ReduceOp::ALL.len();
 
-/// MPI gives a callback no context, so there is one for each type and operator. None divides.
+/// MPI gives a callback no context, so there is one for each type and operator. The callback for an
+/// average only sums.
 unsafe extern "C" fn fold<const TYPE: usize, const OP: usize>(
     input: *mut c_void,
     output: *mut c_void,
@@ -26,14 +27,15 @@ unsafe extern "C" fn fold<const TYPE: usize, const OP: usize>(
     _: *mut ffi::MPI_Datatype,
 ) {
     let dtype = DType::REDUCIBLE[TYPE];
-    // SAFETY: MPI passes two separate buffers of `count` elements, of the size that `carrier` gave.
+    // SAFETY: MPI passes two separate buffers of `count` elements. Their MPI type comes from
+    // `builtin_type`, so each has the size of `dtype`.
     unsafe {
         let len = *count as usize * dtype.size();
-        if let Some(reducer) = Reducer::new(dtype, ReduceOp::ALL[OP], 1).filter(|_| len > 0) {
-            let (input, output) = (
-                slice::from_raw_parts(input.cast(), len),
-                slice::from_raw_parts_mut(output.cast(), len),
-            );
+        if len > 0
+            && let Some(reducer) = Reducer::new(dtype, ReduceOp::ALL[OP], 1)
+        {
+            let input = slice::from_raw_parts(input.cast(), len);
+            let output = slice::from_raw_parts_mut(output.cast(), len);
             reducer.fold(output, [Source::Bytes(input), Source::Output]);
         }
     }
@@ -59,8 +61,8 @@ macro_rules! rows {
 const CALLBACKS: [[Callback; OPERATORS]; TYPES] = rows!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
 
 /// A built-in type of the same size, since MPI is slower with derived ones.
-fn carrier(dtype: DType) -> ffi::MPI_Datatype {
-    // SAFETY: these are constants.
+fn builtin_type(dtype: DType) -> ffi::MPI_Datatype {
+    // SAFETY: the handles of MPI's built-in types are constants that nothing writes.
     unsafe {
         match dtype.size() {
             1 => ffi::RSMPI_UINT8_T,
@@ -81,7 +83,8 @@ pub(super) fn handles(reducer: Reducer) -> Result<(ffi::MPI_Datatype, ffi::MPI_O
         .iter()
         .position(|&dtype| dtype == reducer.dtype())
         .expect("a reducer's type is reducible");
-    let (op, made) = (reducer.op() as usize, &mut *MADE.lock());
+    let op = reducer.op() as usize;
+    let mut made = MADE.lock();
     let Shared(handle) = match made[dtype][op] {
         Some(handle) => handle,
         // SAFETY: the callback has the signature that MPI expects, and any handle will do as a
@@ -92,5 +95,5 @@ pub(super) fn handles(reducer: Reducer) -> Result<(ffi::MPI_Datatype, ffi::MPI_O
             *made[dtype][op].insert(Shared(handle))
         },
     };
-    Ok((carrier(reducer.dtype()), handle))
+    Ok((builtin_type(reducer.dtype()), handle))
 }

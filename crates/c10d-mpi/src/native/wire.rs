@@ -15,23 +15,23 @@ const TAG: c_int = 0;
 
 /// A packet that MPI is reading or writing. If it is dropped before its end, it is leaked.
 #[derive(Debug)]
-struct Flight {
-    request: Shared<ffi::MPI_Request>,
+struct Request {
+    handle: Shared<ffi::MPI_Request>,
     bytes: mem::ManuallyDrop<Vec<u8>>,
 }
 
-impl Flight {
+impl Request {
     fn new(bytes: Vec<u8>) -> Self {
-        // SAFETY: it is a constant.
-        let request = Shared(unsafe { ffi::RSMPI_REQUEST_NULL });
-        Self { request, bytes: mem::ManuallyDrop::new(bytes) }
+        // SAFETY: `RSMPI_REQUEST_NULL` is a constant that nothing writes.
+        let handle = Shared(unsafe { ffi::RSMPI_REQUEST_NULL });
+        Self { handle, bytes: mem::ManuallyDrop::new(bytes) }
     }
 
     /// The packet, once MPI is done with it.
-    fn land(&mut self) -> Result<Option<Vec<u8>>> {
+    fn test(&mut self) -> Result<Option<Vec<u8>>> {
         let mut is_done = 0;
         // SAFETY: the request is live or null, and the pointers are valid for the writes.
-        unsafe { call!(MPI_Test(&mut self.request.0, &mut is_done, ffi::RSMPI_STATUS_IGNORE)) }?;
+        unsafe { call!(MPI_Test(&mut self.handle.0, &mut is_done, ffi::RSMPI_STATUS_IGNORE)) }?;
         Ok((is_done != 0).then(|| mem::take(&mut *self.bytes)))
     }
 }
@@ -39,25 +39,26 @@ impl Flight {
 #[derive(Debug)]
 pub(crate) struct Wire {
     comm: Arc<Comm>,
-    /// By the packet's number.
-    leaving: BTreeMap<u64, Flight>,
+    /// The sends that MPI has not completed, by the packet's number.
+    sends: BTreeMap<u64, Request>,
     sent: u64,
     /// The packet that `poll` last looked at.
     tested: u64,
-    /// With their senders, oldest first.
-    arriving: Vec<(usize, Flight)>,
+    /// The receives that have not been handed out, each with its sender, oldest first.
+    receives: Vec<(usize, Request)>,
 }
 
 impl Wire {
     pub(crate) fn new(comm: Arc<Comm>) -> Self {
-        Self { comm, leaving: BTreeMap::new(), sent: 0, tested: 0, arriving: Vec::new() }
+        Self { comm, sends: BTreeMap::new(), sent: 0, tested: 0, receives: Vec::new() }
     }
 
-    /// Starts sending, and returns a number for [`has_left`](Self::has_left).
+    /// Starts sending, and returns a number for [`is_sent`](Self::is_sent).
     pub(crate) fn send(&mut self, peer: usize, packet: Vec<u8>) -> Result<u64> {
-        let mut flight = Flight::new(packet);
-        let (start, len) = (flight.bytes.as_ptr().cast(), flight.bytes.len() as c_int);
-        // SAFETY: the flight keeps the bytes in place until MPI is done with them.
+        let mut request = Request::new(packet);
+        let start = request.bytes.as_ptr().cast();
+        let len = request.bytes.len() as c_int;
+        // SAFETY: the request keeps the bytes in place until MPI is done with them.
         unsafe {
             call!(MPI_Isend(
                 start,
@@ -66,41 +67,41 @@ impl Wire {
                 peer as c_int,
                 TAG,
                 self.comm.raw(),
-                &mut flight.request.0
+                &mut request.handle.0
             ))
         }?;
         self.sent += 1;
-        if flight.land()?.is_none() {
-            self.leaving.insert(self.sent, flight);
+        if request.test()?.is_none() {
+            self.sends.insert(self.sent, request);
         }
         Ok(self.sent)
     }
 
     /// Whether MPI will deliver a packet with no further help from this rank.
-    pub(crate) fn has_left(&mut self, number: u64) -> Result<bool> {
-        let has_left = self
-            .leaving
-            .get_mut(&number)
-            .map_or(Ok(true), |flight| flight.land().map(|bytes| bytes.is_some()))?;
-        if has_left {
-            self.leaving.remove(&number);
+    pub(crate) fn is_sent(&mut self, number: u64) -> Result<bool> {
+        let Some(request) = self.sends.get_mut(&number) else { return Ok(true) };
+        let is_sent = request.test()?.is_some();
+        if is_sent {
+            self.sends.remove(&number);
         }
-        Ok(has_left)
+        Ok(is_sent)
     }
 
     /// Lets MPI make progress, and gives the next packet that is whole, with its sender.
     pub(crate) fn poll(&mut self) -> Result<Option<(usize, Vec<u8>)>> {
-        // Nobody asks after some packets, such as those of a call that failed.
-        let next = self.leaving.range(self.tested + 1..).chain(&self.leaving).next();
+        // Test one send each time, in turn. Otherwise those that nobody waits for, such as a failed
+        // call's, would never be freed.
+        let next = self.sends.range(self.tested + 1..).chain(&self.sends).next();
         if let Some((&number, _)) = next {
             self.tested = number;
-            self.has_left(number)?;
+            self.is_sent(number)?;
         }
         // SAFETY: the pointers are valid for the writes, the status is written when a message is
-        // found, and the flight keeps the bytes in place until MPI is done with them.
+        // found, and the request keeps the bytes in place until MPI is done with them.
         unsafe {
-            let (mut is_found, mut message, mut status) =
-                (0, ffi::RSMPI_MESSAGE_NULL, MaybeUninit::zeroed());
+            let mut is_found = 0;
+            let mut message = ffi::RSMPI_MESSAGE_NULL;
+            let mut status = MaybeUninit::zeroed();
             call!(MPI_Improbe(
                 ffi::RSMPI_ANY_SOURCE,
                 TAG,
@@ -110,28 +111,30 @@ impl Wire {
                 status.as_mut_ptr()
             ))?;
             if is_found != 0 {
-                let (status, mut len): (ffi::MPI_Status, _) = (status.assume_init(), 0);
+                let status: ffi::MPI_Status = status.assume_init();
+                let mut len = 0;
                 call!(MPI_Get_count(&status, byte(), &mut len))?;
-                let mut flight = Flight::new(vec![0; len as usize]);
+                let mut request = Request::new(vec![0; len as usize]);
                 call!(MPI_Imrecv(
-                    flight.bytes.as_mut_ptr().cast(),
+                    request.bytes.as_mut_ptr().cast(),
                     len,
                     byte(),
                     &mut message,
-                    &mut flight.request.0
+                    &mut request.handle.0
                 ))?;
-                self.arriving.push((status.MPI_SOURCE as usize, flight));
+                self.receives.push((status.MPI_SOURCE as usize, request));
             }
         }
-        let mut held_up = HashSet::new();
-        for index in 0..self.arriving.len() {
-            let (sender, flight) = &mut self.arriving[index];
-            if !held_up.contains(sender)
-                && let Some(bytes) = flight.land()?
+        let mut blocked_senders = HashSet::new();
+        for index in 0..self.receives.len() {
+            let (sender, request) = &mut self.receives[index];
+            if !blocked_senders.contains(sender)
+                && let Some(bytes) = request.test()?
             {
-                return Ok(Some((self.arriving.remove(index).0, bytes)));
+                let (sender, _) = self.receives.remove(index);
+                return Ok(Some((sender, bytes)));
             }
-            held_up.insert(*sender);
+            blocked_senders.insert(*sender);
         }
         Ok(None)
     }
