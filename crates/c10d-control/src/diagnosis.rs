@@ -10,7 +10,7 @@ use c10d_core::log::{LoggedCall, RankStatus};
 /// What came of asking a rank.
 #[derive(Clone, Debug)]
 pub(crate) enum Reply {
-    /// As in an [`Answer`](crate::wire::Answer).
+    /// The rank answered. The fields are those of its [`Answer`](crate::wire::Answer).
     Alive {
         status: Option<RankStatus>,
         blocked_on: Vec<usize>,
@@ -38,8 +38,8 @@ impl Reply {
     }
 }
 
-fn call(status: &RankStatus, seq: u64) -> Option<&LoggedCall> {
-    status.calls.iter().find(|past| past.seq == seq)
+fn logged_call(status: &RankStatus, seq: u64) -> Option<&LoggedCall> {
+    status.calls.iter().find(|logged| logged.seq == seq)
 }
 
 /// The first call on which this rank and another differ, as each of them made it.
@@ -52,35 +52,35 @@ pub(crate) struct Divergence {
 impl Divergence {
     /// Compares our calls with those of every rank that replied, and gives the earliest difference.
     pub(crate) fn find(own: &RankStatus, replies: &Replies) -> Option<Self> {
-        let with = |(&rank, reply): (&usize, &Reply)| {
+        let first_difference = |(&rank, reply): (&usize, &Reply)| {
             let status = reply.status()?;
             let mut pairs =
-                own.calls.iter().filter_map(|ours| Some((ours, call(status, ours.seq)?)));
+                own.calls.iter().filter_map(|ours| Some((ours, logged_call(status, ours.seq)?)));
             let (ours, theirs) = pairs.find(|(ours, theirs)| ours.stamp != theirs.stamp)?;
             Some(Self { rank, ours: ours.clone(), theirs: theirs.clone() })
         };
-        replies.iter().filter_map(with).min_by_key(|divergence| divergence.ours.seq)
+        replies.iter().filter_map(first_difference).min_by_key(|divergence| divergence.ours.seq)
     }
 
     /// What a stamp alone shows, when its sender can no longer be asked.
     pub(crate) fn from_stamp(own: &RankStatus, rank: usize, stamp: Stamp) -> Option<Self> {
         let seq = stamp.seq(own.entered);
-        let ours = call(own, seq).or(own.calls.last())?.clone();
-        let spelled = stamp.signature().filter(|_| ours.seq == seq).unwrap_or(ours.signature);
-        let signature = Signature { counts: ours.signature.counts, ..spelled };
+        let ours = logged_call(own, seq).or(own.calls.last())?.clone();
+        let decoded = stamp.signature().filter(|_| ours.seq == seq).unwrap_or(ours.signature);
+        let signature = Signature { counts: ours.signature.counts, ..decoded };
         Some(Self { rank, ours, theirs: LoggedCall { seq, signature, stamp, counts: None } })
     }
 
-    /// How many more ranks side with us than with the other.
-    pub(crate) fn lead(&self, replies: &Replies) -> isize {
+    /// How many more witnesses made the call as this rank did than as the other rank did.
+    pub(crate) fn margin(&self, replies: &Replies) -> isize {
         let witnesses = replies
             .iter()
             .filter(|(rank, _)| **rank != self.rank)
-            .filter_map(|(_, reply)| call(reply.status()?, self.ours.seq));
+            .filter_map(|(_, reply)| logged_call(reply.status()?, self.ours.seq));
         witnesses
-            .map(|past| {
-                isize::from(past.stamp == self.ours.stamp)
-                    - isize::from(past.stamp == self.theirs.stamp)
+            .map(|logged| {
+                isize::from(logged.stamp == self.ours.stamp)
+                    - isize::from(logged.stamp == self.theirs.stamp)
             })
             .sum()
     }
@@ -92,25 +92,25 @@ impl Divergence {
 
     /// Names the minority first; in a tie, the higher rank, so that both sides say the same.
     pub(crate) fn into_cause(self, own_rank: usize, replies: &Replies) -> Cause {
-        let lead = self.lead(replies);
+        let margin = self.margin(replies);
         let mut sides = [(self.rank, self.theirs), (own_rank, self.ours)];
-        if lead < 0 || (lead == 0 && own_rank > self.rank) {
+        if margin < 0 || (margin == 0 && own_rank > self.rank) {
             sides.reverse();
         }
-        let [(rank, odd), (other, usual)] = sides;
-        let fingerprint = |past: &LoggedCall| {
-            format!("fingerprint {:012x} at call {}", past.stamp.0[2] >> 16, past.seq)
+        let [(rank, minority), (other, majority)] = sides;
+        let fingerprint = |logged: &LoggedCall| {
+            format!("fingerprint {:012x} at call {}", logged.stamp.0[2] >> 16, logged.seq)
         };
-        let difference =
-            match (odd.signature.difference(&usual.signature), &odd.counts, &usual.counts) {
-                (Some((Field::Counts, ..)), Some(odd), Some(usual)) => {
-                    (Field::Counts, excerpt(odd, usual), excerpt(usual, odd))
-                }
-                (Some(difference), ..) => difference,
-                (None, ..) => (Field::History, fingerprint(&odd), fingerprint(&usual)),
-            };
+        let difference = minority.signature.difference(&majority.signature);
+        let difference = match (difference, &minority.counts, &majority.counts) {
+            (Some((Field::Counts, ..)), Some(counts), Some(others)) => {
+                (Field::Counts, excerpt(counts, others), excerpt(others, counts))
+            }
+            (Some(difference), ..) => difference,
+            (None, ..) => (Field::History, fingerprint(&minority), fingerprint(&majority)),
+        };
         Cause::Mismatch {
-            call_id: CallId { op: usual.signature.op, seq: Some(usual.seq) },
+            call_id: CallId { op: majority.signature.op, seq: Some(majority.seq) },
             rank,
             other,
             difference,
@@ -127,7 +127,7 @@ fn excerpt(counts: &[usize], others: &[usize]) -> String {
 }
 
 /// Who is to blame for a timeout: not the ranks that are themselves waiting.
-pub(crate) fn late(
+pub(crate) fn late_ranks(
     call_id: CallId,
     waiting_on: &[usize],
     replies: &Replies,
@@ -137,7 +137,8 @@ pub(crate) fn late(
     let lateness = |(&rank, reply): (&usize, &Reply)| {
         let lateness = match (reply.status(), call_id.seq) {
             _ if matches!(reply, Reply::Silent) => Some(Lateness::Silent),
-            // Otherwise it may have finished its part and left.
+            // A rank that is not in the group may have finished its part and left. So it is late
+            // only if the group is forming, or if this rank waits for it.
             (None, _) => (forming || waiting_on.contains(&rank)).then_some(Lateness::Absent),
             (Some(status), Some(seq)) => {
                 (status.entered < seq).then_some(Lateness::Behind(status.entered))
@@ -158,8 +159,13 @@ pub(crate) fn late(
             .any(|other| *other != members[rank] && in_job.contains(other))
     };
     let culprits: Vec<_> = late.iter().copied().filter(|&(rank, _)| !is_excused(rank)).collect();
-    let stuck = || waiting_on.iter().map(|&rank| (rank, Lateness::Stuck)).collect();
-    [culprits, late].into_iter().find(|ranks| !ranks.is_empty()).unwrap_or_else(stuck)
+    if !culprits.is_empty() {
+        culprits
+    } else if !late.is_empty() {
+        late
+    } else {
+        waiting_on.iter().map(|&rank| (rank, Lateness::Stuck)).collect()
+    }
 }
 
 #[cfg(test)]
@@ -172,7 +178,7 @@ mod tests {
     /// A rank that has made all-reduces of these lengths.
     fn after(lengths: &[usize]) -> RankStatus {
         let mut stamp = Stamp::default();
-        let past = |(seq, &count)| {
+        let logged = |(seq, &count)| {
             let signature = Signature::message(Op::AllReduce, DType::F32, count);
             stamp = stamp.next(&signature, seq);
             LoggedCall { seq, signature, stamp, counts: None }
@@ -180,7 +186,7 @@ mod tests {
         RankStatus {
             entered: lengths.len() as u64,
             waiting_on: Vec::new(),
-            calls: (1..).zip(lengths).map(past).collect(),
+            calls: (1..).zip(lengths).map(logged).collect(),
         }
     }
 
@@ -193,7 +199,8 @@ mod tests {
         let call_id = CallId { op: Op::AllReduce, seq: Some(2) };
         let blocked = |on: usize| Reply::Alive { status: Some(after(&[1])), blocked_on: vec![on] };
         let blamed = |second| {
-            late(call_id, &[1], &Replies::from([(1, blocked(12)), (2, second)]), &[10, 11, 12])
+            let replies = Replies::from([(1, blocked(12)), (2, second)]);
+            late_ranks(call_id, &[1], &replies, &[10, 11, 12])
         };
         assert_eq!(blamed(Reply::Silent), [(2, Lateness::Silent)]);
         assert_eq!(blamed(blocked(11)), [(1, Lateness::Behind(1)), (2, Lateness::Behind(1))]);
@@ -225,9 +232,8 @@ mod tests {
 
     #[test]
     fn a_rank_that_is_only_behind_does_not_diverge() {
-        assert!(
-            Divergence::find(&after(&[1, 2]), &Replies::from([(1, member(after(&[1])))])).is_none()
-        );
+        let replies = Replies::from([(1, member(after(&[1])))]);
+        assert!(Divergence::find(&after(&[1, 2]), &replies).is_none());
     }
 
     #[test]
@@ -236,7 +242,8 @@ mod tests {
         let replies =
             Replies::from([(1, member(waiting)), (2, member(after(&[1]))), (3, Reply::Gone)]);
         for call_id in [CallId { op: Op::AllReduce, seq: Some(2) }, Op::Recv.into()] {
-            assert_eq!(late(call_id, &[1], &replies, &[0, 1, 2, 3]), [(2, Lateness::Behind(1))]);
+            let blamed = late_ranks(call_id, &[1], &replies, &[0, 1, 2, 3]);
+            assert_eq!(blamed, [(2, Lateness::Behind(1))]);
         }
     }
 }

@@ -26,7 +26,8 @@ use crate::wire::{self, Gossip, Notice};
 
 /// How long a departing rank waits for its neighbours to hang up, which shows that they heard it.
 const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
-/// How long after losing a neighbour a rank looks for another. At the end of a job it never does.
+/// How long a rank waits after losing a neighbour before it links to another. At the end of a job
+/// the rank has left by then, and makes no new link.
 const REPAIR_DELAY: Duration = Duration::from_millis(50);
 /// How long a rank waits for a neighbour's call before it checks that the neighbour is still there.
 const CALLER_WAIT: Duration = Duration::from_millis(100);
@@ -40,24 +41,32 @@ pub(crate) struct Links {
 
 #[derive(Default)]
 struct LinkSet {
-    open: HashMap<u64, (usize, mpsc::UnboundedSender<Gossip>)>,
+    open: HashMap<u64, Link>,
     next: u64,
     leaving: bool,
 }
 
+struct Link {
+    peer: usize,
+    outbox: mpsc::UnboundedSender<Gossip>,
+}
+
 impl LinkSet {
     fn reaches(&self, rank: usize) -> bool {
-        self.open.values().any(|&(peer, _)| peer == rank)
+        self.open.values().any(|link| link.peer == rank)
     }
 }
 
 impl Links {
-    pub(crate) fn spread(&self, notice: &Notice) {
+    pub(crate) fn broadcast(&self, notice: &Notice) {
         self.send_all(&Gossip::Notice(notice.clone()));
     }
 
     fn send_all(&self, message: &Gossip) {
-        self.set.lock().open.values().for_each(|(_, outbox)| drop(outbox.send(message.clone())));
+        let set = self.set.lock();
+        for link in set.open.values() {
+            let _ = link.outbox.send(message.clone());
+        }
     }
 
     pub(crate) async fn say_goodbye(&self) {
@@ -90,14 +99,16 @@ fn callers(rank: usize, size: usize) -> impl Iterator<Item = usize> {
 /// How a link ended.
 enum End {
     Goodbye,
-    /// Before the peer's first message: it may never have known of the link.
+    /// The link broke before the peer's first message, so the peer may never have known of it.
     Unanswered,
     Broken,
 }
 
 impl Node {
-    /// Ends once every neighbour is linked or gone. That includes those that call: a rank that went
-    /// on without them could fail and leave, and they would never learn why.
+    /// Returns once every neighbour is linked or gone.
+    ///
+    /// It also waits for the neighbours that call this rank. Otherwise this rank could fail and
+    /// leave before they have a link, and they would never learn why.
     pub(crate) async fn link_neighbours(self: &Arc<Self>) -> io::Result<()> {
         let (own, size) = (self.credentials.rank, self.credentials.world_size);
         let start = |rank| {
@@ -105,7 +116,8 @@ impl Node {
             tokio::spawn(self.clone().call_link(rank, Some(linked)));
             outcome
         };
-        for outcome in callees(own, size).map(start).collect::<Vec<_>>() {
+        let outcomes: Vec<_> = callees(own, size).map(start).collect();
+        for outcome in outcomes {
             outcome.await.unwrap_or(Ok(()))?;
         }
         for caller in callers(own, size) {
@@ -126,7 +138,11 @@ impl Node {
     ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
             let linked = Mutex::new(linked);
-            let report = |outcome| drop(linked.lock().take().map(|linked| linked.send(outcome)));
+            let report = |outcome| {
+                if let Some(linked) = linked.lock().take() {
+                    let _ = linked.send(outcome);
+                }
+            };
             let attempt = || async {
                 let stream = self.dial(rank, Purpose::Gossip).await?;
                 match self.run_link(stream, rank, || report(Ok(()))).await {
@@ -146,8 +162,9 @@ impl Node {
     }
 
     pub(crate) async fn answer_link(self: Arc<Self>, stream: CloseOnFork<TcpStream>, rank: usize) {
-        // A caller counts the link as open from its last word in the handshake, and so would have
-        // said goodbye.
+        // The caller has completed the handshake, and counts the link as open from then on. Had it
+        // left in good order, it would have said goodbye. So even an end before its first message
+        // means that it died.
         let end = match self.run_link(stream, rank, || {}).await {
             End::Unanswered => End::Broken,
             end => end,
@@ -165,30 +182,32 @@ impl Node {
         let id = {
             let notices = self.knowledge.lock().notices.clone();
             let mut set = self.links.set.lock();
-            let backlog = notices
-                .into_iter()
-                .map(Gossip::Notice)
-                .chain(set.leaving.then_some(Gossip::Goodbye));
-            [Gossip::Hello]
-                .into_iter()
-                .chain(backlog)
-                .for_each(|message| drop(outbox.send(message)));
+            let _ = outbox.send(Gossip::Hello);
+            for notice in notices {
+                let _ = outbox.send(Gossip::Notice(notice));
+            }
+            if set.leaving {
+                let _ = outbox.send(Gossip::Goodbye);
+            }
             set.next += 1;
             let id = set.next;
-            set.open.insert(id, (rank, outbox));
+            set.open.insert(id, Link { peer: rank, outbox });
             id
         };
         self.links.opened.notify_one();
         let (reader, mut writer) = stream.split();
         let write = async {
-            while let Some(message) = queued.recv().await
-                && writer.write_all(&wire::encode(&message)).await.is_ok()
-            {}
+            while let Some(message) = queued.recv().await {
+                if writer.write_all(&wire::encode(&message)).await.is_err() {
+                    break;
+                }
+            }
             // A failed write proves nothing: a goodbye may be waiting to be read.
             std::future::pending().await
         };
         let read = async {
-            let (mut reader, mut end) = (BufReader::with_capacity(512, reader), End::Unanswered);
+            let mut reader = BufReader::with_capacity(512, reader);
+            let mut end = End::Unanswered;
             loop {
                 match wire::read(&mut reader).await {
                     Ok(Gossip::Hello) => on_hello(),
@@ -217,7 +236,9 @@ impl Node {
         }
         match end {
             End::Broken => self.learn(Notice::Died(rank)).await,
-            End::Goodbye => drop(self.knowledge.lock().left.insert(rank)),
+            End::Goodbye => {
+                self.knowledge.lock().left.insert(rank);
+            }
             End::Unanswered => {}
         }
         self.knowledge.lock().gone.insert(rank);
@@ -227,11 +248,13 @@ impl Node {
         let (own, size) = (self.credentials.rank, self.credentials.world_size);
         let next =
             (1..size).map(|distance| (own + distance) % size).find(|&rank| !self.is_gone(rank));
-        let is_needed = |&next: &usize| {
+        let is_needed = |next: usize| {
             let set = self.links.set.lock();
             !set.leaving && !set.reaches(next)
         };
-        if let Some(next) = next.filter(is_needed) {
+        if let Some(next) = next
+            && is_needed(next)
+        {
             tokio::spawn(self.clone().call_link(next, None));
         }
     }
@@ -285,10 +308,8 @@ mod tests {
             let rank = usize::from(listener.local_addr().unwrap() == addresses[1]);
             let credentials = Credentials { job, rank, world_size: 2, secret: Secret::new(b"") };
             listener.set_nonblocking(true).unwrap();
-            (
-                Node::start(credentials, addresses.to_vec(), 1 << 20).unwrap(),
-                CloseOnFork::new(listener),
-            )
+            let node = Node::start(credentials, addresses.to_vec(), 1 << 20).unwrap();
+            (node, CloseOnFork::new(listener))
         })
     }
 

@@ -61,7 +61,7 @@ const OTHER_JOB: u8 = 1;
 pub enum Failure {
     /// Nobody, or somebody else, is at its address.
     Gone(String),
-    /// The attempt failed, and another may not.
+    /// This attempt failed, but another may succeed.
     Transient(io::Error),
     /// No attempt will succeed.
     Fatal(io::Error),
@@ -93,11 +93,17 @@ async fn read<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io::Resu
 }
 
 /// Why a preamble is not ours, if it is not.
-fn objection([magic @ .., version]: [u8; 5]) -> Option<String> {
+fn preamble_problem([magic @ .., version]: [u8; 5]) -> Option<String> {
     if magic != MAGIC {
         return Some("the peer does not speak the c10d protocol".into());
     }
-    (version != VERSION).then(|| format!("the peer speaks version {version} of the c10d protocol, and this process version {VERSION}"))
+    if version != VERSION {
+        return Some(format!(
+            "the peer speaks version {version} of the c10d protocol, \
+             and this process version {VERSION}"
+        ));
+    }
+    None
 }
 
 impl Credentials {
@@ -114,8 +120,9 @@ impl Credentials {
         postcard::to_slice(&greeting, &mut hello).map_err(io::Error::other)?;
         stream.write_all(&[&MAGIC[..], &[VERSION], &hello].concat()).await?;
 
-        // The ranks of one job compared versions when they met, so this is not one of them.
-        if let Some(reason) = objection(read(stream).await?) {
+        // The ranks of one job compared versions when they met, so a peer whose preamble differs is
+        // not one of them.
+        if let Some(reason) = preamble_problem(read(stream).await?) {
             return Err(Failure::Gone(reason));
         }
         if read(stream).await? != [WELCOME] {
@@ -123,11 +130,13 @@ impl Credentials {
                 "the peer belongs to another job, or is another rank".into(),
             ));
         }
-        let (nonce, proof): ([u8; 16], Proof) = (read(stream).await?, read(stream).await?);
+        let nonce: [u8; 16] = read(stream).await?;
+        let proof: Proof = read(stream).await?;
         if !self.secret.verify(&[b"callee", &hello, &nonce], &proof) {
             return Err(refusal(WRONG_SECRET).into());
         }
-        Ok(stream.write_all(&self.secret.prove(&[b"caller", &hello, &nonce])).await?)
+        let own_proof = self.secret.prove(&[b"caller", &hello, &nonce]);
+        Ok(stream.write_all(&own_proof).await?)
     }
 
     /// Answers a call, and returns the caller's rank and purpose.
@@ -136,7 +145,7 @@ impl Credentials {
         stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     ) -> io::Result<(usize, Purpose)> {
         let preamble = [&MAGIC[..], &[VERSION]].concat();
-        if let Some(reason) = objection(read(stream).await?) {
+        if let Some(reason) = preamble_problem(read(stream).await?) {
             stream.write_all(&preamble).await?;
             return Err(refusal(reason));
         }
@@ -172,7 +181,7 @@ mod tests {
         Credentials { job, rank, world_size: 65_536, secret: Secret::new(secret.as_bytes()) }
     }
 
-    async fn meet(
+    async fn handshake(
         caller: Credentials,
         to: usize,
         callee: Credentials,
@@ -185,10 +194,13 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn ranks_of_one_job_meet() {
-        let (called, answered) =
-            meet(credentials(u128::MAX, 65_535, "s"), 65_534, credentials(u128::MAX, 65_534, "s"))
-                .await;
+    async fn ranks_of_one_job_accept_each_other() {
+        let (called, answered) = handshake(
+            credentials(u128::MAX, 65_535, "s"),
+            65_534,
+            credentials(u128::MAX, 65_534, "s"),
+        )
+        .await;
         called.unwrap();
         assert_eq!(answered.unwrap(), (65_535, Purpose::Segment(u64::MAX)));
     }
@@ -197,7 +209,7 @@ mod tests {
     async fn another_job_or_rank_is_refused() {
         for (job, rank) in [(2, 1), (1, 2)] {
             let (called, answered) =
-                meet(credentials(1, 0, ""), 1, credentials(job, rank, "")).await;
+                handshake(credentials(1, 0, ""), 1, credentials(job, rank, "")).await;
             assert!(matches!(called, Err(Failure::Gone(reason)) if reason.contains("another job")));
             assert!(answered.unwrap_err().to_string().contains("another job"));
         }
@@ -207,7 +219,7 @@ mod tests {
     async fn another_secret_is_refused() {
         for (ours, theirs) in [("a", "b"), ("", "b"), ("a", "")] {
             let (called, answered) =
-                meet(credentials(1, 0, ours), 1, credentials(1, 1, theirs)).await;
+                handshake(credentials(1, 0, ours), 1, credentials(1, 1, theirs)).await;
             assert!(
                 matches!(called, Err(Failure::Fatal(error)) if error.to_string().contains("C10D_SECRET"))
             );
@@ -227,22 +239,26 @@ mod tests {
     #[tokio::test]
     async fn a_caller_that_knows_the_job_but_not_the_secret_is_refused() {
         let mut hello = [0; HELLO_LEN];
-        postcard::to_slice(
-            &Hello { job: 1, from: 0, to: 1, purpose: Purpose::Data, nonce: 0 },
-            &mut hello,
-        )
-        .unwrap();
+        let greeting = Hello { job: 1, from: 0, to: 1, purpose: Purpose::Data, nonce: 0 };
+        postcard::to_slice(&greeting, &mut hello).unwrap();
         let error = answer_to(&[&b"c10d\x01"[..], &hello, &[0; 32]].concat()).await.unwrap_err();
         assert_eq!(error.to_string(), WRONG_SECRET);
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
 
         #[test]
-        fn noise_is_never_a_rank(noise in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..200)) {
+        fn noise_is_never_accepted_as_a_rank(
+            noise in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..200),
+        ) {
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-            prop_assert!(runtime.block_on(answer_to(&[&b"c10d\x01"[..], &noise].concat())).is_err());
+            let bytes = [&b"c10d\x01"[..], &noise].concat();
+            prop_assert!(runtime.block_on(answer_to(&bytes)).is_err());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Asking other ranks where they stand, and answering them.
+//! Asking other ranks for their status, and answering them.
 //!
 //! Each question has a connection of its own, so asking leaves no descriptor behind.
 
@@ -25,11 +25,12 @@ use crate::wire::{self, Answer, Notice, Question};
 
 /// A rank that takes longer than this to answer counts as stopped or cut off.
 const ANSWER_LIMIT: Duration = Duration::from_millis(750);
-/// How long to wait for further ranks to show which of two is the odd one.
+/// How long to wait for witnesses: further ranks, whose calls show which of two ranks that disagree
+/// is in the minority.
 const WITNESS_LIMIT: Duration = Duration::from_millis(200);
 const WITNESSES: usize = 6;
 /// How long news of a death, or of what made a rank leave, may take to cross the job.
-const NEWS_DELAY: Duration = Duration::from_millis(250);
+const PROPAGATION_DELAY: Duration = Duration::from_millis(250);
 /// How many ranks are asked at once. In a group no larger, a timeout asks them all.
 const BATCH: usize = 64;
 /// When a timeout stops following the chain of waiting ranks, and names those it has found.
@@ -89,7 +90,7 @@ impl Node {
         }
     }
 
-    /// Notes a rank as gone if it is. An error means that this rank cannot ask.
+    /// Asks a rank only to find out whether it is gone. An error means that this rank cannot ask.
     pub(crate) async fn check_presence(&self, job_rank: usize) -> io::Result<()> {
         self.ask(job_rank, &Question { group: 0, upto: 0 }, ANSWER_LIMIT).await.map(drop)
     }
@@ -105,15 +106,22 @@ impl Node {
     ) -> io::Result<()> {
         let mut asked = JoinSet::new();
         for rank in ranks.into_iter().filter(|&rank| rank != group.rank()) {
-            let (node, job_rank) = (self.clone(), group.identity.members[rank]);
+            let node = self.clone();
+            let job_rank = group.identity.members[rank];
             let question = Question { group: group.identity.id, upto: own.entered };
             asked.spawn(async move {
                 node.ask(job_rank, &question, limit).await.map(|reply| (rank, reply))
             });
         }
         let mut outcome = Ok(());
-        for reply in asked.join_all().await {
-            outcome = outcome.and(reply.map(|reply| replies.extend([reply])));
+        for result in asked.join_all().await {
+            match result {
+                Ok((rank, reply)) => {
+                    replies.insert(rank, reply);
+                }
+                Err(error) if outcome.is_ok() => outcome = Err(error),
+                Err(_) => {}
+            }
         }
         outcome
     }
@@ -128,7 +136,8 @@ impl Node {
         if group.failure().is_some() {
             return None;
         }
-        let (own, mut replies) = (group.status(u64::MAX), Replies::new());
+        let own = group.status(u64::MAX);
+        let mut replies = Replies::new();
         match suspicion {
             Suspicion::Certain(cause) => Some(cause),
             Suspicion::Slow(rank) => {
@@ -139,22 +148,22 @@ impl Node {
                 // A probe that fails is simply repeated later.
                 let _ = self.survey(group, &own, [rank], ANSWER_LIMIT, &mut replies).await;
                 self.knowledge.lock().probing.remove(&probe);
-                if matches!(replies.get(&rank), Some(Reply::Alive { status: None, .. }))
-                    && !call_id.forms_group()
-                {
+                let is_outside_group =
+                    matches!(replies.get(&rank), Some(Reply::Alive { status: None, .. }));
+                if is_outside_group && !call_id.forms_group() {
                     group.note_left(rank);
                 }
                 let divergence = Divergence::find(&own, &replies)?;
-                Some(self.find_odd_side(group, &own, divergence, replies).await)
+                Some(self.find_minority(group, &own, divergence, replies).await)
             }
             Suspicion::Disagrees { rank, stamp } => {
-                // Without an answer the stamp still tells most of the story.
+                // If the rank does not answer, its stamp still shows most of what differed.
                 let _ = self.survey(group, &own, [rank], WITNESS_LIMIT, &mut replies).await;
-                match Divergence::find(&own, &replies)
-                    .or_else(|| Divergence::from_stamp(&own, rank, stamp))
-                {
+                let divergence = Divergence::find(&own, &replies)
+                    .or_else(|| Divergence::from_stamp(&own, rank, stamp));
+                match divergence {
                     Some(divergence) => {
-                        Some(self.find_odd_side(group, &own, divergence, replies).await)
+                        Some(self.find_minority(group, &own, divergence, replies).await)
                     }
                     None => Some(Cause::Aborted {
                         rank: group.rank(),
@@ -164,10 +173,11 @@ impl Node {
             }
             Suspicion::Gone(rank) => Some(self.explain_absence(group, &own, rank).await),
             Suspicion::Expired { timeout, waiting_on, roll_call } => {
-                let everyone = (call_id.seq.is_some() || call_id.forms_group())
-                    && (roll_call || group.size() <= BATCH);
-                let first =
-                    waiting_on.iter().copied().chain(group.others().filter(|_| everyone)).collect();
+                let needs_all_ranks = call_id.seq.is_some() || call_id.forms_group();
+                let mut first: BTreeSet<usize> = waiting_on.iter().copied().collect();
+                if needs_all_ranks && (roll_call || group.size() <= BATCH) {
+                    first.extend(group.others());
+                }
                 if let Err(error) = self.follow_waits(group, &own, first, &mut replies).await {
                     let reason = format!(
                         "{call_id} timed out, and it cannot find out why: {}",
@@ -175,19 +185,12 @@ impl Node {
                     );
                     return Some(Cause::Aborted { rank: group.rank(), reason });
                 }
-                Some(match Divergence::find(&own, &replies) {
-                    Some(divergence) => divergence.into_cause(group.rank(), &replies),
-                    None => Cause::Timeout {
-                        call_id,
-                        timeout,
-                        late: diagnosis::late(
-                            call_id,
-                            &waiting_on,
-                            &replies,
-                            &group.identity.members,
-                        ),
-                    },
-                })
+                if let Some(divergence) = Divergence::find(&own, &replies) {
+                    return Some(divergence.into_cause(group.rank(), &replies));
+                }
+                let members = &group.identity.members;
+                let late = diagnosis::late_ranks(call_id, &waiting_on, &replies, members);
+                Some(Cause::Timeout { call_id, timeout, late })
             }
         }
     }
@@ -207,16 +210,20 @@ impl Node {
             self.survey(group, own, batch.iter().copied(), ANSWER_LIMIT, replies).await?;
             let blocked_on =
                 batch.iter().filter_map(|rank| replies.get(rank)).flat_map(Reply::blocked_on);
-            let awaited = blocked_on.filter_map(|&job_rank| group.rank_of(job_rank));
-            pending.extend(
-                awaited.filter(|rank| *rank != group.rank() && !replies.contains_key(rank)),
-            );
+            for &job_rank in blocked_on {
+                if let Some(rank) = group.rank_of(job_rank)
+                    && rank != group.rank()
+                    && !replies.contains_key(&rank)
+                {
+                    pending.insert(rank);
+                }
+            }
         }
         Ok(())
     }
 
-    /// Finds out which side of a divergence is the odd one.
-    async fn find_odd_side(
+    /// Asks witnesses which side of a divergence is in the minority, and blames that side.
+    async fn find_minority(
         self: &Arc<Self>,
         group: &GroupState,
         own: &RankStatus,
@@ -224,15 +231,15 @@ impl Node {
         mut replies: Replies,
     ) -> Cause {
         let started = Instant::now();
-        while let Some(left) =
-            WITNESS_LIMIT.checked_sub(started.elapsed()).filter(|_| group.failure().is_none())
+        while let Some(left) = WITNESS_LIMIT.checked_sub(started.elapsed())
+            && group.failure().is_none()
         {
             let mut heard = Replies::new();
             let witnesses = group.others().filter(|&rank| rank != divergence.rank).take(WITNESSES);
             let _ = self.survey(group, own, witnesses, left, &mut heard).await;
             replies.extend(heard.into_iter().filter(|(_, reply)| reply.status().is_some()));
             divergence = Divergence::find(own, &replies).unwrap_or(divergence);
-            if divergence.lead(&replies) != 0 || !divergence.has_undecided(&replies) {
+            if divergence.margin(&replies) != 0 || !divergence.has_undecided(&replies) {
                 break;
             }
             tokio::time::sleep(WITNESS_LIMIT / 20).await;
@@ -240,8 +247,10 @@ impl Node {
         divergence.into_cause(group.rank(), &replies)
     }
 
-    /// A rank that is gone may only have given up on another. If so, its answer or the news that
-    /// is on its way poisons the group before this cause is declared.
+    /// Finds out how a rank came to be gone.
+    ///
+    /// The rank may only have given up because of a third rank. In that case its answer, or news
+    /// that is on its way, poisons the group with the true cause before this one is declared.
     async fn explain_absence(
         self: &Arc<Self>,
         group: &GroupState,
@@ -251,15 +260,18 @@ impl Node {
         let has_left = || self.knowledge.lock().left.contains(&group.identity.members[rank]);
         let mut replies = Replies::new();
         if !has_left() {
-            let _ = self.survey(group, own, [rank], NEWS_DELAY, &mut replies).await;
+            let _ = self.survey(group, own, [rank], PROPAGATION_DELAY, &mut replies).await;
         }
         let how = match replies.get(&rank) {
             Some(Reply::Alive { status: Some(_), .. }) => Departure::Disconnected,
             Some(Reply::Alive { .. }) => Departure::Left,
             _ => {
                 let started = Instant::now();
-                while !has_left() && started.elapsed() < NEWS_DELAY && group.failure().is_none() {
-                    tokio::time::sleep(NEWS_DELAY / 25).await;
+                while !has_left()
+                    && started.elapsed() < PROPAGATION_DELAY
+                    && group.failure().is_none()
+                {
+                    tokio::time::sleep(PROPAGATION_DELAY / 25).await;
                 }
                 if has_left() { Departure::Left } else { Departure::Vanished }
             }
@@ -271,10 +283,11 @@ impl Node {
         self: &Arc<Self>,
         group: &GroupState,
     ) -> Option<Cause> {
-        let (own, mut replies) = (group.status(u64::MAX), Replies::new());
-        let _ = self
-            .survey(group, &own, group.others().take(WITNESSES), WITNESS_LIMIT, &mut replies)
-            .await;
-        Some(Divergence::find(&own, &replies)?.into_cause(group.rank(), &replies))
+        let own = group.status(u64::MAX);
+        let mut replies = Replies::new();
+        let witnesses = group.others().take(WITNESSES);
+        let _ = self.survey(group, &own, witnesses, WITNESS_LIMIT, &mut replies).await;
+        let divergence = Divergence::find(&own, &replies)?;
+        Some(divergence.into_cause(group.rank(), &replies))
     }
 }

@@ -14,8 +14,10 @@ use tokio::net::{TcpSocket, TcpStream};
 use crate::handshake::{Failure, Purpose};
 use crate::node::Node;
 
-/// A host that vanishes closes nothing, so probes must find it. They give up after 11 minutes: a
-/// call with the default deadline reports a cut link first, and a shorter outage does no harm.
+/// Turns on `TCP_NODELAY`, and keepalive, since a host that vanishes closes no connection.
+///
+/// The probes give up after 11 minutes. So a call with the default deadline reports a cut link
+/// first, and a shorter outage does no harm.
 pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
     let keepalive = TcpKeepalive::new()
         .with_time(Duration::from_secs(60))

@@ -103,13 +103,17 @@ impl Node {
         on_data: impl Fn(CloseOnFork<TcpStream>, usize) + Send + Sync + 'static,
         limit: Duration,
     ) -> Result<()> {
-        let (node, on_data) = (self.clone(), Arc::new(on_data));
+        let node = self.clone();
+        let on_data = Arc::new(on_data);
         let serve = move |stream, rank, purpose| {
-            let (node, on_data) = (node.clone(), on_data.clone());
+            let node = node.clone();
+            let on_data = on_data.clone();
             async move {
                 match purpose {
                     Purpose::Gossip => node.answer_link(stream, rank).await,
-                    Purpose::Query => drop(node.answer_question(stream).await),
+                    Purpose::Query => {
+                        let _ = node.answer_question(stream).await;
+                    }
                     Purpose::Data => on_data(stream, rank),
                     Purpose::Segment(_) => {}
                 }
@@ -129,7 +133,7 @@ impl Node {
             .map_err(|error| Error::io("init: cannot connect to the other ranks", error))
     }
 
-    /// Runs a task on the control thread. It must never block.
+    /// Runs a task on the control thread. The task must never block.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.runtime.spawn(task);
     }
@@ -140,7 +144,9 @@ impl Node {
         limit: Duration,
     ) -> Option<T> {
         let (done, outcome) = mpsc::channel();
-        self.spawn(async move { drop(done.send(task.await)) });
+        self.spawn(async move {
+            let _ = done.send(task.await);
+        });
         outcome.recv_timeout(limit).ok()
     }
 
@@ -166,35 +172,44 @@ impl Node {
                 Notice::Died(rank) => {
                     *rank >= self.credentials.world_size || notices.contains(&notice)
                 }
-                Notice::Failed { group, cause } => *cause == Cause::Closed
-                    || notices.iter().any(
-                        |known| matches!(known, Notice::Failed { group: id, .. } if id == group),
-                    ),
+                Notice::Failed { group, cause } => {
+                    let is_same_group = |known: &Notice| match known {
+                        Notice::Failed { group: id, .. } => id == group,
+                        Notice::Died(_) => false,
+                    };
+                    *cause == Cause::Closed || notices.iter().any(is_same_group)
+                }
             };
             if is_known {
                 return;
             }
             let is_failure = |known: &Notice| matches!(known, Notice::Failed { .. });
-            match notice {
-                Notice::Died(rank) => drop(gone.insert(rank)),
-                _ if notices.iter().filter(|known| is_failure(known)).count() < FAILURES_KEPT => {}
-                _ => drop(notices.extract_if(.., |known| is_failure(known)).next()),
+            if let Notice::Died(rank) = notice {
+                gone.insert(rank);
+            } else if notices.iter().filter(|known| is_failure(known)).count() >= FAILURES_KEPT
+                && let Some(oldest) = notices.iter().position(is_failure)
+            {
+                notices.remove(oldest);
             }
             notices.push(notice.clone());
         }
-        self.links.spread(&notice);
+        self.links.broadcast(&notice);
         // Let the links write first. The caller may exit as soon as it has its error, and the other
         // ranks must then blame the cause and not this rank.
         tokio::task::yield_now().await;
-        for group in self.groups().iter().filter(|group| cause_for(group, &notice).is_some()) {
-            self.apply_first_cause(group);
+        for group in &self.groups() {
+            if cause_for(group, &notice).is_some() {
+                self.apply_first_cause(group);
+            }
         }
     }
 
     fn apply_first_cause(&self, group: &GroupState) {
         let cause =
             self.knowledge.lock().notices.iter().find_map(|notice| cause_for(group, notice));
-        cause.into_iter().for_each(|cause| group.poison(cause));
+        if let Some(cause) = cause {
+            group.poison(cause);
+        }
     }
 
     /// Fails a group on every rank, unless it has failed or closed here already.
@@ -208,8 +223,8 @@ impl Node {
     pub async fn give_up(&self, error: &io::Error) {
         let reason = format!("it cannot accept a connection: {}", process::explain(error));
         for group in self.groups() {
-            self.declare(&group, Cause::Aborted { rank: group.rank(), reason: reason.clone() })
-                .await;
+            let cause = Cause::Aborted { rank: group.rank(), reason: reason.clone() };
+            self.declare(&group, cause).await;
         }
     }
 }
@@ -253,13 +268,15 @@ impl Control for Node {
     }
 
     fn ping(&self, job_rank: usize) {
-        self.spawn_with(|node| async move { drop(node.check_presence(job_rank).await) });
+        self.spawn_with(|node| async move {
+            let _ = node.check_presence(job_rank).await;
+        });
     }
 
     fn shutdown(&self) {
         let running = self.running.lock().take();
         if let (Some(Running { stop, thread }), Some(node)) = (running, self.this.upgrade()) {
-            drop(stop.send(node));
+            let _ = stop.send(node);
             process::join(thread);
         }
     }

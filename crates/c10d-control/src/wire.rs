@@ -41,9 +41,9 @@ pub struct Question {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Answer {
-    /// What may have made the rank give up on the group, in the order it learned it.
+    /// The news that may have made the rank give up on the group, in the order of its arrival.
     pub notices: Vec<Notice>,
-    /// `None` if it has not joined the group, or has closed it.
+    /// `None` if the rank has not joined the group, or has closed it.
     pub status: Option<RankStatus>,
     /// The ranks of the job that its calls, on any group, have been waiting a while for.
     pub blocked_on: Vec<usize>,
@@ -81,25 +81,40 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
 
         #[test]
-        fn a_message_parses_only_when_whole(group: u64, rank: usize, reason in prop::collection::vec(any::<char>(), 0..9), cut in 1..8usize) {
-            let message = Gossip::Notice(Notice::Failed { group, cause: Cause::Aborted { rank, reason: String::from_iter(reason) } });
+        fn a_message_parses_only_when_whole(
+            group: u64,
+            rank: usize,
+            reason in prop::collection::vec(any::<char>(), 0..9),
+            cut in 1..8usize,
+        ) {
+            let cause = Cause::Aborted { rank, reason: String::from_iter(reason) };
+            let message = Gossip::Notice(Notice::Failed { group, cause });
             let bytes = encode(&message);
             prop_assert_eq!(parse::<Gossip>(&bytes).unwrap(), message);
             prop_assert!(parse::<Gossip>(&bytes[..bytes.len() - cut]).is_err());
         }
 
         #[test]
-        fn noise_parses_to_no_more_than_itself(body in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60)) {
+        fn noise_parses_to_no_more_than_itself(
+            body in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60),
+        ) {
             let bytes = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
-            prop_assert!(parse::<Answer>(&bytes).ok().is_none_or(|answer| encode(&answer).len() <= bytes.len()));
+            if let Ok(answer) = parse::<Answer>(&bytes) {
+                prop_assert!(encode(&answer).len() <= bytes.len());
+            }
         }
 
         #[test]
         fn an_oversized_claim_is_refused_at_once(len in LIMIT + 1..) {
-            prop_assert!(parse::<Answer>(&len.to_le_bytes()).unwrap_err().to_string().contains("over the limit"));
+            let error = parse::<Answer>(&len.to_le_bytes()).unwrap_err();
+            prop_assert!(error.to_string().contains("over the limit"));
         }
     }
 }
