@@ -14,14 +14,18 @@ pub fn interface_address(names: &str) -> Result<IpAddr> {
         .map_err(|error| Error::io("cannot list the network interfaces", error))?;
     let found =
         names.split(',').find_map(|name| known.iter().find(|known| known.name == name.trim()));
-    found.map(|interface| interface.address).ok_or_else(|| {
-        let known: Vec<_> = known.iter().map(|known| format!("{} ({})", known.name, known.address)).collect();
-        Error::config(format!(
-            "C10D_SOCKET_IFNAME or GLOO_SOCKET_IFNAME is {names:?}, but the interfaces with an address are {}",
-            known.join(", ")
-        ))
-    })
+    if let Some(interface) = found {
+        return Ok(interface.address);
+    }
+    let known: Vec<_> =
+        known.iter().map(|known| format!("{} ({})", known.name, known.address)).collect();
+    Err(Error::config(format!(
+        "C10D_SOCKET_IFNAME or GLOO_SOCKET_IFNAME is {names:?}, \
+         but the interfaces with an address are {}",
+        known.join(", ")
+    )))
 }
+
 /// Listens on a port of the kernel's choice.
 pub fn listen(ip: IpAddr) -> Result<(SocketAddr, CloseOnFork<TcpListener>)> {
     let listener =
@@ -49,8 +53,9 @@ pub fn listening_address(
 
 /// The address to publish for a rank that reaches the store at `store_host` from `local`.
 ///
-/// The store's own host may resolve that name to loopback, as Debian's do. Other hosts know better,
-/// and an unspecified address tells them to look where they reach the store.
+/// The store's own host may resolve that name to loopback, as Debian hosts do. A rank there then
+/// publishes an unspecified address, which tells other hosts to use the address at which they reach
+/// the store.
 pub fn reachable(local: IpAddr, store_host: &str) -> IpAddr {
     if local.is_loopback() && !net::names_loopback(store_host) {
         Ipv6Addr::UNSPECIFIED.into()

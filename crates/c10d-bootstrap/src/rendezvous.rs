@@ -1,7 +1,7 @@
 //! How the ranks of one `init` find each other in a store that may hold leftovers of earlier ones.
 //!
 //! Rank 0 announces a fresh generation. The others append an entry with a fresh nonce to that
-//! generation's list, and rank 0 closes the list with a verdict. A rank that read a stale
+//! generation's list, and rank 0 closes the list with a cutoff. A rank that read a stale
 //! announcement finds its nonce in no closed list, and so waits for the next announcement.
 //! Each rank makes a constant number of requests, plus a few each second while it waits.
 
@@ -20,8 +20,8 @@ const VERSION: u32 = 2;
 const ANNOUNCEMENT: &str = "c10d/generation";
 /// How often a waiting rank looks for a newer announcement, or rank 0 at the list.
 const POLL: Duration = Duration::from_millis(250);
-/// How long rank 0 stays after a failure, so that a store it hosts can pass on the verdict.
-const FAREWELL: Duration = Duration::from_secs(1);
+/// How long rank 0 stays after a failure, so that a store it hosts can pass on the cutoff.
+const LINGER_LIMIT: Duration = Duration::from_secs(1);
 
 /// Every rank's record, and the number that sets this meeting apart from all others.
 #[derive(Debug)]
@@ -41,7 +41,8 @@ struct Entry {
     record: Vec<u8>,
 }
 
-/// How many entries count. Every rank draws the same conclusion from them.
+/// Closes a generation's list, under the key `verdict`: only this many entries count. Every rank
+/// draws the same conclusion from them.
 #[derive(Debug, Serialize, Deserialize)]
 struct Cutoff {
     entries: usize,
@@ -81,7 +82,7 @@ pub struct Words {
     size_setting: &'static str,
 }
 
-/// The processes of a job meet.
+/// The wording for a meeting of a job's ranks.
 pub const RANKS: &Words = &Words {
     occasion: "init",
     member: "rank",
@@ -89,7 +90,7 @@ pub const RANKS: &Words = &Words {
     rank_setting: "RANK",
     size_setting: "WORLD_SIZE",
 };
-/// Their launchers do.
+/// The wording for a meeting of a job's launchers, one on each node.
 pub const NODES: &Words = &Words {
     occasion: "launch",
     member: "node",
@@ -134,14 +135,17 @@ where
     Ok(Roster { generation, records: entries.into_iter().map(decode).collect::<Result<_>>()? })
 }
 
-/// Gives up a seat in the meeting that is under way, so that another process can take it.
+/// Withdraws a participant from the meeting under way, so that another process can take its rank.
 pub fn withdraw(
     store: &dyn Store,
     Participant { words, rank, world_size, nonce }: Participant,
 ) -> Result<()> {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: Vec::new() };
     let meeting = Meeting { store, words, own, started: Instant::now(), timeout: Duration::ZERO };
-    meeting.announced()?.map_or(Ok(()), |generation| meeting.join(generation))
+    if let Some(generation) = meeting.announced()? {
+        meeting.join(generation)?;
+    }
+    Ok(())
 }
 
 fn withdrawn(list: &[Entry]) -> BTreeSet<u128> {
@@ -152,18 +156,19 @@ fn withdrawn(list: &[Entry]) -> BTreeSet<u128> {
 /// the list, so that they find the same fault, and not a store that has gone.
 pub fn linger(store: &dyn Store, generation: u128, ranks: usize) {
     let started = Instant::now();
-    while store.add(&key(generation, "told"), 0).is_ok_and(|told| told + 1 < ranks as i64)
-        && started.elapsed() < FAREWELL
-    {
+    let told_key = key(generation, "told");
+    let has_readers_left = || store.add(&told_key, 0).is_ok_and(|told| told + 1 < ranks as i64);
+    while has_readers_left() && started.elapsed() < LINGER_LIMIT {
         thread::sleep(Duration::from_millis(10));
     }
 }
 
 /// Removes a meeting's keys. For rank 0, once it knows that all ranks have the roster.
 pub fn tidy(store: &dyn Store, generation: u128) -> Result<()> {
-    ["entries", "count", "full", "verdict", "told"]
-        .iter()
-        .try_for_each(|name| store.delete(&key(generation, name)).map(drop))
+    for name in ["entries", "count", "full", "verdict", "told"] {
+        store.delete(&key(generation, name))?;
+    }
+    Ok(())
 }
 
 struct Meeting<'a> {
@@ -175,20 +180,18 @@ struct Meeting<'a> {
 }
 
 impl Meeting<'_> {
-    fn left(&self) -> Duration {
+    fn time_left(&self) -> Duration {
         self.timeout.saturating_sub(self.started.elapsed())
     }
 
     fn announced(&self) -> Result<Option<u128>> {
-        Ok(self
-            .store
-            .get(ANNOUNCEMENT)?
-            .and_then(|bytes| bytes.try_into().ok())
-            .map(u128::from_le_bytes))
+        let bytes = self.store.get(ANNOUNCEMENT)?;
+        Ok(bytes.and_then(|bytes| bytes.try_into().ok()).map(u128::from_le_bytes))
     }
 
     fn list(&self, generation: u128) -> Result<Vec<Entry>> {
-        Ok(entries(&self.store.get(&key(generation, "entries"))?.unwrap_or_default()))
+        let bytes = self.store.get(&key(generation, "entries"))?.unwrap_or_default();
+        Ok(entries(&bytes))
     }
 
     fn join(&self, generation: u128) -> Result<()> {
@@ -206,30 +209,35 @@ impl Meeting<'_> {
         let mut notice = WaitNotice::start();
         let (mut cutoff, outcome) = loop {
             is_still_on()?;
-            let seems_full = self.store.wait(&[&key(generation, "full")], self.left().min(POLL))?;
+            let seems_full =
+                self.store.wait(&[&key(generation, "full")], self.time_left().min(POLL))?;
             let announced = self.announced()?;
             if announced != Some(generation) {
-                // On the rival's list, this entry tells it and its followers too.
-                announced.map_or(Ok(()), |rival| self.join(rival))?;
+                // Another process claims rank 0. A second entry for rank 0 on its list shows the
+                // clash to that process and its followers too.
+                if let Some(rival) = announced {
+                    self.join(rival)?;
+                }
                 return Err(self.claimed_twice(0));
             }
             let list = self.list(generation)?;
             notice.tick(|| self.names(&self.absent(&list)));
             let cutoff = Cutoff { entries: list.len() };
-            if let Some(outcome) = self.judge(list, self.left().is_zero()).transpose() {
+            if let Some(outcome) = self.validate(list, self.time_left().is_zero()).transpose() {
                 break (cutoff, outcome);
             }
             if seems_full {
-                thread::sleep(self.left().min(POLL / 10));
+                thread::sleep(self.time_left().min(POLL / 10));
             }
         };
         if matches!(outcome, Err(Error::Config { .. })) {
-            // Ranks that followed a rival, or are just coming, should hear the cause too. It comes
-            // before their entries, so they change nothing.
-            thread::sleep(self.left().min(POLL * 4));
+            // Ranks that followed another rank 0, or are just arriving, should learn the cause too.
+            // The faulty entry comes before theirs, so they do not change the outcome.
+            thread::sleep(self.time_left().min(POLL * 4));
             cutoff.entries = self.list(generation)?.len();
         }
-        // First, so that a rank that goes straight on to another `init` waits for a new one.
+        // The announcement goes before the cutoff is set, so that a rank that goes straight on to
+        // another `init` waits for a new announcement.
         self.store.delete(ANNOUNCEMENT)?;
         self.store.set(&key(generation, "verdict"), &encode(&cutoff)?)?;
         if outcome.is_err() {
@@ -239,7 +247,8 @@ impl Meeting<'_> {
     }
 
     fn follow(&self, is_still_on: impl Fn() -> Result<()>) -> Result<(u128, Vec<Entry>)> {
-        let (mut joined, mut notice) = (None, WaitNotice::start());
+        let mut joined = None;
+        let mut notice = WaitNotice::start();
         loop {
             notice.tick(|| {
                 let list = joined.and_then(|generation| self.list(generation).ok());
@@ -248,9 +257,9 @@ impl Meeting<'_> {
                 self.names(&absent.unwrap_or(vec![0]))
             });
             is_still_on()?;
-            let expired = self.left().is_zero();
-            if let Some(generation) =
-                self.announced()?.filter(|&generation| Some(generation) != joined)
+            let expired = self.time_left().is_zero();
+            if let Some(generation) = self.announced()?
+                && Some(generation) != joined
             {
                 self.join(generation)?;
                 joined = Some(generation);
@@ -259,49 +268,47 @@ impl Meeting<'_> {
                 if expired {
                     return Err(self.missing(vec![0]));
                 }
-                if self.store.wait(&[ANNOUNCEMENT], self.left().min(POLL * 4))?
+                if self.store.wait(&[ANNOUNCEMENT], self.time_left().min(POLL * 4))?
                     && self.announced()?.is_none()
                 {
-                    thread::sleep(self.left().min(POLL / 10));
+                    thread::sleep(self.time_left().min(POLL / 10));
                 }
                 continue;
             };
-            let verdict_key = key(generation, "verdict");
-            if self.store.wait(&[&verdict_key], self.left().min(POLL))? {
+            let cutoff_key = key(generation, "verdict");
+            if self.store.wait(&[&cutoff_key], self.time_left().min(POLL))? {
                 let cutoff = self
                     .store
-                    .get(&verdict_key)?
+                    .get(&cutoff_key)?
                     .and_then(|bytes| postcard::from_bytes::<Cutoff>(&bytes).ok());
                 let mut list = self.list(generation)?;
                 list.truncate(cutoff.as_ref().map_or(0, |cutoff| cutoff.entries));
                 if list.iter().any(|entry| entry.nonce == self.own.nonce) {
-                    // Rank 0 may take its store away as soon as it sees this.
+                    // Errors are ignored: rank 0 may close its store as soon as it sees the count.
                     let _ = self.store.add(&key(generation, "told"), 1);
-                    return self
-                        .judge(list, true)
-                        .map(|entries| (generation, entries.unwrap_or_default()));
+                    let entries = self.validate(list, true)?.unwrap_or_default();
+                    return Ok((generation, entries));
                 }
                 if expired {
                     return Err(self.missing(vec![0]));
                 }
-                thread::sleep(self.left().min(POLL / 10));
+                thread::sleep(self.time_left().min(POLL / 10));
             } else if expired {
-                // If everyone is listed, rank 0 has not closed the list.
-                return Err(self
-                    .judge(self.list(generation)?, true)
-                    .err()
-                    .unwrap_or_else(|| self.missing(vec![0])));
+                self.validate(self.list(generation)?, true)?;
+                // Every rank is listed, so the fault is that rank 0 has not closed the list.
+                return Err(self.missing(vec![0]));
             }
         }
     }
 
-    /// The entries in rank order if they make a job, and `None` if they yet may.
-    fn judge(&self, list: Vec<Entry>, is_final: bool) -> Result<Option<Vec<Entry>>> {
+    /// The entries in rank order if they make a job, or `None` if missing ranks may still come.
+    fn validate(&self, list: Vec<Entry>, is_final: bool) -> Result<Option<Vec<Entry>>> {
         let (version, world_size) = list
             .first()
             .map_or((VERSION, self.own.world_size), |leader| (leader.version, leader.world_size));
         let Words { occasion, member, size, size_setting, .. } = self.words;
-        let (absent, mut by_rank) = (self.absent(&list), BTreeMap::new());
+        let absent = self.absent(&list);
+        let mut by_rank = BTreeMap::new();
         let withdrawn = withdrawn(&list);
         for entry in list.into_iter().filter(|entry| !withdrawn.contains(&entry.nonce)) {
             let rank = entry.rank;
@@ -379,42 +386,43 @@ mod tests {
         Entry { version, nonce, rank, world_size: 2, record: vec![rank as u8] }
     }
 
-    fn judge(list: Vec<Entry>) -> Result<Option<Vec<Entry>>> {
-        Meeting {
+    fn validate(list: Vec<Entry>) -> Result<Option<Vec<Entry>>> {
+        let meeting = Meeting {
             store: &MemoryStore::new(),
             words: RANKS,
             own: entry(0, 0, VERSION),
             started: Instant::now(),
             timeout: Duration::ZERO,
-        }
-        .judge(list, true)
+        };
+        meeting.validate(list, true)
     }
 
     #[test]
     fn a_rank_that_tried_twice_counts_once() {
-        assert_eq!(
-            judge(vec![entry(0, 5, VERSION), entry(1, 6, VERSION), entry(1, 6, VERSION)])
-                .unwrap()
-                .unwrap()
-                .len(),
-            2
-        );
+        let list = vec![entry(0, 5, VERSION), entry(1, 6, VERSION), entry(1, 6, VERSION)];
+        assert_eq!(validate(list).unwrap().unwrap().len(), 2);
     }
 
     #[test]
     fn another_version_is_named() {
-        let error = judge(vec![entry(0, 5, VERSION), entry(1, 6, 9)]).unwrap_err();
+        let error = validate(vec![entry(0, 5, VERSION), entry(1, 6, 9)]).unwrap_err();
         assert!(error.to_string().contains("rank 1 speaks version 9"), "{error}");
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
 
         #[test]
-        fn noise_after_a_list_spoils_no_entry_and_never_makes_a_larger_job(noise in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60)) {
+        fn noise_after_a_list_spoils_no_entry_and_never_makes_a_larger_job(
+            noise in prop::collection::vec(prop_oneof![0..3u8, any::<u8>()], 0..60),
+        ) {
             let list = entries(&[encode(&entry(0, 5, VERSION)).unwrap(), noise].concat());
             prop_assert_eq!(list[0].nonce, 5);
-            prop_assert!(judge(list).ok().flatten().is_none_or(|job| job.len() == 2));
+            prop_assert!(validate(list).ok().flatten().is_none_or(|job| job.len() == 2));
         }
     }
 }

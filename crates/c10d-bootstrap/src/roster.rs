@@ -82,14 +82,17 @@ fn check_agreement(records: &[RankRecord]) -> Result<()> {
 
 /// A rank on loopback would otherwise look dead to those that have another loopback.
 fn check_loopback(records: &[RankRecord]) -> Result<()> {
-    let is_hidden = |record: &RankRecord| record.address.is_some_and(|at| at.ip().is_loopback());
-    let Some(hidden) = records.iter().position(is_hidden) else { return Ok(()) };
+    let is_on_loopback =
+        |record: &RankRecord| record.address.is_some_and(|address| address.ip().is_loopback());
+    let Some(rank) = records.iter().position(is_on_loopback) else { return Ok(()) };
     let network = |record: &RankRecord| record.place.boot_id.clone().zip(record.place.network);
-    let own = network(&records[hidden]);
-    let is_far = |record| own.is_some() && network(record).is_some_and(|its| Some(its) != own);
-    records.iter().position(is_far).map_or(Ok(()), |far| {
-        Err(Error::config(format!(
-            "init: rank {hidden} listens on loopback, but rank {far} is on another host; set C10D_SOCKET_IFNAME to an interface that joins them"
-        )))
-    })
+    let Some(own) = network(&records[rank]) else { return Ok(()) };
+    let is_remote = |record| network(record).is_some_and(|theirs| theirs != own);
+    if let Some(remote) = records.iter().position(is_remote) {
+        return Err(Error::config(format!(
+            "init: rank {rank} listens on loopback, but rank {remote} is on another host; \
+             set C10D_SOCKET_IFNAME to an interface that joins them"
+        )));
+    }
+    Ok(())
 }

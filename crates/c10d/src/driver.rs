@@ -16,18 +16,18 @@ use crate::settings::Settings;
 
 /// A backend before the ranks have met.
 pub(crate) trait Driver {
-    /// What it must tell the other ranks.
+    /// What the backend must tell the other ranks.
     fn peer_info(&self) -> Vec<u8>;
 
     /// Notes in each rank's place the devices that it drives.
-    fn assign_devices(&self, _cards: &[Vec<u8>], _places: &mut [Place]) -> Result<()> {
+    fn assign_devices(&self, _peer_infos: &[Vec<u8>], _places: &mut [Place]) -> Result<()> {
         Ok(())
     }
 
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>>;
 }
 
-/// What a backend is given once they have.
+/// What a backend is given once the ranks have met.
 pub(crate) struct StartContext<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) node: &'a Arc<Node>,

@@ -116,7 +116,8 @@ pub mod mpi {
         communicator: &impl rsmpi::topology::Communicator,
     ) -> Result<ProcessGroup> {
         crate::backends::check_can_init()?;
-        backends::mpi::init(builder.backend("mpi").resolve()?, Some(communicator))
+        let settings = builder.backend("mpi").resolve()?;
+        backends::mpi::init(settings, Some(communicator))
     }
 }
 

@@ -11,9 +11,9 @@ pub(crate) const NCCL_LIBRARY: &str = "C10D_NCCL_LIBRARY";
 
 /// Bytes that stay out of logs.
 #[derive(Clone, Default)]
-pub(crate) struct Hidden(pub(crate) Vec<u8>);
+pub(crate) struct Redacted(pub(crate) Vec<u8>);
 
-impl fmt::Debug for Hidden {
+impl fmt::Debug for Redacted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }
@@ -31,7 +31,7 @@ pub(crate) struct Settings {
     pub(crate) reproducible: bool,
     pub(crate) checked: bool,
     pub(crate) trace_dir: Option<PathBuf>,
-    pub(crate) secret: Hidden,
+    pub(crate) secret: Redacted,
     #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
     pub(crate) device: Option<usize>,
     #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
@@ -42,7 +42,10 @@ pub(crate) struct Settings {
     pub(crate) stack_size: usize,
 }
 
-/// A path need not be UTF-8.
+/// Reads a variable that holds a path, which need not be UTF-8.
 pub(crate) fn path(name: &str) -> Option<PathBuf> {
-    text(name).map_or_else(|_| env::var_os(name).map(PathBuf::from), |path| path.map(PathBuf::from))
+    match text(name) {
+        Ok(path) => path.map(PathBuf::from),
+        Err(_) => env::var_os(name).map(PathBuf::from),
+    }
 }

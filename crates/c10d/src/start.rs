@@ -25,7 +25,7 @@ use crate::driver::{Driver, StartContext};
 use crate::settings::Settings;
 
 /// What meeting the other ranks yields.
-pub(crate) struct Arrival {
+pub(crate) struct Rendezvous {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) listener: Option<CloseOnFork<TcpListener>>,
     pub(crate) roster: Roster<RankRecord>,
@@ -57,10 +57,11 @@ pub(crate) fn nonce() -> Result<u128> {
 pub(crate) fn init(settings: &Settings, driver: Box<dyn Driver>) -> Result<ProcessGroup> {
     let started = Instant::now();
     let time_left = || settings.timeout.saturating_sub(started.elapsed());
-    let arrival = arrive(settings, &*driver, time_left)?;
-    let (store, generation) = (arrival.store.clone(), arrival.roster.generation);
+    let rendezvous = meet_through_store(settings, &*driver, time_left)?;
+    let store = rendezvous.store.clone();
+    let generation = rendezvous.roster.generation;
 
-    let outcome = start(settings, driver, arrival, time_left);
+    let outcome = start(settings, driver, rendezvous, time_left);
     if settings.launch.rank == 0 {
         if outcome.is_err() {
             rendezvous::linger(&*store, generation, settings.launch.world_size);
@@ -74,11 +75,11 @@ pub(crate) fn init(settings: &Settings, driver: Box<dyn Driver>) -> Result<Proce
 pub(crate) fn start(
     settings: &Settings,
     driver: Box<dyn Driver>,
-    arrival: Arrival,
+    rendezvous: Rendezvous,
     time_left: impl Fn() -> Duration,
 ) -> Result<ProcessGroup> {
     let &Settings { launch: Launch { rank, world_size, .. }, stack_size, .. } = settings;
-    let Arrival { store, listener, roster: Roster { generation, records } } = arrival;
+    let Rendezvous { store, listener, roster: Roster { generation, records } } = rendezvous;
     roster::check(&records)?;
 
     let addresses = roster::addresses(&records, store.route());
@@ -90,23 +91,19 @@ pub(crate) fn start(
     let credentials =
         Credentials { job: generation, rank, world_size, secret: Secret::new(&settings.secret.0) };
     let node = Node::start(credentials, addresses, stack_size)?;
+    let host_name = places[rank].host_name.clone();
+    let recorder =
+        Recorder::new(generation, rank, world_size, host_name, settings.trace_dir.clone());
     let job = Job {
         control: node.clone(),
         store: Arc::new(PrefixStore::new(rendezvous::prefix(generation), store.clone())),
-        recorder: Arc::new(Recorder::new(
-            generation,
-            rank,
-            world_size,
-            places[rank].host_name.clone(),
-            settings.trace_dir.clone(),
-        )),
+        recorder: Arc::new(recorder),
         object_limit: settings.object_limit,
         stack_size,
     };
-    let world = GroupState::new(
-        Identity { id: 0, name: "world".into(), rank, members: (0..world_size).collect() },
-        node.clone(),
-    );
+    let identity =
+        Identity { id: 0, name: "world".into(), rank, members: (0..world_size).collect() };
+    let world = GroupState::new(identity, node.clone());
     let context = StartContext {
         settings,
         node: &node,
@@ -121,21 +118,16 @@ pub(crate) fn start(
     let backend = if settings.checked { Checked::wrap(backend, world.clone()) } else { backend };
 
     // A rank that arrived at the last moment still gets time to connect.
-    let group = ProcessGroup::start(
-        job,
-        world,
-        backend,
-        topology,
-        time_left().max(settings.timeout.min(Duration::from_secs(1))),
-    )?;
+    let connect_limit = time_left().max(settings.timeout.min(Duration::from_secs(1)));
+    let group = ProcessGroup::start(job, world, backend, topology, connect_limit)?;
     Ok(group.with_timeout(settings.timeout))
 }
 
-fn arrive(
+fn meet_through_store(
     settings: &Settings,
     driver: &dyn Driver,
     time_left: impl Fn() -> Duration,
-) -> Result<Arrival> {
+) -> Result<Rendezvous> {
     let Launch { rank, world_size, .. } = settings.launch;
     let named = settings.socket_ifname.as_deref().map(interface::interface_address).transpose()?;
     let options =
@@ -147,17 +139,12 @@ fn arrive(
     let nonce = nonce()?;
     let may_retry =
         || rank != 0 && matches!(settings.method, Method::Tcp(_)) && !time_left().is_zero();
+    let participant = Participant { words: RANKS, rank, world_size, nonce };
     loop {
-        match rendezvous::meet(
-            &*store,
-            Participant { words: RANKS, rank, world_size, nonce },
-            &record,
-            time_left(),
-            || Ok(()),
-        ) {
-            // That may have been rank 0's store from an earlier `init`, on its way out.
+        match rendezvous::meet(&*store, participant, &record, time_left(), || Ok(())) {
+            // The store may have been rank 0's from an earlier `init`, which was shutting down.
             Err(Error::Unavailable { .. }) if may_retry() => store = connect()?,
-            outcome => return outcome.map(|roster| Arrival { store, listener, roster }),
+            outcome => return outcome.map(|roster| Rendezvous { store, listener, roster }),
         }
     }
 }

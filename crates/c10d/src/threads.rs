@@ -38,31 +38,50 @@ pub fn run_on_threads<T: Send>(
 ) -> Result<Vec<T>> {
     check_world_size("the world size", world_size)?;
     let builder = crate::builder().backend("gloo").store(MemoryStore::new()).world_size(world_size);
-    let (first, met) = (OnceLock::new(), Barrier::new(world_size));
-    let note = |error: &Error| drop(first.set(error.clone()));
+    let first_error = OnceLock::new();
+    let initialised = Barrier::new(world_size);
+    let record_error = |error: Error| {
+        let _ = first_error.set(error);
+    };
     let run = |rank| {
-        let pg = builder.clone().rank(rank).init().inspect_err(note);
+        let pg = builder.clone().rank(rank).init().map_err(record_error);
         // Otherwise a fast rank that fails the group could fail a slow one's `init`.
-        met.wait();
+        initialised.wait();
         let pg = pg.ok()?;
-        let value = body(&pg).inspect_err(note).inspect_err(|error| pg.abort(error)).ok()?;
-        pg.close().inspect_err(note).ok().map(|()| value)
+        match body(&pg) {
+            Ok(value) => {
+                pg.close().map_err(record_error).ok()?;
+                Some(value)
+            }
+            Err(error) => {
+                record_error(error.clone());
+                pg.abort(&error);
+                None
+            }
+        }
     };
     let values = thread::scope(|scope| {
         // No rank starts until all have a thread, or it would wait for one that never comes.
-        let spawn = |rank| {
+        let mut ranks = Vec::new();
+        for rank in 0..world_size {
             let (go, gate) = mpsc::channel();
-            let thread = thread::Builder::new().name(format!("rank {rank}"));
-            let thread = thread.spawn_scoped(scope, move || gate.recv().ok().and_then(run));
-            thread.map(|thread| (go, thread)).map_err(|it| Error::io("cannot start a rank", it))
-        };
-        let ranks = (0..world_size).map(spawn).collect::<Result<Vec<_>>>()?;
+            let thread = thread::Builder::new()
+                .name(format!("rank {rank}"))
+                .spawn_scoped(scope, move || gate.recv().ok().and_then(run))
+                .map_err(|error| Error::io("cannot start a rank", error))?;
+            ranks.push((go, thread));
+        }
         for (rank, (go, _)) in ranks.iter().enumerate() {
             go.send(rank).expect("the thread waits for this");
         }
         let outcomes: Vec<_> = ranks.into_iter().map(|(_, thread)| thread.join()).collect();
-        let resume = |it: thread::Result<_>| it.unwrap_or_else(|it| panic::resume_unwind(it));
+        let resume = |outcome: thread::Result<_>| {
+            outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
+        };
         Ok::<_, Error>(outcomes.into_iter().filter_map(resume).collect())
     })?;
-    first.into_inner().map_or(Ok(values), Err)
+    match first_error.into_inner() {
+        Some(error) => Err(error),
+        None => Ok(values),
+    }
 }

@@ -16,9 +16,9 @@ pub struct Launcher {
     pub(super) rank: &'static str,
     size: &'static str,
     local_size: Option<&'static str>,
-    /// Set by this launcher alone. Slurm's batch scripts have a rank and a size too, and its tasks
-    /// may have PMI's.
-    mark: &'static str,
+    /// A variable that only this launcher sets. The rank and the size would not tell: Slurm's batch
+    /// scripts have those too, and its tasks may have PMI's.
+    marker: &'static str,
 }
 
 const OPEN_MPI: Launcher = Launcher {
@@ -26,28 +26,28 @@ const OPEN_MPI: Launcher = Launcher {
     rank: "OMPI_COMM_WORLD_RANK",
     size: "OMPI_COMM_WORLD_SIZE",
     local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
-    mark: "OMPI_COMM_WORLD_RANK",
+    marker: "OMPI_COMM_WORLD_RANK",
 };
 const HYDRA: Launcher = Launcher {
     name: "MPICH's mpirun",
     rank: "PMI_RANK",
     size: "PMI_SIZE",
     local_size: Some("MPI_LOCALNRANKS"),
-    mark: "MPI_LOCALNRANKS",
+    marker: "MPI_LOCALNRANKS",
 };
 pub(super) const SLURM: Launcher = Launcher {
     name: "srun",
     rank: "SLURM_PROCID",
     size: "SLURM_STEP_NUM_TASKS",
     local_size: None,
-    mark: "SLURM_STEP_NUM_TASKS",
+    marker: "SLURM_STEP_NUM_TASKS",
 };
 const PMI: Launcher = Launcher {
     name: "a PMI launcher",
     rank: "PMI_RANK",
     size: "PMI_SIZE",
     local_size: None,
-    mark: "PMI_RANK",
+    marker: "PMI_RANK",
 };
 
 /// Innermost first: `mpirun` may run under Slurm, and its workers inherit Slurm's variables.
@@ -66,14 +66,22 @@ pub struct Launch {
     pub launcher: Option<&'static Launcher>,
 }
 
-/// The innermost launcher, with the rank and the size that it gave this process.
-fn innermost() -> Result<Option<(&'static Launcher, usize, usize)>> {
+/// A launcher, with the rank and the size that it gave this process.
+#[derive(Clone, Copy)]
+struct Assignment {
+    launcher: &'static Launcher,
+    rank: usize,
+    size: usize,
+}
+
+/// What the innermost launcher gave this process.
+fn innermost() -> Result<Option<Assignment>> {
     for launcher in LAUNCHERS {
-        if text(launcher.mark)?.is_some()
+        if text(launcher.marker)?.is_some()
             && let Some(rank) = number(launcher.rank, A_RANK)?
             && let Some(size) = number(launcher.size, A_SIZE)?
         {
-            return Ok(Some((launcher, rank, size)));
+            return Ok(Some(Assignment { launcher, rank, size }));
         }
     }
     Ok(None)
@@ -87,7 +95,7 @@ impl Launch {
         world_size: Option<usize>,
         may_be_alone: bool,
     ) -> Result<Self> {
-        let rank = rank.map_or_else(|| number("RANK", A_RANK), |rank| Ok(Some(rank)))?;
+        let rank = if rank.is_some() { rank } else { number("RANK", A_RANK)? };
         let exported = number("WORLD_SIZE", A_SIZE);
         let size = if world_size.is_some() { world_size } else { exported.clone()? };
         // Under `torchrun`, the variables of any other launcher describe `torchrun` itself.
@@ -101,13 +109,15 @@ impl Launch {
         let (rank, world_size) = match (rank, size, outer) {
             (Some(rank), Some(size), _) => (rank, size),
             (None, Some(1), _) if world_size.is_some() || outer.is_none() => (0, 1),
-            (None, Some(size), Some((launcher, _, started))) if size != started => {
+            (None, Some(size), Some(Assignment { launcher, size: started, .. }))
+                if size != started =>
+            {
                 return Err(Error::config(format!(
                     "WORLD_SIZE is {size}, but {} started {started} ranks; unset it, or set RANK too",
                     launcher.name
                 )));
             }
-            (rank, _, Some((_, own, size))) => (rank.unwrap_or(own), size),
+            (rank, _, Some(outer)) => (rank.unwrap_or(outer.rank), outer.size),
             (None, None, None) if may_be_alone => (0, 1),
             (None, _, None) => return Err(unset("rank", "RANK")),
             (Some(_), None, None) => return Err(unset("world size", "WORLD_SIZE")),
@@ -120,9 +130,9 @@ impl Launch {
         }
 
         // A launcher of another number of processes has started some other job around this one.
-        let launcher =
-            outer.filter(|&(.., size)| size == world_size).map(|(launcher, ..)| launcher);
-        // So has one whose `WORLD_SIZE` differs: this group's ranks may be one on each host.
+        let launcher = outer.filter(|outer| outer.size == world_size).map(|outer| outer.launcher);
+        // If the exported `WORLD_SIZE` differs from this group's, `LOCAL_WORLD_SIZE` describes some
+        // other job too: this group's ranks may be one on each host.
         let is_whole = exported.ok().flatten().is_none_or(|size| size == world_size);
         let local_size = number("LOCAL_WORLD_SIZE", A_SIZE)?.filter(|_| is_whole);
         let local_size = match (local_size, launcher) {

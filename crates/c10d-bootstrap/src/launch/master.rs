@@ -36,10 +36,10 @@ impl Master {
     pub const OWNER: &str = "c10d/owner";
     /// The id of a job that has none.
     pub const NO_ID: &str = "none";
-    /// Such a store has this key once it will take no more ranks.
+    /// A store that was started for one job has this key once it will take no more ranks.
     pub const ENDING: &str = "c10d/ending";
 
-    /// A name or an address. One of IPv6 may be in brackets.
+    /// A name or an address. An IPv6 address may be in brackets.
     pub fn parse_host(text: &str) -> Option<String> {
         let text = text.trim();
         let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
@@ -63,7 +63,7 @@ impl Master {
         net::names_loopback(&self.host)
     }
 
-    /// This port, for a job on one host, which need not be open to others.
+    /// The same port on loopback, for a job on one host, whose store other hosts need not reach.
     pub fn on_loopback(&self) -> Self {
         let host =
             if self.is_loopback() { self.host.clone() } else { Ipv4Addr::LOCALHOST.to_string() };
@@ -77,10 +77,9 @@ impl Master {
 
     /// `localhost` needs no resolver, which a bare container may lack.
     fn name(&self) -> (&str, u16) {
-        (
-            if self.host.eq_ignore_ascii_case("localhost") { "127.0.0.1" } else { &self.host },
-            self.port,
-        )
+        let is_localhost = self.host.eq_ignore_ascii_case("localhost");
+        let host = if is_localhost { "127.0.0.1" } else { &self.host };
+        (host, self.port)
     }
 
     fn addresses(&self) -> Vec<SocketAddr> {
@@ -129,29 +128,28 @@ impl Master {
         matches!(error, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::AddrInUse)
     }
 
-    /// Adds `advice` to such an error.
+    /// Adds `advice` to an error that says the port [is taken](Self::is_taken).
     pub fn explain_taken(error: Error, advice: &str) -> Error {
         if Self::is_taken(&error) { Error::config(format!("{error}; {advice}")) } else { error }
     }
 
     /// Connects to the store that `server` should start, and refuses one whose owner is not `job`.
-    /// It waits for the next if the port still has the store of a job that is ending.
+    /// If the port still has the store of a job that is ending, it waits for a new store there.
     pub fn connect(
         &self,
         job: Option<&str>,
         server: &str,
         options: &TcpStoreOptions,
     ) -> Result<TcpStore> {
-        let (started, mut notice) = (Instant::now(), WaitNotice::start());
-        let mut remind = |why: &dyn fmt::Display| {
+        let started = Instant::now();
+        let mut notice = WaitNotice::start();
+        let mut report_wait = |why: &dyn fmt::Display| {
             notice.tick(|| format!("{server} to serve the store at {self}: {why}"))
         };
         loop {
             let left = options.time_limit().saturating_sub(started.elapsed());
-            let store =
-                TcpStore::connect_noting(Name(self), &options.clone().timeout(left), |error| {
-                    remind(error)
-                })?;
+            let attempt = options.clone().timeout(left);
+            let store = TcpStore::connect_noting(Name(self), &attempt, |error| report_wait(error))?;
             let problem = match store.multi_get(&[Self::OWNER, Self::ENDING]).as_deref() {
                 Ok([_, Some(_)]) => Error::unavailable(format!(
                     "the store at {self} is that of a job which is ending"
@@ -169,7 +167,7 @@ impl Master {
             if left.is_zero() || !matches!(problem, Error::Unavailable { .. }) {
                 return Err(problem);
             }
-            remind(&problem);
+            report_wait(&problem);
             thread::sleep(Duration::from_millis(50));
         }
     }

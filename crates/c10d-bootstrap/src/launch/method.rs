@@ -11,8 +11,10 @@ use super::master::{Master, parse_port};
 use super::variables::{flag, text, variable};
 use super::{Launch, scratch, slurm};
 
-/// Ports that Linux does not hand out by itself, for jobs that have an id but were given no port.
-const SPARE_PORTS: (u16, u16) = (61_440, 4096);
+/// The start of the ports that Linux does not hand out by itself. They are for jobs that have an id
+/// but were given no port.
+const FIRST_SPARE_PORT: u16 = 61_440;
+const SPARE_PORTS: u16 = 4096;
 
 /// Where the ranks of a job meet.
 #[derive(Clone, Debug)]
@@ -22,11 +24,11 @@ pub enum Method {
     Tcp(Master),
 }
 
-/// The same on every host, and in every release.
+/// A job's default port, which must be the same on every host and in every release.
 fn port_of(job_id: &str) -> u16 {
     let digest =
         job_id.bytes().fold(0u16, |digest, byte| digest.wrapping_mul(31).wrapping_add(byte.into()));
-    SPARE_PORTS.0 + digest % SPARE_PORTS.1
+    FIRST_SPARE_PORT + digest % SPARE_PORTS
 }
 
 impl Method {
@@ -72,29 +74,29 @@ impl Method {
             (host, port, Some(launcher)) => {
                 let first_node =
                     if host.is_none() && *launcher == SLURM { slurm::first_node()? } else { None };
-                let host = host.or(first_node).ok_or_else(|| {
-                    unset(
-                        "MASTER_ADDR",
-                        &format!(
-                            "on several hosts, have {} pass it on with the name of rank 0's",
-                            launcher.name
-                        ),
-                    )
-                })?;
-                (host, port.unwrap_or(launch.job_id.as_deref().map_or(Master::USUAL_PORT, port_of)))
+                let Some(host) = host.or(first_node) else {
+                    let remedy = format!(
+                        "on several hosts, have {} pass it on with the name of rank 0's",
+                        launcher.name
+                    );
+                    return Err(unset("MASTER_ADDR", &remedy));
+                };
+                let default_port = launch.job_id.as_deref().map_or(Master::USUAL_PORT, port_of);
+                (host, port.unwrap_or(default_port))
             }
         };
         Ok(Self::Tcp(Master { host, port }))
     }
 
-    /// The job's part of the store, which is first started if that falls to this rank.
+    /// Opens the job's part of the store. If this rank is to serve the store, it starts it first.
     pub fn open(&self, launch: &Launch, options: &TcpStoreOptions) -> Result<Arc<dyn Store>> {
         let store: Arc<dyn Store> = match self {
             Self::Given(store) => return Ok(store.clone()),
-            Self::File(path) => Arc::new(
-                FileStore::open_within(path, options.time_limit())?.remove_after(launch.world_size),
-            ),
-            Self::Tcp(master) => Arc::new(reach(master, launch, options)?),
+            Self::File(path) => {
+                let store = FileStore::open_within(path, options.time_limit())?;
+                Arc::new(store.remove_after(launch.world_size))
+            }
+            Self::Tcp(master) => Arc::new(open_tcp_store(master, launch, options)?),
         };
         Ok(match &launch.job_id {
             Some(id) => Arc::new(PrefixStore::new(format!("c10d/job/{id}"), store)),
@@ -103,7 +105,7 @@ impl Method {
     }
 }
 
-fn reach(
+fn open_tcp_store(
     master: &Master,
     launch: &Launch,
     options: &TcpStoreOptions,
@@ -128,10 +130,13 @@ fn reach(
         return Ok(master.connect(Some(job), "this rank", options)?.hosting(server));
     }
     master.connect(Some(job), "rank 0", options).map_err(|error| match error {
-        Error::Unavailable { .. } => Error::timeout(
-            vec![0],
-            format!("init timed out waiting for rank 0, which serves the store: {error}; check MASTER_ADDR and MASTER_PORT"),
-        ),
+        Error::Unavailable { .. } => {
+            let message = format!(
+                "init timed out waiting for rank 0, which serves the store: {error}; \
+                 check MASTER_ADDR and MASTER_PORT"
+            );
+            Error::timeout(vec![0], message)
+        }
         error => error,
     })
 }
@@ -141,17 +146,15 @@ mod tests {
     use super::*;
 
     fn resolve(url: &str) -> Result<Method> {
-        Method::resolve(
-            url,
-            &Launch { rank: 0, world_size: 2, one_host: false, job_id: None, launcher: None },
-        )
+        let launch =
+            Launch { rank: 0, world_size: 2, one_host: false, job_id: None, launcher: None };
+        Method::resolve(url, &launch)
     }
 
     #[test]
-    fn urls() {
-        for (url, expected) in
-            [(" TCP://node-1:29500/ ", "node-1:29500"), ("tcp://[::1]:7\r", "[::1]:7")]
-        {
+    fn init_method_urls_are_parsed_or_refused() {
+        let tcp_urls = [(" TCP://node-1:29500/ ", "node-1:29500"), ("tcp://[::1]:7\r", "[::1]:7")];
+        for (url, expected) in tcp_urls {
             assert!(
                 matches!(resolve(url), Ok(Method::Tcp(master)) if master.to_string() == expected),
                 "{url}"
@@ -160,7 +163,7 @@ mod tests {
         assert!(
             matches!(resolve("file:///tmp/a b"), Ok(Method::File(path)) if path == *"/tmp/a b")
         );
-        for wrong in [
+        let wrong_urls = [
             "node:1",
             "tcp://node",
             "tcp://:1",
@@ -170,7 +173,8 @@ mod tests {
             "http://node:1",
             "env://x",
             "file://",
-        ] {
+        ];
+        for wrong in wrong_urls {
             assert!(matches!(resolve(wrong), Err(Error::Config { .. })), "{wrong}");
         }
     }

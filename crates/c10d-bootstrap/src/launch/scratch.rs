@@ -14,11 +14,13 @@ use c10d_sys::host::{self, stat_field};
 
 use super::Launcher;
 
-/// Fields of a process's `stat`. Its start time tells it from a later one with its id.
+/// The field of a process's `stat` that has its parent's id.
 const PARENT: usize = 4;
+/// The field of a process's `stat` that has its start time, which tells it from a later process
+/// with the same id.
 const STARTED: usize = 22;
 
-/// The nearest ancestor that was not started as this rank, as a wrapper script would have been.
+/// The nearest ancestor that does not have this rank's variables, which skips any wrapper script.
 fn launching_process(launcher: &Launcher) -> u32 {
     let setting = |name: &str| env::var(name).ok().map(|value| format!("{name}={value}"));
     let own: Vec<String> =
@@ -32,9 +34,10 @@ fn launching_process(launcher: &Launcher) -> u32 {
 }
 
 fn private_directory(directory: &Path) -> io::Result<()> {
-    match DirBuilder::new().mode(0o700).create(directory) {
-        Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
-        _ => {}
+    if let Err(error) = DirBuilder::new().mode(0o700).create(directory)
+        && error.kind() != io::ErrorKind::AlreadyExists
+    {
+        return Err(error);
     }
     let metadata = fs::symlink_metadata(directory)?;
     if metadata.is_dir() && metadata.uid() == host::user() && metadata.mode() & 0o077 == 0 {
@@ -45,8 +48,9 @@ fn private_directory(directory: &Path) -> io::Result<()> {
 }
 
 /// Removes what killed jobs have left: the files whose launcher no longer runs.
-fn sweep(directory: &Path, prefix: &str) {
-    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+fn remove_stale_files(directory: &Path, prefix: &str) {
+    let Ok(entries) = fs::read_dir(directory) else { return };
+    for entry in entries.flatten() {
         let name = entry.file_name().to_string_lossy().into_owned();
         let pid = name.strip_prefix(prefix).and_then(|rest| rest.split('-').next()?.parse().ok());
         if pid.is_some_and(host::has_ended) {
@@ -68,7 +72,7 @@ pub(super) fn path(launcher: &Launcher) -> Result<PathBuf> {
     let boot = host::boot_id().unwrap_or_default();
     let namespace = host::pid_namespace().unwrap_or(0);
     let prefix = format!("{boot}-{namespace}-");
-    sweep(&directory, &prefix);
+    remove_stale_files(&directory, &prefix);
     let pid = launching_process(launcher);
     let started: u64 = stat_field(pid, STARTED).unwrap_or_default();
     Ok(directory.join(format!("{prefix}{pid}-{started}")))

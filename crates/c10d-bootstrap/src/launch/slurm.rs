@@ -49,9 +49,8 @@ fn first_name(mut list: &str) -> Option<String> {
             return (!name.is_empty() && !rest.starts_with(']')).then_some(name);
         };
         let (ranges, rest) = rest.split_once(']')?;
-        name.push_str(
-            ranges.split([',', '-']).next().filter(|first| first.parse::<u64>().is_ok())?,
-        );
+        let first = ranges.split([',', '-']).next().filter(|first| first.parse::<u64>().is_ok())?;
+        name.push_str(first);
         list = rest;
     }
 }
@@ -61,14 +60,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn task_counts() {
+    fn task_counts_expand_their_repeats() {
         let entries: Vec<_> = (0..7).map(|node| entry("2(x3),1,16(x2)", node)).collect();
         assert_eq!(entries, [Some(2), Some(2), Some(2), Some(1), Some(16), Some(16), None]);
         assert_eq!([entry("2(x", 0), entry("two", 0), entry("2(3)", 0)], [None; 3]);
     }
 
     #[test]
-    fn node_lists() {
+    fn a_node_list_gives_its_first_name_unless_malformed() {
         for (list, first) in [
             ("gpu-a", "gpu-a"),
             ("a,b[1-2]", "a"),

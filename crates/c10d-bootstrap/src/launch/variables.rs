@@ -62,10 +62,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn times() {
-        for (text, millis) in
-            [("90", 90_000), ("0.5", 500), ("500ms", 500), ("10M", 600_000), ("1h 30m", 5_400_000)]
-        {
+    fn times_parse_with_or_without_units_and_must_be_positive() {
+        let cases =
+            [("90", 90_000), ("0.5", 500), ("500ms", 500), ("10M", 600_000), ("1h 30m", 5_400_000)];
+        for (text, millis) in cases {
             assert_eq!(parse_time(text), Some(Duration::from_millis(millis)), "{text}");
         }
         assert_eq!(parse_time("inf"), Some(Duration::MAX));

@@ -56,8 +56,10 @@ pub fn backends() -> Vec<BackendInfo> {
     NAMES.map(describe).into()
 }
 
-/// Fails in a child that was forked while a group was open. The parent's threads may have been
-/// asleep in the lock library's process-wide table, where they would now swallow wake-ups.
+/// Fails in a child that was forked while a group was open.
+///
+/// The parent's threads may have been parked in `parking_lot`'s process-wide table. The child
+/// inherits their entries but not the threads, so wake-ups meant for its own threads could be lost.
 pub(crate) fn check_can_init() -> Result<()> {
     if c10d_sys::process::was_forked_with_groups() {
         return Err(Error::unavailable(

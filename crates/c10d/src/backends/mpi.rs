@@ -1,12 +1,11 @@
 //! Starting the MPI backend. MPI gives the rank and the size, and takes the store's place.
 
-use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Instant;
 
 use c10d_bootstrap::rendezvous::Roster;
 use c10d_bootstrap::roster;
-use c10d_bootstrap::roster::RankRecord;
 use c10d_core::backend::Backend;
 use c10d_core::ranks::check_world_size;
 use c10d_core::topology::Place;
@@ -15,12 +14,11 @@ use c10d_mpi::rsmpi::topology::Communicator;
 use c10d_mpi::setup::Assembly;
 use c10d_store::MemoryStore;
 use c10d_sys::net;
-use c10d_sys::process::CloseOnFork;
 
 use crate::driver::{Driver, StartContext, decode, encode};
 use crate::settings::Settings;
 use crate::start;
-use crate::start::Arrival;
+use crate::start::Rendezvous;
 
 pub(crate) fn init(
     mut settings: Settings,
@@ -33,7 +31,8 @@ pub(crate) fn init(
         .map(c10d_bootstrap::interface::interface_address)
         .transpose()?;
     let assembly = Assembly::meet(theirs, settings.timeout, settings.stack_size)?;
-    let (rank, size, launch) = (assembly.rank(), assembly.size(), &mut settings.launch);
+    let (rank, size) = (assembly.rank(), assembly.size());
+    let launch = &mut settings.launch;
     // Under a launcher that it does not know, MPI quietly makes every process a world of its own.
     if theirs.is_none() && launch.world_size > 1 && launch.world_size != size {
         return Err(Error::config(format!(
@@ -43,40 +42,46 @@ pub(crate) fn init(
         )));
     }
     check_world_size("the size of MPI's world", size)?;
-    (launch.rank, launch.world_size) = (rank, size);
+    launch.rank = rank;
+    launch.world_size = size;
 
-    let (abandon, driver) = (assembly.way_out(), Box::new(Setup { assembly }));
-    let (generation, records, listener) =
-        introduce(&settings, &driver, interface).inspect_err(|_| abandon())?;
-    let arrival = Arrival {
-        store: Arc::new(MemoryStore::new()),
-        listener,
-        roster: Roster { generation, records },
+    let abandon = assembly.way_out();
+    let driver = Box::new(Setup { assembly });
+    let rendezvous = match exchange_records(&settings, &driver, interface) {
+        Ok(rendezvous) => rendezvous,
+        Err(error) => {
+            abandon();
+            return Err(error);
+        }
     };
     let time_left = || settings.timeout.saturating_sub(started.elapsed());
-    start::start(&settings, driver, arrival, time_left).inspect_err(|error| {
-        // All ranks see alike that their settings differ, so none is left waiting.
-        if !matches!(error, Error::Config { .. }) {
-            abandon();
-        }
-    })
+    let outcome = start::start(&settings, driver, rendezvous, time_left);
+    // All ranks see alike that their settings differ, so a `Config` error leaves none waiting.
+    if let Err(error) = &outcome
+        && !matches!(error, Error::Config { .. })
+    {
+        abandon();
+    }
+    outcome
 }
 
-/// Gives the job's number, every rank's record, and this rank's listener.
-fn introduce(
+/// Does through MPI what the other backends do through the store.
+fn exchange_records(
     settings: &Settings,
     driver: &Setup,
     interface: Option<IpAddr>,
-) -> Result<(u128, Vec<RankRecord>, Option<CloseOnFork<TcpListener>>)> {
+) -> Result<Rendezvous> {
     let own = (roster::place(settings.host_id.clone()), start::nonce()?);
-    let (places, nonces): (Vec<_>, Vec<_>) =
-        decode::<(Place, u128)>(&driver.assembly.all_gather(&encode(&own))?)?.into_iter().unzip();
+    let all: Vec<(Place, u128)> = decode(&driver.assembly.all_gather(&encode(&own))?)?;
+    let (places, nonces): (Vec<_>, Vec<_>) = all.into_iter().unzip();
     let address = match Topology::new(&places).host_count() {
         1 if settings.host_id.is_none() => Ipv4Addr::LOCALHOST.into(),
         _ => interface.unwrap_or_else(net::outward_address),
     };
     let (record, listener) = start::own_record(settings, driver, address)?;
-    Ok((nonces[0], decode(&driver.assembly.all_gather(&encode(&record))?)?, listener))
+    let records = decode(&driver.assembly.all_gather(&encode(&record))?)?;
+    let roster = Roster { generation: nonces[0], records };
+    Ok(Rendezvous { store: Arc::new(MemoryStore::new()), listener, roster })
 }
 
 struct Setup {
@@ -89,15 +94,11 @@ impl Driver for Setup {
     }
 
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
-        context
-            .listener
-            .map_or(Ok(()), |listener| context.node.open(listener, |_, _| {}, context.time_left))?;
+        if let Some(listener) = context.listener {
+            context.node.open(listener, |_, _| {}, context.time_left)?;
+        }
         let Settings { reproducible, stack_size, .. } = *context.settings;
-        Ok(self.assembly.backend(
-            context.world,
-            context.node.credentials.job as u64,
-            reproducible,
-            stack_size,
-        ))
+        let job_id = context.node.credentials.job as u64;
+        Ok(self.assembly.backend(context.world, job_id, reproducible, stack_size))
     }
 }

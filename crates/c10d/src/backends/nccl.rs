@@ -25,7 +25,7 @@ pub(super) struct Setup {
     host: Box<dyn Driver>,
 }
 
-/// This backend's card, and the CPU backend's.
+/// What a rank publishes: this backend's `PeerInfo`, and the CPU backend's in encoded form.
 type PeerInfos = (PeerInfo, Vec<u8>);
 
 impl Setup {
@@ -40,16 +40,15 @@ impl Setup {
                 "init: with NCCL_COMM_BLOCKING set, NCCL could outlast any deadline; unset it",
             ));
         }
-        let gpu = settings
-            .gpu
-            .clone()
-            .map_or_else(|| setup::load(settings.nccl_library.as_deref()).1, Ok)?;
-        let peer_info = PeerInfo::new(
-            &*gpu,
-            settings.launch.rank,
-            settings.device,
-            launch::number("LOCAL_RANK", "a rank, counted from 0")?,
-        )?;
+        let gpu = match &settings.gpu {
+            Some(gpu) => gpu.clone(),
+            None => {
+                let (_, gpu) = setup::load(settings.nccl_library.as_deref());
+                gpu?
+            }
+        };
+        let local_rank = launch::number("LOCAL_RANK", "a rank, counted from 0")?;
+        let peer_info = PeerInfo::new(&*gpu, settings.launch.rank, settings.device, local_rank)?;
         Ok(Self { gpu, peer_info, host: Box::new(gloo::setup(settings)?) })
     }
 }
@@ -61,25 +60,22 @@ impl Driver for Setup {
 
     fn assign_devices(&self, peer_infos: &[Vec<u8>], places: &mut [Place]) -> Result<()> {
         let hosts = Topology::new(places);
-        for (rank, (peer_info, _)) in decode::<PeerInfos>(peer_infos)?.into_iter().enumerate() {
-            places[rank].devices = vec![peer_info.device(rank, hosts.ranks()[rank].local_rank)?];
+        let peer_infos = decode::<PeerInfos>(peer_infos)?;
+        for (rank, (peer_info, _)) in peer_infos.into_iter().enumerate() {
+            let local_rank = hosts.ranks()[rank].local_rank;
+            places[rank].devices = vec![peer_info.device(rank, local_rank)?];
         }
         Ok(())
     }
 
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
-        let (own, peer_infos): (Vec<_>, _) =
+        let (nccl_infos, host_infos): (Vec<_>, _) =
             decode::<PeerInfos>(&context.peer_infos)?.into_iter().unzip();
-        let (world, stack_size) = (context.world.clone(), context.settings.stack_size);
+        let world = context.world.clone();
+        let stack_size = context.settings.stack_size;
         let ordinal = context.places[world.rank()].devices[0].ordinal;
         self.gpu.select(ordinal)?;
-        setup::backend(
-            self.gpu,
-            ordinal,
-            &own[0],
-            world,
-            self.host.start(StartContext { peer_infos, ..context })?,
-            stack_size,
-        )
+        let host = self.host.start(StartContext { peer_infos: host_infos, ..context })?;
+        setup::backend(self.gpu, ordinal, &nccl_infos[0], world, host, stack_size)
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use c10d_core::{ProcessGroup, Result, Store, Transport};
 
 use crate::backends;
-use crate::settings::Hidden;
+use crate::settings::Redacted;
 
 /// The settings of a group. Each wins over the environment variable named beside it. A bad
 /// one is reported by [`init`](Self::init), and [`builder`](crate::builder()) shows them all in use.
@@ -50,7 +50,7 @@ pub struct Builder {
     reproducible: Option<bool>,
     checked: Option<bool>,
     trace_dir: Option<PathBuf>,
-    secret: Option<Hidden>,
+    secret: Option<Redacted>,
     device: Option<usize>,
     nccl_library: Option<PathBuf>,
     #[cfg(feature = "nccl")]
@@ -140,7 +140,7 @@ impl Builder {
 
     /// A key that every connection must prove it knows (`C10D_SECRET`). Nothing is encrypted.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
-        Self { secret: Some(Hidden(secret.as_ref().to_vec())), ..self }
+        Self { secret: Some(Redacted(secret.as_ref().to_vec())), ..self }
     }
 
     /// The ordinal of the GPU that the `nccl` backend drives. The default is the local rank, or 0

@@ -7,11 +7,11 @@ use c10d_core::{Error, Result, Transport};
 use c10d_sys::process::{DEFAULT_STACK_SIZE, check_stack_size};
 
 use super::Builder;
-use crate::settings::{Hidden, NCCL_LIBRARY, Settings, path};
+use crate::settings::{NCCL_LIBRARY, Redacted, Settings, path};
 
-/// The environment is not even read for what is already set.
+/// The value that is `set`, or else the one from `read`, which is not called otherwise.
 fn or<T>(set: Option<T>, read: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
-    set.map_or_else(read, |value| Ok(Some(value)))
+    if set.is_some() { Ok(set) } else { read() }
 }
 
 fn parse_transport(text: &str) -> Option<Transport> {
@@ -37,11 +37,8 @@ impl Builder {
             if self.store.is_some() { Ok(None) } else { text("C10D_INIT_METHOD") }
         })?;
         let is_default = url.as_deref().is_none_or(|url| url.trim().eq_ignore_ascii_case("env://"));
-        let mut launch = Launch::detect(
-            self.rank,
-            self.world_size,
-            backend == "mpi" || (is_default && self.store.is_none()),
-        )?;
+        let may_be_alone = backend == "mpi" || (is_default && self.store.is_none());
+        let mut launch = Launch::detect(self.rank, self.world_size, may_be_alone)?;
         launch.job_id = or(self.job_id, || text("C10D_JOB_ID"))?.or(launch.job_id);
         let method = match (self.store, url) {
             (Some(_), Some(_)) => {
@@ -62,29 +59,34 @@ impl Builder {
             or(self.timeout, || variable("C10D_TIMEOUT", launch::TIMES, launch::parse_time))?;
         let ifname = or(self.socket_ifname, || text("C10D_SOCKET_IFNAME"))?;
         let checked = or(self.checked, || debug_level("C10D_DEBUG"))?;
+        let transport =
+            or(self.transport, || variable("C10D_TRANSPORT", "auto, shm or tcp", parse_transport))?;
+        let socket_ifname = or(ifname, || text("GLOO_SOCKET_IFNAME"))?;
+        let host_id = or(self.host_id, || text("C10D_HOST_ID"))?;
+        let algorithm = or(self.algorithm, || text("C10D_ALGORITHM"))?;
+        let reproducible = or(self.reproducible, || flag("C10D_REPRODUCIBLE"))?;
+        let checked = or(checked, || debug_level("TORCH_DISTRIBUTED_DEBUG"))?;
+        let secret = match self.secret {
+            Some(secret) => secret,
+            None => Redacted(text("C10D_SECRET")?.unwrap_or_default().into_bytes()),
+        };
         Ok(Settings {
             backend,
             method,
             launch,
             timeout: timeout.unwrap_or(Duration::from_secs(600)),
-            transport: or(self.transport, || {
-                variable("C10D_TRANSPORT", "auto, shm or tcp", parse_transport)
-            })?
-            .unwrap_or(Transport::Auto),
-            socket_ifname: or(ifname, || text("GLOO_SOCKET_IFNAME"))?,
-            host_id: or(self.host_id, || text("C10D_HOST_ID"))?,
-            algorithm: or(self.algorithm, || text("C10D_ALGORITHM"))?.unwrap_or_default(),
-            reproducible: or(self.reproducible, || flag("C10D_REPRODUCIBLE"))?.unwrap_or(false),
-            checked: or(checked, || debug_level("TORCH_DISTRIBUTED_DEBUG"))?.unwrap_or(false),
+            transport: transport.unwrap_or(Transport::Auto),
+            socket_ifname,
+            host_id,
+            algorithm: algorithm.unwrap_or_default(),
+            reproducible: reproducible.unwrap_or(false),
+            checked: checked.unwrap_or(false),
             trace_dir: self.trace_dir.or_else(|| path("C10D_TRACE_DIR")),
             device: self.device,
             nccl_library: self.nccl_library.or_else(|| path(NCCL_LIBRARY)),
             #[cfg(feature = "nccl")]
             gpu: self.gpu,
-            secret: or(self.secret, || {
-                Ok(text("C10D_SECRET")?.map(|secret| Hidden(secret.into_bytes())))
-            })?
-            .unwrap_or_default(),
+            secret,
             object_limit: self.object_limit.unwrap_or(1 << 30),
             stack_size,
         })
