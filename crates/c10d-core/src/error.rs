@@ -49,7 +49,7 @@ pub enum Error {
 
     /// For `field`, `rank` passed `value` where `other` passed `other_value`.
     ///
-    /// When further ranks settle which of the two is the odd one, it is `rank`.
+    /// If further ranks show which of the two is in the minority, that one is `rank`.
     #[error("{message}")]
     #[non_exhaustive]
     Mismatch {

@@ -5,7 +5,7 @@ use crate::{Error, Result};
 /// The largest number of ranks in a job.
 pub const MAX_WORLD_SIZE: usize = 65_536;
 
-/// Refuses a world size past the limits. `name` is what the user knows it as.
+/// Refuses a world size past the limits. `name` is the setting that the size came from.
 pub fn check_world_size(name: &str, size: usize) -> Result<()> {
     if (1..=MAX_WORLD_SIZE).contains(&size) {
         return Ok(());
@@ -24,6 +24,7 @@ pub struct Identity {
     /// The job's rank for each of the group's.
     pub members: Vec<usize>,
 }
+
 /// 1, 2, 4 and so on, below `size`: the distances at which ⌈log₂ size⌉ rounds reach every rank.
 pub fn distances(size: usize) -> impl DoubleEndedIterator<Item = usize> {
     (0..size.next_power_of_two().ilog2()).map(|bit| 1 << bit)

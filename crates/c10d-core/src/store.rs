@@ -17,7 +17,8 @@ use crate::{Error, Result};
 ///
 /// use c10d::store::{MemoryStore, Store};
 ///
-/// let (store, timeout) = (MemoryStore::new(), Duration::from_secs(10));
+/// let store = MemoryStore::new();
+/// let timeout = Duration::from_secs(10);
 /// store.set("leader", b"a")?;
 /// assert_eq!(store.compare_set("leader", b"", b"b")?, b"a");
 /// store.append("leader", b"!")?;
@@ -109,11 +110,13 @@ pub trait Store: fmt::Debug + Send + Sync {
     /// passes first, and the call still counts. A barrier never resets, so use a key only once.
     fn barrier(&self, key: &str, parties: usize, timeout: Duration) -> Result<bool> {
         // PyTorch's stores use the same two keys.
-        let (count, last) = (format!("{key}/num_members"), format!("{key}/last_member"));
-        if usize::try_from(self.add(&count, 1)?).is_ok_and(|arrived| arrived >= parties) {
-            self.set(&last, b"1")?;
+        let count_key = format!("{key}/num_members");
+        let last_key = format!("{key}/last_member");
+        let arrived = self.add(&count_key, 1)?;
+        if usize::try_from(arrived).is_ok_and(|arrived| arrived >= parties) {
+            self.set(&last_key, b"1")?;
         }
-        self.wait(&[&last], timeout)
+        self.wait(&[&last_key], timeout)
     }
 
     /// The network route to the store, if it has one. Ranks listen for each other on its local end,

@@ -107,7 +107,8 @@ impl Topology {
     pub fn new(places: &[Place]) -> Self {
         let by_fabric =
             places.iter().flat_map(|place| &place.devices).all(|device| device.fabric().is_some());
-        let (mut host_of, mut partition_of) = (numbering(), numbering());
+        let mut host_of = numbering();
+        let mut partition_of = numbering();
         let mut ranks = Vec::with_capacity(places.len());
         for place in places {
             let devices = place.devices.iter().map(|device| Device {
@@ -118,7 +119,8 @@ impl Topology {
                     device.fabric().filter(|_| by_fabric).unwrap_or(place.machine()),
                 ),
             });
-            let (host, host_name) = (host_of(place.host_key()), place.host_name.clone());
+            let host = host_of(place.host_key());
+            let host_name = place.host_name.clone();
             ranks.push(RankInfo { host, host_name, local_rank: 0, devices: devices.collect() });
         }
         let mut devices: Vec<&mut Device> =
@@ -179,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn ranks_dealt_round_robin() {
+    fn hosts_are_numbered_by_first_rank_when_ranks_alternate() {
         let topology = Topology::new(&["a", "b", "a", "b", "a"].map(|boot| place(boot, &[])));
         assert_eq!(hosts(&topology), [(0, 0), (1, 0), (0, 1), (1, 1), (0, 2)]);
         assert_eq!(topology.host_count(), 2);

@@ -30,14 +30,14 @@ impl Backend for Checked {
     fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         let Stamp(ours) = call.stamp;
         let mut stamps = vec![[0; 3]; self.state.size()];
-        let meeting = Call {
+        let gather_stamps = Call {
             collective: Collective::AllGather { counts: Counts::Equal(ours.len()) },
             input: Some(View::of(&ours)),
             output: ViewMut::plain(stamps.as_flattened_mut()),
             stamp: Stamp::default(),
         };
         deadline.roll_call = true;
-        self.inner.execute(meeting, deadline)?;
+        self.inner.execute(gather_stamps, deadline)?;
         match stamps.iter().position(|&theirs| theirs != ours) {
             Some(rank) => Err(Suspicion::Disagrees { rank, stamp: Stamp(stamps[rank]) }.into()),
             None => self.inner.execute(call, deadline),
@@ -52,8 +52,8 @@ impl Backend for Checked {
         self.inner.capabilities()
     }
 
-    fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {
-        self.inner.vet(request)
+    fn vet(&self, intent: Intent<'_>) -> Result<(), Refusal> {
+        self.inner.vet(intent)
     }
 
     fn hand_off(&self) -> Option<Box<dyn Handoff>> {

@@ -1,6 +1,5 @@
 //! A call's deadline, and what the call does while it waits.
 
-use std::mem;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -11,7 +10,7 @@ use super::GroupState;
 use crate::call::{CallId, Op};
 use crate::failure::{Fault, Suspicion};
 
-/// The longest that a waiting call sleeps before it looks around.
+/// The longest that a waiting call sleeps before it checks its deadline and its group again.
 pub const MAX_SLEEP: Duration = Duration::from_millis(100);
 /// The longest gap between two probes of a peer. A mismatch must be found within a second.
 const SLOWEST_PROBE: Duration = Duration::from_millis(400);
@@ -19,7 +18,7 @@ const SLOWEST_PROBE: Duration = Duration::from_millis(400);
 /// The moment from which a deadline counts. Until it is set, there is none.
 pub type Start = Arc<OnceLock<Instant>>;
 
-/// Accompanies one call. A backend consults it before every sleep.
+/// The time limit of one call. A backend calls [`check`](Self::check) before every sleep.
 #[derive(Debug)]
 pub struct Deadline {
     pub call_id: CallId,
@@ -27,10 +26,11 @@ pub struct Deadline {
     pub roll_call: bool,
     timeout: Duration,
     started: CoarseInstant,
-    /// Takes the place of `started` for the deadline.
+    /// If present, the timeout counts from this and not from `started`. Probes always use
+    /// `started`.
     deferred: Option<Start>,
     next_probe: Duration,
-    /// Whether a thread is stuck in the call. A posted transfer holds nobody up.
+    /// Whether a thread is blocked in the call. It is `false` for a posted transfer.
     blocking: bool,
     has_given_notice: bool,
     /// The group from which this one is being formed; its failure ends the wait too.
@@ -61,12 +61,13 @@ impl Deadline {
         Self { deferred, ..self }
     }
 
-    /// For a part of the call that goes on after the call has returned. Its time starts now.
+    /// A deadline, counted from now, for a part of the call that goes on after the call has
+    /// returned.
     pub fn detached(&self) -> Self {
         Self { roll_call: self.roll_call, ..Self::new(self.call_id, self.timeout).posted() }
     }
 
-    /// Counts the deadline from now, for a call that had to let earlier ones end.
+    /// Counts the deadline from now, for a call that first had to wait for earlier ones.
     pub fn restart(&mut self) {
         self.started = CoarseInstant::now();
     }
@@ -91,19 +92,18 @@ impl Deadline {
 
     /// Tells how long the call may sleep, or why it must stop.
     ///
-    /// `waiting_on` lists the ranks that the call lacks something from. It is called only at the
-    /// deadline and when a probe is due, a few times a second.
+    /// `waiting_on` lists the ranks that the call is waiting for. That closure is called only at
+    /// the deadline and when a probe is due, a few times a second.
     pub fn check(
         &mut self,
         group: &Arc<GroupState>,
         waiting_on: impl FnOnce() -> Vec<usize>,
     ) -> Result<Duration, Fault> {
-        if group.failure().is_some()
-            || self.parent.as_ref().is_some_and(|parent| parent.failure().is_some())
-        {
+        if group.failure().is_some() || self.has_parent_failed() {
             return Err(Fault::Poisoned);
         }
-        let (elapsed, remaining) = (self.started.elapsed(), self.remaining());
+        let elapsed = self.started.elapsed();
+        let remaining = self.remaining();
         if remaining.is_zero() {
             let waiting_on = waiting_on();
             self.publish(group, &waiting_on);
@@ -120,15 +120,14 @@ impl Deadline {
             self.publish(group, &waiting_on);
             if self.call_id.op == Op::Init
                 && elapsed >= wait_notice::FIRST
-                && !mem::replace(&mut self.has_given_notice, true)
+                && !self.has_given_notice
             {
-                wait_notice::say(
-                    elapsed,
-                    &format!("a connection to {}", wait_notice::names("rank", &waiting_on)),
-                );
+                self.has_given_notice = true;
+                let ranks = wait_notice::names("rank", &waiting_on);
+                wait_notice::say(elapsed, &format!("a connection to {ranks}"));
             }
-            // One probe is enough: ranks that agree never wait for each other in a circle, so
-            // some waiter's first suspect is one that disagrees.
+            // Probing one rank is enough. Ranks that agree on their calls never wait for each other
+            // in a cycle, so some waiting rank's probe reaches a rank that disagrees.
             if let Some(&rank) = waiting_on.iter().find(|&&rank| rank != group.rank()) {
                 group.control.investigate(group.clone(), self.call_id, Suspicion::Slow(rank));
             }
@@ -136,14 +135,19 @@ impl Deadline {
         Ok((self.next_probe - elapsed).min(remaining).min(MAX_SLEEP))
     }
 
+    fn has_parent_failed(&self) -> bool {
+        self.parent.as_ref().is_some_and(|parent| parent.failure().is_some())
+    }
+
+    /// Records whom the call is waiting for, so that the control plane can tell ranks that ask.
     fn publish(&self, group: &GroupState, waiting_on: &[usize]) {
         if self.blocking {
             group.set_waiting_on(waiting_on.to_vec());
         }
     }
 
-    /// Withdraws what the call has published about its wait. A call that failed leaves it, because
-    /// others are still asking.
+    /// Clears the ranks that a successful call has published as awaited. A failed call must not
+    /// clear them, because other ranks are still asking about its wait.
     #[inline]
     pub(crate) fn end(&self, group: &GroupState) {
         if self.next_probe != MAX_SLEEP {

@@ -14,7 +14,7 @@ pub use self::checked::Checked;
 pub use self::credit::allowance;
 pub use self::deadline::{Deadline, MAX_SLEEP, Start};
 pub use self::posted::Posted;
-pub(crate) use self::state::VERDICT_LIMIT;
+pub(crate) use self::state::DIAGNOSIS_LIMIT;
 pub use self::state::{Control, GroupState};
 use crate::buffer::View;
 use crate::call::{Call, Collective, Message};
@@ -25,7 +25,7 @@ pub struct Capabilities {
     pub name: &'static str,
     pub device_buffers: bool,
     pub shrink: bool,
-    /// Whether [`Backend::vet`] ever refuses anything. If not, it is not asked.
+    /// Whether [`Backend::vet`] ever refuses anything. If not, the group does not call it.
     pub vets: bool,
 }
 
@@ -39,7 +39,7 @@ pub enum Intent<'a> {
     Subgroup,
 }
 
-/// Why a backend will not take a request, with the remedy.
+/// Why a backend refuses an [`Intent`]. The text says what to do instead.
 #[derive(Debug)]
 pub enum Refusal {
     Unsupported(String),
@@ -66,12 +66,14 @@ pub type Ticket = u64;
 pub trait Backend: fmt::Debug + Send + Sync {
     fn capabilities(&self) -> Capabilities;
 
-    /// Comes before a call is numbered or anything is sent, on the thread that makes it.
+    /// May refuse a call. It runs on the caller's thread, before the call is numbered or anything
+    /// is sent.
     fn vet(&self, _: Intent<'_>) -> Result<(), Refusal> {
         Ok(())
     }
 
-    /// Called on the thread that queues a closure.
+    /// Captures the device's order of work, if there is a device. It runs on the thread that queues
+    /// a closure.
     fn hand_off(&self) -> Option<Box<dyn Handoff>> {
         None
     }
@@ -79,7 +81,8 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// What carries the bytes to a member, for people to read.
     fn transport_to(&self, rank: usize) -> &'static str;
 
-    /// Meets the other members. It comes before any call, and succeeds only once all have begun it.
+    /// Connects to the other members. It comes before any call, and succeeds only once every member
+    /// has entered it.
     fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault>;
 
     fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault>;
@@ -87,10 +90,11 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// Runs the messages concurrently until all are complete.
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault>;
 
-    /// Starts a transfer that progresses by itself, and that the backend must [complete](Posted::complete).
+    /// Starts a transfer that progresses by itself, and that the backend must
+    /// [complete](Posted::complete).
     fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket;
 
-    /// Lends the calling thread to a posted transfer until it ends or `until` passes.
+    /// Makes progress on the calling thread until a posted transfer ends or `until` passes.
     fn drive(&self, ticket: Ticket, until: Option<Instant>);
 
     /// Withdraws a posted receive, unless a message has matched it.

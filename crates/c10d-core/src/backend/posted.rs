@@ -12,8 +12,8 @@ type Completion = Box<dyn FnOnce(Result<Status, Fault>) + Send>;
 
 /// A message together with the buffer that it points into.
 ///
-/// The buffer can be reached only by borrowing this, and goes back to its owner only when this is
-/// consumed. So a backend can use it and then complete:
+/// The buffer can be reached only by borrowing the `Posted`, and goes back to its owner only when
+/// the `Posted` is consumed. So a backend can use the buffer and then complete the transfer:
 ///
 /// ```
 /// # use c10d_core::{backend::Posted, failure::Fault};
@@ -24,7 +24,7 @@ type Completion = Box<dyn FnOnce(Result<Status, Fault>) + Send>;
 /// }
 /// ```
 ///
-/// But it cannot keep the buffer for longer:
+/// But a backend cannot keep the buffer past the completion:
 ///
 /// ```compile_fail,E0505
 /// # use c10d_core::{backend::Posted, failure::Fault};
@@ -35,7 +35,7 @@ type Completion = Box<dyn FnOnce(Result<Status, Fault>) + Send>;
 /// }
 /// ```
 pub struct Posted {
-    /// Its lifetime is really that of `done`.
+    /// Not really `'static`: the buffer is valid only as long as `done` exists.
     message: Message<'static>,
     done: Completion,
 }
@@ -63,7 +63,8 @@ impl Posted {
     /// control plane, and waits for the group to fail.
     pub fn complete(self, outcome: Result<Status, Fault>) {
         let done = self.done;
-        // That code drops buffers and wakes tasks, and a panic in it must not end our threads.
+        // `done` drops the caller's buffers and wakes its tasks. A panic there must not end the
+        // backend's thread.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| done(outcome)));
     }
 }

@@ -84,7 +84,7 @@ pub unsafe trait Buffer {
 ///     }
 /// }
 ///
-/// // SAFETY: the same holds for a mutable borrow.
+/// // SAFETY: borrowing the matrix mutably gives exclusive access to its elements.
 /// unsafe impl BufferMut for Matrix {
 ///     fn memory_mut(&mut self) -> Memory<f32> {
 ///         Memory::host(self.0.as_mut_ptr(), self.0.len())
@@ -99,8 +99,9 @@ pub unsafe trait Buffer {
 ///
 /// # Safety
 ///
-/// As for [`Buffer`], and the elements that [`memory_mut`](Self::memory_mut) describes must be
-/// writable and accessed by nothing else for as long as `self` is mutably borrowed.
+/// The contract of [`Buffer`] must hold, and the elements that [`memory_mut`](Self::memory_mut)
+/// describes must be writable and accessed by nothing else for as long as `self` is mutably
+/// borrowed.
 pub unsafe trait BufferMut: Buffer {
     /// Describes the elements, for reading and writing.
     fn memory_mut(&mut self) -> Memory<Self::Element>;
@@ -117,7 +118,8 @@ macro_rules! contiguous {
             }
         }
 
-        // SAFETY: a mutable borrow of one gives exclusive access to its elements.
+        // SAFETY: a mutable borrow of a slice, array or `Vec` gives exclusive access to its
+        // elements.
         unsafe impl<$($generics)*> BufferMut for $type {
             fn memory_mut(&mut self) -> Memory<T> {
                 Memory::host(self.as_mut_ptr(), self.len())

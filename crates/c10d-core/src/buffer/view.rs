@@ -41,7 +41,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Marks `u64`s as the notice of an object, so that a plain receive cannot take it for data.
+    /// Marks `u64`s as the header of a serialised object, so that a plain receive cannot mistake
+    /// them for data.
     pub(crate) fn into_object(self) -> Self {
         assert_eq!(self.dtype, DType::U64);
         Self { dtype: DType::Object, ..self }
@@ -91,7 +92,7 @@ pub struct ViewMut<'a> {
 }
 
 impl<'a> ViewMut<'a> {
-    /// Views bytes of the library's own, for which every bit pattern is valid.
+    /// Views one of the library's own buffers, of a type for which every bit pattern is valid.
     pub fn plain<T: Element + bytemuck::Pod>(buffer: &'a mut [T]) -> Self {
         Self { view: View::describe(buffer.memory_mut()), borrow: PhantomData }
     }
@@ -124,7 +125,7 @@ impl<'a> ViewMut<'a> {
 /// A caller's output buffer for the length of a call.
 ///
 /// Not every bit pattern is a valid `bool` or enum, and a peer may send any. Dropping the target
-/// zeroes the elements that are not valid, so it must not be forgotten once it was lent.
+/// zeroes the elements that are not valid, so a target that has lent a view must not be leaked.
 #[derive(Debug)]
 pub(crate) struct Target<'a> {
     view: View<'a>,
@@ -136,9 +137,9 @@ impl<'a> Target<'a> {
     #[inline]
     pub(crate) fn of<B: BufferMut + ?Sized>(buffer: &'a mut B) -> Self {
         let view = View::describe(buffer.memory_mut());
-        let fragile =
+        let can_be_invalid =
             view.location == Location::Host && matches!(view.dtype, DType::Bool | DType::Opaque(_));
-        Self { view, repair: fragile.then_some(repair::<B::Element>), borrow: PhantomData }
+        Self { view, repair: can_be_invalid.then_some(repair::<B::Element>), borrow: PhantomData }
     }
 
     #[inline]
@@ -151,11 +152,12 @@ impl<'a> Target<'a> {
         ViewMut { view: self.view, borrow: PhantomData }
     }
 
-    /// Ends the loan, and tells whether every element was valid.
+    /// Zeroes the invalid elements, and tells whether there were none. No view may be lent
+    /// afterwards, because the check runs only once.
     #[inline]
     pub(crate) fn validate(&mut self) -> bool {
-        // SAFETY: the function was made for this buffer's element type, and `&mut self` shows that
-        // no view is out.
+        // SAFETY: `repair` was instantiated for this buffer's element type, and `&mut self` shows
+        // that no lent view is still alive.
         self.repair.take().is_none_or(|repair| unsafe { repair(self.view.start, self.view.count) })
     }
 }
@@ -195,12 +197,13 @@ pub(crate) struct Held<B> {
 /// A `Box` that, unlike a real one, may move while pointers into it are in use.
 struct Pinned<B>(NonNull<B>);
 
-// SAFETY: it owns a `B`, as a `Box` would.
+// SAFETY: a `Pinned` owns its `B`, as a `Box` would.
 unsafe impl<B: Send> Send for Pinned<B> {}
 
 impl<B> Drop for Pinned<B> {
     fn drop(&mut self) {
-        // SAFETY: the pointer came from `Box::leak` and is freed only here or in `release`.
+        // SAFETY: the pointer came from `Box::leak` and is freed only here or in `Held::release`,
+        // which skips this drop.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
@@ -214,7 +217,8 @@ impl<B: 'static> Held<B> {
         B: Buffer,
     {
         let buffer = NonNull::from(Box::leak(Box::new(buffer)));
-        // SAFETY: the box lives until `self` ends, and the caller stops using the view by then.
+        // SAFETY: the box lives until the `Held` is released or dropped, and the caller stops using
+        // the view by then.
         let view = View::of(unsafe { buffer.as_ref() });
         (Self { target: None, buffer: Pinned(buffer) }, view)
     }
@@ -227,7 +231,8 @@ impl<B: 'static> Held<B> {
         B: BufferMut,
     {
         let mut buffer = NonNull::from(Box::leak(Box::new(buffer)));
-        // SAFETY: as above, and nothing else reaches the box meanwhile.
+        // SAFETY: the box lives until the `Held` is released or dropped, and the caller stops using
+        // the view by then. Until then nothing but the view reaches the box.
         let target = Target::of(unsafe { buffer.as_mut() });
         let view = ViewMut { view: target.view, borrow: PhantomData };
         (Self { target: Some(target), buffer: Pinned(buffer) }, view)

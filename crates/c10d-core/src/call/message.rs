@@ -19,7 +19,7 @@ pub struct Message<'a> {
 pub enum Channel {
     /// A backend's own messages within a collective.
     Collective,
-    /// The meeting of a new group, whose messages may arrive before the group exists here.
+    /// The messages that form a new group. They may arrive before the group exists here.
     Setup,
     /// The sends and receives that a program makes.
     User,

@@ -17,8 +17,8 @@ use crate::buffer::{View, ViewMut};
 #[derive(Debug)]
 pub struct Call<'a> {
     pub collective: Collective<'a>,
-    /// `None` if the call is in place. An all-gather's input, and a reduce-scatter's output, is then
-    /// this rank's block of `output`.
+    /// `None` if the call is in place. An all-gather's input, and a reduce-scatter's output, is
+    /// then this rank's block of `output`.
     pub input: Option<View<'a>>,
     pub output: ViewMut<'a>,
     /// Equal on all ranks exactly if they agree on this call and all before it.
@@ -62,7 +62,7 @@ impl Counts<'_> {
         }
     }
 
-    /// Where the block of each of `ranks` lies, in bytes if an element has `unit` of them.
+    /// The byte range of each rank's block, for elements of `unit` bytes.
     pub fn blocks(&self, ranks: usize, unit: usize) -> Vec<Range<usize>> {
         let mut end = 0;
         let next = |rank| {

@@ -52,7 +52,7 @@ pub struct CallId {
 }
 
 impl CallId {
-    /// Whether this is the meeting of a new group's members.
+    /// Whether this is the step in which a new group's members connect to each other.
     pub fn forms_group(self) -> bool {
         self.seq.is_none() && matches!(self.op, Op::Init | Op::Split | Op::NewGroup | Op::Shrink)
     }

@@ -54,7 +54,7 @@ impl Signature {
     }
 }
 
-/// A call's fingerprint, which rides with every message and flag of the call.
+/// A call's fingerprint, which is sent with every message and flag of the call.
 ///
 /// It spells out the signature, so that a mismatch can be explained after the sender has gone. The
 /// last word holds 16 bits of the call's number under 48 bits of a digest of all calls so far, so
@@ -94,9 +94,11 @@ impl Stamp {
         })
     }
 
-    /// The call's number, given a number that is near it.
+    /// The call's full number. The stamp holds only 16 bits of it, so `near` must be a number
+    /// within 2¹⁵ of it.
     pub fn seq(&self, near: u64) -> u64 {
-        near.saturating_add_signed(i64::from((self.0[2] as u16).wrapping_sub(near as u16) as i16))
+        let offset = (self.0[2] as u16).wrapping_sub(near as u16) as i16;
+        near.saturating_add_signed(i64::from(offset))
     }
 }
 

@@ -38,22 +38,23 @@ pub enum Cause {
 pub enum Departure {
     Died,
     Panicked,
-    /// It closed the group or exited.
+    /// The rank closed the group or exited.
     Left,
-    /// Its port is closed, and nobody saw how it went.
+    /// The rank's port is closed, and no other rank saw whether it exited or died.
     Vanished,
-    /// It lives, but the data connection to it broke.
+    /// The rank is alive, but the data connection to it broke.
     Disconnected,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lateness {
-    /// It answers, and this is the last collective it entered.
+    /// The rank answers, and this is the last collective it entered.
     Behind(u64),
-    /// It answers, but is not in the group.
+    /// The rank answers, but has not joined the group.
     Absent,
+    /// The rank does not answer.
     Silent,
-    /// It is in the call, or is itself waiting, and still did not deliver.
+    /// The rank is in the call, or is itself waiting, and still did not deliver.
     Stuck,
 }
 
@@ -118,10 +119,10 @@ impl Cause {
                         name(rank)
                     ),
                 };
-                // The call that timed out may be another than the one that reports it.
-                let call = Some(call_id.to_string())
-                    .filter(|call| call_id.seq.is_none() || !site.contains(call));
-                let call = call.as_deref().unwrap_or("it");
+                // The call that timed out may not be the one that reports the error.
+                let call = call_id.to_string();
+                let is_same_call = call_id.seq.is_some() && site.contains(&call);
+                let call = if is_same_call { "it" } else { &call };
                 let message = format!(
                     "{site}: {call} timed out after {timeout:?}: {}; find what holds it up, or raise C10D_TIMEOUT",
                     wait_notice::list(late.iter().map(describe))
@@ -146,7 +147,8 @@ impl Cause {
         Self::Mismatch { call_id, rank: sender, other: receiver, difference }
     }
 
-    /// The same for a message's element type, which is all that its stamp holds.
+    /// A mismatch between the element type that `sender` sent and the one that `receiver` expected.
+    /// The type is all that a message's stamp holds.
     pub fn dtype(
         call_id: CallId,
         (sender, sent): (usize, Stamp),

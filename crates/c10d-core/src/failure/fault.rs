@@ -9,10 +9,11 @@ use crate::call::Stamp;
 /// What a call has noticed. Ranks are ranks of its group.
 ///
 /// One rank's view seldom shows the root cause: a peer that is gone may only have given up on a
-/// third. So every suspicion goes to the control plane, which asks around before it names anyone.
+/// third rank. So every suspicion goes to the control plane, which asks other ranks before it names
+/// a cause.
 #[derive(Clone, Debug)]
 pub enum Suspicion {
-    /// The call has waited a while for this rank. The only suspicion that may come to nothing.
+    /// The call has waited a while for this rank. No other suspicion can end without a failure.
     Slow(usize),
     /// The deadline passed. With `roll_call`, all ranks are asked however many there are.
     Expired { timeout: Duration, waiting_on: Vec<usize>, roll_call: bool },
@@ -20,7 +21,7 @@ pub enum Suspicion {
     Gone(usize),
     /// This rank's stamp is not ours.
     Disagrees { rank: usize, stamp: Stamp },
-    /// There is nothing to ask.
+    /// The cause is already known, so the control plane asks no other rank.
     Certain(Cause),
 }
 

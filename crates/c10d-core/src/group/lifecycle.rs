@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::sequencer::Sequencer;
 use super::{Group, Origin, ProcessGroup};
-use crate::backend::{Backend, Control, Deadline, GroupState, VERDICT_LIMIT};
+use crate::backend::{Backend, Control, DIAGNOSIS_LIMIT, Deadline, GroupState};
 use crate::call::Op;
 use crate::failure::{Cause, Departure, Suspicion};
 use crate::log::Recorder;
@@ -48,11 +48,16 @@ impl Drop for Handle {
     fn drop(&mut self) {
         let group = &self.0;
         if group.fork_epoch.is_inherited() {
-            // The sockets and shared memory still speak for the parent.
-            return mem::forget(group.clone());
+            // The sockets and shared memory still belong to the parent. Leak the group, because
+            // freeing it would tell the peers that the parent has left.
+            mem::forget(group.clone());
+            return;
         }
         if thread::panicking() {
-            group.declare(Cause::Lost { rank: group.state.rank(), how: Departure::Panicked });
+            group.declare_failure(Cause::Lost {
+                rank: group.state.rank(),
+                how: Departure::Panicked,
+            });
         }
         group.shut_down(LINGER);
     }
@@ -70,14 +75,14 @@ impl Exit for Group {
 
 impl Group {
     /// Fails the group on every rank, unless it has failed already.
-    pub(super) fn declare(&self, cause: Cause) {
+    pub(super) fn declare_failure(&self, cause: Cause) {
         if self.state.failure().is_none() {
             self.state.control.investigate(
                 self.state.clone(),
                 Op::Abort.into(),
                 Suspicion::Certain(cause.clone()),
             );
-            self.state.await_failure(VERDICT_LIMIT);
+            self.state.await_failure(DIAGNOSIS_LIMIT);
             self.state.poison(cause);
         }
         self.recorder.note_failure(&self.state.identity, self.state.failure());
@@ -85,7 +90,7 @@ impl Group {
 
     pub(super) fn abort(&self, reason: impl fmt::Display) {
         let reason = reason.to_string().chars().take(REASON_LIMIT).collect();
-        self.declare(Cause::Aborted { rank: self.state.rank(), reason });
+        self.declare_failure(Cause::Aborted { rank: self.state.rank(), reason });
     }
 
     pub(super) fn job(&self, op: Op) -> Result<Arc<Job>> {
@@ -101,14 +106,15 @@ impl Group {
         self.backend.close();
         drop(job);
         process::forget_at_exit(self);
-        // The worker may be dropping the last handle, and so be waiting for this lock.
+        // Unlock before joining the worker. It may be dropping the last handle, and so be waiting
+        // for this lock.
         drop(closing);
         self.sequencer.close();
     }
 }
 
 impl ProcessGroup {
-    /// Makes the first group of a job, and meets the other ranks.
+    /// Makes the first group of a job, and connects to the other ranks.
     #[doc(hidden)]
     pub fn start(
         job: Job,
@@ -131,10 +137,13 @@ impl ProcessGroup {
         origin: Option<Origin>,
     ) -> Self {
         let sequencer = Arc::<Sequencer>::default();
-        let line = sequencer.clone();
-        state.on_failure(move || line.interrupt());
-        // A rank that is busy elsewhere writes its record too.
-        let (recorder, weak) = (job.recorder.clone(), Arc::downgrade(&state));
+        state.on_failure({
+            let sequencer = sequencer.clone();
+            move || sequencer.interrupt()
+        });
+        // This writes the flight record even if the rank is in no call when the group fails.
+        let recorder = job.recorder.clone();
+        let weak = Arc::downgrade(&state);
         state.on_failure(move || {
             if let Some(state) = weak.upgrade() {
                 recorder.note_failure(&state.identity, state.failure());
@@ -162,16 +171,19 @@ impl ProcessGroup {
         Self { handle: Arc::new(Handle(group)), timeout }
     }
 
-    /// Meets the other members. If `parent` fails meanwhile, so does this.
+    /// Connects to the other members. If `parent` fails meanwhile, this returns the parent's error.
     pub(super) fn connect(&self, op: Op, parent: Option<&Group>) -> Result<()> {
         let group = self.group();
         let mut deadline = Deadline::new(op.into(), self.timeout)
             .forming_from(parent.map(|parent| parent.state.clone()));
-        let outcome = group.backend.connect(&mut deadline).inspect(|()| deadline.end(&group.state));
-        outcome.map_err(|fault| match parent.map(|parent| parent.check_usable(op)) {
-            Some(Err(error)) => error,
-            _ => group.fail(op.into(), fault),
-        })
+        let Err(fault) = group.backend.connect(&mut deadline) else {
+            deadline.end(&group.state);
+            return Ok(());
+        };
+        if let Some(parent) = parent {
+            parent.check_usable(op)?;
+        }
+        Err(group.fail(op.into(), fault))
     }
 
     /// Fails every pending and later call on this group, on every rank, with [`Error::Aborted`].
@@ -207,10 +219,12 @@ impl ProcessGroup {
     ///
     /// The group's failure, if it has failed.
     pub fn synchronize(&self) -> Result<()> {
-        let (group, op) = (self.group(), Op::Synchronize);
+        let group = self.group();
+        let op = Op::Synchronize;
         group.check_process(op)?;
         let _turn = group.sequencer.turn();
-        // Also on a failed group, so that a device has let go of all buffers when this returns.
+        // Wait even if the group has failed, so that the device has let go of all buffers when this
+        // returns.
         let waited = group.backend.synchronize(&mut Deadline::new(op.into(), self.timeout));
         waited.map_err(|fault| group.fail(op.into(), fault))?;
         group.check_usable(op)
@@ -237,7 +251,7 @@ impl ProcessGroup {
     pub fn close(self) -> Result<()> {
         let group = self.group();
         group.check_process(Op::Close)?;
-        let seen = group.reported.load(Ordering::Relaxed);
+        let was_reported = group.reported.load(Ordering::Relaxed);
         let outcome = self.synchronize().and_then(|()| {
             group.backend.flush(Duration::MAX);
             // A rank that only sent in its last calls has not seen its peers' stamps.
@@ -245,7 +259,7 @@ impl ProcessGroup {
             group.check_usable(Op::Close)
         });
         group.shut_down(LINGER);
-        if seen || matches!(outcome, Err(Error::Closed { .. })) { Ok(()) } else { outcome }
+        if was_reported || matches!(outcome, Err(Error::Closed { .. })) { Ok(()) } else { outcome }
     }
 
     /// Writes this rank's flight record, and returns the file's path.

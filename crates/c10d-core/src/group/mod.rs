@@ -44,10 +44,10 @@ use crate::{Error, Location, Result, Topology};
 /// # Errors
 ///
 /// Any call that communicates may fail with [`Error::Mismatch`], [`Error::PeerLost`],
-/// [`Error::Timeout`] or [`Error::Aborted`]. These poison the group on every rank: later calls
-/// fail at once with the same cause, and what the call's `&mut` buffers hold is unspecified.
-/// [`shrink`](Self::shrink) forms a new group of the survivors. A rank to which the operating system
-/// refuses something gets [`Error::Io`], and aborts the group.
+/// [`Error::Timeout`] or [`Error::Aborted`]. These poison the group on every rank: later calls fail
+/// at once with the same cause, and what the call's `&mut` buffers hold is unspecified.
+/// [`shrink`](Self::shrink) forms a new group of the survivors. A rank to which the operating
+/// system refuses something gets [`Error::Io`], and aborts the group.
 ///
 /// [`Error::InvalidArgument`] and [`Error::Unsupported`], for what the backend lacks, come before
 /// anything is sent, and leave the group usable. It also stays usable after [`Error::InvalidData`],
@@ -162,7 +162,8 @@ impl ProcessGroup {
 
     /// The number of the last collective that succeeded on this rank, or 0.
     ///
-    /// Collectives are numbered from 1, alike on every rank. An object collective takes two numbers.
+    /// Collectives are numbered from 1, alike on every rank. An object collective takes two
+    /// numbers.
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
@@ -212,19 +213,21 @@ impl ProcessGroup {
         (!self.group().fork_epoch.is_inherited()).then_some(&*self.group().backend)
     }
 
-    /// Notes that the caller has been given an error, which is the group's failure if it has one.
+    /// Notes that the caller has been given an error. If the group has failed, its failure then
+    /// counts as reported.
     pub(crate) fn note_reported(&self) {
         self.group().reported.fetch_or(self.group().state.failure().is_some(), Ordering::Relaxed);
     }
 
-    /// Fails if a wait would be in a forked child.
+    /// Fails in a forked child, where a wait could never end.
     pub(crate) fn check_process(&self) -> Result<()> {
         self.group().check_process(Op::Wait)
     }
 
     /// Fails if the calling thread could wait forever for queued work.
     pub(crate) fn check_can_wait(&self) -> Result<()> {
-        let (group, op) = (self.group(), Op::Wait);
+        let group = self.group();
+        let op = Op::Wait;
         group.check_process(op)?;
         if group.sequencer.is_inside() {
             return Err(
@@ -278,20 +281,22 @@ impl Group {
         }
     }
 
-    /// The same for work whose error goes into a `Work`, where nobody may ever see it.
-    fn check_usable_later(&self, op: Op) -> Result<()> {
+    /// Fails if the group can take no more calls, but does not mark its failure as reported. The
+    /// error goes into a `Work`, which the caller may never look at.
+    fn check_usable_unreported(&self, op: Op) -> Result<()> {
         self.check_process(op)?;
-        self.state.failure().map_or(Ok(()), |_| Err(self.failure(&self.site(op))))
+        if self.state.failure().is_some() {
+            return Err(self.failure(&self.site(op)));
+        }
+        Ok(())
     }
 
     /// Waits for the earlier collectives, unless the group fails first.
     #[inline]
     fn turn(&self, op: Op) -> Result<Turn<'_>> {
         let has_failed = || self.state.failure().is_some();
-        self.sequencer
-            .turn_unless(has_failed)
-            .filter(|_| !has_failed())
-            .ok_or_else(|| self.fail(op.into(), Fault::Poisoned))
+        let turn = self.sequencer.turn_unless(has_failed).filter(|_| !has_failed());
+        turn.ok_or_else(|| self.fail(op.into(), Fault::Poisoned))
     }
 
     #[inline]
@@ -319,11 +324,11 @@ impl Group {
     }
 
     #[inline]
-    fn vet(&self, op: Op, request: Intent<'_>) -> Result<()> {
+    fn vet(&self, op: Op, intent: Intent<'_>) -> Result<()> {
         if !self.capabilities.vets {
             return Ok(());
         }
-        self.backend.vet(request).map_err(|refusal| match refusal {
+        self.backend.vet(intent).map_err(|refusal| match refusal {
             Refusal::Invalid(problem) => self.invalid(op, problem),
             Refusal::Unsupported(problem) => {
                 Error::Unsupported { message: format!("{}: {problem}", self.site(op)) }
@@ -337,7 +342,7 @@ impl Group {
         self.state.diagnose(call_id, &fault);
         self.reported.store(true, Ordering::Relaxed);
         let error = self.failure(&self.site(call_id));
-        // The rank that is to blame gets its own error, in full.
+        // The rank whose local error aborted the group returns that error, not the abort.
         match (fault, &error) {
             (Fault::Local(own), Error::Aborted { rank, .. }) if *rank == self.state.rank() => *own,
             _ => error,
@@ -347,11 +352,8 @@ impl Group {
     /// The error of a call on a poisoned group. The flight record is on disk when it returns.
     fn failure(&self, site: &str) -> Error {
         self.recorder.note_failure(&self.state.identity, self.state.failure());
-        let error = self
-            .state
-            .failure()
-            .unwrap_or(&Cause::Closed)
-            .to_error(site, &self.state.identity.members);
+        let cause = self.state.failure().unwrap_or(&Cause::Closed);
+        let error = cause.to_error(site, &self.state.identity.members);
         tracing::warn!("{error}");
         error
     }

@@ -35,7 +35,8 @@ impl ProcessGroup {
         value: Option<T>,
         root: usize,
     ) -> Result<T> {
-        let (group, op) = (self.group(), Op::BroadcastObject);
+        let group = self.group();
+        let op = Op::BroadcastObject;
         group.check_usable(op)?;
         let value = value.filter(|_| self.rank() == root);
         let mut bytes = match &value {
@@ -48,9 +49,12 @@ impl ProcessGroup {
         let _turn = group.turn(op)?;
         let mut len = [bytes.len() as u64];
         self.run(op, Collective::Broadcast { root }, None, Target::of(&mut len))?;
-        bytes.resize(self.admit(op, root, len[0])?, 0);
+        bytes.resize(self.check_len(op, root, len[0])?, 0);
         self.run(op, Collective::Broadcast { root }, None, Target::of(&mut bytes))?;
-        value.map_or_else(|| self.decode(op, root, &bytes), Ok)
+        match value {
+            Some(value) => Ok(value),
+            None => self.decode(op, root, &bytes),
+        }
     }
 
     /// Returns all ranks' values, in rank order, on every rank.
@@ -115,10 +119,10 @@ impl ProcessGroup {
         let bytes = self.encode(Op::SendObject, value)?;
         // The bytes get a tag of their own, so threads that share a tag cannot mix objects up.
         let body_tag = self.group().objects_sent.fetch_add(1, Ordering::Relaxed);
-        let notice = [bytes.len() as u64, u64::from(body_tag)];
-        let notice = Message::new(Some(dst), tag, Payload::Send(View::of(&notice).into_object()));
+        let header = [bytes.len() as u64, u64::from(body_tag)];
+        let header = Message::new(Some(dst), tag, Payload::Send(View::of(&header).into_object()));
         let body = Message::new(Some(dst), body_tag, Payload::Send(View::of(&bytes)));
-        self.exchange(Op::SendObject, &mut [notice, Message { channel: Channel::Object, ..body }])
+        self.exchange(Op::SendObject, &mut [header, Message { channel: Channel::Object, ..body }])
     }
 
     /// Receives the value that rank `src` passed to [`send_object`](Self::send_object).
@@ -140,18 +144,13 @@ impl ProcessGroup {
     /// [those of any call](Self#errors).
     pub fn recv_object<T: DeserializeOwned>(&self, src: usize, tag: u32) -> Result<T> {
         let op = Op::RecvObject;
-        let mut notice = [0u64; 2];
-        self.exchange(
-            op,
-            &mut [Message::new(
-                Some(src),
-                tag,
-                Payload::Recv(ViewMut::plain(&mut notice).into_object()),
-            )],
-        )?;
-        let mut bytes = vec![0u8; self.admit(op, src, notice[0])?];
+        let mut header = [0u64; 2];
+        let payload = Payload::Recv(ViewMut::plain(&mut header).into_object());
+        self.exchange(op, &mut [Message::new(Some(src), tag, payload)])?;
+        let [len, body_tag] = header;
+        let mut bytes = vec![0u8; self.check_len(op, src, len)?];
         let body =
-            Message::new(Some(src), notice[1] as u32, Payload::Recv(ViewMut::plain(&mut bytes)));
+            Message::new(Some(src), body_tag as u32, Payload::Recv(ViewMut::plain(&mut bytes)));
         self.exchange(op, &mut [Message { channel: Channel::Object, ..body }])?;
         self.decode(op, src, &bytes)
     }
@@ -167,35 +166,37 @@ impl ProcessGroup {
         let own = self.encode(op, value)?;
         let _turn = self.group().turn(op)?;
         let mut lens = vec![own.len() as u64; self.world_size()];
-        self.run(
-            op,
-            Collective::AllGather { counts: Counts::Equal(1) },
-            None,
-            Target::of(&mut lens),
-        )?;
+        let gather_lens = Collective::AllGather { counts: Counts::Equal(1) };
+        self.run(op, gather_lens, None, Target::of(&mut lens))?;
         let lens = lens
             .iter()
             .enumerate()
-            .map(|(rank, &len)| self.admit(op, rank, len))
+            .map(|(rank, &len)| self.check_len(op, rank, len))
             .collect::<Result<Vec<_>>>()?;
 
         let collects = root.is_none_or(|root| root == self.rank());
         let mut bytes = vec![0u8; if collects { lens.iter().sum() } else { 0 }];
         let counts = Counts::Each(&lens);
-        let collective = root
-            .map_or(Collective::AllGather { counts }, |root| Collective::Gather { counts, root });
+        let collective = match root {
+            Some(root) => Collective::Gather { counts, root },
+            None => Collective::AllGather { counts },
+        };
         self.run(op, collective, Some(View::of(&own)), Target::of(&mut bytes))?;
 
+        if !collects {
+            return Ok(None);
+        }
         let mut rest = &bytes[..];
         let values = lens
             .iter()
             .enumerate()
             .map(|(rank, &len)| self.decode(op, rank, rest.split_off(..len).unwrap_or_default()));
-        collects.then(|| values.collect()).transpose()
+        values.collect::<Result<_>>().map(Some)
     }
 
     fn encode<T: Serialize + ?Sized>(&self, op: Op, value: &T) -> Result<Vec<u8>> {
-        let (group, mut bytes) = (self.group(), Vec::new());
+        let group = self.group();
+        let mut bytes = Vec::new();
         ciborium::into_writer(value, &mut bytes).map_err(|error| {
             group.invalid(op, format_args!("cannot serialise the value: {error}"))
         })?;
@@ -205,13 +206,17 @@ impl ProcessGroup {
         Ok(bytes)
     }
 
-    /// Checks a length that `rank` claims. A refusal leaves the ranks out of step, so it aborts.
-    fn admit(&self, op: Op, rank: usize, len: u64) -> Result<usize> {
+    /// Checks the length that `rank` announces against the object limit. Refusing it leaves the
+    /// ranks out of step, so that aborts the group.
+    fn check_len(&self, op: Op, rank: usize, len: u64) -> Result<usize> {
         let group = self.group();
-        usize::try_from(len).ok().filter(|&len| len <= group.object_limit).ok_or_else(|| {
-            group.abort(self.over_limit(&format!("the value from rank {rank}"), len));
-            group.fail(op.into(), crate::failure::Fault::Poisoned)
-        })
+        if let Ok(len) = usize::try_from(len)
+            && len <= group.object_limit
+        {
+            return Ok(len);
+        }
+        group.abort(self.over_limit(&format!("the value from rank {rank}"), len));
+        Err(group.fail(op.into(), crate::failure::Fault::Poisoned))
     }
 
     fn over_limit(&self, what: &str, len: u64) -> String {
@@ -223,7 +228,8 @@ impl ProcessGroup {
 
     fn decode<T: DeserializeOwned>(&self, op: Op, rank: usize, bytes: &[u8]) -> Result<T> {
         ciborium::from_reader(bytes).map_err(|error| {
-            let (site, expected) = (self.group().site(op), std::any::type_name::<T>());
+            let site = self.group().site(op);
+            let expected = std::any::type_name::<T>();
             Error::InvalidData {
                 message: format!("{site}: the value from rank {rank} is not a {expected}: {error}"),
             }

@@ -66,10 +66,8 @@ impl ProcessGroup {
     ///
     /// `InvalidArgument` if `dst` is not a rank; and [those of any call](Self#errors).
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, dst: usize, tag: u32) -> Result<()> {
-        self.exchange(
-            Op::Send,
-            &mut [Message::new(Some(dst), tag, Payload::Send(View::of(buffer)))],
-        )
+        let message = Message::new(Some(dst), tag, Payload::Send(View::of(buffer)));
+        self.exchange(Op::Send, &mut [message])
     }
 
     /// Fills `buffer` with the next message from rank `src` that has this tag. A message of another
@@ -156,7 +154,9 @@ impl ProcessGroup {
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
-    /// let (next, previous, mut got) = ((pg.rank() + 1) % 3, (pg.rank() + 2) % 3, [0]);
+    /// let next = (pg.rank() + 1) % 3;
+    /// let previous = (pg.rank() + 2) % 3;
+    /// let mut got = [0];
     /// pg.send_recv(&[pg.rank()], next, &mut got, previous, 0)?;
     /// assert_eq!(got, [previous]);
     /// # Ok(()) }).unwrap();
@@ -194,7 +194,9 @@ impl ProcessGroup {
     /// # use c10d::Transfer;
     /// # c10d::run_on_threads(3, |pg| {
     /// let (left, right) = (pg.rank().checked_sub(1), Some(pg.rank() + 1).filter(|&it| it < 3));
-    /// let (own, mut from_left, mut from_right) = ([pg.rank()], [9], [9]);
+    /// let own = [pg.rank()];
+    /// let mut from_left = [9];
+    /// let mut from_right = [9];
     /// pg.batch([
     ///     Transfer::send(&own, left, 0),
     ///     Transfer::send(&own, right, 0),
@@ -244,20 +246,21 @@ impl ProcessGroup {
         statuses: &mut [Option<Status>],
     ) -> Result<()> {
         let mut messages = SmallVec::<[Message<'_>; 8]>::new();
-        let mut places = SmallVec::<[usize; 8]>::new();
-        for (place, transfer) in
-            transfers.iter_mut().enumerate().filter(|(_, transfer)| transfer.peer.is_some())
-        {
+        let mut indices = SmallVec::<[usize; 8]>::new();
+        for (index, transfer) in transfers.iter_mut().enumerate() {
+            if transfer.peer.is_none() {
+                continue;
+            }
             let payload = match &mut transfer.buffer {
                 Borrowed::Send(view) => Payload::Send(*view),
                 Borrowed::Recv(target) => Payload::Recv(target.lend()),
             };
             messages.push(Message::new(transfer.peer, transfer.tag, payload));
-            places.push(place);
+            indices.push(index);
         }
         self.exchange(op, &mut messages)?;
-        for (message, place) in messages.into_iter().zip(places) {
-            statuses[place] = message.status;
+        for (message, index) in messages.into_iter().zip(indices) {
+            statuses[index] = message.status;
         }
         let valid = transfers.iter_mut().all(|transfer| match &mut transfer.buffer {
             Borrowed::Send(_) => true,
@@ -270,13 +273,17 @@ impl ProcessGroup {
     pub(super) fn exchange(&self, op: Op, messages: &mut [Message<'_>]) -> Result<()> {
         let group = self.group();
         group.check_usable(op)?;
-        messages.iter().try_for_each(|message| group.check_message(op, message))?;
+        for message in messages.iter() {
+            group.check_message(op, message)?;
+        }
         group.vet(op, Intent::Transfer(messages))?;
         let mut deadline = Deadline::new(op.into(), self.timeout);
         let entries: SmallVec<[usize; 8]> =
             messages.iter().map(|message| group.record(op, message)).collect();
         let outcome = group.backend.transfer(messages, &mut deadline);
-        entries.into_iter().for_each(|entry| group.recorder.end(entry, outcome.is_ok()));
+        for entry in entries {
+            group.recorder.end(entry, outcome.is_ok());
+        }
         outcome.map_err(|fault| group.fail(op.into(), fault))?;
         deadline.end(&group.state);
         Ok(())
@@ -285,7 +292,9 @@ impl ProcessGroup {
 
 impl Group {
     pub(super) fn check_message(&self, op: Op, message: &Message<'_>) -> Result<()> {
-        message.peer.map_or(Ok(()), |peer| self.check_rank(op, "peer", peer))?;
+        if let Some(peer) = message.peer {
+            self.check_rank(op, "peer", peer)?;
+        }
         self.check_location(op, message.view())
     }
 
@@ -296,7 +305,7 @@ impl Group {
             (op, _) => op,
         };
         let signature = Signature::message(op, message.view().dtype(), message.view().count());
-        let address = CallKey::Message { peer: message.peer, tag: message.tag };
-        self.recorder.begin(&self.state.identity, address, signature)
+        let key = CallKey::Message { peer: message.peer, tag: message.tag };
+        self.recorder.begin(&self.state.identity, key, signature)
     }
 }

@@ -36,15 +36,11 @@ impl ProcessGroup {
         dst: usize,
         tag: u32,
     ) -> Work<B, TransferError<B>> {
-        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is released.
+        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is
+        // released.
         let (held, view) = unsafe { Held::for_reading(buffer) };
-        self.post(
-            Op::Isend,
-            None,
-            held,
-            Message::new(Some(dst), tag, Payload::Send(view)),
-            |buffer, _| buffer,
-        )
+        let message = Message::new(Some(dst), tag, Payload::Send(view));
+        self.post(Op::Isend, None, held, message, |buffer, _| buffer)
     }
 
     /// Starts a [`recv`](Self::recv) that progresses by itself. The work gives the buffer back,
@@ -95,7 +91,8 @@ impl ProcessGroup {
         self.post_receive(buffer, None, tag, None)
     }
 
-    /// With a `start`, the deadline counts from that, as PyTorch's does from the wait.
+    /// Posts a receive from `src`, or from any rank. With a `start`, the deadline counts from that
+    /// moment: PyTorch counts it from the wait.
     #[doc(hidden)]
     pub fn post_receive<B: BufferMut + Send + 'static>(
         &self,
@@ -104,7 +101,8 @@ impl ProcessGroup {
         tag: u32,
         start: Option<Start>,
     ) -> Work<(B, Status), TransferError<B>> {
-        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is released.
+        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is
+        // released.
         let (held, view) = unsafe { Held::for_writing(buffer) };
         let message = Message::new(src, tag, Payload::Recv(view));
         self.post(Op::Irecv, start, held, message, |buffer, status| (buffer, status))
@@ -126,7 +124,7 @@ impl ProcessGroup {
         let group = Arc::clone(&self.handle.0);
         let slot = Slot::new();
         let accepted = group
-            .check_usable_later(op)
+            .check_usable_unreported(op)
             .and_then(|()| group.check_message(op, &message))
             .and_then(|()| group.vet(op, Intent::Post(&message)));
         if let Err(error) = accepted {
@@ -140,7 +138,8 @@ impl ProcessGroup {
         let held = Arc::new(Mutex::new(Some(held)));
         let held_by_work = held.clone();
         let reclaim = move |error| {
-            Some(TransferError { error, buffer: held_by_work.try_lock()?.take()?.release().0 })
+            let (buffer, _) = held_by_work.try_lock()?.take()?.release();
+            Some(TransferError { error, buffer })
         };
         let done = move |outcome: Result<Status, Fault>| {
             group.recorder.end(entry, outcome.is_ok());
@@ -156,8 +155,8 @@ impl ProcessGroup {
             };
             result.fill(Ok(Err(TransferError { error, buffer })));
         };
-        // SAFETY: `done` keeps the buffer that the message points into. Only `reclaim` could take it
-        // away, and that runs only in a forked child, where no backend does.
+        // SAFETY: `done` keeps the buffer that the message points into. Only `reclaim` could take
+        // it away, and `reclaim` runs only in a forked child, where no backend runs.
         let posted = unsafe { Posted::new(message, Box::new(done)) };
         let ticket = self.group().backend.post(posted, deadline);
         Work::new(slot, self.clone(), Source::Posted(ticket, Box::new(reclaim)))

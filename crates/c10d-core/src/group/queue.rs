@@ -22,17 +22,24 @@ use crate::{Error, Result, Work};
 /// Queues closures that may borrow. See [`ProcessGroup::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
     group: ProcessGroup,
-    tally: Arc<Tally>,
+    shared: Arc<Shared>,
     // Both are invariant, for the reasons given at `std::thread::Scope`.
     scope: PhantomData<&'scope mut &'scope ()>,
     env: PhantomData<&'env mut &'env ()>,
 }
 
-/// Counts a scope's unfinished closures, and keeps the first failure among them.
+/// What a scope shares with the closures that it has queued.
 #[derive(Default)]
-struct Tally {
-    state: Mutex<(usize, Option<Error>)>,
+struct Shared {
+    state: Mutex<ScopeState>,
     changed: Condvar,
+}
+
+#[derive(Default)]
+struct ScopeState {
+    /// How many closures are queued or running.
+    unfinished: usize,
+    first_failure: Option<Error>,
 }
 
 impl ProcessGroup {
@@ -99,19 +106,26 @@ impl ProcessGroup {
     ) -> Result<T> {
         let scope = Scope {
             group: self.clone(),
-            tally: Arc::default(),
+            shared: Arc::default(),
             scope: PhantomData,
             env: PhantomData,
         };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)));
-        // The closures of a forked child have no worker, and so can touch nothing.
+        // A forked child may return without waiting. It has no worker, so its closures never run
+        // and never use what they borrow.
         self.group().check_process(Op::Enqueue)?;
-        let mut state = scope.tally.state.lock();
-        scope.tally.changed.wait_while(&mut state, |(running, _)| *running > 0);
-        let failure = state.1.take().inspect(|_| self.note_reported());
+        let mut state = scope.shared.state.lock();
+        scope.shared.changed.wait_while(&mut state, |state| state.unfinished > 0);
+        let failure = state.first_failure.take();
+        if failure.is_some() {
+            self.note_reported();
+        }
         drop(state);
         let value = outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
-        failure.map_or(Ok(value), Err)
+        match failure {
+            Some(error) => Err(error),
+            None => Ok(value),
+        }
     }
 
     fn run_handed_off<T>(
@@ -119,15 +133,23 @@ impl ProcessGroup {
         handoff: Option<Box<dyn Handoff>>,
         work: impl FnOnce(&Self) -> Result<T>,
     ) -> Result<T> {
-        let (group, mut handoff) = (self.group(), handoff);
+        let group = self.group();
+        // As a local, the handoff is dropped before a `work` that did not run.
+        let mut handoff = handoff;
         let fail = |fault| group.fail(Op::Enqueue.into(), fault);
-        // Even a closure that does not run must drop what it holds in the device's order.
-        handoff.iter_mut().try_for_each(|handoff| handoff.begin()).map_err(fail)?;
+        // This comes before the check for a failure. A closure that does not run is still dropped,
+        // and the buffers that it holds must be freed after the device's earlier work.
+        if let Some(handoff) = &mut handoff {
+            handoff.begin().map_err(fail)?;
+        }
         if group.state.failure().is_some() {
             return Err(group.failure(&group.site(Op::Enqueue)));
         }
-        let (value, deadline) = (work(self)?, || Deadline::new(Op::Enqueue.into(), self.timeout));
-        handoff.iter_mut().try_for_each(|handoff| handoff.end(&mut deadline())).map_err(fail)?;
+        let value = work(self)?;
+        if let Some(handoff) = &mut handoff {
+            let mut deadline = Deadline::new(Op::Enqueue.into(), self.timeout);
+            handoff.end(&mut deadline).map_err(fail)?;
+        }
         Ok(value)
     }
 
@@ -143,42 +165,56 @@ impl ProcessGroup {
         F: FnOnce(&ProcessGroup) -> Result<T> + Send,
     {
         let group = self.group();
-        let ready = group.check_usable_later(Op::Enqueue).and_then(|()| {
+        let ready = group.check_usable_unreported(Op::Enqueue).and_then(|()| {
             group.vet(Op::Enqueue, Intent::Closure)?;
-            // The other ranks are about to wait for this closure's calls.
-            group.sequencer.start(group.stack_size).inspect_err(|error| group.abort(error))
+            let started = group.sequencer.start(group.stack_size);
+            if let Err(error) = &started {
+                // Otherwise the other ranks would wait for this closure's calls.
+                group.abort(error);
+            }
+            started
         });
-        ready.inspect_err(|error| slot.fill(Ok(Err(error.clone()))))?;
-        let (pg, context, handoff) = (self.clone(), Context::capture(), group.backend.hand_off());
+        if let Err(error) = ready {
+            slot.fill(Ok(Err(error.clone())));
+            return Err(error);
+        }
+        let pg = self.clone();
+        let context = Context::capture();
+        let handoff = group.backend.hand_off();
         Ok(move |turn: Turn<'_>| {
             let (outcome, failure) = context.run(|| {
                 let group = pg.group();
                 let reported = group.reported.load(Ordering::Relaxed);
                 let outcome =
                     panic::catch_unwind(AssertUnwindSafe(|| pg.run_handed_off(handoff, work)));
-                // An error that only the closure has seen may yet be lost with a dropped `Work`.
+                // An error that only the closure has seen does not count as reported, because the
+                // caller may drop the `Work` unread.
                 group.reported.store(reported, Ordering::Relaxed);
                 match &outcome {
                     Ok(Ok(_)) => return (outcome, None),
                     Ok(Err(error)) => group.abort(format_args!("a queued closure failed: {error}")),
-                    Err(payload) => group
-                        .abort(format_args!("a queued closure panicked: {}", describe(&**payload))),
+                    Err(payload) => group.abort(format_args!(
+                        "a queued closure panicked: {}",
+                        panic_message(&**payload)
+                    )),
                 }
                 let own = outcome.as_ref().ok().and_then(|result| result.as_ref().err().cloned());
                 (outcome, Some(own.unwrap_or_else(|| group.failure(&group.site(Op::Enqueue)))))
             });
-            // Whoever waits must find the handle gone, so that its own drop closes the group, and
-            // later work must find the result there. A result that nobody waits for is dropped
-            // here, and a panic in that drop must not end the worker.
+            // Drop this handle before the result appears. The waiter's handle may be the only other
+            // one, and dropping that one must then close the group.
             drop(pg);
+            // If nobody waits for the result, `fill` drops it. A panic in that drop must not end
+            // the worker.
             let _ = panic::catch_unwind(AssertUnwindSafe(move || slot.fill(outcome)));
+            // Give up the turn last, so that later work finds this result in its slot.
             drop(turn);
             failure
         })
     }
 }
 
-fn describe(payload: &(dyn Any + Send)) -> &str {
+fn panic_message(payload: &(dyn Any + Send)) -> &str {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
@@ -196,33 +232,42 @@ impl<'scope> Scope<'scope, '_> {
     ///
     /// # Errors
     ///
-    /// The same, and the scope fails too.
+    /// The work fails with the closure's error, or with the group's failure. The scope then fails
+    /// too.
     pub fn enqueue<T, F>(&'scope self, work: F) -> Work<T>
     where
         T: Send + 'scope,
         F: FnOnce(&ProcessGroup) -> Result<T> + Send + 'scope,
     {
-        let (slot, tally, group) = (Slot::new(), self.tally.clone(), self.group.group());
+        let slot = Slot::new();
+        let shared = self.shared.clone();
+        let group = self.group.group();
         match self.group.prepare(work, slot.clone()) {
             Ok(task) => {
-                tally.state.lock().0 += 1;
-                // The closure's borrows lie behind a box of their own, so that none is live in
-                // this frame when the count drops and the scope's caller moves on.
+                shared.state.lock().unfinished += 1;
+                // The task gets a box of its own, which calling it consumes. So none of its borrows
+                // is live in `counted` when `unfinished` drops and the scope's caller moves on.
                 let task: Box<dyn FnOnce(Turn<'_>) -> Option<Error> + Send + 'scope> =
                     Box::new(task);
-                // SAFETY: only the lifetime changes. `scope` does not return before the count
-                // drops, and by then the task has run and dropped all that it captured.
+                // SAFETY: only the lifetime changes. `ProcessGroup::scope` does not return before
+                // `counted` has decremented `unfinished`, and by then the task has run and dropped
+                // all that it captured.
                 let task: Box<dyn FnOnce(Turn<'_>) -> Option<Error> + Send> =
                     unsafe { mem::transmute(task) };
                 let counted: Task = Box::new(move |turn| {
                     let failure = task(turn);
-                    let mut state = tally.state.lock();
-                    *state = (state.0 - 1, state.1.take().or(failure));
-                    tally.changed.notify_all();
+                    let mut state = shared.state.lock();
+                    state.unfinished -= 1;
+                    if state.first_failure.is_none() {
+                        state.first_failure = failure;
+                    }
+                    shared.changed.notify_all();
                 });
                 group.sequencer.submit(counted);
             }
-            Err(error) => _ = tally.state.lock().1.get_or_insert(error),
+            Err(error) => {
+                shared.state.lock().first_failure.get_or_insert(error);
+            }
         }
         Work::new(slot, self.group.clone(), Source::Queued(convert::identity))
     }

@@ -1,8 +1,8 @@
 //! The one order in which a group's collectives run, and the worker that runs the queued ones.
 //!
 //! Blocking calls and queued closures draw tickets from one counter. A blocking call runs on its
-//! caller's thread when its ticket comes up, a closure on the worker. With nobody else in line, a
-//! call takes no lock.
+//! caller's thread when its ticket comes up, a closure on the worker. If no other ticket is
+//! outstanding, a call takes no lock.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -22,11 +22,13 @@ pub(crate) type Task = Box<dyn for<'a> FnOnce(Turn<'a>) + Send>;
 
 #[derive(Default)]
 pub(crate) struct Sequencer {
-    // A newcomer adds to `next` and then reads `serving`, and a leaver does the reverse. In the
-    // one order of `SeqCst` operations, one of them sees the other.
+    // A thread that draws a ticket adds to `next` and then reads `serving`. A thread that ends its
+    // turn adds to `serving` and then reads `next`. All four operations are `SeqCst`, so at least
+    // one of the two threads sees the other's write, and no wake-up is lost.
     next: AtomicU64,
     serving: AtomicU64,
-    /// The thread whose turn it is, or 0. Only that thread can find itself here.
+    /// The thread whose turn it is, or 0. Only that thread stores its own id here, so a relaxed
+    /// load tells a thread whether it has the turn.
     owner: AtomicUsize,
     queue: Mutex<Queue>,
     callers: Condvar,
@@ -37,12 +39,13 @@ pub(crate) struct Sequencer {
 struct Queue {
     tasks: VecDeque<(u64, Task)>,
     worker: Option<JoinHandle<()>>,
-    /// The tickets of callers that have left the line.
+    /// The tickets of callers that have given up waiting. They are skipped.
     abandoned: BTreeSet<u64>,
     closed: bool,
 }
 
-/// Identifies the calling thread. The variable has no destructor, so it outlasts all others.
+/// Identifies the calling thread by the address of a thread-local. That variable has no destructor,
+/// so this also works while the thread's other thread-locals are being destroyed.
 #[inline]
 fn this_thread() -> usize {
     thread_local!(static MARK: u8 = const { 0 });
@@ -58,7 +61,8 @@ impl Sequencer {
         self.turn_unless(|| false).expect("nothing makes it give up")
     }
 
-    /// The same, but leaves the line once `gives_up`. Whoever makes that true must `interrupt`.
+    /// Waits for everything submitted earlier, or returns `None` once `gives_up` is true. Whoever
+    /// makes `gives_up` true must then call [`interrupt`](Self::interrupt).
     #[inline]
     pub(crate) fn turn_unless(&self, gives_up: impl Fn() -> bool) -> Option<Turn<'_>> {
         if self.is_inside() {
@@ -98,7 +102,7 @@ impl Sequencer {
         self.serving.load(SeqCst) == self.next.load(SeqCst)
     }
 
-    /// Starts the worker if this is the first time. After an error, do not `submit`.
+    /// Starts the worker unless it is running. After an error, do not `submit`.
     pub(crate) fn start(self: &Arc<Self>, stack_size: usize) -> Result<()> {
         let mut queue = self.queue.lock();
         if queue.worker.is_none() && !queue.closed {
@@ -111,8 +115,8 @@ impl Sequencer {
 
     /// Queues a task for the worker.
     ///
-    /// Inside a turn it runs at once: queued last, its place among the calls of other threads
-    /// would depend on timing, and so differ between ranks.
+    /// If the calling thread has the turn, the task runs at once. Were it queued, its place among
+    /// the calls of other threads would depend on timing, and so differ between ranks.
     pub(crate) fn submit(&self, task: Task) {
         let mut queue = self.queue.lock();
         if queue.closed || self.is_inside() {
@@ -136,8 +140,9 @@ impl Sequencer {
         }
     }
 
+    /// Wakes the holder of `ticket`, or of the first later ticket that was not abandoned.
     #[cold]
-    fn call_next(&self, mut ticket: u64) {
+    fn wake_next(&self, mut ticket: u64) {
         let mut queue = self.queue.lock();
         while queue.abandoned.remove(&ticket) {
             ticket = self.serving.fetch_add(1, SeqCst) + 1;
@@ -157,14 +162,17 @@ impl Sequencer {
         }
     }
 
-    /// Ends the worker once its tasks are done, and waits for that unless some are left.
+    /// Tells the worker to exit once its tasks are done. Joins it only if nothing is running or
+    /// queued.
     pub(crate) fn close(&self) {
         let mut queue = self.queue.lock();
         queue.closed = true;
         let worker = queue.worker.take().filter(|_| self.is_idle());
         drop(queue);
         self.worker.notify_one();
-        worker.into_iter().for_each(process::join);
+        if let Some(worker) = worker {
+            process::join(worker);
+        }
     }
 }
 
@@ -175,13 +183,13 @@ impl Drop for Turn<'_> {
         sequencer.owner.store(0, Relaxed);
         let ticket = sequencer.serving.fetch_add(1, SeqCst) + 1;
         if sequencer.next.load(SeqCst) != ticket {
-            sequencer.call_next(ticket);
+            sequencer.wake_next(ticket);
         }
     }
 }
 
 impl fmt::Debug for Sequencer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Order").finish_non_exhaustive()
+        f.debug_struct("Sequencer").finish_non_exhaustive()
     }
 }

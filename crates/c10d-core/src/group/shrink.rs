@@ -16,8 +16,8 @@ use crate::failure::{Cause, Fault};
 use crate::{Error, Result, Store};
 
 /// How long the survivors wait for a rank that has already missed a deadline.
-const LAST_CHANCE: Duration = Duration::from_secs(1);
-/// The pauses between two looks at the list.
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
+/// The pauses between two reads of the list.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(200));
 
 /// Ranks, each with the last call that it completed in the group that `shrink` was called on.
@@ -33,14 +33,11 @@ fn encode(survivors: &Survivors) -> Vec<u8> {
 
 /// Skips whatever is not an entry for one of `size` ranks.
 fn decode(bytes: &[u8], size: usize) -> Survivors {
-    let entries = bytes
-        .as_chunks::<8>()
-        .0
-        .as_chunks::<2>()
-        .0
-        .iter()
-        .map(|entry| entry.map(u64::from_le_bytes));
+    let (words, _) = bytes.as_chunks::<8>();
+    let (entries, _) = words.as_chunks::<2>();
     entries
+        .iter()
+        .map(|entry| entry.map(u64::from_le_bytes))
         .filter(|&[rank, _]| rank < size as u64)
         .map(|[rank, completed]| (rank as usize, completed))
         .collect()
@@ -73,7 +70,8 @@ impl ProcessGroup {
     /// [`Error::Excluded`] if the others went on without this rank. [`Error::Unavailable`] if the
     /// store died: have the launcher host it, as `c10d run` and `torchrun` do, rather than rank 0.
     pub fn shrink(&self) -> Result<ProcessGroup> {
-        let (group, op) = (self.group(), Op::Shrink);
+        let group = self.group();
+        let op = Op::Shrink;
         group.check_process(op)?;
         if !group.capabilities.shrink {
             let message = format!(
@@ -97,32 +95,33 @@ impl ProcessGroup {
             ))
         };
 
-        let (mut current, mut is_first) = (self.clone(), true);
-        let mut ranks_here: Vec<usize> = (0..self.world_size()).collect();
+        let mut current = self.clone();
+        let mut is_first = true;
+        let mut original_ranks: Vec<usize> = (0..self.world_size()).collect();
         loop {
             let survivors = current
                 .agree_on_survivors(&*store, self.last_completed_call())
                 .map_err(no_store)?;
             let ranks: Vec<usize> = survivors.keys().copied().collect();
-            ranks_here = ranks.iter().map(|&rank| ranks_here[rank]).collect();
+            original_ranks = ranks.iter().map(|&rank| original_ranks[rank]).collect();
             if !survivors.contains_key(&current.rank()) {
                 let message = format!(
-                    "{}: rank {} came too late, and ranks {ranks_here:?} went on without it",
+                    "{}: rank {} came too late, and ranks {original_ranks:?} went on without it",
                     group.site(op),
                     self.rank()
                 );
                 return Err(Error::Excluded { message });
             }
             let origin = Origin {
-                ranks: ranks_here.clone(),
+                ranks: original_ranks.clone(),
                 last_common_call: survivors.into_values().min(),
             };
             let child = current.child(op, 0, &ranks, origin)?;
             let formed = child.connect(op, None);
             let proposal: &[u8] = match &formed {
                 Ok(()) => b"formed",
-                // Another round helps only if it can leave somebody out. A round that left nobody
-                // out, and failed too, shows that it cannot.
+                // Another round helps only if it can exclude a rank. If a retry excluded no rank
+                // and failed as well, a further one would fail the same way.
                 Err(Error::PeerLost { .. } | Error::Timeout { .. })
                     if is_first || ranks.len() < current.world_size() =>
                 {
@@ -130,19 +129,24 @@ impl ProcessGroup {
                 }
                 Err(_) => b"failed",
             };
-            // All follow the first to report. If that one got through, a rank that did not gets a
-            // poisoned group, just as if the failure had come a moment later.
-            match &store.compare_set(&child.key("outcome"), b"", proposal).map_err(no_store)?[..] {
+            // The first outcome in the store holds for all members. If it is "formed", a member
+            // whose own connect failed gets a poisoned group, just as if the failure had come a
+            // moment later.
+            let agreed =
+                store.compare_set(&child.key("outcome"), b"", proposal).map_err(no_store)?;
+            match &agreed[..] {
                 b"formed" => {
                     group.shrunk.store(true, Ordering::Relaxed);
                     group.reported.store(true, Ordering::Relaxed);
                     return Ok(child);
                 }
-                b"again" => (current, is_first) = (child, false),
+                b"again" => {
+                    current = child;
+                    is_first = false;
+                }
                 _ => {
-                    return Err(formed
-                        .err()
-                        .unwrap_or_else(|| child.group().fail(op.into(), Fault::Poisoned)));
+                    formed?;
+                    return Err(child.group().fail(op.into(), Fault::Poisoned));
                 }
             }
         }
@@ -167,8 +171,12 @@ impl ProcessGroup {
 
     fn agree_on_survivors(&self, store: &dyn Store, completed: u64) -> Result<Survivors> {
         let state = &self.group().state;
-        let (joined_key, chosen_key) = (self.key("joined"), self.key("chosen"));
-        let is_overdue = |rank: usize| matches!(state.failure(), Some(Cause::Timeout { late, .. }) if late.iter().any(|&(late, _)| late == rank));
+        let joined_key = self.key("joined");
+        let chosen_key = self.key("chosen");
+        let is_overdue = |rank: usize| match state.failure() {
+            Some(Cause::Timeout { late, .. }) => late.iter().any(|&(late, _)| late == rank),
+            _ => false,
+        };
         store.append(&joined_key, &encode(&[(self.rank(), completed)].into()))?;
 
         let started = Instant::now();
@@ -176,11 +184,12 @@ impl ProcessGroup {
         loop {
             let mut joined =
                 decode(&store.get(&joined_key)?.unwrap_or_default(), self.world_size());
-            let (members, waited) = (&state.identity.members, started.elapsed());
+            let members = &state.identity.members;
+            let waited = started.elapsed();
             joined.retain(|&rank, _| !state.control.is_gone(members[rank]));
             let awaited = (0..self.world_size()).find(|rank| {
                 let out_of_time =
-                    waited >= self.timeout || (waited >= LAST_CHANCE && is_overdue(*rank));
+                    waited >= self.timeout || (waited >= GRACE_PERIOD && is_overdue(*rank));
                 !joined.contains_key(rank) && !state.control.is_gone(members[*rank]) && !out_of_time
             });
             let chosen = match awaited {
@@ -189,7 +198,8 @@ impl ProcessGroup {
                     store.get(&chosen_key)?
                 }
                 Some(rank) => {
-                    // Only its neighbours hear of a rank's clean exit.
+                    // A rank that exits cleanly tells only the ranks that it has control links to,
+                    // so ask.
                     state.control.ping(members[rank]);
                     None
                 }

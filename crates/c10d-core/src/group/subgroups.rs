@@ -18,7 +18,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub(super) struct Origin {
     pub(super) ranks: Vec<usize>,
-    /// Only `shrink` knows it.
+    /// Set only for a group that `shrink` made.
     pub(super) last_common_call: Option<u64>,
 }
 
@@ -37,17 +37,14 @@ impl ProcessGroup {
     ///
     /// Only [those of any call](Self#errors).
     pub fn split(&self, color: Option<u32>, key: usize) -> Result<Option<ProcessGroup>> {
-        let (group, op) = (self.group(), Op::Split);
+        let group = self.group();
+        let op = Op::Split;
         group.check_usable(op)?;
         let _turn = group.turn(op)?;
         let own = color.map_or(u64::MAX, u64::from);
         let mut choices = vec![[own, key as u64]; self.world_size()];
-        self.run(
-            op,
-            Collective::AllGather { counts: Counts::Equal(2) },
-            None,
-            Target::of(choices.as_flattened_mut()),
-        )?;
+        let collective = Collective::AllGather { counts: Counts::Equal(2) };
+        self.run(op, collective, None, Target::of(choices.as_flattened_mut()))?;
         if color.is_none() {
             return Ok(None);
         }
@@ -76,7 +73,8 @@ impl ProcessGroup {
     /// `InvalidArgument` if the list lacks this rank, repeats one, or has one that does not exist;
     /// and [those of any call](Self#errors).
     pub fn new_group(&self, ranks: &[usize]) -> Result<ProcessGroup> {
-        let (group, op) = (self.group(), Op::NewGroup);
+        let group = self.group();
+        let op = Op::NewGroup;
         group.check_usable(op)?;
         let mut seen = HashSet::new();
         for &rank in ranks {
@@ -122,10 +120,12 @@ impl ProcessGroup {
         match &mut cause {
             Cause::Lost { rank, .. } => translate(rank),
             Cause::Timeout { call_id, late, .. } if call_id.forms_group() => {
-                late.iter_mut().for_each(|(rank, _)| translate(rank))
+                for (rank, _) in late {
+                    translate(rank);
+                }
             }
-            // The child's own business, such as what a faster member did with it. Its first call
-            // will tell.
+            // This failure concerns only the child: a faster member may have used it already, for
+            // example. Return the child, whose first call reports the failure.
             _ if matches!(
                 error,
                 Error::Mismatch { .. } | Error::Timeout { .. } | Error::Aborted { .. }
@@ -139,7 +139,7 @@ impl ProcessGroup {
         Err(group.fail(op.into(), cause.into()))
     }
 
-    /// A group of `ranks`, which include this one, that has not met yet.
+    /// Makes a group of `ranks`, which include this rank. It is not connected yet.
     pub(super) fn child(
         &self,
         op: Op,
@@ -151,24 +151,17 @@ impl ProcessGroup {
         let job = group.job(op)?;
         let parent = &group.state.identity;
         let id = digest([parent.id, op as u64, salt]);
+        let rank =
+            ranks.iter().position(|&rank| rank == parent.rank).expect("the caller is a member");
         let identity = Identity {
             id,
             name: format!("{op}-{:012x}", id >> 16),
-            rank: ranks
-                .iter()
-                .position(|&rank| rank == parent.rank)
-                .expect("the caller is a member"),
+            rank,
             members: ranks.iter().map(|&rank| parent.members[rank]).collect(),
         };
         let state = GroupState::new(identity, job.control.clone());
         let backend = group.backend.subgroup(state.clone());
-        Ok(Self::assemble(
-            job,
-            state,
-            backend,
-            group.topology.subset(ranks),
-            self.timeout,
-            Some(origin),
-        ))
+        let topology = group.topology.subset(ranks);
+        Ok(Self::assemble(job, state, backend, topology, self.timeout, Some(origin)))
     }
 }

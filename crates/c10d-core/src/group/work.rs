@@ -24,9 +24,10 @@ pub struct Work<T, E = Error> {
 }
 
 pub(crate) enum Source<E> {
-    /// A queued closure, with the way to turn a refusal to wait into its error type.
+    /// A queued closure. The function converts the error of a wait that could never end.
     Queued(fn(Error) -> E),
-    /// A transfer, with the way to take its buffer back in a forked child, where it never ends.
+    /// A posted transfer. The closure takes its buffer back in a forked child, where the transfer
+    /// never ends.
     Posted(Ticket, Box<dyn Fn(Error) -> Option<E> + Send + Sync>),
     /// Refused before it started.
     Refused,
@@ -148,7 +149,8 @@ impl<T, E> Work<T, E> {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn cancel(&self) -> bool {
-        matches!(self.source, Source::Posted(ticket, _) if self.group.live_backend().is_some_and(|backend| backend.cancel(ticket)))
+        let Source::Posted(ticket, _) = self.source else { return false };
+        self.group.live_backend().is_some_and(|backend| backend.cancel(ticket))
     }
 
     fn take(&self, state: &mut State<T, E>) -> Result<T, E> {

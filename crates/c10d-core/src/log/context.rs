@@ -29,7 +29,8 @@ impl Labels {
         LABELS.try_with(|labels| labels.borrow().clone()).unwrap_or_default()
     }
 
-    /// Becomes [`current`](Self::current), which is free if it is already.
+    /// Replaces these labels by the thread's current ones. If they are the same chain, no reference
+    /// count is touched.
     #[inline]
     pub(crate) fn update(&mut self) {
         let address = |labels: &Self| labels.0.as_ref().map(Arc::as_ptr);
@@ -58,7 +59,9 @@ impl Labels {
     /// The innermost value of each key, outermost key first.
     pub(crate) fn pairs(&self) -> Vec<(&str, &str)> {
         let mut pairs: Vec<(&str, &str)> = Vec::new();
-        for label in std::iter::successors(self.0.as_deref(), |label| label.outer.0.as_deref()) {
+        let innermost_first =
+            std::iter::successors(self.0.as_deref(), |label| label.outer.0.as_deref());
+        for label in innermost_first {
             let (key, value) = &*label.pair;
             if pairs.iter().all(|(inner, _)| inner != key) {
                 pairs.push((key, value));
@@ -146,7 +149,8 @@ mod tests {
     #[test]
     fn guards_may_be_dropped_in_any_order() {
         let shown = || Labels::current().to_string();
-        let (epoch, mut step) = (label("epoch", 7), label("step", 0));
+        let epoch = label("epoch", 7);
+        let mut step = label("step", 0);
         drop(std::mem::replace(&mut step, label("step", 1)));
         assert_eq!(shown(), " [epoch=7 step=1]");
         drop(epoch);

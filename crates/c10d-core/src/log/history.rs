@@ -8,7 +8,7 @@ use crate::call::{Signature, Stamp};
 
 /// How many calls a group remembers in order to explain a mismatch.
 const HISTORY: usize = 256;
-/// For how many of them it keeps the per-rank counts, which grow with the group.
+/// For how many calls a group keeps the per-rank counts, whose size grows with the group's.
 const COUNTS_HISTORY: usize = 8;
 
 /// A collective that a rank has entered.
@@ -23,11 +23,11 @@ pub struct LoggedCall {
 /// A rank's answer to "which call are you in?".
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankStatus {
-    /// The last collective it entered, or 0.
+    /// The last collective that the rank entered, or 0.
     pub entered: u64,
     /// The ranks that a blocking call has been waiting a while for.
     pub waiting_on: Vec<usize>,
-    /// Its latest collectives up to the one asked about, oldest first.
+    /// The rank's latest collectives up to the one asked about, oldest first.
     pub calls: Vec<LoggedCall>,
 }
 
@@ -75,7 +75,7 @@ impl History {
         (seq, stamp)
     }
 
-    /// Where this rank stands, with the calls it remembers up to number `upto`.
+    /// This rank's status, with its logged calls up to number `upto`.
     pub(crate) fn status(&self, upto: u64) -> RankStatus {
         let first = self.entered + 1 - self.calls.len() as u64;
         let logged = |(seq, &(signature, stamp))| {

@@ -77,16 +77,16 @@ impl FlightRecord {
     /// Reads a record, or says why these bytes are not one.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
-        struct Heading {
+        struct Header {
             format: String,
             version: u32,
         }
 
         let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        match serde_json::from_slice::<Heading>(bytes) {
+        match serde_json::from_slice::<Header>(bytes) {
             Err(error) if error.is_eof() => return Err("it is truncated".into()),
-            Ok(Heading { format, version: VERSION }) if format == FORMAT => {}
-            Ok(Heading { format, version }) if format == FORMAT => {
+            Ok(Header { format, version: VERSION }) if format == FORMAT => {}
+            Ok(Header { format, version }) if format == FORMAT => {
                 return Err(format!(
                     "it has format version {version}, and this program reads version {VERSION}"
                 ));
@@ -95,11 +95,8 @@ impl FlightRecord {
         }
         let record: Self =
             serde_json::from_slice(bytes).map_err(|error| format!("it is damaged: {error}"))?;
-        let highest = record
-            .groups
-            .iter()
-            .flat_map(|group| &group.members)
-            .fold(record.rank, |a, &b| a.max(b));
+        let members = record.groups.iter().flat_map(|group| &group.members);
+        let highest = members.copied().fold(record.rank, usize::max);
         if record.world_size > crate::ranks::MAX_WORLD_SIZE || highest >= record.world_size {
             return Err("it is damaged: a rank or the world size is out of range".into());
         }

@@ -43,11 +43,13 @@ struct Ring {
 
 #[derive(Debug)]
 pub struct Recorder {
-    heading: FlightRecord,
+    /// The fields that are the same in every record of this rank.
+    header: FlightRecord,
     directory: Option<PathBuf>,
     stopwatch: Stopwatch,
     ring: Mutex<Ring>,
-    /// For each entry, 0 or when it ended and, in the low bit, whether well. Set without the lock.
+    /// For each entry, 0 while its call runs. Afterwards the low bit tells whether the call
+    /// succeeded, and the other bits when it ended. Written without the lock.
     endings: Box<[AtomicU64]>,
     /// The number of the oldest entry that is still in the ring.
     oldest: AtomicUsize,
@@ -71,10 +73,11 @@ impl Recorder {
         host: String,
         directory: Option<PathBuf>,
     ) -> Self {
-        let (format, version, job) =
-            (record::FORMAT.to_owned(), record::VERSION, format!("{job:032x}"));
+        let format = record::FORMAT.to_owned();
+        let version = record::VERSION;
+        let job = format!("{job:032x}");
         Self {
-            heading: FlightRecord {
+            header: FlightRecord {
                 format,
                 version,
                 job,
@@ -111,10 +114,12 @@ impl Recorder {
                 labels: Labels::default(),
             });
         }
-        // Most calls share group, thread and labels with the one they replace, and then leave the
-        // reference counts alone.
+        // Most calls have the same group, thread and labels as the entry that they replace.
+        // Comparing first saves updating the reference counts.
         let entry = &mut ring.entries[number % CAPACITY];
-        (entry.key, entry.signature, entry.started) = (key, signature, started);
+        entry.key = key;
+        entry.signature = signature;
+        entry.started = started;
         if !Arc::ptr_eq(&entry.group, group) {
             entry.group = group.clone();
         }
@@ -130,10 +135,11 @@ impl Recorder {
 
     #[inline]
     pub(crate) fn end(&self, number: usize, succeeded: bool) {
-        // Should the entry be replaced at this very moment, its successor merely looks finished.
+        // This races with `begin` reusing the slot. At worst, the newer call looks finished too
+        // early.
         if number >= self.oldest.load(Ordering::Relaxed) {
-            self.endings[number % CAPACITY]
-                .store(self.stopwatch.read() << 1 | u64::from(succeeded), Ordering::Relaxed);
+            let ending = self.stopwatch.read() << 1 | u64::from(succeeded);
+            self.endings[number % CAPACITY].store(ending, Ordering::Relaxed);
         }
     }
 
@@ -184,22 +190,25 @@ impl Recorder {
     fn snapshot(&self, failures: &VecDeque<(Arc<Identity>, String)>) -> FlightRecord {
         let entries: Vec<(Entry, u64)> = {
             let ring = self.ring.lock();
-            let places =
+            let slots =
                 (ring.next.saturating_sub(CAPACITY)..ring.next).map(|number| number % CAPACITY);
-            places
-                .map(|place| {
-                    (ring.entries[place].clone(), self.endings[place].load(Ordering::Relaxed))
+            slots
+                .map(|slot| {
+                    (ring.entries[slot].clone(), self.endings[slot].load(Ordering::Relaxed))
                 })
                 .collect()
         };
-        let (age, wall) =
-            (self.stopwatch.ages(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO));
+        let age = self.stopwatch.ages();
+        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO);
         let nanos = |reading: u64| wall.saturating_sub(age(reading)).as_nanos() as u64;
 
         let mut groups: BTreeMap<&str, (&Identity, Option<&String>)> = BTreeMap::new();
-        groups.extend(entries.iter().map(|(entry, _)| (&*entry.group.name, (&*entry.group, None))));
-        groups
-            .extend(failures.iter().map(|(group, error)| (&*group.name, (&**group, Some(error)))));
+        for (entry, _) in &entries {
+            groups.insert(&entry.group.name, (&entry.group, None));
+        }
+        for (group, error) in failures {
+            groups.insert(&group.name, (group, Some(error)));
+        }
         let group = |(group, failure): (&Identity, Option<&String>)| GroupRecord {
             name: group.name.clone(),
             members: group.members.clone(),
@@ -209,7 +218,7 @@ impl Recorder {
             written_ns: wall.as_nanos() as u64,
             groups: groups.into_values().map(group).collect(),
             calls: entries.iter().map(|(entry, ending)| entry.to_record(*ending, nanos)).collect(),
-            ..self.heading.clone()
+            ..self.header.clone()
         }
     }
 }

@@ -9,7 +9,8 @@ use crate::failure::Suspicion;
 
 /// One rank's end of its job's control plane. Only `audit` and `shutdown` block.
 pub trait Control: fmt::Debug + Send + Sync {
-    /// Starts answering for a group, and poisons it when one of its ranks fails or already has.
+    /// Starts answering other ranks' questions about a group, and poisons the group when one of its
+    /// ranks fails or already has.
     fn register(&self, group: &Arc<GroupState>);
 
     fn unregister(&self, group: &GroupState);
@@ -22,7 +23,7 @@ pub trait Control: fmt::Debug + Send + Sync {
     /// Compares this rank's calls with those of some others, and poisons the group if they differ.
     fn audit(&self, group: Arc<GroupState>);
 
-    /// Spreads the news that a rank of the job has died.
+    /// Tells the other ranks that a rank of the job has died.
     fn report_death(&self, job_rank: usize);
 
     /// Whether a rank of the job is known to have died or exited.
@@ -31,6 +32,6 @@ pub trait Control: fmt::Debug + Send + Sync {
     /// Finds out in the background whether a rank of the job is gone.
     fn ping(&self, job_rank: usize);
 
-    /// Says goodbye to the peers and stops.
+    /// Tells the peers that this rank is leaving, and stops.
     fn shutdown(&self);
 }

@@ -16,7 +16,7 @@ use crate::log::{History, RankStatus};
 use crate::ranks::Identity;
 
 /// How long a failed call waits for the control plane to name the cause.
-pub(crate) const VERDICT_LIMIT: Duration = Duration::from_secs(10);
+pub(crate) const DIAGNOSIS_LIMIT: Duration = Duration::from_secs(10);
 
 type Waker = Box<dyn FnOnce() + Send>;
 
@@ -56,7 +56,7 @@ impl GroupState {
         self.identity.members.len()
     }
 
-    /// The group's rank for one of the job's.
+    /// Translates a rank of the job into a rank of this group, if it is a member.
     pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
         let members = &self.identity.members;
         if members.get(job_rank) == Some(&job_rank) {
@@ -76,7 +76,9 @@ impl GroupState {
         if self.failure.set(cause).is_ok() {
             let wakers = std::mem::take(&mut *self.wakers.lock());
             self.poisoned.notify_all();
-            wakers.into_iter().for_each(|wake| wake());
+            for wake in wakers {
+                wake();
+            }
         }
     }
 
@@ -84,7 +86,8 @@ impl GroupState {
     pub fn on_failure(&self, wake: impl FnOnce() + Send + 'static) {
         let mut wakers = self.wakers.lock();
         if self.failure().is_none() {
-            return wakers.push(Box::new(wake));
+            wakers.push(Box::new(wake));
+            return;
         }
         drop(wakers);
         wake();
@@ -92,10 +95,12 @@ impl GroupState {
 
     /// Has the control plane find the cause behind a fault, and returns once the group has failed.
     pub fn diagnose(self: &Arc<Self>, call_id: CallId, fault: &Fault) {
-        if let Some(suspicion) = fault.suspicion(self.rank()).filter(|_| self.failure().is_none()) {
+        if let Some(suspicion) = fault.suspicion(self.rank())
+            && self.failure().is_none()
+        {
             self.control.investigate(self.clone(), call_id, suspicion);
         }
-        if self.await_failure(VERDICT_LIMIT).is_none() {
+        if self.await_failure(DIAGNOSIS_LIMIT).is_none() {
             let reason = format!("its control plane gave no verdict on {fault:?}");
             self.poison(Cause::Aborted { rank: self.rank(), reason });
         }
@@ -103,7 +108,8 @@ impl GroupState {
 
     /// The other ranks, starting with the next.
     pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
-        let (rank, size) = (self.rank(), self.size());
+        let rank = self.rank();
+        let size = self.size();
         (1..size).map(move |distance| (rank + distance) % size)
     }
 
@@ -131,7 +137,8 @@ impl GroupState {
         self.history.lock().left.insert(rank);
     }
 
-    /// For a backend whose own links do not tell.
+    /// Whether a probe has found that `rank` closed the group. This is for a backend that cannot
+    /// see that on its own links.
     pub fn has_left(&self, rank: usize) -> bool {
         self.history.lock().left.contains(&rank)
     }
@@ -145,7 +152,7 @@ impl GroupState {
         self.history.lock().waiting_on.iter().map(|&rank| self.identity.members[rank]).collect()
     }
 
-    /// Where this rank stands, with the calls it remembers up to number `upto`.
+    /// This rank's status, with its logged calls up to number `upto`.
     pub fn status(&self, upto: u64) -> RankStatus {
         self.history.lock().status(upto)
     }

@@ -55,7 +55,8 @@ impl ProcessGroup {
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
-    /// let (word, mut text) = (["to", "", "day"][pg.rank()], [0; 5]);
+    /// let word = ["to", "", "day"][pg.rank()];
+    /// let mut text = [0; 5];
     /// pg.all_gather_v(word.as_bytes(), &mut text, &[2, 0, 3])?;
     /// assert_eq!(&text, b"today");
     /// # Ok(()) }).unwrap();
@@ -71,12 +72,8 @@ impl ProcessGroup {
         O: BufferMut<Element = I::Element> + ?Sized,
     {
         let counts = Counts::Each(counts);
-        self.run(
-            Op::AllGatherV,
-            Collective::AllGather { counts },
-            Some(View::of(input)),
-            Target::of(output),
-        )
+        let collective = Collective::AllGather { counts };
+        self.run(Op::AllGatherV, collective, Some(View::of(input)), Target::of(output))
     }
 
     /// Fills `root`'s `output` with all ranks' inputs, in rank order. Elsewhere `output` is left
@@ -109,7 +106,8 @@ impl ProcessGroup {
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
-    /// let (word, mut text) = (["to", "", "day"][pg.rank()], [0; 5]);
+    /// let word = ["to", "", "day"][pg.rank()];
+    /// let mut text = [0; 5];
     /// pg.gather_v(word.as_bytes(), &mut text, &[2, 0, 3], 1)?;
     /// assert!(pg.rank() != 1 || &text == b"today");
     /// # Ok(()) }).unwrap();
@@ -131,12 +129,8 @@ impl ProcessGroup {
         O: BufferMut<Element = I::Element> + ?Sized,
     {
         let counts = Counts::Each(counts);
-        self.run(
-            Op::GatherV,
-            Collective::Gather { counts, root },
-            Some(View::of(input)),
-            Target::of(output),
-        )
+        let collective = Collective::Gather { counts, root };
+        self.run(Op::GatherV, collective, Some(View::of(input)), Target::of(output))
     }
 
     /// Deals the blocks of `root`'s `input` to the ranks in order. Elsewhere `input` is not read
@@ -144,7 +138,8 @@ impl ProcessGroup {
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
-    /// let (all, mut own) = (if pg.rank() == 0 { vec![0, 10, 20] } else { vec![] }, [0]);
+    /// let all = if pg.rank() == 0 { vec![0, 10, 20] } else { vec![] };
+    /// let mut own = [0];
     /// pg.scatter(&all, &mut own, 0)?;
     /// assert_eq!(own, [10 * pg.rank()]);
     /// # Ok(()) }).unwrap();
@@ -192,12 +187,8 @@ impl ProcessGroup {
         O: BufferMut<Element = I::Element> + ?Sized,
     {
         let counts = Counts::Each(counts);
-        self.run(
-            Op::ScatterV,
-            Collective::Scatter { counts, root },
-            Some(View::of(input)),
-            Target::of(output),
-        )
+        let collective = Collective::Scatter { counts, root };
+        self.run(Op::ScatterV, collective, Some(View::of(input)), Target::of(output))
     }
 
     /// Gives rank `r` the reduction of block `r` of all ranks' inputs.
@@ -220,15 +211,11 @@ impl ProcessGroup {
         I: Buffer<Element: Reducible> + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let (reducer, output) =
-            (self.reducer::<I::Element>(Op::ReduceScatter, op)?, Target::of(output));
+        let reducer = self.reducer::<I::Element>(Op::ReduceScatter, op)?;
+        let output = Target::of(output);
         let counts = Counts::Equal(output.view().count());
-        self.run(
-            Op::ReduceScatter,
-            Collective::ReduceScatter { reducer, counts },
-            Some(View::of(input)),
-            output,
-        )
+        let collective = Collective::ReduceScatter { reducer, counts };
+        self.run(Op::ReduceScatter, collective, Some(View::of(input)), output)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) that leaves each rank's result in its own block of
@@ -251,8 +238,8 @@ impl ProcessGroup {
     where
         B: BufferMut<Element: Reducible> + ?Sized,
     {
-        let (reducer, buffer) =
-            (self.reducer::<B::Element>(Op::ReduceScatter, op)?, Target::of(buffer));
+        let reducer = self.reducer::<B::Element>(Op::ReduceScatter, op)?;
+        let buffer = Target::of(buffer);
         let counts = self.equal_blocks(Op::ReduceScatter, buffer.view())?;
         self.run(Op::ReduceScatter, Collective::ReduceScatter { reducer, counts }, None, buffer)
     }
@@ -285,21 +272,18 @@ impl ProcessGroup {
         I: Buffer<Element: Reducible> + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let (reducer, counts) =
-            (self.reducer::<I::Element>(Op::ReduceScatterV, op)?, Counts::Each(counts));
-        self.run(
-            Op::ReduceScatterV,
-            Collective::ReduceScatter { reducer, counts },
-            Some(View::of(input)),
-            Target::of(output),
-        )
+        let reducer = self.reducer::<I::Element>(Op::ReduceScatterV, op)?;
+        let counts = Counts::Each(counts);
+        let collective = Collective::ReduceScatter { reducer, counts };
+        self.run(Op::ReduceScatterV, collective, Some(View::of(input)), Target::of(output))
     }
 
     /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from rank `r`.
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
-    /// let (matrix, mut column) = ([b"abc", b"def", b"ghi"], [0; 3]);
+    /// let matrix = [b"abc", b"def", b"ghi"];
+    /// let mut column = [0; 3];
     /// pg.all_to_all(matrix[pg.rank()], &mut column)?;
     /// assert_eq!(&column, [b"adg", b"beh", b"cfi"][pg.rank()]);
     /// # Ok(()) }).unwrap();
@@ -316,12 +300,8 @@ impl ProcessGroup {
     {
         let input = View::of(input);
         let counts = self.equal_blocks(Op::AllToAll, input)?;
-        self.run(
-            Op::AllToAll,
-            Collective::AllToAll { send: counts, recv: counts },
-            Some(input),
-            Target::of(output),
-        )
+        let collective = Collective::AllToAll { send: counts, recv: counts };
+        self.run(Op::AllToAll, collective, Some(input), Target::of(output))
     }
 
     /// [`all_to_all`](Self::all_to_all) that sends `send_counts[r]` elements to rank `r` and
@@ -330,7 +310,8 @@ impl ProcessGroup {
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
     /// // Rank `r` gets `r` elements from everyone. An `all_to_all` tells it so.
-    /// let (send_counts, mut recv_counts) = ([0, 1, 2], [0; 3]);
+    /// let send_counts = [0, 1, 2];
+    /// let mut recv_counts = [0; 3];
     /// pg.all_to_all(&send_counts, &mut recv_counts)?;
     /// let mut output = vec![0; recv_counts.iter().sum()];
     /// pg.all_to_all_v(b"abc", &mut output, &send_counts, &recv_counts)?;
@@ -361,7 +342,8 @@ impl ProcessGroup {
     }
 
     fn equal_blocks(&self, op: Op, buffer: View<'_>) -> Result<Counts<'static>> {
-        let (count, size) = (buffer.count(), self.world_size());
+        let count = buffer.count();
+        let size = self.world_size();
         if !count.is_multiple_of(size) {
             return Err(self.group().invalid(
                 op,

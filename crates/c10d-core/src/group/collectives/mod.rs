@@ -91,15 +91,12 @@ impl ProcessGroup {
         O: BufferMut<Element = I::Element> + ?Sized,
     {
         let reducer = self.reducer::<I::Element>(Op::AllReduce, op)?;
-        self.run(
-            Op::AllReduce,
-            Collective::AllReduce { reducer },
-            Some(View::of(input)),
-            Target::of(output),
-        )
+        let collective = Collective::AllReduce { reducer };
+        self.run(Op::AllReduce, collective, Some(View::of(input)), Target::of(output))
     }
 
-    /// Replaces `root`'s buffer by the reduction of all ranks' buffers, and leaves the others alone.
+    /// Replaces `root`'s buffer by the reduction of all ranks' buffers, and leaves the others
+    /// alone.
     ///
     /// ```
     /// # use c10d::ReduceOp;
@@ -130,7 +127,8 @@ impl ProcessGroup {
         })
     }
 
-    /// Validates, numbers, records and executes a collective. With no `input` it is in place.
+    /// Validates, numbers, records and executes a collective. With no `input`, the collective is in
+    /// place.
     pub(super) fn run(
         &self,
         op: Op,

@@ -27,14 +27,19 @@ impl Group {
             Gather { counts, root } | Scatter { counts, root } => (None, Some(root), Some(counts)),
             ReduceScatter { reducer, counts } => (Some(reducer), None, Some(counts)),
         };
-        root.map_or(Ok(()), |root| self.check_rank(op, "root", root))?;
+        if let Some(root) = root {
+            self.check_rank(op, "root", root)?;
+        }
         self.check_location(op, output)?;
-        let total = counts.map_or(Ok(output.count()), |counts| self.total(op, counts))?;
+        let total = match counts {
+            Some(counts) => self.total(op, counts)?,
+            None => output.count(),
+        };
 
         if let Some(input) = input {
             self.check_location(op, input)?;
             let own = counts.map(|counts| counts.of(rank));
-            let at_root = Some(total).filter(|_| root == Some(rank));
+            let at_root = (root == Some(rank)).then_some(total);
             let (input_needs, output_needs) = match collective {
                 AllGather { .. } => (own, Some(total)),
                 Gather { .. } => (own, at_root),
@@ -55,10 +60,12 @@ impl Group {
                 }
                 _ => (None, Some(input.count())),
             };
-            for (role, has, needs) in
-                [("input", input.count(), input_needs), ("output", output.count(), output_needs)]
-            {
-                if let Some(needs) = needs.filter(|&needs| needs != has) {
+            let lengths =
+                [("input", input.count(), input_needs), ("output", output.count(), output_needs)];
+            for (role, has, needs) in lengths {
+                if let Some(needs) = needs
+                    && needs != has
+                {
                     return Err(self.invalid(
                         op,
                         format_args!("the {role} has {has} elements but needs {needs}"),
@@ -66,8 +73,8 @@ impl Group {
                 }
             }
         }
-        if total.checked_mul(output.dtype().size()).is_none_or(|bytes| bytes > isize::MAX as usize)
-        {
+        let bytes = total.checked_mul(output.dtype().size());
+        if bytes.is_none_or(|bytes| bytes > isize::MAX as usize) {
             return Err(self.invalid(op, "the counts add up to more than any buffer can hold"));
         }
 
