@@ -20,7 +20,7 @@ use crate::messaging::{Endpoint, ON_HOST, Transfer};
 pub(crate) struct CpuBackend {
     endpoint: Arc<Endpoint>,
     group: Arc<GroupState>,
-    /// `None` before the members have met, and after the group is closed.
+    /// `None` before the members have connected, and after the group is closed.
     formed: Mutex<Option<Formed>>,
 }
 
@@ -49,8 +49,9 @@ impl Backend for CpuBackend {
     }
 
     fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
-        let (endpoint, group, is_first) =
-            (&self.endpoint, &self.group, deadline.call_id.op == Op::Init);
+        let endpoint = &self.endpoint;
+        let group = &self.group;
+        let is_world = deadline.call_id.op == Op::Init;
         let mut formed = self.formed.lock();
         let (hosts, seat) = formation::form(&mut CallContext {
             endpoint,
@@ -61,9 +62,9 @@ impl Backend for CpuBackend {
             stamp: Stamp::default(),
             unit: 1,
         })?;
-        if is_first {
-            endpoint
-                .start_progress(seat.as_ref().map(|seat| seat.share_lifelines(&endpoint.rank)))?;
+        if is_world {
+            let lifeline = seat.as_ref().map(|seat| seat.share_lifelines(&endpoint.rank));
+            endpoint.start_progress(lifeline)?;
         }
         let runner =
             Runner::new(hosts, endpoint.rank.choices.clone(), Sizes::for_group(group.size()));
@@ -100,13 +101,13 @@ impl Backend for CpuBackend {
         };
         if let [message] = messages
             && let Some(peer) = message.peer
-            && let Some(bytes) = self
-                .endpoint
-                .express(&self.group, &mut Transfer::of(&self.group, message.reborrow()))
         {
-            let len = bytes.checked_div(message.view().dtype().size()).unwrap_or(0);
-            set_status(message, peer, len);
-            return Ok(());
+            let mut transfer = Transfer::of(&self.group, message.reborrow());
+            if let Some(bytes) = self.endpoint.express(&self.group, &mut transfer) {
+                let len = bytes.checked_div(message.view().dtype().size()).unwrap_or(0);
+                set_status(message, peer, len);
+                return Ok(());
+            }
         }
         let mut received = SmallVec::<[(usize, usize); 8]>::new();
         let transfers =
@@ -146,6 +147,7 @@ impl Backend for CpuBackend {
 
     fn close(&self) {
         drop(self.formed.lock().take());
-        self.endpoint.close_group(&self.group, self.group.failure() == Some(&Cause::Closed));
+        let is_clean = self.group.failure() == Some(&Cause::Closed);
+        self.endpoint.close_group(&self.group, is_clean);
     }
 }

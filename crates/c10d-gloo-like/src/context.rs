@@ -34,7 +34,8 @@ impl Network for CallContext<'_> {
     fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome {
         let Self { stamp, unit, channel, .. } = *self;
         let identity = &self.group.identity;
-        // Collectives need no tag: they run in order, and a message out of turn has the wrong stamp.
+        // Collectives need no tag. They run in order, and a message of another call has the wrong
+        // stamp.
         let key = MatchKey { group: identity.id, channel, tag: 0 };
         let sends = sends.iter().map(|&(rank, bytes)| (rank, Payload::Send(bytes)));
         let recvs = recvs.iter_mut().map(|(rank, bytes)| (*rank, Payload::Recv(&mut **bytes)));

@@ -1,7 +1,8 @@
 //! How a new group's members meet, and agree on who shares memory.
 //!
-//! The peer table only nominates neighbours. The lowest rank among them offers a segment, the others
-//! try to attach, and all ranks then learn who succeeded. Whoever did not is reached by messages.
+//! The peer table only tells which ranks should be able to share memory. The lowest of them offers
+//! a segment, the others try to attach, and all ranks then learn who succeeded. A rank that could
+//! not attach is reached by messages.
 
 use std::collections::HashMap;
 
@@ -24,22 +25,22 @@ fn nominate_leaders(peers: &PeerTable, members: &[usize]) -> Vec<usize> {
 }
 
 pub(crate) fn form(context: &mut CallContext<'_>) -> Result<(Hosts, Option<Seat>), Fault> {
-    let this = &context.endpoint.rank;
+    let rank_context = &context.endpoint.rank;
     let group = context.group;
     let rank = group.rank();
-    let mut leaders = nominate_leaders(&this.peers, &group.identity.members);
+    let mut leaders = nominate_leaders(&rank_context.peers, &group.identity.members);
     let leader = leaders[rank];
     let seats = leaders.iter().filter(|&&other| other == leader).count();
 
     let mut attachment =
-        (seats > 1 && leader == rank).then(|| Attachment::offer(this, group, seats));
-    // From here on every member knows the group, and every offer stands.
+        (seats > 1 && leader == rank).then(|| Attachment::offer(rank_context, group, seats));
+    // After this barrier every member has opened the group, and every leader has made its offer.
     barrier::dissemination::run(context)?;
     if leaders.iter().enumerate().all(|(rank, &leader)| leader == rank) {
         return Ok((Hosts::new(&leaders), None));
     }
     if leader != rank {
-        attachment = Some(Attachment::fetch(this, group, leader, seats, context.deadline)?);
+        attachment = Some(Attachment::fetch(rank_context, group, leader, seats, context.deadline)?);
     }
 
     let mut attached = vec![u8::from(matches!(attachment, Some(Ok(_)))); group.size()];
@@ -47,7 +48,7 @@ pub(crate) fn form(context: &mut CallContext<'_>) -> Result<(Hosts, Option<Seat>
     // Only now is it certain that a failure to attach was not the leader's death.
     let attachment = match attachment.transpose() {
         Ok(attachment) => attachment,
-        Err(error) if this.peers.requires_shm => {
+        Err(error) if rank_context.peers.requires_shm => {
             let problem = "C10D_TRANSPORT is shm, but the ranks cannot share memory";
             return Err(Error::io(problem, error).into());
         }

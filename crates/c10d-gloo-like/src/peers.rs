@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 /// What a rank tells the others about its backend.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerInfo {
-    /// Whether it must share memory with every rank, so that TCP will not do.
+    /// Whether the rank must share memory with every rank, so that TCP will not do.
     pub(crate) requires_shm: bool,
-    /// Its choices of algorithm, as they print.
+    /// The rank's choices of algorithm, in their printed form.
     pub(crate) choices: String,
-    /// Where it listens for neighbours, if it does.
+    /// Where the rank listens for neighbours, if it does.
     pub(crate) shm_address: Option<String>,
-    /// The CPUs that it may run on, as runs from a first to a last.
+    /// The CPUs that the rank may run on, as inclusive ranges.
     pub(crate) cpus: Vec<(u16, u16)>,
 }
 
@@ -32,8 +32,8 @@ pub struct PeerTable {
     /// Whether it is an error for this rank to fall back to TCP.
     pub(crate) requires_shm: bool,
     /// Whether the ranks on this machine outnumber the CPUs that they have between them.
-    pub(crate) crowded: bool,
-    /// For each rank that can share memory, where.
+    pub(crate) oversubscribed: bool,
+    /// Each rank's listener for neighbours, or `None` if that rank cannot share memory.
     listeners: Vec<Option<LocalListener>>,
 }
 
@@ -51,11 +51,11 @@ impl PeerTable {
         topology: &Topology,
         infos: &[PeerInfo],
     ) -> Result<Self> {
-        let usual = &infos[0].choices;
-        if let Some(odd) = infos.iter().position(|info| info.choices != *usual) {
+        let expected = &infos[0].choices;
+        if let Some(odd) = infos.iter().position(|info| info.choices != *expected) {
             let theirs = &infos[odd].choices;
             return Err(Error::config(format!(
-                "init: rank {odd} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
+                "init: rank {odd} has {theirs} but rank 0 has {expected}; they must be the same on all ranks"
             )));
         }
 
@@ -69,7 +69,7 @@ impl PeerTable {
         };
         let peers = Self {
             requires_shm: infos[rank].requires_shm,
-            crowded: is_crowded(rank, places, infos),
+            oversubscribed: is_oversubscribed(rank, places, infos),
             listeners: (0..infos.len()).map(listener).collect(),
         };
 
@@ -99,7 +99,7 @@ impl PeerTable {
     }
 }
 
-fn is_crowded(rank: usize, places: &[Place], infos: &[PeerInfo]) -> bool {
+fn is_oversubscribed(rank: usize, places: &[Place], infos: &[PeerInfo]) -> bool {
     let machine = |rank: usize| (&places[rank].boot_id, &places[rank].host_name);
     let here: Vec<usize> =
         (0..infos.len()).filter(|&other| machine(other) == machine(rank)).collect();

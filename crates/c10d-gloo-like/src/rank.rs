@@ -30,7 +30,7 @@ impl RankContext {
         stack_size: usize,
     ) -> Self {
         Self {
-            wait_policy: WaitPolicy::new(peers.crowded),
+            wait_policy: WaitPolicy::new(peers.oversubscribed),
             offers: Arc::default(),
             lifelines: OnceLock::new(),
             node,
@@ -42,7 +42,8 @@ impl RankContext {
 
     /// Reports the neighbours that have died, whose sockets may stay open for seconds yet.
     pub(crate) fn check_lifelines(&self) {
-        for (rank, lifeline) in self.lifelines.get().into_iter().flatten() {
+        let Some(lifelines) = self.lifelines.get() else { return };
+        for (rank, lifeline) in lifelines {
             if lifeline.is_broken() && !self.node.is_gone(*rank) {
                 self.node.report_death(*rank);
             }

@@ -1,8 +1,8 @@
 //! Which algorithm runs when. Every rank of a group makes the same choice from the same facts.
 //!
-//! The limits in the tables weigh a step against the bytes that can move in the same time: about
-//! 16 KiB through shared memory and 64 KiB through TCP, from where the algorithms cross at 2 to 8
-//! ranks.
+//! The limits in the tables weigh the cost of a step against the bytes that can move in the same
+//! time: about 16 KiB through shared memory and 64 KiB through TCP. These figures come from the
+//! sizes at which the algorithms' times cross, on 2 to 8 ranks.
 
 use std::fmt;
 
@@ -91,8 +91,8 @@ pub(crate) type Limit = fn(&Case) -> Option<usize>;
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const ALWAYS: Option<usize> = Some(usize::MAX);
 
-/// The limit of a direct reduction. With few ranks a connection to each is cheap, and it is worth
-/// more of them to avoid widening.
+/// The limit of a direct reduction. With few ranks a connection to each is cheap. For 16-bit floats
+/// more connections are worth it, because a direct reduction needs no widening.
 pub(crate) fn few_ranks(case: &Case) -> Option<usize> {
     let most = if case.narrow { 32 } else { 8 };
     if case.ranks <= most { ALWAYS } else { None }
@@ -106,7 +106,7 @@ pub(crate) struct Candidate {
     pub(crate) limit: Limit,
 }
 
-/// The user's say in the choice. It prints as the settings that make it.
+/// The user's settings that affect the choice. It prints as the environment variables that set it.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Choices {
     forced: [Option<&'static str>; Kind::ALL.len()],
@@ -123,20 +123,20 @@ impl Choices {
         let mut choices = Self { reproducible, ..Self::default() };
         let wrong =
             |problem: String| Error::config(format!("C10D_ALGORITHM is {list:?}, but {problem}"));
-        let is =
+        let is_name =
             |known: &str, typed: &str| known.eq_ignore_ascii_case(&typed.trim().replace('-', "_"));
         for item in list.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()) {
             let Some((kind, name)) = item.split_once('=') else {
                 return Err(wrong("each item must look like all_reduce=ring".into()));
             };
-            let Some(kind) = Kind::ALL.into_iter().find(|known| is(known.name(), kind)) else {
+            let Some(kind) = Kind::ALL.into_iter().find(|known| is_name(known.name(), kind)) else {
                 let known = Kind::ALL.map(Kind::name).join(", ");
                 return Err(wrong(format!("the collectives are {known}")));
             };
             let allowed =
                 candidates(kind).into_iter().filter(|candidate| choices.allows(candidate));
             let known: Vec<_> = allowed.map(|candidate| candidate.name).collect();
-            let Some(&name) = known.iter().find(|known| is(known, name)) else {
+            let Some(&name) = known.iter().find(|known| is_name(known, name)) else {
                 let condition = if reproducible { "with C10D_REPRODUCIBLE " } else { "" };
                 let known = known.join(", ");
                 return Err(wrong(format!(

@@ -62,8 +62,8 @@ impl Setup {
         self.info.clone()
     }
 
-    /// Starts taking calls, waits for at most `limit` for the control plane's links, and gives the
-    /// backend of the job's first group. A job of one has no `listener`.
+    /// Starts accepting connections, waits for at most `limit` for the control plane's links, and
+    /// gives the backend of the job's first group. A job of one has no `listener`.
     pub fn finish(
         self,
         node: &Arc<Node>,
@@ -79,8 +79,8 @@ impl Setup {
             listener.serve(node, endpoint.rank.offers.clone(), endpoint.clone());
         }
         if let Some(listener) = listener {
-            let callee = endpoint.clone();
-            node.open(listener, move |stream, rank| tcp::answer(&callee, stream, rank), limit)?;
+            let acceptor = endpoint.clone();
+            node.open(listener, move |stream, rank| tcp::accept(&acceptor, stream, rank), limit)?;
         }
         Ok(CpuBackend::boxed(endpoint, world))
     }

@@ -20,7 +20,8 @@ pub fn force_each_algorithm() -> Vec<String> {
 
 /// The buffer sizes at which a group of `ranks` changes algorithm or starts another chunk.
 pub fn edges(ranks: usize) -> Vec<usize> {
-    let (sizes, capacity) = (Sizes::for_group(ranks), board::capacity(ranks));
+    let sizes = Sizes::for_group(ranks);
+    let capacity = board::capacity(ranks);
     let per_rank = [
         capacity / ranks / 64 * 64,
         capacity,
@@ -35,13 +36,9 @@ pub fn edges(ranks: usize) -> Vec<usize> {
         .into_iter()
         .flat_map(candidates)
         .filter_map(|candidate| (candidate.limit)(&Case::moving(ranks, 0)));
-    limits
-        .chain(per_rank)
-        .chain(whole)
-        .filter(|&edge| edge > 0 && edge < usize::MAX)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect()
+    let all = limits.chain(per_rank).chain(whole);
+    let edges: BTreeSet<_> = all.filter(|&edge| edge > 0 && edge < usize::MAX).collect();
+    edges.into_iter().collect()
 }
 
 /// Feeds arbitrary bytes to a link's receiving side, for fuzzing.

@@ -44,7 +44,8 @@ impl Attachment {
         Ok(Self { segment, _offer: Some(Offer { offers: rank.offers.clone(), group }) })
     }
 
-    /// Asks `leader` for its segment. The inner error means that this rank must do without.
+    /// Asks `leader` for its segment. The inner error means that this rank cannot share memory, and
+    /// must use messages.
     pub(crate) fn fetch(
         rank: &RankContext,
         group: &Arc<GroupState>,
@@ -58,12 +59,13 @@ impl Attachment {
         let address = rank.peers.shm_address(job_rank).to_owned();
         let id = group.identity.id;
         rank.node.spawn(async move {
-            let _ =
-                done.send(local::fetch(&node, job_rank, &address, id, segment_len(seats)).await);
+            let fetched = local::fetch(&node, job_rank, &address, id, segment_len(seats)).await;
+            let _ = done.send(fetched);
         });
         let fetched = loop {
             rank.check_lifelines();
-            match outcome.recv_timeout(deadline.check(group, || vec![leader])?) {
+            let limit = deadline.check(group, || vec![leader])?;
+            match outcome.recv_timeout(limit) {
                 Ok(fetched) => break fetched,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return Err(Fault::Poisoned),
                 Err(mpsc::RecvTimeoutError::Timeout) => {

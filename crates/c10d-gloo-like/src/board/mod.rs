@@ -44,7 +44,7 @@ fn out_of_memory(error: io::Error) -> Fault {
 }
 
 impl Seat {
-    /// Seats `ranks`, all of which have attached.
+    /// Takes this rank's seat at a board of `ranks`, all of which have attached.
     pub(crate) fn new(
         attachment: Attachment,
         group: &GroupState,
@@ -58,8 +58,8 @@ impl Seat {
         Ok(Self { board, ranks: ranks.to_vec() })
     }
 
-    /// Has this rank watch the other seats' lifelines, and returns the one to hold. For the
-    /// job's first group.
+    /// Stores the other seats' lifelines in `context`, where they are checked for deaths, and
+    /// returns this rank's own lifeline for it to hold. Only the job's first group calls this.
     pub(crate) fn share_lifelines(&self, context: &RankContext) -> Lifeline {
         let others = self.ranks.iter().enumerate().filter(|&(seat, _)| seat != self.seat());
         context.lifelines.get_or_init(|| {
@@ -127,11 +127,12 @@ impl Seat {
         context.check_lifelines();
         let missing = || (0..self.ranks.len()).filter(|&seat| !self.board.has_published(seat));
         let limit = deadline.check(group, || missing().map(|seat| self.ranks[seat]).collect())?;
-        // In this order: a rank that was gone, and has not published since, never will.
+        // The order of these two reads matters. Only if a rank was gone first, and has still not
+        // published afterwards, is it certain that it never will.
         let has_vanished = group.control.is_gone(group.identity.members[self.ranks[awaited]])
             && !self.board.has_published(awaited);
-        let deserter = missing().find(|&seat| self.board.has_deserted(seat));
-        if let Some(seat) = deserter.or(has_vanished.then_some(awaited)) {
+        let departed = missing().find(|&seat| self.board.has_deserted(seat));
+        if let Some(seat) = departed.or(has_vanished.then_some(awaited)) {
             return Err(Suspicion::Gone(self.ranks[seat]).into());
         }
         self.board.sleep(awaited, limit, || group.failure().is_some());

@@ -119,7 +119,6 @@ pub(super) fn disjoint<const N: usize>(
     buffer: &mut [u8],
     ranges: [Range<usize>; N],
 ) -> [&mut [u8]; N] {
-    buffer
-        .get_disjoint_mut(ranges.map(|range| if range.is_empty() { 0..0 } else { range }))
-        .expect("the ranges do not overlap")
+    let ranges = ranges.map(|range| if range.is_empty() { 0..0 } else { range });
+    buffer.get_disjoint_mut(ranges).expect("the ranges do not overlap")
 }

@@ -123,7 +123,8 @@ impl<'a> Others<'a> {
         &self.after[piece.start - skipped..piece.end - skipped]
     }
 
-    /// Like [`piece`](Self::piece), but takes this rank's from `own`, which is cut to the window.
+    /// The part of any rank's block that falls into `window`. This rank's part is the input of
+    /// `own`, which must already be cut to the window.
     pub(super) fn piece_or<'b>(
         &'b self,
         own: &'b InOut<'_>,
@@ -173,7 +174,7 @@ impl<'a> Scratch<'a> {
         &mut taken.expect("an algorithm states how much scratch memory it takes")[..len]
     }
 
-    /// Lends the rest, to be free again afterwards.
+    /// Lends what is left. Whatever the borrower takes is free again when the borrow ends.
     pub(super) fn rest(&mut self) -> Scratch<'_> {
         Scratch { bytes: self.bytes, sizes: self.sizes }
     }

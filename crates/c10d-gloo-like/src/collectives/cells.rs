@@ -24,15 +24,16 @@ impl Cells {
         self.len * self.seats
     }
 
-    /// The start of the cell in which seat `from` publishes for seat `to`. Cells go by the distance
-    /// between the two, so that a pair, which trades outboxes, writes the very lines it has read.
+    /// The start of the cell in which seat `from` publishes for seat `to`. A cell's position is the
+    /// distance between the two seats. On a board of two, the ranks trade their outboxes, so each
+    /// then writes to the cache lines that it has just read.
     pub(super) fn at(self, from: usize, to: usize, len: usize) -> Range<usize> {
         let start = self.len * if to < from { to + self.seats - from } else { to - from };
         start..start + len
     }
 }
 
-/// The seats but `seat`, starting with the next, so that the ranks do not all read the same one.
+/// All seats except `seat`, starting with the next, so that the ranks do not all read the same one.
 pub(super) fn other_seats(seat: usize, seats: usize) -> impl Iterator<Item = usize> {
     (seat + 1..seats).chain(0..seat)
 }

@@ -1,4 +1,4 @@
-//! What an algorithm says it costs. The `simulation` holds it to that.
+//! What an algorithm says it costs. The `simulation` checks the claim.
 
 use c10d_core::ranks::distances;
 

@@ -64,7 +64,8 @@ pub(crate) trait Network {
         (self.rank() + distance) % self.size()
     }
 
-    /// The rank `distance` before this one, which is at most the group's size.
+    /// The rank `distance` before this one, round the group. `distance` is at most the group's
+    /// size.
     fn behind(&self, distance: usize) -> usize {
         self.ahead(self.size() - distance)
     }

@@ -65,12 +65,12 @@ pub(crate) fn candidates(kind: Kind) -> Vec<Candidate> {
 #[derive(Debug)]
 pub(crate) struct Runner {
     hosts: Hosts,
-    /// The best that the group's ranks can do. Messages are always possible too.
+    /// How far the group's ranks share memory. Algorithms over messages can run whatever this is.
     reach: Reach,
     choices: Choices,
     sizes: Sizes,
-    /// Made by the first call that needs it. As a mapping of its own it takes memory only as far
-    /// as calls touch it, and gives all of it back.
+    /// Mapped by the first call that needs it. Unlike a heap allocation, a mapping takes memory
+    /// only for the pages that calls touch, and returns all of them when it is dropped.
     scratch: Option<MmapMut>,
 }
 
@@ -97,8 +97,9 @@ fn lend(memory: &mut Option<MmapMut>, len: usize, sizes: Sizes) -> Result<Scratc
         None => {
             let needs = Kind::ALL.into_iter().flat_map(entries).map(|entry| (entry.scratch)(sizes));
             let mapped = MmapMut::map_anon(needs.max().unwrap_or(0) + Scratch::PADDING);
-            memory
-                .insert(mapped.map_err(|error| Error::io("cannot allocate scratch memory", error))?)
+            let mapped =
+                mapped.map_err(|error| Error::io("cannot allocate scratch memory", error))?;
+            memory.insert(mapped)
         }
         Some(bytes) => bytes,
     };
@@ -197,7 +198,8 @@ impl Runner {
                 run(Hierarchy::new(network, hosts, choices), args, scratch)
             }
             Run::Messages(run) => {
-                run(network, args, lend(scratch, (algorithm.scratch)(*sizes), *sizes)?)
+                let scratch = lend(scratch, (algorithm.scratch)(*sizes), *sizes)?;
+                run(network, args, scratch)
             }
         }
     }

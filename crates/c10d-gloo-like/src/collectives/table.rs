@@ -15,7 +15,7 @@ pub(super) trait Table: Sized + 'static {
 
     type Args<'a>;
 
-    /// The facts that the limits weigh. They must be the same on all `ranks`.
+    /// The facts that the rows' limits depend on. They must be the same on all `ranks`.
     fn case(args: &Self::Args<'_>, ranks: usize) -> Case;
 
     /// The rows that can take these arguments.
@@ -30,9 +30,10 @@ pub(super) type Row<T> = (Algorithm<T>, Limit);
 pub(super) struct Algorithm<T: Table> {
     /// What `C10D_ALGORITHM` calls it.
     pub(super) name: &'static str,
-    /// Whether `C10D_REPRODUCIBLE` may use it: it can fold in rank order, or folds nothing.
+    /// Whether the algorithm is allowed with `C10D_REPRODUCIBLE`: it can fold in rank order, or
+    /// folds nothing.
     pub(super) ordered: bool,
-    /// The most bytes that it takes of the scratch memory. It is lent no more.
+    /// The most bytes of scratch memory that the algorithm takes. It is lent no more.
     pub(super) scratch: fn(Sizes) -> usize,
     pub(super) cost: fn(Shape) -> Cost,
     pub(super) run: Run<T>,
@@ -61,7 +62,7 @@ impl<T: Table> Algorithm<T> {
     }
 }
 
-/// Picks among the rows of which `usable` makes something, and returns what it made of the winner.
+/// Picks among the rows for which `usable` returns `Some`, and returns that value for the winner.
 #[inline(always)]
 pub(super) fn pick<T: Table, R>(
     choices: &Choices,

@@ -1,8 +1,9 @@
 //! Byte streams to peers, and how they are opened.
 //!
 //! A link is a TCP connection, a pair of shared-memory rings, or a rank's loop back to itself.
-//! Calls are made and taken on the control thread. After the handshake the callee answers with an
-//! [`Admission`], so that of two ranks that call each other at once, both keep the same link.
+//! Links are dialled and accepted on the control thread. After the handshake the accepting rank
+//! answers with an [`Admission`], so that two ranks that dial each other at once keep the same
+//! link.
 
 #[cfg_attr(not(feature = "shm"), path = "local/absent.rs")]
 pub(crate) mod local;
@@ -30,14 +31,14 @@ pub(crate) trait Link: Send {
     /// What to poll while asleep.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Whether the bytes pass through the descriptor, so that polling it tells all. Other links
-    /// are read after every sleep, and must be armed before it.
+    /// Whether the bytes pass through the descriptor, so that the poller reports all input. Other
+    /// links are read after every sleep, and must be armed before it.
     fn is_socket(&self) -> bool {
         false
     }
 
     /// Prepares for sleep until there is input or, if `for_room`, room for output. Returns `false`
-    /// if that is so already.
+    /// if there is already, so that the thread must not sleep.
     fn arm_wakeup(&mut self, _for_room: bool) -> bool {
         true
     }
@@ -52,11 +53,12 @@ pub(crate) trait Link: Send {
     fn finish(&mut self) {}
 }
 
-/// The callee's one-byte answer to a call for a link.
+/// The accepting rank's one-byte answer to a rank that dials it for a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Admission {
     Taken,
-    /// The callee's own call stands instead.
+    /// Both ranks dialled at once, and the connection that the accepting rank dialled is the one to
+    /// keep.
     Crossed,
 }
 
@@ -66,20 +68,21 @@ impl Admission {
         Ok(if is_taken { Self::Taken } else { Self::Crossed })
     }
 
-    /// Sends the answer on the socket that the call came by.
+    /// Sends the answer on the socket of the dialled link.
     pub(crate) fn write(self, link: &dyn Link) -> io::Result<()> {
         let socket = link.descriptor().ok_or(io::ErrorKind::NotConnected)?;
         net::send(&socket, &[IoSlice::new(&[self as u8])]).map(drop)
     }
 }
 
-/// Whoever decides on the calls that come in.
-pub(crate) trait Callee: Clone + Send + Sync + 'static {
-    /// Must [write](Admission::write) the answer, or drop the link so that `rank` calls again.
+/// Decides whether to keep the links that other ranks dial.
+pub(crate) trait Acceptor: Clone + Send + Sync + 'static {
+    /// Must [write](Admission::write) the answer, or drop the link so that `rank` dials again.
     fn admit(&self, rank: usize, link: Box<dyn Link>);
 }
 
-/// The length that a read or write moved, or `None` for "not now". The end of the stream is an error.
+/// The length that a read or write moved, or `None` for "not now". The end of the stream is an
+/// error.
 pub(crate) fn ready(outcome: io::Result<usize>) -> io::Result<Option<usize>> {
     match outcome {
         Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),

@@ -9,9 +9,10 @@ use c10d_control::node::Node;
 use c10d_sys::net;
 use c10d_sys::process::CloseOnFork;
 
-use super::{Admission, Callee, Link};
+use super::{Acceptor, Admission, Link};
 
-/// Opens a link, unless the peer's own call stands.
+/// Opens a link. Returns `None` if the peer is dialling this rank too, and its connection is the
+/// one to keep.
 pub(crate) async fn dial(node: &Node, rank: usize) -> Result<Option<Box<dyn Link>>, Failure> {
     let mut stream = node.dial(rank, Purpose::Data).await?;
     Ok(match Admission::read(&mut *stream).await? {
@@ -20,14 +21,14 @@ pub(crate) async fn dial(node: &Node, rank: usize) -> Result<Option<Box<dyn Link
     })
 }
 
-/// Takes a call from `rank`, whose handshake is done.
-pub(crate) fn answer(
-    callee: &impl Callee,
+/// Accepts a connection from `rank`, whose handshake is done.
+pub(crate) fn accept(
+    acceptor: &impl Acceptor,
     stream: CloseOnFork<tokio::net::TcpStream>,
     rank: usize,
 ) {
     if let Ok(stream) = stream.try_map(tokio::net::TcpStream::into_std) {
-        callee.admit(rank, Box::new(stream));
+        acceptor.admit(rank, Box::new(stream));
     }
 }
 

@@ -45,9 +45,10 @@ pub(crate) enum Frame {
     More,
     /// The receiver has room for this many more bytes.
     Credit(usize),
-    /// "Is this group still open there?"
+    /// Asks whether the peer still has this group open.
     Probe(u64),
-    /// It is not. This follows all that was sent for the group, so nothing more will come.
+    /// The sender of this frame does not have the group open. The frame follows all that was sent
+    /// for the group, so nothing more will come.
     Closed(u64),
 }
 

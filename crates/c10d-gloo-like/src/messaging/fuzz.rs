@@ -19,12 +19,11 @@ pub(crate) fn feed(bytes: &[u8]) -> usize {
         [Payload::Recv(&mut []), Payload::RecvUpTo(&mut []), Payload::Send(&[0; 1 << 19])];
     for (tag, payload) in payloads.into_iter().enumerate() {
         let key = MatchKey { group: 0, channel: Channel::User, tag: tag as u32 };
-        engine.start(
-            Transfer { peer: Some(1), key, stamp: Stamp::default(), unit: 1, payload },
-            false,
-        );
+        let transfer = Transfer { peer: Some(1), key, stamp: Stamp::default(), unit: 1, payload };
+        engine.start(transfer, false);
     }
-    engine.install(1, Box::new(Loopback(bytes.iter().copied().take(128 << 10).collect())));
+    let input = bytes.iter().copied().take(128 << 10).collect();
+    engine.install(1, Box::new(Loopback(input)));
     for _ in 0..16 {
         engine.sweep(|_| true);
     }

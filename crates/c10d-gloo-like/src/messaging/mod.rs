@@ -23,12 +23,12 @@
 //! # A link
 //!
 //! ```text
-//!             a request needs it             our call, or the peer's, is taken
+//!             a request needs it             our dial, or the peer's, is taken
 //!   Absent -----------------------> Dialing -----------------------------------> Up
 //!     |  ^                           |   |                                      ^ |
 //!     |  +-- a failure of our own ---+   +-- the peer is gone --> Ended <-------|-+
 //!     |                                                      closed or broken   |
-//!     +--------------------------- the peer's call is taken --------------------+
+//!     +--------------------------- the peer's dial is taken --------------------+
 //! ```
 //!
 //! # The lock

@@ -18,7 +18,9 @@ pub(super) fn charge(len: usize) -> usize {
 
 #[derive(Clone, Copy, Debug)]
 enum Stage {
+    /// Nothing has been sent.
     Fresh,
+    /// The peer has accepted the offer with this id.
     Accepted(u64),
     /// Sent up to this offset.
     Begun(usize),
@@ -26,11 +28,20 @@ enum Stage {
 
 #[derive(Debug)]
 enum Chunk {
-    Of(usize, Range<usize>),
+    /// A range of a request's buffer.
+    Of { request: usize, range: Range<usize> },
     /// Nothing, or the rest of a frame whose request was withdrawn.
     Kept(Vec<u8>),
 }
 
+/// An offer that the peer has not accepted yet.
+#[derive(Debug)]
+struct PendingOffer {
+    offer: u64,
+    request: usize,
+}
+
+/// The frame that is being written.
 #[derive(Debug)]
 struct Writing {
     header: [u8; HEADER],
@@ -41,11 +52,10 @@ struct Writing {
 #[derive(Debug)]
 pub(super) struct Outbound {
     /// Frames without payload, which overtake messages.
-    notes: VecDeque<Frame>,
+    control_frames: VecDeque<Frame>,
     queue: VecDeque<(usize, Stage)>,
     writing: Option<Writing>,
-    /// Offers that the peer has not accepted yet, with their requests.
-    offered: Vec<(u64, usize)>,
+    offered: Vec<PendingOffer>,
     credit: usize,
     /// A write has failed. The peer's last messages may still be there to read.
     closed: bool,
@@ -54,7 +64,7 @@ pub(super) struct Outbound {
 impl Outbound {
     pub(super) fn new(credit: usize) -> Self {
         Self {
-            notes: VecDeque::new(),
+            control_frames: VecDeque::new(),
             queue: VecDeque::new(),
             writing: None,
             offered: Vec::new(),
@@ -67,11 +77,11 @@ impl Outbound {
         self.queue.push_back((id, Stage::Fresh));
     }
 
-    pub(super) fn note(&mut self, frame: Frame) {
-        let is_repeat =
-            matches!(frame, Frame::Probe(_) | Frame::Closed(_)) && self.notes.contains(&frame);
+    pub(super) fn push_control(&mut self, frame: Frame) {
+        let is_repeat = matches!(frame, Frame::Probe(_) | Frame::Closed(_))
+            && self.control_frames.contains(&frame);
         if !is_repeat && !self.closed {
-            self.notes.push_back(frame);
+            self.control_frames.push_back(frame);
         }
     }
 
@@ -79,15 +89,17 @@ impl Outbound {
         self.credit = self.credit.saturating_add(credit);
     }
 
-    /// An offer that was withdrawn meanwhile is ignored.
+    /// Queues the body of an offer that the peer has accepted, unless it was withdrawn meanwhile.
     pub(super) fn accept(&mut self, offer: u64) {
-        if let Some(index) = self.offered.iter().position(|&(known, _)| known == offer) {
-            self.queue.push_back((self.offered.remove(index).1, Stage::Accepted(offer)));
+        if let Some(index) = self.offered.iter().position(|pending| pending.offer == offer) {
+            let PendingOffer { request, .. } = self.offered.remove(index);
+            self.queue.push_back((request, Stage::Accepted(offer)));
         }
     }
 
     pub(super) fn has_output(&self) -> bool {
-        !self.closed && (self.writing.is_some() || !self.notes.is_empty() || !self.queue.is_empty())
+        !self.closed
+            && (self.writing.is_some() || !self.control_frames.is_empty() || !self.queue.is_empty())
     }
 
     /// Whether a send depends on what the peer says: an answer to an offer, credit that may be
@@ -102,24 +114,22 @@ impl Outbound {
 
     /// Every request that is not complete.
     pub(super) fn requests(&self) -> impl Iterator<Item = usize> {
-        let writing = self
-            .writing
-            .as_ref()
-            .and_then(|writing| if let Chunk::Of(id, _) = writing.chunk { Some(id) } else { None });
-        self.queue
-            .iter()
-            .map(|&(id, _)| id)
-            .chain(self.offered.iter().map(|&(_, id)| id))
-            .chain(writing)
+        let writing = match self.writing {
+            Some(Writing { chunk: Chunk::Of { request, .. }, .. }) => Some(request),
+            _ => None,
+        };
+        let queued = self.queue.iter().map(|&(id, _)| id);
+        let offered = self.offered.iter().map(|pending| pending.request);
+        queued.chain(offered).chain(writing)
     }
 
     /// Lets go of a request and its buffer. The peer never completes the message.
     pub(super) fn withdraw(&mut self, id: usize, ledger: &Ledger) {
         self.queue.retain(|&(queued, _)| queued != id);
-        self.offered.retain(|&(_, offered)| offered != id);
+        self.offered.retain(|pending| pending.request != id);
         if let Some(writing) = &mut self.writing
-            && let Chunk::Of(owner, range) = &writing.chunk
-            && *owner == id
+            && let Chunk::Of { request, range } = &writing.chunk
+            && *request == id
         {
             writing.chunk =
                 Chunk::Kept(ledger.transfer(id).payload.bytes()[range.clone()].to_vec());
@@ -153,22 +163,31 @@ impl Outbound {
             }
             let Some(Writing { header, chunk, written }) = &mut self.writing else { break };
             let payload = match chunk {
-                Chunk::Of(id, range) => &ledger.transfer(*id).payload.bytes()[range.clone()],
+                Chunk::Of { request, range } => {
+                    &ledger.transfer(*request).payload.bytes()[range.clone()]
+                }
                 Chunk::Kept(bytes) => bytes,
             };
             let slices = [
                 IoSlice::new(&header[HEADER.min(*written)..]),
                 IoSlice::new(&payload[written.saturating_sub(HEADER)..]),
             ];
-            let Ok(outcome) = ready(link.write(&slices)).inspect_err(|_| self.closed = true) else {
-                break;
+            let len = match ready(link.write(&slices)) {
+                Ok(Some(len)) => len,
+                Ok(None) => break,
+                Err(_) => {
+                    self.closed = true;
+                    break;
+                }
             };
-            let Some(len) = outcome else { break };
-            (*written, moved) = (*written + len, moved + len);
+            *written += len;
+            moved += len;
             if *written < HEADER + payload.len() {
                 break;
             }
-            if let Some(Writing { chunk: Chunk::Of(id, range), .. }) = self.writing.take() {
+            if let Some(Writing { chunk: Chunk::Of { request: id, range }, .. }) =
+                self.writing.take()
+            {
                 if range.end == ledger.transfer(id).envelope().len {
                     ledger.end(id, Ending::Done { peer, len: range.end });
                 } else {
@@ -180,11 +199,11 @@ impl Outbound {
     }
 
     fn next_frame(&mut self, ledger: &Ledger) -> Option<Writing> {
-        let bare = |frame: Frame| {
+        let header_only = |frame: Frame| {
             Some(Writing { header: frame.encode(0), chunk: Chunk::Kept(Vec::new()), written: 0 })
         };
-        if let Some(note) = self.notes.pop_front() {
-            return bare(note);
+        if let Some(frame) = self.control_frames.pop_front() {
+            return header_only(frame);
         }
         let (id, stage) = std::iter::from_fn(|| self.queue.pop_front())
             .find(|&(id, _)| !ledger.is_faulted(id))?;
@@ -192,8 +211,8 @@ impl Outbound {
         let (frame, start) = match stage {
             Stage::Fresh if charge(envelope.len) > self.credit => {
                 let offer = ledger.requests[id].time;
-                self.offered.push((offer, id));
-                return bare(Frame::Offer(envelope, offer));
+                self.offered.push(PendingOffer { offer, request: id });
+                return header_only(Frame::Offer(envelope, offer));
             }
             Stage::Fresh => {
                 self.credit -= charge(envelope.len);
@@ -203,6 +222,7 @@ impl Outbound {
             Stage::Begun(offset) => (Frame::More, offset),
         };
         let range = start..envelope.len.min(start + CHUNK);
-        Some(Writing { header: frame.encode(range.len()), chunk: Chunk::Of(id, range), written: 0 })
+        let header = frame.encode(range.len());
+        Some(Writing { header, chunk: Chunk::Of { request: id, range }, written: 0 })
     }
 }

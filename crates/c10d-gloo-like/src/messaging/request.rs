@@ -70,16 +70,20 @@ pub(super) enum Ending {
 
 #[derive(Debug)]
 pub(super) struct Request {
-    /// Its owner withdraws and removes the request before the real borrow ends.
+    /// Not really `'static`: whoever started the request removes it before the buffer's borrow
+    /// ends.
     pub(super) transfer: Transfer<'static>,
-    /// Orders receives for one peer among those for anyone, and is a posted request's ticket.
+    /// When the request started, by the ledger's clock. It decides whether a receive from one peer
+    /// or a receive from any rank is older. It is also a posted request's ticket, and an offer's
+    /// id.
     pub(super) time: u64,
     pub(super) is_posted: bool,
     pub(super) ending: Option<Ending>,
 }
 
 impl Request {
-    /// Once it has ended: the peer's rank in `group` and the length in elements, or the fault.
+    /// Once the request has ended: the peer's rank in `group` and the length in elements, or the
+    /// fault.
     pub(super) fn result(
         &self,
         group: &GroupState,
@@ -88,35 +92,37 @@ impl Request {
         let transfer = &self.transfer;
         let rank = |peer: usize| group.rank_of(peer).unwrap_or(group.rank());
         let elements = |bytes: usize| bytes.checked_div(transfer.unit).unwrap_or(0);
-        Some(Err(match *self.ending.as_ref()? {
-            // Only a user's receive needs the rank, and finding it takes a search in a sub-group.
+        let fault = match *self.ending.as_ref()? {
             Ending::Done { peer, len } => {
-                return Some(Ok((
-                    if transfer.key.channel == Channel::User { rank(peer) } else { 0 },
-                    elements(len),
-                )));
+                // Only a user's receive needs the rank, and finding it takes a search in a
+                // sub-group.
+                let source = if transfer.key.channel == Channel::User { rank(peer) } else { 0 };
+                return Some(Ok((source, elements(len))));
             }
             Ending::Gone(peer) => Suspicion::Gone(rank(peer)).into(),
             Ending::Broken(ref error) => error.clone().into(),
-            Ending::Differs(peer, message) if message.stamp == transfer.stamp => Cause::length(
-                call_id,
-                (rank(peer), elements(message.len)),
-                (group.rank(), elements(transfer.payload.bytes().len())),
-            )
-            .into(),
+            Ending::Differs(peer, message) if message.stamp == transfer.stamp => {
+                let sender = (rank(peer), elements(message.len));
+                let receiver = (group.rank(), elements(transfer.payload.bytes().len()));
+                Cause::length(call_id, sender, receiver).into()
+            }
             Ending::Differs(peer, message) if transfer.key.channel == Channel::Collective => {
                 Suspicion::Disagrees { rank: rank(peer), stamp: message.stamp }.into()
             }
             Ending::Differs(peer, message) => {
-                Cause::dtype(call_id, (rank(peer), message.stamp), (group.rank(), transfer.stamp))
-                    .into()
+                let sender = (rank(peer), message.stamp);
+                let receiver = (group.rank(), transfer.stamp);
+                Cause::dtype(call_id, sender, receiver).into()
             }
-        }))
+        };
+        Some(Err(fault))
     }
 }
 
-/// How many buffers for early messages are kept for reuse, and how large they may be.
-const SPARES: (usize, usize) = (8, 1 << 20);
+/// How many buffers for early messages are kept for reuse.
+const MAX_SPARES: usize = 8;
+/// The longest buffer that is kept for reuse.
+const MAX_SPARE_LEN: usize = 1 << 20;
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
@@ -125,10 +131,11 @@ pub(super) struct Ledger {
     pub(super) any: VecDeque<usize>,
     /// The groups that are open here, each with the peers that have closed it.
     pub(super) groups: BTreeMap<u64, HashSet<usize>>,
-    /// The groups from which a request was withdrawn for a fault. Until their failure is declared
-    /// nothing of theirs may complete, or a message would land in the receive after its own.
+    /// The groups from which a request was withdrawn for a fault. Until such a group has failed,
+    /// none of its requests may complete. Otherwise the message for the withdrawn receive would
+    /// complete the next one.
     pub(super) faulted: HashSet<u64>,
-    /// The times of posted requests that have ended since this was last emptied.
+    /// The tickets of posted requests that have ended since this was last emptied.
     pub(super) ended: Vec<u64>,
     /// Whether anything has happened that a sleeping thread should look at.
     pub(super) changed: bool,
@@ -162,7 +169,9 @@ impl Ledger {
         }
         let request = &mut self.requests[id];
         request.ending = Some(ending);
-        self.ended.extend(request.is_posted.then_some(request.time));
+        if request.is_posted {
+            self.ended.push(request.time);
+        }
         self.changed = true;
     }
 
@@ -182,8 +191,8 @@ impl Ledger {
     }
 
     pub(super) fn recycle(&mut self, buffer: Vec<u8>) {
-        if (1..=SPARES.1).contains(&buffer.len()) {
-            if self.spares.len() == SPARES.0 {
+        if (1..=MAX_SPARE_LEN).contains(&buffer.len()) {
+            if self.spares.len() == MAX_SPARES {
                 self.spares.remove(0);
             }
             self.spares.push(buffer);

@@ -1,10 +1,11 @@
-//! Each leader gathers its host's blocks, the leaders all-gather those, and each hands out the whole.
+//! Each leader gathers its host's blocks, the leaders all-gather those, and each hands out the
+//! whole.
 
 use c10d_kernels::copy;
 
 use super::{AllGather, Args};
 use crate::collectives::Outcome;
-use crate::collectives::broadcast::hierarchical::spread;
+use crate::collectives::broadcast::hierarchical::broadcast_from_leader;
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
 use crate::collectives::gather::{self, Gather};
@@ -39,10 +40,9 @@ fn run(mut hierarchy: Hierarchy<'_>, args: Args<'_>, mut scratch: Scratch<'_>) -
 
         let args = Args { data: InOut::InPlace(staged), blocks: packing.by_host() };
         among_leaders::<AllGather>(&mut hierarchy, args, scratch.rest())?;
-        spread(&mut hierarchy, staged)?;
-        for (&rank, (_, piece)) in
-            hierarchy.hosts.ranks().iter().zip(packing.by_rank().split(staged))
-        {
+        broadcast_from_leader(&mut hierarchy, staged)?;
+        let pieces = packing.by_rank().split(staged);
+        for (&rank, (_, piece)) in hierarchy.hosts.ranks().iter().zip(pieces) {
             copy(&mut buffer[blocks.piece(rank, &window)], piece);
         }
     }

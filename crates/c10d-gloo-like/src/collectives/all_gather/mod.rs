@@ -39,7 +39,7 @@ impl Table for AllGather {
 }
 
 impl<'a> Args<'a> {
-    /// The output with the block of `rank`, which is this one, in its place; and the blocks.
+    /// Copies the input to the block of this rank, `rank`, and returns the output and its blocks.
     fn into_output(self, rank: usize) -> (&'a mut [u8], Blocks<'a>) {
         (self.data.into_output(self.blocks.of(rank)), self.blocks)
     }

@@ -44,32 +44,36 @@ fn run(
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (rank, size) = (network.rank(), network.size());
-    let core = 1 << size.ilog2();
-    let landing = scratch.take(scratch.sizes.segment);
-    for window in windows(data.len(), landing.len()) {
-        let landing = &mut landing[..window.len()];
+    let rank = network.rank();
+    let size = network.size();
+    let power_of_two = 1 << size.ilog2();
+    let received = scratch.take(scratch.sizes.segment);
+    for window in windows(data.len(), received.len()) {
+        let received = &mut received[..window.len()];
         let mut data = data.slice(window);
-        if rank >= core {
-            network.send(rank - core, data.input())?;
-            network.recv(rank - core, data.output())?;
+        if rank >= power_of_two {
+            network.send(rank - power_of_two, data.input())?;
+            network.recv(rank - power_of_two, data.output())?;
             continue;
         }
-        let guest = Some(rank + core).filter(|&guest| guest < size);
+        // The rank beyond the power of two that hands its data to this one.
+        let extra = Some(rank + power_of_two).filter(|&extra| extra < size);
+        let partners = distances(power_of_two).map(|distance| rank ^ distance);
         let mut folded = false;
-        for partner in guest.into_iter().chain(distances(core).map(|distance| rank ^ distance)) {
+        for partner in extra.into_iter().chain(partners) {
             let current = if folded { data.output() } else { data.input() };
-            // A guest only sends now, and gets the result at the end.
-            let send = (partner < core).then_some((partner, current));
-            network.exchange(send.as_slice(), &mut [(partner, landing)])?;
+            // The extra rank only sends now, and gets the result at the end.
+            let send = (partner < power_of_two).then_some((partner, current));
+            network.exchange(send.as_slice(), &mut [(partner, received)])?;
             let (output, input) = data.parts();
-            let (ours, theirs) = (if folded { Output } else { input }, Bytes(landing));
-            let reducer = if partner == rank ^ (core / 2) { reducer } else { reducer.partial() };
+            let (ours, theirs) = (if folded { Output } else { input }, Bytes(received));
+            let reducer =
+                if partner == rank ^ (power_of_two / 2) { reducer } else { reducer.partial() };
             reducer.fold(output, if rank < partner { [ours, theirs] } else { [theirs, ours] });
             folded = true;
         }
-        if let Some(guest) = guest {
-            network.send(guest, data.output())?;
+        if let Some(extra) = extra {
+            network.send(extra, data.output())?;
         }
     }
     Ok(())

@@ -22,11 +22,9 @@ fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> O
     let Args { input, output, send: blocks, .. } = args;
     let size = network.size();
     let piece = scratch.sizes.piece(size);
-    let (held, outgoing, incoming) = (
-        scratch.take(size * piece),
-        scratch.take(size / 2 * piece),
-        scratch.take(size / 2 * piece),
-    );
+    let held = scratch.take(size * piece);
+    let outgoing = scratch.take(size / 2 * piece);
+    let incoming = scratch.take(size / 2 * piece);
     for window in blocks.windows(piece) {
         let slots = Blocks::equal(window.len(), size);
         for (position, slot) in slots.split(held) {

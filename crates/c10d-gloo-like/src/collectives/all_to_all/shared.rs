@@ -1,5 +1,5 @@
 //! Each rank publishes a cell for every other, and copies out the cells that are meant for it. With
-//! uneven blocks, a step before that shows the counts.
+//! uneven blocks, the ranks first publish their counts in a separate step.
 
 use c10d_core::failure::Fault;
 use c10d_kernels::copy;
@@ -64,7 +64,8 @@ fn compare_counts(
         if sent != expected {
             return Err(board.length_mismatch(other, sent, expected));
         }
-        // A peer's claim only sets the number of steps, in each of which it must take part.
+        // A false claim does no harm: it only sets the number of steps, and the peer must take part
+        // in each of them.
         longest = longest.max(claimed.min(isize::MAX as usize));
     }
     Ok(longest)

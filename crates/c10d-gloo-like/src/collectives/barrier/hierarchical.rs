@@ -2,7 +2,7 @@
 
 use super::Barrier;
 use crate::collectives::Outcome;
-use crate::collectives::broadcast::hierarchical::spread;
+use crate::collectives::broadcast::hierarchical::broadcast_from_leader;
 use crate::collectives::buffers::Scratch;
 use crate::collectives::cost::Cost;
 use crate::collectives::hierarchy::Hierarchy;
@@ -21,5 +21,5 @@ fn run(mut hierarchy: Hierarchy<'_>, (): (), scratch: Scratch<'_>) -> Outcome {
         board.step()?;
     }
     among_leaders::<Barrier>(&mut hierarchy, (), scratch)?;
-    spread(&mut hierarchy, &mut [])
+    broadcast_from_leader(&mut hierarchy, &mut [])
 }

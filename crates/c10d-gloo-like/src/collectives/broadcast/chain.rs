@@ -25,10 +25,8 @@ fn run(network: &mut dyn Network, args: Args<'_>, scratch: Scratch<'_>) -> Outco
         if network.rank() == root {
             network.send(next, segment)?;
         } else {
-            network.exchange(
-                received.map(|bytes| (next, bytes)).as_slice(),
-                &mut [(previous, segment)],
-            )?;
+            let forward = received.map(|bytes| (next, bytes));
+            network.exchange(forward.as_slice(), &mut [(previous, segment)])?;
             received = (next != root).then_some(segment);
         }
     }

@@ -22,13 +22,16 @@ fn run(hierarchy: Hierarchy<'_>, args: Args<'_>, mut scratch: Scratch<'_>) -> Ou
     for window in windows(args.buffer.len(), scratch.sizes.window) {
         let buffer = &mut args.buffer[window];
         among_leaders::<Broadcast>(&mut hierarchy, Args { buffer, root }, scratch.rest())?;
-        spread(&mut hierarchy, buffer)?;
+        broadcast_from_leader(&mut hierarchy, buffer)?;
     }
     Ok(())
 }
 
 /// Copies the leader's buffer to the other ranks of its host.
-pub(in crate::collectives) fn spread(hierarchy: &mut Hierarchy<'_>, buffer: &mut [u8]) -> Outcome {
+pub(in crate::collectives) fn broadcast_from_leader(
+    hierarchy: &mut Hierarchy<'_>,
+    buffer: &mut [u8],
+) -> Outcome {
     if hierarchy.is_alone() {
         return Ok(());
     }

@@ -20,7 +20,8 @@ pub(super) const ALGORITHM: Algorithm<Broadcast> = Algorithm {
 fn run(board: &mut dyn Board, args: Args<'_>) -> Outcome {
     let Args { buffer, root } = args;
     for window in windows(buffer.len(), stride(board, buffer.len())) {
-        let (chunk, is_root) = (&mut buffer[window], board.seat() == root);
+        let chunk = &mut buffer[window];
+        let is_root = board.seat() == root;
         if is_root {
             copy(board.outbox(chunk.len())?, chunk);
         }

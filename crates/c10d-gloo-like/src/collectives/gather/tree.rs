@@ -20,18 +20,21 @@ pub(super) const ALGORITHM: Algorithm<Gather> = Algorithm {
 
 fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> Outcome {
     let Args { input, output, blocks, root } = args;
-    let (tree, piece) = (Tree::new(network, root), scratch.sizes.piece(network.size()));
+    let tree = Tree::new(network, root);
+    let piece = scratch.sizes.piece(network.size());
     let staged = scratch.take(tree.size * piece);
     for window in blocks.windows(piece) {
         let offsets = blocks.packed((0..tree.size).map(|position| tree.rank_at(position)), &window);
         let positions = Blocks::Uneven(&offsets);
         staged[positions.of(tree.position)].copy_from_slice(&input[clip(&window, input.len())]);
         for child in tree.children() {
-            network.recv(tree.rank_at(child), &mut staged[positions.span(tree.subtree(child))])?;
+            let subtree = positions.span(tree.subtree(child));
+            network.recv(tree.rank_at(child), &mut staged[subtree])?;
         }
         match tree.parent() {
             Some(parent) => {
-                network.send(parent, &staged[positions.span(tree.subtree(tree.position))])?
+                let subtree = positions.span(tree.subtree(tree.position));
+                network.send(parent, &staged[subtree])?;
             }
             None => {
                 for (position, bytes) in positions.split(staged) {

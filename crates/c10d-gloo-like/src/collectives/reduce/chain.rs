@@ -39,18 +39,22 @@ fn pipeline(
     root: usize,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (rank, size, segment, len) =
-        (network.rank(), network.size(), scratch.sizes.segment, data.len());
-    let (position, last) = (network.behind(first), (first + size - 1) % size);
+    let rank = network.rank();
+    let size = network.size();
+    let segment = scratch.sizes.segment;
+    let len = data.len();
+    let position = network.behind(first);
+    let last = (first + size - 1) % size;
     let next = if rank == last { root } else { network.ahead(1) };
-    let (mut partial, mut landing, result) =
-        (scratch.take(segment), scratch.take(segment), scratch.take(segment));
+    let mut partial = scratch.take(segment);
+    let mut received = scratch.take(segment);
+    let result = scratch.take(segment);
     let count = windows(len, segment).count();
 
-    for tick in 0..count + size {
-        // The segment that leaves a position in this tick.
+    for step in 0..count + size {
+        // The segment that leaves a position in this step.
         let leaving = |position: usize| {
-            let index = tick.checked_sub(position).filter(|&index| index < count)?;
+            let index = step.checked_sub(position).filter(|&index| index < count)?;
             Some(clip(&(index * segment..(index + 1) * segment), len))
         };
         let outgoing = leaving(position).filter(|_| next != rank);
@@ -62,7 +66,7 @@ fn pipeline(
         });
         let mut recvs = SmallVec::<[_; 2]>::new();
         if let Some(range) = &incoming {
-            recvs.push((network.behind(1), &mut landing[..range.len()]));
+            recvs.push((network.behind(1), &mut received[..range.len()]));
         }
         if let Some(range) = &finished {
             recvs.push((last, &mut result[..range.len()]));
@@ -73,14 +77,15 @@ fn pipeline(
         drop(recvs);
 
         if let Some(range) = incoming {
-            let (arrived, mut data) = (&mut landing[..range.len()], data.slice(range));
+            let arrived = &mut received[..range.len()];
+            let mut data = data.slice(range);
             if next == rank {
                 let (output, input) = data.parts();
                 reducer.fold(output, [Bytes(arrived), input]);
             } else {
                 let reducer = if rank == last { reducer } else { reducer.partial() };
                 reducer.fold(arrived, [Output, Bytes(data.input())]);
-                mem::swap(&mut partial, &mut landing);
+                mem::swap(&mut partial, &mut received);
             }
         }
         if let Some(range) = finished {

@@ -28,10 +28,10 @@ fn run(hierarchy: Hierarchy<'_>, args: Args<'_>, mut scratch: Scratch<'_>) -> Ou
         let staged = &mut staged[..window.len()];
         let mut data = data.slice(window);
         let partial = if data.has_output() {
-            concentrate(&mut hierarchy, data.slice(0..staged.len()), within)?;
+            reduce_to_leader(&mut hierarchy, data.slice(0..staged.len()), within)?;
             InOut::InPlace(data.output())
         } else {
-            concentrate(&mut hierarchy, InOut::Apart(data.input(), staged), within)?;
+            reduce_to_leader(&mut hierarchy, InOut::Apart(data.input(), staged), within)?;
             InOut::Input(staged)
         };
         let args = Args { data: partial, reducer: between, root, ordered };
@@ -41,7 +41,7 @@ fn run(hierarchy: Hierarchy<'_>, args: Args<'_>, mut scratch: Scratch<'_>) -> Ou
 }
 
 /// Reduces the inputs of a host's ranks, in their order, into its leader's output.
-pub(in crate::collectives) fn concentrate(
+pub(in crate::collectives) fn reduce_to_leader(
     hierarchy: &mut Hierarchy<'_>,
     mut data: InOut<'_>,
     reducer: Reducer,

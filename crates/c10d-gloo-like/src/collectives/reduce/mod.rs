@@ -15,7 +15,7 @@ use crate::select::{ALWAYS, Case, KIB, Kind};
 pub(super) struct Reduce;
 
 pub(super) struct Args<'a> {
-    /// Only the root's has an output.
+    /// It has an output only on the root.
     pub(super) data: InOut<'a>,
     pub(super) reducer: Reducer,
     pub(super) root: usize,

@@ -21,32 +21,35 @@ pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
 
 fn run(network: &mut dyn Network, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
     widened::whole(network, args.data, args.reducer, scratch, |network, data, reducer, scratch| {
-        climb(network, data, reducer, args.root, scratch)
+        reduce_to_root(network, data, reducer, args.root, scratch)
     })
 }
 
-fn climb(
+fn reduce_to_root(
     network: &mut dyn Network,
     mut data: InOut<'_>,
     reducer: Reducer,
     root: usize,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (tree, segment) = (Tree::new(network, root), scratch.sizes.segment);
-    let (partial, landing) = (scratch.take(segment), scratch.take(segment));
+    let tree = Tree::new(network, root);
+    let segment = scratch.sizes.segment;
+    let partial = scratch.take(segment);
+    let received = scratch.take(segment);
     for window in windows(data.len(), segment) {
-        let (partial, landing) = (&mut partial[..window.len()], &mut landing[..window.len()]);
+        let partial = &mut partial[..window.len()];
+        let received = &mut received[..window.len()];
         let mut data = data.slice(window);
         let last = tree.children().next_back();
         for (index, child) in tree.children().enumerate() {
-            network.recv(tree.rank_at(child), landing)?;
+            network.recv(tree.rank_at(child), received)?;
             if tree.parent().is_none() && Some(child) == last {
                 let (output, input) = data.parts();
                 let so_far = if index == 0 { input } else { Bytes(partial) };
-                reducer.fold(output, [so_far, Bytes(landing)]);
+                reducer.fold(output, [so_far, Bytes(received)]);
             } else {
                 let so_far = if index == 0 { Bytes(data.input()) } else { Output };
-                reducer.partial().fold(partial, [so_far, Bytes(landing)]);
+                reducer.partial().fold(partial, [so_far, Bytes(received)]);
             }
         }
         if let Some(parent) = tree.parent() {

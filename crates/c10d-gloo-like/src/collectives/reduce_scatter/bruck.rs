@@ -32,7 +32,8 @@ pub(in crate::collectives) fn run(
 ) -> Outcome {
     let size = network.size();
     let piece = scratch.sizes.piece(size);
-    let (held, landing) = (scratch.take(size * piece), scratch.take(size * piece));
+    let held = scratch.take(size * piece);
+    let received = scratch.take(size * piece);
     for window in others.blocks.windows(piece) {
         let mut own = own.slice(clip(&window, own.len()));
         // Position i holds the piece for the rank i ahead.
@@ -44,17 +45,17 @@ pub(in crate::collectives) fn run(
         }
         for distance in distances(size).rev() {
             let count = distance.min(size - distance);
-            let (kept, sent) =
-                (positions.span(0..count), positions.span(distance..distance + count));
-            let landing = &mut landing[kept.clone()];
+            let kept = positions.span(0..count);
+            let sent = positions.span(distance..distance + count);
+            let received = &mut received[kept.clone()];
             network.exchange(
                 &[(network.ahead(distance), &held[sent])],
-                &mut [(network.behind(distance), landing)],
+                &mut [(network.behind(distance), received)],
             )?;
             if distance > 1 {
-                reducer.partial().fold(&mut held[kept], [Output, Bytes(landing)]);
+                reducer.partial().fold(&mut held[kept], [Output, Bytes(received)]);
             } else {
-                reducer.fold(own.output(), [Bytes(&held[kept]), Bytes(landing)]);
+                reducer.fold(own.output(), [Bytes(&held[kept]), Bytes(received)]);
             }
         }
     }

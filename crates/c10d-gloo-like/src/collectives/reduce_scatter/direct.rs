@@ -28,9 +28,10 @@ pub(in crate::collectives) fn run(
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (rank, size) = (network.rank(), network.size());
+    let rank = network.rank();
+    let size = network.size();
     let piece = scratch.sizes.piece(size);
-    let landing = scratch.take(size * piece.min(own.len()));
+    let received = scratch.take(size * piece.min(own.len()));
     for window in others.blocks.windows(piece) {
         let mut own = own.slice(clip(&window, own.len()));
         let slots = Blocks::equal(own.len(), size);
@@ -38,11 +39,11 @@ pub(in crate::collectives) fn run(
         let sends: SmallVec<[_; 32]> =
             peers.map(|peer| (peer, others.piece(peer, &window))).collect();
         let mut recvs: SmallVec<[_; 32]> =
-            slots.split(landing).filter(|(peer, _)| *peer != rank).collect();
+            slots.split(received).filter(|(peer, _)| *peer != rank).collect();
         network.exchange(&sends, &mut recvs)?;
         drop(recvs);
         let (output, input) = own.parts();
-        let source = |peer| if peer == rank { input } else { Bytes(&landing[slots.of(peer)]) };
+        let source = |peer| if peer == rank { input } else { Bytes(&received[slots.of(peer)]) };
         reducer.fold(output, (0..size).map(source));
     }
     Ok(())

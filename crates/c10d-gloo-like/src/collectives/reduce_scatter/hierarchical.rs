@@ -1,4 +1,5 @@
-//! Each host reduces into its leader, the leaders reduce-scatter by host, and each scatters its share.
+//! Each host reduces into its leader, the leaders reduce-scatter by host, and each scatters its
+//! share.
 
 use c10d_kernels::copy;
 
@@ -8,7 +9,7 @@ use crate::collectives::blocks::clip;
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
 use crate::collectives::hierarchy::Hierarchy;
-use crate::collectives::reduce::hierarchical::concentrate;
+use crate::collectives::reduce::hierarchical::reduce_to_leader;
 use crate::collectives::scatter::{self, Scatter};
 use crate::collectives::table::{Algorithm, Run, among_leaders, most_scratch, within_host};
 
@@ -29,12 +30,11 @@ fn run(mut hierarchy: Hierarchy<'_>, args: Args<'_>, mut scratch: Scratch<'_>) -
         let packing = hierarchy.pack(others.blocks, &window);
         let staged = &mut staged[..packing.by_rank().total()];
         let mut own = own.slice(clip(&window, own.len()));
-        for (&rank, (_, slot)) in
-            hierarchy.hosts.ranks().iter().zip(packing.by_rank().split(staged))
-        {
+        let slots = packing.by_rank().split(staged);
+        for (&rank, (_, slot)) in hierarchy.hosts.ranks().iter().zip(slots) {
             copy(slot, others.piece_or(&own, rank, &window));
         }
-        concentrate(&mut hierarchy, InOut::InPlace(staged), within)?;
+        reduce_to_leader(&mut hierarchy, InOut::InPlace(staged), within)?;
 
         let (other_hosts, own_host) = InOut::InPlace(staged).split(packing.by_host(), host);
         let args = Args { others: other_hosts, own: own_host, reducer: between };

@@ -30,9 +30,12 @@ pub(in crate::collectives) fn run(
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let (next, previous, size) = (network.ahead(1), network.behind(1), network.size());
+    let next = network.ahead(1);
+    let previous = network.behind(1);
+    let size = network.size();
     let piece = scratch.sizes.segment;
-    let (mut partial, mut landing) = (scratch.take(piece), scratch.take(piece));
+    let mut partial = scratch.take(piece);
+    let mut incoming = scratch.take(piece);
     for window in others.blocks.windows(piece) {
         let mut own = own.slice(clip(&window, own.len()));
         for step in 1..size {
@@ -41,15 +44,14 @@ pub(in crate::collectives) fn run(
                 [sent, received].map(|block| others.blocks.piece(block, &window).len());
             let outgoing =
                 if step == 1 { others.piece(sent, &window) } else { &partial[..sent_len] };
-            network.exchange(&[(next, outgoing)], &mut [(previous, &mut landing[..len])])?;
+            network.exchange(&[(next, outgoing)], &mut [(previous, &mut incoming[..len])])?;
             if step + 1 < size {
-                reducer
-                    .partial()
-                    .fold(&mut landing[..len], [Output, Bytes(others.piece(received, &window))]);
-                mem::swap(&mut partial, &mut landing);
+                let own_share = Bytes(others.piece(received, &window));
+                reducer.partial().fold(&mut incoming[..len], [Output, own_share]);
+                mem::swap(&mut partial, &mut incoming);
             } else {
                 let (output, input) = own.parts();
-                reducer.fold(output, [Bytes(&landing[..len]), input]);
+                reducer.fold(output, [Bytes(&incoming[..len]), input]);
             }
         }
     }

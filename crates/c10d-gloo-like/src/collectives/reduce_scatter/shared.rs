@@ -29,10 +29,8 @@ fn run(board: &mut dyn Board, args: Args<'_>) -> Outcome {
         let (output, input) = own.parts();
         let (_, inboxes) = board.boxes();
         let sent_by = |other| Bytes(&inboxes.of(other)[cells.at(other, seat, len)]);
-        reducer.fold(
-            output,
-            (0..seats).map(|other| if other == seat { input } else { sent_by(other) }),
-        );
+        let source = |other| if other == seat { input } else { sent_by(other) };
+        reducer.fold(output, (0..seats).map(source));
     }
     Ok(())
 }

@@ -19,7 +19,8 @@ pub(super) const ALGORITHM: Algorithm<Scatter> = Algorithm {
 
 fn run(board: &mut dyn Board, args: Args<'_>) -> Outcome {
     let Args { input, output, blocks, root } = args;
-    let (seat, cells) = (board.seat(), Cells::new(board, blocks.longest()));
+    let seat = board.seat();
+    let cells = Cells::new(board, blocks.longest());
     for window in blocks.windows(cells.len) {
         let own = clip(&window, output.len());
         if seat == root {

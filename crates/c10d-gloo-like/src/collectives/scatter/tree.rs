@@ -20,14 +20,16 @@ pub(super) const ALGORITHM: Algorithm<Scatter> = Algorithm {
 
 fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> Outcome {
     let Args { input, output, blocks, root } = args;
-    let (tree, piece) = (Tree::new(network, root), scratch.sizes.piece(network.size()));
+    let tree = Tree::new(network, root);
+    let piece = scratch.sizes.piece(network.size());
     let staged = scratch.take(tree.size * piece);
     for window in blocks.windows(piece) {
         let offsets = blocks.packed((0..tree.size).map(|position| tree.rank_at(position)), &window);
         let positions = Blocks::Uneven(&offsets);
         match tree.parent() {
             Some(parent) => {
-                network.recv(parent, &mut staged[positions.span(tree.subtree(tree.position))])?
+                let subtree = positions.span(tree.subtree(tree.position));
+                network.recv(parent, &mut staged[subtree])?;
             }
             None => {
                 for (position, slot) in positions.split(staged) {
@@ -36,7 +38,8 @@ fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> O
             }
         }
         for child in tree.children().rev() {
-            network.send(tree.rank_at(child), &staged[positions.span(tree.subtree(child))])?;
+            let subtree = positions.span(tree.subtree(child));
+            network.send(tree.rank_at(child), &staged[subtree])?;
         }
         let own = clip(&window, output.len());
         output[own].copy_from_slice(&staged[positions.of(tree.position)]);

@@ -6,7 +6,7 @@ use c10d_core::call::{Collective, Counts};
 use c10d_core::{ReduceOp, bf16};
 use c10d_kernels::{DType, Reducer};
 
-use self::network::{Tally, simulate};
+use self::network::{Measured, simulate};
 use super::cost::{Cost, Shape};
 use super::runner::{Entry, entries};
 use super::{Hosts, InOut, Network, Runner, Sizes, candidates};
@@ -32,12 +32,12 @@ impl Trial {
     fn new(kind: Kind, algorithm: Entry, ranks: usize) -> Self {
         let leader = |rank: usize| match algorithm.reach {
             Reach::Board => 0,
-            // Dealt round-robin, but for a last rank that is alone.
+            // Ranks go to hosts round-robin, except that the last rank is alone on its host.
             Reach::Hierarchy if rank + 1 < ranks => rank % ranks.ilog2() as usize,
             Reach::Hierarchy | Reach::Messages => rank,
         };
-        let (leaders, sizes) =
-            ((0..ranks).map(leader).collect(), Sizes { segment: ranks * 64, window: ranks * 256 });
+        let leaders = (0..ranks).map(leader).collect();
+        let sizes = Sizes { segment: ranks * 64, window: ranks * 256 };
         Self {
             kind,
             algorithm,
@@ -72,12 +72,13 @@ impl Trial {
         }
     }
 
-    fn run(&self) -> Tally {
-        let (size, kind) = (self.leaders.len(), self.kind);
+    fn run(&self) -> Measured {
+        let size = self.leaders.len();
+        let kind = self.kind;
         let list = format!("{}={}", kind.name(), self.algorithm.candidate.name);
         let choices = Choices::parse(&list, self.reproducible, candidates).unwrap();
-        let (root, reducer) =
-            (size * 2 / 3, Reducer::new(self.dtype, ReduceOp::Sum, size).unwrap());
+        let root = size * 2 / 3;
+        let reducer = Reducer::new(self.dtype, ReduceOp::Sum, size).unwrap();
         let len = |from: usize, to: usize| {
             if self.uneven {
                 self.count * ((to + 1 + from * usize::from(kind == Kind::AllToAll)) % 3)
@@ -100,7 +101,8 @@ impl Trial {
             let [counts, recv] = [&outgoing, &incoming].map(|each| {
                 if self.uneven { Counts::Each(each) } else { Counts::Equal(self.count) }
             });
-            let (all, own) = (0..outgoing.iter().sum(), block(rank, rank));
+            let all = 0..outgoing.iter().sum();
+            let own = block(rank, rank);
             let sums = |range: std::ops::Range<usize>| {
                 range.map(|index| self.sum(index)).collect::<Vec<_>>()
             };
@@ -180,7 +182,7 @@ fn trial(kind: Kind, name: &str, ranks: usize) -> Trial {
 #[test]
 fn every_algorithm_is_right_and_costs_what_it_says() {
     for trial in [2, 3, 4, 5, 6, 7, 8, 13, 64, 100, 256].into_iter().flat_map(trials) {
-        let Tally { steps, sent, received } = trial.run();
+        let Measured { steps, sent, received } = trial.run();
         let measured = Cost { steps, bytes: sent.max(received) };
         let stated = trial.stated_cost();
         if trial.leaders.len().is_power_of_two() && !trial.is_hierarchical() {
@@ -196,17 +198,11 @@ fn every_algorithm_is_right_and_costs_what_it_says() {
 
 #[test]
 fn every_algorithm_is_right_across_windows_and_with_uneven_blocks() {
+    let cases =
+        [(0, false), (7, true), (8, false), (9, false), (32, false), (33, true), (100, false)];
     for ranks in [2, 3, 5, 9] {
         for trial in trials(ranks) {
-            for (count, uneven) in [
-                (0, false),
-                (7, true),
-                (8, false),
-                (9, false),
-                (32, false),
-                (33, true),
-                (100, false),
-            ] {
+            for (count, uneven) in cases {
                 Trial {
                     count,
                     uneven,
@@ -241,7 +237,7 @@ fn sixteen_bit_floats_are_not_rounded_at_every_hop() {
 fn a_chain_in_rank_order_forwards_to_the_root() {
     for ranks in [2, 4, 7] {
         let sizes = Sizes { segment: 16, window: 256 };
-        let Tally { steps, .. } =
+        let Measured { steps, .. } =
             Trial { reproducible: true, count: 8, sizes, ..trial(Kind::Reduce, "chain", ranks) }
                 .run();
         assert!(steps < 2 * ranks, "{steps} steps for {ranks} segments on {ranks} ranks");

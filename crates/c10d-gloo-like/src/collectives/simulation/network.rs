@@ -11,17 +11,32 @@ use c10d_core::failure::Fault;
 
 use crate::collectives::{Board, Hosts, Inboxes, Network, Outcome};
 
-enum Event {
-    /// From a rank, with the number of steps that led up to it.
-    Message(usize, Vec<u8>, usize),
-    Taken,
+struct Message {
+    from: usize,
+    bytes: Vec<u8>,
+    /// The number of steps that led up to the send.
+    steps: usize,
 }
 
-type Slots = Vec<(Arc<Vec<u8>>, usize)>;
+enum Event {
+    Message(Message),
+    /// A peer has received one of this rank's messages.
+    Received,
+}
+
+/// What a seat has published.
+#[derive(Clone, Default)]
+struct Slot {
+    bytes: Arc<Vec<u8>>,
+    /// The number of steps that led up to the publication.
+    steps: usize,
+}
+
+type Slots = Vec<Slot>;
 
 /// What the busiest rank had to do.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct Measured {
     /// The longest chain of exchanges and board steps.
     pub(super) steps: usize,
     pub(super) sent: usize,
@@ -33,11 +48,11 @@ pub(super) struct Simulated<'a> {
     seat: usize,
     peers: &'a [Sender<Event>],
     inbox: Receiver<Event>,
-    early: Vec<(usize, Vec<u8>, usize)>,
+    early: Vec<Message>,
     board: &'a (Barrier, Mutex<Slots>),
     outbox: Vec<u8>,
     last_step: Slots,
-    tally: Tally,
+    measured: Measured,
 }
 
 impl Network for Simulated<'_> {
@@ -51,37 +66,34 @@ impl Network for Simulated<'_> {
 
     fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome {
         for &(to, bytes) in sends {
-            self.tally.sent += bytes.len();
-            self.peers[to]
-                .send(Event::Message(self.rank, bytes.to_vec(), self.tally.steps))
-                .unwrap();
+            self.measured.sent += bytes.len();
+            let message =
+                Message { from: self.rank, bytes: bytes.to_vec(), steps: self.measured.steps };
+            self.peers[to].send(Event::Message(message)).unwrap();
         }
-        let (mut untaken, mut open): (_, Vec<_>) = (sends.len(), recvs.iter_mut().collect());
+        let mut unreceived = sends.len();
+        let mut open: Vec<_> = recvs.iter_mut().collect();
         let mut backlog = std::mem::take(&mut self.early).into_iter();
-        while untaken > 0 || !open.is_empty() || backlog.len() > 0 {
-            let waiting = || self.inbox.recv_timeout(Duration::from_secs(60)).expect("deadlock");
-            match backlog
-                .next()
-                .map_or_else(waiting, |(from, bytes, steps)| Event::Message(from, bytes, steps))
-            {
-                Event::Taken => untaken -= 1,
-                Event::Message(from, bytes, steps) => {
-                    match open.iter().position(|(peer, _)| *peer == from) {
-                        Some(index) => {
-                            open.remove(index).1.copy_from_slice(&bytes);
-                            self.tally = Tally {
-                                steps: self.tally.steps.max(steps),
-                                received: self.tally.received + bytes.len(),
-                                ..self.tally
-                            };
-                            self.peers[from].send(Event::Taken).unwrap();
-                        }
-                        None => self.early.push((from, bytes, steps)),
-                    }
-                }
-            }
+        while unreceived > 0 || !open.is_empty() || backlog.len() > 0 {
+            let event = match backlog.next() {
+                Some(message) => Event::Message(message),
+                None => self.inbox.recv_timeout(Duration::from_secs(60)).expect("deadlock"),
+            };
+            let Event::Message(message) = event else {
+                unreceived -= 1;
+                continue;
+            };
+            let Some(index) = open.iter().position(|(peer, _)| *peer == message.from) else {
+                self.early.push(message);
+                continue;
+            };
+            let (_, buffer) = open.remove(index);
+            buffer.copy_from_slice(&message.bytes);
+            self.measured.steps = self.measured.steps.max(message.steps);
+            self.measured.received += message.bytes.len();
+            self.peers[message.from].send(Event::Received).unwrap();
         }
-        self.tally.steps += 1;
+        self.measured.steps += 1;
         Ok(())
     }
 
@@ -92,7 +104,7 @@ impl Network for Simulated<'_> {
 
 impl Inboxes for Slots {
     fn of(&self, seat: usize) -> &[u8] {
-        &self[seat].0
+        &self[seat].bytes
     }
 }
 
@@ -117,12 +129,12 @@ impl Board for Simulated<'_> {
         let (barrier, slots) = self.board;
         // Nothing may rely on what an outbox held before.
         let garbage = vec![0xee; self.outbox.len()];
-        slots.lock().unwrap()[self.seat] =
-            (Arc::new(std::mem::replace(&mut self.outbox, garbage)), self.tally.steps);
+        let bytes = Arc::new(std::mem::replace(&mut self.outbox, garbage));
+        slots.lock().unwrap()[self.seat] = Slot { bytes, steps: self.measured.steps };
         barrier.wait();
         self.last_step = slots.lock().unwrap().clone();
         barrier.wait();
-        self.tally.steps = self.last_step.iter().map(|&(_, steps)| steps + 1).max().unwrap();
+        self.measured.steps = self.last_step.iter().map(|slot| slot.steps + 1).max().unwrap();
         Ok(())
     }
 
@@ -141,18 +153,19 @@ pub(super) fn simulate(
     leaders: &[usize],
     cell: usize,
     body: impl Fn(&mut Simulated<'_>) + Sync,
-) -> Tally {
+) -> Measured {
     let hosts = Hosts::new(leaders);
     let (peers, inboxes): (Vec<_>, Vec<_>) = leaders.iter().map(|_| channel()).unzip();
-    let empty = |rank: usize| vec![(Arc::default(), 0); hosts.neighbours(rank).len()];
+    let empty = |rank: usize| vec![Slot::default(); hosts.neighbours(rank).len()];
     let boards: Vec<_> = (0..leaders.len())
         .map(|rank| (Barrier::new(empty(rank).len()), Mutex::new(empty(rank))))
         .collect();
     thread::scope(|scope| {
         let start = |(rank, inbox)| {
-            let (seat, last_step) =
-                (hosts.neighbours(rank).partition_point(|&other| other < rank), empty(rank));
-            let (board, outbox) = (&boards[leaders[rank]], vec![0; cell * last_step.len()]);
+            let seat = hosts.neighbours(rank).partition_point(|&other| other < rank);
+            let last_step = empty(rank);
+            let board = &boards[leaders[rank]];
+            let outbox = vec![0; cell * last_step.len()];
             let mut network = Simulated {
                 rank,
                 seat,
@@ -162,7 +175,7 @@ pub(super) fn simulate(
                 board,
                 outbox,
                 last_step,
-                tally: Tally::default(),
+                measured: Measured::default(),
             };
             let body = &body;
             scope.spawn(move || {
@@ -171,15 +184,15 @@ pub(super) fn simulate(
                     network.early.is_empty(),
                     "rank {rank} was sent a message that it never received"
                 );
-                network.tally
+                network.measured
             })
         };
         let ranks: Vec<_> = inboxes.into_iter().enumerate().map(start).collect();
-        let worst = |a: Tally, b: Tally| Tally {
+        let worst = |a: Measured, b: Measured| Measured {
             steps: a.steps.max(b.steps),
             sent: a.sent.max(b.sent),
             received: a.received.max(b.received),
         };
-        ranks.into_iter().map(|rank| rank.join().unwrap()).fold(Tally::default(), worst)
+        ranks.into_iter().map(|rank| rank.join().unwrap()).fold(Measured::default(), worst)
     })
 }

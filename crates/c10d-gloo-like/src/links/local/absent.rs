@@ -1,4 +1,5 @@
-//! What stands in for `mod.rs` when the `shm` feature is off. No rank listens, so none has neighbours.
+//! What stands in for `mod.rs` when the `shm` feature is off. No rank listens, so none has
+//! neighbours.
 
 use std::io;
 use std::sync::Arc;
@@ -6,7 +7,7 @@ use std::sync::Arc;
 use c10d_control::handshake::Failure;
 use c10d_control::node::Node;
 
-use super::{Callee, Link};
+use super::{Acceptor, Link};
 
 pub(crate) type Offers = ();
 
@@ -22,7 +23,7 @@ impl Listener {
         match *self {}
     }
 
-    pub(crate) fn serve(self, _: &Arc<Node>, _: Arc<Offers>, _: impl Callee) {
+    pub(crate) fn serve(self, _: &Arc<Node>, _: Arc<Offers>, _: impl Acceptor) {
         match self {}
     }
 }

@@ -1,4 +1,5 @@
-//! Calls between the ranks of a host: for a link over rings, or for a group's segment.
+//! Connections between the ranks of a host, which set up a link over rings or pass a group's
+//! segment.
 //!
 //! `absent.rs` stands in when the `shm` feature is off.
 
@@ -17,7 +18,7 @@ use shm_transport::raw::{Connection, Handle, Rings, Segment, check_user, connect
 use tokio::io::Interest;
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Admission, Callee, Link};
+use super::{Acceptor, Admission, Link};
 
 /// The segments of the groups that this rank is forming as a leader, by group id.
 pub(crate) type Offers = Mutex<HashMap<u64, Arc<Handle>>>;
@@ -34,15 +35,15 @@ impl Listener {
         self.0.local_addr().to_string()
     }
 
-    /// Takes calls on the control thread for as long as it runs.
-    pub(crate) fn serve(self, node: &Arc<Node>, offers: Arc<Offers>, callee: impl Callee) {
+    /// Accepts connections on the control thread for as long as it runs.
+    pub(crate) fn serve(self, node: &Arc<Node>, offers: Arc<Offers>, acceptor: impl Acceptor) {
         let owner = node.clone();
         let serve = move |stream, rank, purpose| {
             let node = owner.clone();
             let offers = offers.clone();
-            let callee = callee.clone();
+            let acceptor = acceptor.clone();
             async move {
-                match answer(&callee, &offers, stream, rank, purpose).await {
+                match accept(&acceptor, &offers, stream, rank, purpose).await {
                     Err(error) if process::is_out_of_descriptors(&error) => {
                         node.give_up(&error).await
                     }
@@ -51,19 +52,19 @@ impl Listener {
                 }
             }
         };
-        let acceptor = node.clone();
+        let owner = node.clone();
         node.spawn(async move {
-            // If this fails the listener closes, and callers fall back to TCP.
-            if let Ok(listener) = self.0.try_map(|listener| UnixListener::from_std(listener.into()))
-            {
-                acceptor.accept(listener, check_user, serve).await;
+            // If this fails the listener closes, and peers fall back to TCP.
+            let listener = self.0.try_map(|listener| UnixListener::from_std(listener.into()));
+            if let Ok(listener) = listener {
+                owner.accept(listener, check_user, serve).await;
             }
         });
     }
 }
 
-async fn answer(
-    callee: &impl Callee,
+async fn accept(
+    acceptor: &impl Acceptor,
     offers: &Offers,
     stream: CloseOnFork<UnixStream>,
     rank: usize,
@@ -73,7 +74,7 @@ async fn answer(
         Purpose::Data => {
             let rings =
                 stream.async_io(Interest::READABLE, || Connection::accept(&*stream)).await?;
-            callee.admit(rank, join(stream, rings)?);
+            acceptor.admit(rank, into_link(stream, rings)?);
         }
         Purpose::Segment(group) => {
             let offer = offers.lock().get(&group).cloned();
@@ -86,34 +87,38 @@ async fn answer(
     Ok(())
 }
 
-async fn call(
+/// Connects to a neighbour's listener, and runs the handshake.
+async fn open(
     node: &Node,
     rank: usize,
     address: &str,
     purpose: Purpose,
 ) -> Result<CloseOnFork<UnixStream>, Failure> {
-    let mut stream = CloseOnFork::new(UnixStream::from_std(connect(&address.parse()?)?)?);
+    let stream = connect(&address.parse()?)?;
+    let mut stream = CloseOnFork::new(UnixStream::from_std(stream)?);
     node.credentials.call(&mut *stream, rank, purpose).await?;
     Ok(stream)
 }
 
-fn join(stream: CloseOnFork<UnixStream>, rings: Rings) -> io::Result<Box<dyn Link>> {
-    Ok(Box::new(stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings)))?))
+fn into_link(stream: CloseOnFork<UnixStream>, rings: Rings) -> io::Result<Box<dyn Link>> {
+    let connection = stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings)))?;
+    Ok(Box::new(connection))
 }
 
-/// Opens a link to the neighbour at `address`, unless its own call stands.
+/// Opens a link to the neighbour at `address`. Returns `None` if the neighbour is dialling this
+/// rank too, and its connection is the one to keep.
 pub(crate) async fn dial(
     node: &Node,
     rank: usize,
     address: &str,
 ) -> Result<Option<Box<dyn Link>>, Failure> {
-    let mut stream = call(node, rank, address, Purpose::Data).await?;
+    let mut stream = open(node, rank, address, Purpose::Data).await?;
     let rings = Connection::offer(&*stream).map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Failure::Transient(error),
         _ => Failure::Fatal(error),
     })?;
     Ok(match Admission::read(&mut *stream).await? {
-        Admission::Taken => Some(join(stream, rings)?),
+        Admission::Taken => Some(into_link(stream, rings)?),
         Admission::Crossed => None,
     })
 }
@@ -126,7 +131,7 @@ pub(crate) async fn fetch(
     group: u64,
     len: usize,
 ) -> Result<Segment, Failure> {
-    let stream = persist(|| call(node, leader, address, Purpose::Segment(group))).await?;
+    let stream = persist(|| open(node, leader, address, Purpose::Segment(group))).await?;
     Ok(stream.async_io(Interest::READABLE, || Segment::receive(&*stream, len)).await?)
 }
 

@@ -10,18 +10,18 @@ use c10d_core::Error;
 use c10d_core::backend::Control;
 
 use super::Endpoint;
-use crate::links::{Admission, Callee, Link, local, tcp};
+use crate::links::{Acceptor, Admission, Link, local, tcp};
 use crate::rank::RankContext;
 
 /// How often shared memory may fail for no clear reason before TCP is tried.
 const SHM_ATTEMPTS: u32 = 3;
 
-impl Callee for Arc<Endpoint> {
+impl Acceptor for Arc<Endpoint> {
     /// The answer is written and the link installed under one lock, which is what makes two ranks
-    /// that call each other at once keep the same link.
+    /// that dial each other at once keep the same link.
     fn admit(&self, rank: usize, link: Box<dyn Link>) {
         self.update(|state| {
-            // Hanging up on a caller makes it try again, and find this rank gone.
+            // Dropping the link makes the peer dial again, and find this rank gone.
             if state.stopped {
                 return;
             }
@@ -53,7 +53,8 @@ impl Endpoint {
         });
     }
 
-    /// Calls `rank` once. It gives `None` if that rank's own call has arrived meanwhile.
+    /// Dials `rank` once. Returns `None` if a connection from that rank has been accepted
+    /// meanwhile.
     async fn attempt(
         &self,
         rank: usize,
@@ -63,11 +64,13 @@ impl Endpoint {
         if !self.state.lock().engine.is_dialing(rank) {
             return Ok(None);
         }
-        // Its host may be gone too, and then would not even refuse.
+        // Do not dial a rank that is gone. If its host is gone too, nothing would even refuse the
+        // connection.
         if node.is_gone(rank) {
             return Err(Failure::Gone("it has left".into()));
         }
-        // If the calls have crossed, a later attempt finds that the other one has arrived.
+        // If both ranks dialled at once, retry. A later attempt finds the peer's connection
+        // installed.
         let unless_crossed = |link| match link {
             Some(link) => Ok(Some(link)),
             None => Err(Failure::Transient(io::ErrorKind::AlreadyExists.into())),

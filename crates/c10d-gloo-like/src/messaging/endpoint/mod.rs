@@ -38,7 +38,7 @@ pub(crate) struct Endpoint {
     state: Mutex<State>,
     /// Wakes the thread that sleeps in the poller.
     waker: Waker,
-    /// The other sleepers wait here.
+    /// Threads that must sleep while another has the poller wait here.
     followers: Condvar,
     /// The progress thread waits here while it has nothing to do.
     standby: Condvar,
@@ -49,11 +49,12 @@ struct State {
     posted: HashMap<Ticket, Pending>,
     /// Completions to run once the lock is released.
     finished: Vec<(Posted, Result<Status, Fault>)>,
-    /// When the posted transfers' deadlines must next be looked at.
-    next_review: Option<Instant>,
-    /// How many callers are driving the engine, and how many ever have.
+    /// When the posted transfers' deadlines must next be checked.
+    next_deadline_check: Option<Instant>,
+    /// How many callers are driving the engine now.
     callers: usize,
-    visits: u64,
+    /// How often a caller has entered the engine. The progress thread watches this to see activity.
+    entries: u64,
     poller: Poller,
     progress: Option<JoinHandle<()>>,
     stopped: bool,
@@ -61,14 +62,15 @@ struct State {
 
 type Locked<'a> = MutexGuard<'a, State>;
 
-/// A caller's stay in the engine. Dropping it takes the caller's requests out, also in a panic.
-struct Visit<'a> {
+/// Holds the lock for a caller that drives the engine. Dropping it removes the caller's requests,
+/// also in a panic.
+struct CallerGuard<'a> {
     endpoint: &'a Arc<Endpoint>,
     state: Locked<'a>,
     ids: SmallVec<[usize; 64]>,
 }
 
-impl Drop for Visit<'_> {
+impl Drop for CallerGuard<'_> {
     fn drop(&mut self) {
         for &id in &self.ids {
             self.state.engine.remove(id);
@@ -92,9 +94,9 @@ impl Endpoint {
             engine: Engine::new(credentials.rank, credentials.world_size, registry),
             posted: HashMap::new(),
             finished: Vec::new(),
-            next_review: None,
+            next_deadline_check: None,
             callers: 0,
-            visits: 0,
+            entries: 0,
             poller: Poller::Free(poll, Events::with_capacity(64)),
             progress: None,
             stopped: false,
@@ -108,11 +110,11 @@ impl Endpoint {
         }))
     }
 
-    fn visit<'a>(self: &'a Arc<Self>) -> Visit<'a> {
+    fn enter<'a>(self: &'a Arc<Self>) -> CallerGuard<'a> {
         let mut state = self.state.lock();
         state.callers += 1;
-        state.visits += 1;
-        Visit { endpoint: self, state, ids: SmallVec::new() }
+        state.entries += 1;
+        CallerGuard { endpoint: self, state, ids: SmallVec::new() }
     }
 
     /// Runs the transfers to completion, and reports each one's peer and length, in order.
@@ -123,14 +125,14 @@ impl Endpoint {
         transfers: impl Iterator<Item = Transfer<'a>>,
         mut report: impl FnMut(usize, usize),
     ) -> Result<(), Fault> {
-        let mut visit = self.visit();
-        let Visit { state, ids, .. } = &mut visit;
+        let mut guard = self.enter();
+        let CallerGuard { state, ids, .. } = &mut guard;
         if state.stopped || group.failure().is_some() {
             return Err(Fault::Poisoned);
         }
         for transfer in transfers {
-            // SAFETY: only the lifetime changes. The engine uses the buffer under the lock alone,
-            // and `visit` removes the request before this function returns or unwinds.
+            // SAFETY: only the lifetime changes. The engine uses the buffer only under the lock,
+            // and dropping `guard` removes the request before this function returns or unwinds.
             let transfer = unsafe { mem::transmute::<Transfer<'a>, Transfer<'static>>(transfer) };
             ids.push(state.engine.start(transfer, false));
         }
@@ -153,7 +155,8 @@ impl Endpoint {
         self.wait(state, outcome, |state| self.check(&mut state.engine, group, deadline, ids))
     }
 
-    /// Consults a call's deadline on behalf of its requests, and probes the peers that they wait for.
+    /// Consults a call's deadline on behalf of its requests, and probes the peers that they wait
+    /// for.
     fn check(
         &self,
         engine: &mut Engine,
@@ -165,8 +168,8 @@ impl Endpoint {
         let members = &group.identity.members;
         let group_id = group.identity.id;
         let others = || (0..group.size()).filter(|&rank| rank != group.rank());
-        // Set if a receive is from anyone, and everyone has left.
-        let mut deserter = None;
+        // Set if a receive is from any rank, and all other ranks have left.
+        let mut departed = None;
         let limit = deadline.check(group, || {
             let mut ranks = Vec::new();
             for &id in ids {
@@ -186,7 +189,7 @@ impl Endpoint {
                         engine.probe(members[rank], group_id)
                     }
                     Some(_) => {}
-                    None => deserter = others().next(),
+                    None => departed = others().next(),
                 }
                 ranks.extend(awaited);
             }
@@ -194,13 +197,13 @@ impl Endpoint {
             ranks.dedup();
             ranks
         });
-        match deserter {
+        match departed {
             Some(rank) => Err(Suspicion::Gone(rank).into()),
             None => limit,
         }
     }
 
-    /// Changes the state from outside a wait.
+    /// Changes the state from outside a wait, and wakes the threads that are waiting.
     fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
         let value = change(&mut state);
@@ -209,9 +212,11 @@ impl Endpoint {
         value
     }
 
-    /// Starts taking a group's messages. Its failure will wake its waiters and end what it posted.
+    /// Starts taking a group's messages. If the group fails, its waiters are woken and its posted
+    /// transfers end.
     pub(crate) fn open_group(self: &Arc<Self>, group: &GroupState) {
-        let (endpoint, id) = (Arc::downgrade(self), group.identity.id);
+        let endpoint = Arc::downgrade(self);
+        let id = group.identity.id;
         self.state.lock().engine.open_group(id);
         group.on_failure(move || {
             if let Some(endpoint) = endpoint.upgrade() {
@@ -222,9 +227,9 @@ impl Endpoint {
 
     /// Forgets a group. With the last one, the endpoint shuts down.
     pub(crate) fn close_group(self: &Arc<Self>, group: &GroupState, is_clean: bool) {
-        let creditors = if is_clean { &group.identity.members[..] } else { &[] };
+        let recipients = if is_clean { &group.identity.members[..] } else { &[] };
         let is_last = self.update(|state| {
-            state.engine.close_group(group.identity.id, creditors);
+            state.engine.close_group(group.identity.id, recipients);
             state.engine.ledger.groups.is_empty() && !mem::replace(&mut state.stopped, true)
         });
         if is_last {
@@ -239,15 +244,15 @@ impl Endpoint {
             process::join(thread);
         }
 
-        let mut visit = self.visit();
+        let mut guard = self.enter();
         let until = Instant::now() + LINGER;
-        visit.state.engine.finish();
-        while visit.state.engine.is_delivering()
+        guard.state.engine.finish();
+        while guard.state.engine.is_delivering()
             && let Some(left) = until.checked_duration_since(Instant::now())
         {
-            self.sleep(&mut visit.state, Some(left));
+            self.sleep(&mut guard.state, Some(left));
         }
-        visit.state.engine.end_all();
+        guard.state.engine.end_all();
     }
 }
 

@@ -15,8 +15,8 @@ use crate::messaging::request::Transfer;
 
 /// A posted transfer that has not ended.
 pub(super) struct Pending {
-    /// The engine's request, which points into `posted`. It is `None` once it has met a fault, and
-    /// waits for the control plane to name the cause.
+    /// The engine's request, which points into `posted`. It is `None` once the transfer has met a
+    /// fault, and is waiting for the control plane to name the cause.
     request: Option<usize>,
     posted: Posted,
     group: Arc<GroupState>,
@@ -24,7 +24,8 @@ pub(super) struct Pending {
 }
 
 impl State {
-    /// The only way out of `posted`.
+    /// Ends a posted transfer, and queues its completion. Nothing else may remove an entry from
+    /// `posted`, because the engine's request must be removed before the buffer goes back.
     fn finish(&mut self, ticket: Ticket, outcome: Result<Status, Fault>) {
         let Some(pending) = self.posted.get_mut(&ticket) else { return };
         if let Some(id) = pending.request.take() {
@@ -36,6 +37,7 @@ impl State {
         self.engine.ledger.changed = true;
     }
 
+    /// Removes a transfer's request and reports its fault. The transfer ends when its group fails.
     fn report(&mut self, ticket: Ticket, fault: &Fault) {
         let Some(Pending { request, group, deadline, .. }) = self.posted.get_mut(&ticket) else {
             return;
@@ -70,7 +72,8 @@ impl State {
 
     pub(super) fn fail_posted(&mut self, group: u64) {
         let of_group = self.posted.iter().filter(|(_, pending)| pending.group.identity.id == group);
-        for ticket in of_group.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
+        let tickets: Vec<_> = of_group.map(|(&ticket, _)| ticket).collect();
+        for ticket in tickets {
             self.finish(ticket, Err(Fault::Poisoned));
         }
     }
@@ -83,9 +86,10 @@ impl Endpoint {
         posted: Posted,
         deadline: Deadline,
     ) -> Ticket {
-        let mut visit = self.visit();
-        let state = &mut *visit.state;
-        // Checked under the lock, which the group's failure takes to end what was posted before.
+        let mut guard = self.enter();
+        let state = &mut *guard.state;
+        // A failing group takes the lock to end its posted transfers. So, with the lock held,
+        // either this check sees the failure or the failure finds this transfer.
         if group.failure().is_some() {
             state.finished.push((posted, Err(Fault::Poisoned)));
             return state.engine.ledger.tick();
@@ -94,25 +98,27 @@ impl Endpoint {
         // A panic in the engine must leak the buffer, and not free it under the request.
         let mut posted = ManuallyDrop::new(posted);
         let transfer = Transfer::of(group, posted.message());
-        // SAFETY: only the lifetime changes. The buffer does not move with `posted`, which is not
-        // borrowed again, and `State::finish` removes the request before it gives `posted` up.
+        // SAFETY: only the lifetime changes. The buffer stays in place when `posted` moves, and
+        // `posted.message()` is not called again, so the request has the only borrow of the buffer.
+        // `State::finish` removes the request before it gives `posted` up.
         let transfer = unsafe { mem::transmute::<Transfer<'_>, Transfer<'static>>(transfer) };
         let id = state.engine.start(transfer, true);
         let ticket = state.engine.ledger.requests[id].time;
         let posted = ManuallyDrop::into_inner(posted);
-        state
-            .posted
-            .insert(ticket, Pending { request: Some(id), posted, group: group.clone(), deadline });
-        state.next_review = Some(state.next_review.map_or(due, |next| next.min(due)));
+        let pending = Pending { request: Some(id), posted, group: group.clone(), deadline };
+        state.posted.insert(ticket, pending);
+        state.next_deadline_check =
+            Some(state.next_deadline_check.map_or(due, |next| next.min(due)));
         state.engine.progress();
         state.collect_ended();
         ticket
     }
 
-    /// Looks at the posted transfers' deadlines if that is due, and tells when it next is.
-    pub(super) fn review(&self, state: &mut State) -> Option<Duration> {
+    /// Checks the posted transfers' deadlines if a check is due, and returns the time until the
+    /// next.
+    pub(super) fn check_deadlines(&self, state: &mut State) -> Option<Duration> {
         let now = Instant::now();
-        if state.next_review.is_some_and(|due| due <= now) {
+        if state.next_deadline_check.is_some_and(|due| due <= now) {
             let mut limit = MAX_SLEEP;
             let mut faults = Vec::new();
             for (&ticket, pending) in &mut state.posted {
@@ -125,10 +131,12 @@ impl Endpoint {
             for (ticket, fault) in faults {
                 state.report(ticket, &fault);
             }
-            // Reviewing many transfers at each one's own time would take quadratic work.
-            state.next_review = (!state.posted.is_empty()).then(|| now + limit.max(MAX_SLEEP / 10));
+            // Every check visits all transfers, so one at each transfer's own deadline would take
+            // quadratic work. So checks are at least a tenth of `MAX_SLEEP` apart.
+            state.next_deadline_check =
+                (!state.posted.is_empty()).then(|| now + limit.max(MAX_SLEEP / 10));
         }
-        state.next_review.map(|due| due.saturating_duration_since(now))
+        state.next_deadline_check.map(|due| due.saturating_duration_since(now))
     }
 
     pub(crate) fn cancel(self: &Arc<Self>, ticket: Ticket) -> bool {
@@ -161,7 +169,7 @@ impl Endpoint {
             || until.map_or(MAX_SLEEP, |until| until.saturating_duration_since(Instant::now()));
         let outcome =
             |state: &mut State| (!is_pending(state) || left().is_zero()).then_some(Ok(()));
-        // The progress thread keeps the deadlines, so this wait has no fault of its own.
-        let _ = self.wait(&mut self.visit().state, outcome, |_| Ok(left()));
+        // The progress thread checks the deadlines, so this wait has no fault of its own.
+        let _ = self.wait(&mut self.enter().state, outcome, |_| Ok(left()));
     }
 }

@@ -1,7 +1,8 @@
 //! The thread that drives the engine when no caller does.
 //!
 //! It moves posted transfers, and takes in early messages so that their senders can go on. While
-//! callers keep coming it stays out of the way: were it polling, every message would wake it.
+//! callers keep entering the engine it stands by: if it slept in the poller, every message would
+//! wake it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,38 +24,42 @@ impl Endpoint {
         let endpoint = self.clone();
         let thread =
             process::spawn("c10d-progress", self.rank.stack_size, move || match lifeline {
-                Some(lifeline) => lifeline.hold_during(|| endpoint.keep_moving()),
-                None => endpoint.keep_moving(),
+                Some(lifeline) => lifeline.hold_during(|| endpoint.run_progress()),
+                None => endpoint.run_progress(),
             })?;
         self.state.lock().progress = Some(thread);
         Ok(())
     }
 
-    fn keep_moving(self: &Arc<Self>) {
+    fn run_progress(self: &Arc<Self>) {
         let mut state = self.state.lock();
-        let (mut visits, mut swept) = (state.visits, Instant::now());
+        let mut entries_seen = state.entries;
+        let mut swept = Instant::now();
         loop {
-            // Callers that never have to sleep read only the links that they are waiting for.
+            // Sweep all links now and then. Callers that never have to sleep read only the links
+            // that they are waiting for.
             if swept.elapsed() >= MAX_SLEEP {
                 self.sleep(&mut state, Some(Duration::ZERO));
                 swept = Instant::now();
             }
-            let review = self.review(&mut state);
-            let was_visited = std::mem::replace(&mut visits, state.visits) != state.visits;
-            let stands_by = state.callers > 0 || (was_visited && state.posted.is_empty());
+            let until_check = self.check_deadlines(&mut state);
+            let was_entered = state.entries != entries_seen;
+            entries_seen = state.entries;
+            let stands_by = state.callers > 0 || (was_entered && state.posted.is_empty());
             let moved = !stands_by && state.engine.progress();
-            let visits_before = state.visits;
+            let entries_before = state.entries;
             self.run_deferred(&mut state);
             if state.stopped {
                 return;
             }
-            if moved || state.visits != visits_before {
+            if moved || state.entries != entries_before {
                 MutexGuard::bump(&mut state);
             } else if stands_by && (state.callers > 0 || state.posted.is_empty()) {
-                let pause = if was_visited { HANDOVER } else { MAX_SLEEP };
-                self.standby.wait_for(&mut state, review.map_or(pause, |review| review.min(pause)));
+                let pause = if was_entered { HANDOVER } else { MAX_SLEEP };
+                let limit = until_check.map_or(pause, |until_check| until_check.min(pause));
+                self.standby.wait_for(&mut state, limit);
             } else {
-                self.sleep(&mut state, review);
+                self.sleep(&mut state, until_check);
                 swept = Instant::now();
             }
         }

@@ -15,21 +15,22 @@ use parking_lot::MutexGuard;
 
 use super::{Endpoint, Locked, State};
 
-/// The token of the endpoint's waker. A link's is the peer's rank.
+/// The token of the endpoint's waker. A link's token is its peer's rank.
 pub(super) const WAKER: Token = Token(usize::MAX);
-/// A thread that never gets to sleep still looks at its deadline after this many rounds.
+/// A thread that never gets to sleep still checks its deadline after this many rounds.
 const ROUNDS_PER_CHECK: u32 = 256;
 
 pub(super) enum Poller {
-    /// The next thread to sleep takes it.
+    /// No thread has the poller. The next one to sleep takes it.
     Free(Poll, Events),
+    /// A thread has the poller, and sleeps in it.
     Asleep,
-    /// The thread that has it has been woken, and has yet to put it back.
+    /// The thread that has the poller has been woken, and has yet to put it back.
     Woken,
 }
 
 impl Endpoint {
-    /// Drives the engine until `outcome` has one. `check` tells how long a sleep may last.
+    /// Drives the engine until `outcome` returns a result. `check` tells how long a sleep may last.
     pub(super) fn wait(
         self: &Arc<Self>,
         state: &mut Locked<'_>,
@@ -54,7 +55,7 @@ impl Endpoint {
                 }
                 MutexGuard::bump(state);
             } else if should_sleep {
-                // The lock has been held since `outcome`, so no news can slip by.
+                // The lock has been held since `outcome` ran, so no wake-up can be lost.
                 let limit = check(state)?;
                 if !state.engine.ledger.changed {
                     self.sleep(state, Some(limit));
@@ -78,7 +79,8 @@ impl Endpoint {
                 return;
             }
         };
-        // Even with work in hand it polls, or a busy ring could hide the sockets for ever.
+        // If a link has work already, still poll, but without waiting. Otherwise a busy ring could
+        // keep the sockets from ever being read.
         let is_idle = state.engine.arm_wakeup();
         let timeout =
             if is_idle { limit.map(|limit| limit.min(MAX_SLEEP)) } else { Some(Duration::ZERO) };
@@ -89,9 +91,10 @@ impl Endpoint {
         self.followers.notify_all();
     }
 
-    /// Does what the engine has left to its endpoint: calls, wake-ups and completions.
+    /// Does what the engine has left to its endpoint: dials, wake-ups and completions.
     ///
-    /// It may release the lock for a while, but never after the last thing it looks at.
+    /// It releases the lock to run completions, and then looks again. So when it returns, nothing
+    /// is left to do and the lock has been held since that was checked.
     pub(super) fn run_deferred(self: &Arc<Self>, state: &mut Locked<'_>) {
         loop {
             while let Some(rank) = state.engine.to_dial.pop() {

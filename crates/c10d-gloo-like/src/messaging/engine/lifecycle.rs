@@ -1,4 +1,4 @@
-//! The life of a link: calling, answering and ending it.
+//! The life of a link: dialling, accepting and ending it.
 
 use std::mem;
 use std::os::fd::AsRawFd;
@@ -12,7 +12,7 @@ use crate::links::Link;
 use crate::messaging::request::Ending;
 
 impl Engine {
-    /// Has the peer called unless that is done or under way. A receiver calls too, so that it
+    /// Asks the endpoint to dial a peer that has no link yet. A receiver dials too, so that it
     /// notices if the sender is gone.
     pub(super) fn connect(&mut self, rank: usize) {
         let (peer, _) = self.touch(rank);
@@ -26,13 +26,17 @@ impl Engine {
         self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.state, LinkState::Dialing))
     }
 
-    /// Whether to take a rank's call. If both call at once, the lower rank's call stands.
+    /// Whether to accept a link that `rank` has dialled. If both ranks dial at once, the link that
+    /// the lower rank dialled is kept.
     pub(in crate::messaging) fn admits(&self, rank: usize) -> bool {
-        rank != self.rank
-            && self.peers[rank].as_ref().is_none_or(|peer| {
-                matches!(peer.state, LinkState::Absent)
-                    || (matches!(peer.state, LinkState::Dialing) && rank < self.rank)
-            })
+        if rank == self.rank {
+            return false;
+        }
+        match self.peers[rank].as_ref().map(|peer| &peer.state) {
+            None | Some(LinkState::Absent) => true,
+            Some(LinkState::Dialing) => rank < self.rank,
+            Some(LinkState::Up { .. } | LinkState::Ended) => false,
+        }
     }
 
     pub(in crate::messaging) fn install(&mut self, rank: usize, link: Box<dyn Link>) {
@@ -53,7 +57,8 @@ impl Engine {
         }
     }
 
-    /// A call failed: because the peer is gone, or for a reason of ours that may pass.
+    /// Fails the requests that waited for a dial. With no `error` the peer is gone for good. With
+    /// one, the fault is this rank's and may pass, so a later request dials again.
     pub(in crate::messaging) fn dial_failed(&mut self, rank: usize, error: Option<Error>) {
         if self.is_dialing(rank) {
             let may_pass = error.is_some();
@@ -69,10 +74,12 @@ impl Engine {
         if let LinkState::Up { link, .. } = before
             && let Some(descriptor) = link.descriptor()
         {
-            // Closing alone would not do while a process that is about to `exec` shares the socket.
+            // Closing the socket would not deregister it while a process that is about to `exec`
+            // shares the socket.
             let _ = self.registry.deregister(&mut SourceFd(&descriptor.as_raw_fd()));
         }
-        self.fail(rank, None, &error.map_or(Ending::Gone(rank), Ending::Broken));
+        let ending = error.map_or(Ending::Gone(rank), Ending::Broken);
+        self.fail(rank, None, &ending);
     }
 
     /// Half-closes the sockets. Closing one that has unread input would reset it, and could lose
@@ -85,10 +92,11 @@ impl Engine {
         }
     }
 
-    /// Whether a peer that is owed its data has yet to close its end of a socket.
+    /// Whether a peer that must still get its data has yet to close its end of a socket.
     pub(in crate::messaging) fn is_delivering(&self) -> bool {
         self.peers.iter().flatten().any(|peer| {
-            peer.is_owed && matches!(&peer.state, LinkState::Up { link, .. } if link.is_socket())
+            peer.needs_delivery
+                && matches!(&peer.state, LinkState::Up { link, .. } if link.is_socket())
         })
     }
 

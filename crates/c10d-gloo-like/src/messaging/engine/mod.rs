@@ -31,8 +31,8 @@ struct Peer {
     inbound: Inbound,
     outbound: Outbound,
     is_active: bool,
-    /// It was in a group that closed without a failure, so all that was sent must reach it.
-    is_owed: bool,
+    /// The peer was in a group that closed without a failure, so all that was sent must reach it.
+    needs_delivery: bool,
 }
 
 pub(super) struct Engine {
@@ -43,10 +43,10 @@ pub(super) struct Engine {
     peers: Vec<Option<Box<Peer>>>,
     /// The ranks that have an entry in `peers`.
     known: Vec<usize>,
-    /// Those of them that may have work to do.
+    /// The known ranks that may have work to do.
     active: Vec<usize>,
     pub(super) ledger: Ledger,
-    /// Ranks to call, for the endpoint to pick up.
+    /// Ranks to dial, for the endpoint to pick up.
     pub(super) to_dial: Vec<usize>,
 }
 
@@ -78,7 +78,7 @@ impl Engine {
                 inbound: Inbound::new(self.allowance),
                 outbound: Outbound::new(self.allowance),
                 is_active: false,
-                is_owed: false,
+                needs_delivery: false,
             })
         });
         if !std::mem::replace(&mut peer.is_active, true) {
@@ -113,16 +113,18 @@ impl Engine {
     }
 
     pub(super) fn start(&mut self, transfer: Transfer<'static>, is_posted: bool) -> usize {
-        let (key, is_send, named) = (transfer.key, transfer.is_send(), transfer.peer);
+        let key = transfer.key;
+        let is_send = transfer.is_send();
+        let named_peer = transfer.peer;
         let time = self.ledger.tick();
         let id = self.ledger.requests.insert(Request { transfer, time, is_posted, ending: None });
         let earliest =
             |&rank: &usize| Some((self.peers[rank].as_ref()?.inbound.earliest(key)?, rank));
-        let Some(rank) =
-            named.or_else(|| self.known.iter().filter_map(earliest).min().map(|(_, rank)| rank))
-        else {
+        let earliest_sender = || self.known.iter().filter_map(earliest).min().map(|(_, rank)| rank);
+        let Some(rank) = named_peer.or_else(earliest_sender) else {
             self.ledger.any.push_back(id);
-            // The thread that keeps the deadlines may be asleep with none to keep.
+            // Wake the progress thread. It may be asleep with no time limit, and must now check
+            // this request's deadline.
             self.ledger.changed = true;
             return id;
         };
@@ -143,8 +145,8 @@ impl Engine {
         id
     }
 
-    /// Takes a request out. Its buffer is not touched again. If it is not complete, its group is
-    /// about to fail.
+    /// Takes a request out. Its buffer is not touched again. If the request is not complete, its
+    /// group is about to fail.
     pub(super) fn remove(&mut self, id: usize) {
         if self.ledger.requests[id].ending.is_none() {
             self.withdraw(id);
@@ -158,14 +160,16 @@ impl Engine {
 
     fn withdraw(&mut self, id: usize) {
         self.ledger.any.retain(|&any| any != id);
-        if let Some(peer) = self.ledger.transfer(id).peer.and_then(|rank| self.peers[rank].as_mut())
+        if let Some(rank) = self.ledger.transfer(id).peer
+            && let Some(peer) = &mut self.peers[rank]
         {
             peer.inbound.withdraw(id);
             peer.outbound.withdraw(id, &self.ledger);
         }
     }
 
-    /// Takes a receive out if no message has matched it, which harms nothing else.
+    /// Takes a receive out if no message has matched it, and tells whether it did. The group stays
+    /// usable.
     pub(super) fn cancel(&mut self, id: usize) -> bool {
         let peer = self.ledger.transfer(id).peer.and_then(|rank| self.peers[rank].as_ref());
         let is_unmatched =
@@ -184,7 +188,8 @@ impl Engine {
         let concerned =
             |&id: &usize| group.is_none_or(|group| ledger.transfer(id).key.group == group);
         let requests = peer.inbound.requests().chain(peer.outbound.requests());
-        for id in requests.filter(concerned).collect::<Vec<_>>() {
+        let ids: Vec<_> = requests.filter(concerned).collect();
+        for id in ids {
             self.withdraw(id);
             self.ledger.end(id, ending.clone());
         }
@@ -193,23 +198,23 @@ impl Engine {
     /// Asks a rank whether it still has the group open.
     pub(super) fn probe(&mut self, rank: usize, group: u64) {
         self.connect(rank);
-        self.touch(rank).0.outbound.note(Frame::Probe(group));
+        self.touch(rank).0.outbound.push_control(Frame::Probe(group));
     }
 
     pub(super) fn open_group(&mut self, group: u64) {
         self.ledger.groups.insert(group, HashSet::new());
     }
 
-    /// The `creditors` may still need what was sent to them in this group.
-    pub(super) fn close_group(&mut self, group: u64, creditors: &[usize]) {
+    /// Forgets a group. The `recipients` may still need what was sent to them in this group.
+    pub(super) fn close_group(&mut self, group: u64, recipients: &[usize]) {
         self.ledger.groups.remove(&group);
         self.ledger.faulted.remove(&group);
         for peer in self.peers.iter_mut().flatten() {
             peer.inbound.forget_group(group, &mut peer.outbound);
         }
-        for &rank in creditors {
+        for &rank in recipients {
             if let Some(peer) = &mut self.peers[rank] {
-                peer.is_owed = true;
+                peer.needs_delivery = true;
             }
         }
     }

@@ -19,24 +19,21 @@ impl Engine {
         else {
             return false;
         };
-        let (ledger, mut closed) = (&mut self.ledger, Vec::new());
+        let ledger = &mut self.ledger;
+        let mut closed = Vec::new();
         // Usually writing comes first, since the peer is waiting for it.
-        let listens = outbound.needs_input(ledger);
-        let mut moved = !listens && outbound.pump(rank, &mut **link, ledger);
-        let drain = drain || listens || rank == self.rank;
-        let read = inbound.pump(
-            &mut **link,
-            &mut Context { peer: rank, ledger, outbound },
-            drain,
-            &mut closed,
-        );
-        if read.is_ok() && (listens || matches!(read, Ok(true))) {
+        let needs_input = outbound.needs_input(ledger);
+        let mut moved = !needs_input && outbound.pump(rank, &mut **link, ledger);
+        let drain = drain || needs_input || rank == self.rank;
+        let mut context = Context { peer: rank, ledger, outbound };
+        let read = inbound.pump(&mut **link, &mut context, drain, &mut closed);
+        if read.is_ok() && (needs_input || matches!(read, Ok(true))) {
             moved |= outbound.pump(rank, &mut **link, ledger);
         }
 
         for group in closed {
-            if let Some(leavers) = self.ledger.groups.get_mut(&group) {
-                leavers.insert(rank);
+            if let Some(closed_by) = self.ledger.groups.get_mut(&group) {
+                closed_by.insert(rank);
             }
             self.fail(rank, Some(group), &Ending::Gone(rank));
         }
@@ -58,7 +55,8 @@ impl Engine {
                 self.activate(self.known[index]);
             }
         }
-        let (mut moved, mut index) = (false, 0);
+        let mut moved = false;
+        let mut index = 0;
         while let Some(&rank) = self.active.get(index) {
             moved |= self.serve(rank, false);
             match self.peers[rank].as_deref_mut() {
@@ -80,10 +78,11 @@ impl Engine {
         }
     }
 
-    /// Arranges for the poller to report whatever happens next. Returns `false` if something has.
+    /// Arranges for the poller to report whatever happens next. Returns `false` if a link has work
+    /// already, so that the thread must not sleep.
     ///
-    /// The poller reports a change only once. So a socket with output is registered anew each time, since
-    /// it may have had room all along.
+    /// The poller is edge-triggered, so it would not report a socket that has had room all along.
+    /// That is why a socket with output is registered anew each time.
     pub(in crate::messaging) fn arm_wakeup(&mut self) -> bool {
         for &rank in &self.known {
             let Some(Peer {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Arriving, Body, Context, Early, Inbound, Sink};
+use super::{AcceptedOffer, Arriving, Body, Context, Early, Inbound, Sink};
 use crate::messaging::frame::{Envelope, Frame, MatchKey};
 use crate::messaging::outbound::Outbound;
 use crate::messaging::request::{Ending, Ledger};
@@ -23,16 +23,15 @@ impl Inbound {
     pub(in crate::messaging) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
         let key = context.ledger.transfer(id).key;
         let index = self.early.iter().position(|early| early.envelope.key == key);
-        if let Some(Early { envelope, body, .. }) = index.and_then(|index| self.early.remove(index))
-        {
+        let early = index.and_then(|index| self.early.remove(index));
+        if let Some(Early { envelope, body, .. }) = early {
             match body {
                 Body::Offered(offer) => self.take_offer(id, envelope, offer, context),
                 Body::Lost => context.ledger.end(id, Ending::Gone(context.peer)),
                 Body::Held(bytes) => {
                     if self.take_held(id, envelope, bytes, envelope.len, context) {
-                        context
-                            .ledger
-                            .end(id, Ending::Done { peer: context.peer, len: envelope.len });
+                        let ending = Ending::Done { peer: context.peer, len: envelope.len };
+                        context.ledger.end(id, ending);
                     }
                 }
             }
@@ -58,7 +57,7 @@ impl Inbound {
         self.posted.push_back(id);
     }
 
-    /// Ends the request if the message does not fit it.
+    /// Binds a receive to this peer, and tells whether the message fits. If not, the receive ends.
     pub(super) fn check(id: usize, envelope: Envelope, context: &mut Context<'_>) -> bool {
         let transfer = &mut context.ledger.requests[id].transfer;
         transfer.peer = Some(context.peer);
@@ -79,8 +78,8 @@ impl Inbound {
     ) -> bool {
         let fits = Self::check(id, envelope, context);
         if fits {
-            context.ledger.requests[id].transfer.payload.landing()[..filled]
-                .copy_from_slice(&bytes[..filled]);
+            let buffer = context.ledger.requests[id].transfer.payload.landing();
+            buffer[..filled].copy_from_slice(&bytes[..filled]);
         }
         context.ledger.recycle(bytes);
         self.free(envelope.len, context.outbound);
@@ -95,8 +94,8 @@ impl Inbound {
         context: &mut Context<'_>,
     ) {
         if Self::check(id, envelope, context) {
-            self.accepted.push((offer, id, envelope.len));
-            context.outbound.note(Frame::Accept(offer));
+            self.accepted.push(AcceptedOffer { offer, request: id, len: envelope.len });
+            context.outbound.push_control(Frame::Accept(offer));
         }
     }
 
@@ -125,7 +124,8 @@ impl Inbound {
         let filling = self.arriving.as_ref().and_then(|arriving| {
             if let Sink::Request(id) = arriving.sink { Some(id) } else { None }
         });
-        self.posted.iter().copied().chain(self.accepted.iter().map(|&(_, id, _)| id)).chain(filling)
+        let accepted = self.accepted.iter().map(|accepted| accepted.request);
+        self.posted.iter().copied().chain(accepted).chain(filling)
     }
 
     pub(in crate::messaging) fn is_unmatched(&self, id: usize) -> bool {
@@ -135,11 +135,9 @@ impl Inbound {
     /// Lets go of a request and its buffer. What is left of its message will be discarded.
     pub(in crate::messaging) fn withdraw(&mut self, id: usize) {
         self.posted.retain(|&posted| posted != id);
-        self.accepted.retain(|&(_, accepted, _)| accepted != id);
-        if let Some(arriving) = self
-            .arriving
-            .as_mut()
-            .filter(|arriving| matches!(arriving.sink, Sink::Request(filling) if filling == id))
+        self.accepted.retain(|accepted| accepted.request != id);
+        if let Some(arriving) = &mut self.arriving
+            && matches!(arriving.sink, Sink::Request(filling) if filling == id)
         {
             arriving.sink = Sink::Discard;
         }
@@ -147,13 +145,13 @@ impl Inbound {
 
     /// Drops the early messages of a group that is closed here.
     pub(in crate::messaging) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
-        let (dropped, kept) =
+        let (dropped, kept): (VecDeque<_>, _) =
             self.early.drain(..).partition(|early| early.envelope.key.group == group);
         self.early = kept;
-        for early in
-            VecDeque::into_iter(dropped).filter(|early| matches!(early.body, Body::Held(_)))
-        {
-            self.free(early.envelope.len, outbound);
+        for early in dropped {
+            if matches!(early.body, Body::Held(_)) {
+                self.free(early.envelope.len, outbound);
+            }
         }
         if let Some(arriving) = &mut self.arriving
             && arriving.held().is_some_and(|envelope| envelope.key.group == group)
@@ -171,16 +169,13 @@ impl Inbound {
         outbound: &mut Outbound,
     ) {
         let concerns = |envelope: &Envelope| group.is_none_or(|group| group == envelope.key.group);
-        for early in self
-            .early
-            .iter_mut()
-            .filter(|early| matches!(early.body, Body::Offered(_)) && concerns(&early.envelope))
-        {
-            early.body = Body::Lost;
+        for early in &mut self.early {
+            if matches!(early.body, Body::Offered(_)) && concerns(&early.envelope) {
+                early.body = Body::Lost;
+            }
         }
-        if let Some(arriving) =
-            self.arriving.take_if(|arriving| arriving.held().is_some_and(concerns))
-        {
+        let unfinished = self.arriving.take_if(|arriving| arriving.held().is_some_and(concerns));
+        if let Some(arriving) = unfinished {
             self.free(arriving.len, outbound);
         }
     }

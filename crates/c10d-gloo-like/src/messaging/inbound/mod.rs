@@ -1,4 +1,4 @@
-//! The receiving half of a link: parsing frames, and landing their bytes.
+//! The receiving half of a link: parsing frames, and storing their bytes.
 
 mod matching;
 
@@ -15,8 +15,8 @@ use crate::links::{Link, ready};
 
 /// How much is read along with a header, so that a small message takes one system call.
 const READ_AHEAD: usize = 4096;
-/// The longest message that takes the express path. Longer ones gain nothing, and with its header
-/// this fits what is read ahead.
+/// The longest message that takes the express path. Longer ones gain nothing, and a message of this
+/// length fits the read-ahead buffer together with its header.
 pub(super) const EXPRESS_LIMIT: usize = 2048;
 /// Stands for the offer of a receive whose sender gave up halfway. Real offers count from 1.
 const NO_OFFER: u64 = 0;
@@ -33,8 +33,17 @@ struct Early {
 enum Body {
     Held(Vec<u8>),
     Offered(u64),
-    /// Offered by a peer that has since left. It keeps its place, or a receive would take the next.
+    /// Offered by a peer that has since left. The entry stays in the queue so that its receive
+    /// fails, instead of matching the next message.
     Lost,
+}
+
+/// An offer that a receive has matched, and whose body has yet to arrive.
+#[derive(Debug)]
+struct AcceptedOffer {
+    offer: u64,
+    request: usize,
+    len: usize,
 }
 
 /// The message whose chunks are arriving.
@@ -52,7 +61,7 @@ enum Sink {
     Discard,
 }
 
-/// The other things that receiving touches.
+/// What receiving from `peer` needs besides its [`Inbound`].
 pub(super) struct Context<'a> {
     pub(super) peer: usize,
     pub(super) ledger: &'a mut Ledger,
@@ -68,15 +77,16 @@ pub(super) struct Inbound {
     /// Unmatched receives, oldest first.
     posted: VecDeque<usize>,
     early: VecDeque<Early>,
-    /// Accepted offers, each with its request and length.
-    accepted: Vec<(u64, usize, usize)>,
-    /// The peer's credit in all, how much of it is used, and how much of that is free again.
+    accepted: Vec<AcceptedOffer>,
+    /// The peer's credit in all.
     allowance: usize,
+    /// The part of `allowance` that the peer has spent and has not been granted again.
     used: usize,
+    /// The part of `used` that is free again, and will be granted in the next batch.
     freed: usize,
     /// A sweep began to read the arriving message, so its sender is probably blocked on it.
     draining: bool,
-    /// Reading stopped for want of budget, with input perhaps left.
+    /// The last read stopped at [`BUDGET`], so input may be left in the link.
     is_cut_short: bool,
 }
 
@@ -98,8 +108,8 @@ impl Inbound {
         }
     }
 
-    /// Whether a receive is waiting for this link. Otherwise its input is best left where it is,
-    /// to be copied once and straight to the buffer that will ask for it.
+    /// Whether a receive is waiting for this link. If none is, the input is best left in the link,
+    /// from where a later receive copies it straight into its buffer.
     pub(super) fn is_awaited(&self) -> bool {
         !self.posted.is_empty()
             || !self.accepted.is_empty()
@@ -109,8 +119,8 @@ impl Inbound {
                 .is_some_and(|arriving| self.draining || matches!(arriving.sink, Sink::Request(_)))
     }
 
-    /// Whether the link must be read again although the poller reports nothing: it announces input
-    /// only once.
+    /// Whether the link must be read again although the poller reports nothing. The poller is
+    /// edge-triggered, and does not report the same input twice.
     pub(super) fn is_cut_short(&self) -> bool {
         self.is_cut_short
     }
@@ -119,20 +129,22 @@ impl Inbound {
     fn free(&mut self, len: usize, outbound: &mut Outbound) {
         self.freed += charge(len);
         if self.freed >= self.allowance / 8 {
-            outbound.note(Frame::Credit(self.freed));
-            (self.used, self.freed) = (self.used - self.freed, 0);
+            outbound.push_control(Frame::Credit(self.freed));
+            self.used -= self.freed;
+            self.freed = 0;
         }
     }
 
-    /// Receives a whole message with no request, if it is the next thing to come within `looks`.
-    /// Anything else that was read is left for `pump`, which the transfer's request then calls.
+    /// Receives a whole message with no request, if it is the next thing to come within `polls`
+    /// reads. Anything else that was read is left for `pump`, which the transfer's request then
+    /// calls.
     #[inline]
     pub(super) fn express(
         &mut self,
         link: &mut dyn Link,
         outbound: &mut Outbound,
         transfer: &mut Transfer<'_>,
-        looks: u32,
+        polls: u32,
     ) -> Option<usize> {
         const { assert!(HEADER + EXPRESS_LIMIT <= READ_AHEAD) };
         let is_idle = self.unparsed.is_empty() && self.chunk_left == 0 && self.arriving.is_none();
@@ -140,8 +152,13 @@ impl Inbound {
             return None;
         }
         let room = &mut self.ahead[..HEADER + transfer.payload.bytes().len()];
-        let read =
-            (0..looks).find_map(|_| link.read(room).inspect_err(|_| hint::spin_loop()).ok())?;
+        let read = (0..polls).find_map(|_| match link.read(room) {
+            Ok(len) => Some(len),
+            Err(_) => {
+                hint::spin_loop();
+                None
+            }
+        })?;
         self.unparsed = 0..read;
 
         let (&header, payload) = room[..read].split_first_chunk()?;
@@ -152,8 +169,10 @@ impl Inbound {
             return None;
         }
         transfer.payload.landing()[..chunk].copy_from_slice(payload);
-        (self.unparsed, self.used) = (0..0, used);
-        // If this makes a note of credit, the link is no longer idle, and the next call sends it.
+        self.unparsed = 0..0;
+        self.used = used;
+        // This may queue a `Credit` frame. The link is then no longer idle, so the next transfer
+        // takes the ordinary path, which sends the frame.
         self.free(chunk, outbound);
         Some(chunk)
     }
@@ -179,14 +198,15 @@ impl Inbound {
                 break;
             }
             let chunk_left = self.chunk_left;
-            let landing = self
-                .arriving
-                .as_mut()
-                .filter(|_| chunk_left > 0)
-                .and_then(|arriving| arriving.landing(context.ledger, chunk_left));
-            let is_direct = landing.is_some();
-            let outcome = match landing {
-                Some(landing) => link.read(landing),
+            let destination = match &mut self.arriving {
+                Some(arriving) if chunk_left > 0 => {
+                    arriving.destination(context.ledger, chunk_left)
+                }
+                _ => None,
+            };
+            let is_direct = destination.is_some();
+            let outcome = match destination {
+                Some(destination) => link.read(destination),
                 None => {
                     self.ahead.copy_within(self.unparsed.clone(), 0);
                     self.unparsed = 0..self.unparsed.len();
@@ -211,12 +231,10 @@ impl Inbound {
             let bytes = &self.ahead[self.unparsed.clone()];
             if self.chunk_left > 0 && !bytes.is_empty() {
                 let len = self.chunk_left.min(bytes.len());
-                if let Some(landing) = self
-                    .arriving
-                    .as_mut()
-                    .and_then(|arriving| arriving.landing(context.ledger, len))
+                if let Some(arriving) = &mut self.arriving
+                    && let Some(destination) = arriving.destination(context.ledger, len)
                 {
-                    landing.copy_from_slice(&bytes[..len]);
+                    destination.copy_from_slice(&bytes[..len]);
                 }
                 self.unparsed.start += len;
                 self.advance(len, context);
@@ -224,10 +242,8 @@ impl Inbound {
                 self.unparsed.start += HEADER;
                 let (frame, chunk) = Frame::decode(header)?;
                 self.on_frame(frame, context, closed)?;
-                if self
-                    .arriving
-                    .as_ref()
-                    .is_some_and(|arriving| chunk > arriving.len - arriving.filled)
+                if let Some(arriving) = &self.arriving
+                    && chunk > arriving.len - arriving.filled
                 {
                     return Err(violation("more bytes than the message has"));
                 }
@@ -245,14 +261,15 @@ impl Inbound {
         context: &mut Context<'_>,
         closed: &mut Vec<u64>,
     ) -> io::Result<()> {
-        // A receive whose sender gave up waits on, for the group's failure that must follow.
+        // If a message starts while another is arriving, the sender has given up on the earlier
+        // one. Its receive keeps waiting, because the group's failure must follow.
         if matches!(frame, Frame::Eager(_) | Frame::Offer(..) | Frame::Body(_)) {
             match self.arriving.take() {
                 Some(Arriving { len, sink: Sink::Held(..), .. }) => {
                     self.free(len, context.outbound)
                 }
                 Some(Arriving { len, sink: Sink::Request(id), .. }) => {
-                    self.accepted.push((NO_OFFER, id, len))
+                    self.accepted.push(AcceptedOffer { offer: NO_OFFER, request: id, len });
                 }
                 _ => {}
             }
@@ -288,14 +305,13 @@ impl Inbound {
             },
             // With no arriving message, as after a withdrawal, chunks are discarded.
             Frame::Body(offer) => {
-                let accepted = self
-                    .accepted
-                    .extract_if(.., |&mut (known, ..)| known == offer && offer != NO_OFFER)
-                    .next();
-                self.arriving = accepted.map(|(_, id, len)| Arriving {
-                    len,
+                let is_match =
+                    |accepted: &mut AcceptedOffer| accepted.offer == offer && offer != NO_OFFER;
+                let accepted = self.accepted.extract_if(.., is_match).next();
+                self.arriving = accepted.map(|accepted| Arriving {
+                    len: accepted.len,
                     filled: 0,
-                    sink: Sink::Request(id),
+                    sink: Sink::Request(accepted.request),
                 });
             }
             Frame::More => {}
@@ -309,24 +325,24 @@ impl Inbound {
         Ok(())
     }
 
-    /// Whether anyone here may yet want a message. If not, the peer is told.
+    /// Whether a receive on this rank may yet want a message with this key. If not, the peer is
+    /// sent [`Frame::Closed`].
     fn is_open(key: MatchKey, context: &mut Context<'_>) -> bool {
         let is_open =
             key.channel == Channel::Setup || context.ledger.groups.contains_key(&key.group);
         if !is_open {
-            context.outbound.note(Frame::Closed(key.group));
+            context.outbound.push_control(Frame::Closed(key.group));
         }
         is_open
     }
 
-    /// Counts `len` bytes of the chunk as delivered, and finishes the message if they were its last.
+    /// Counts `len` bytes of the chunk as delivered, and finishes the message if they were its
+    /// last.
     fn advance(&mut self, len: usize, context: &mut Context<'_>) {
         self.chunk_left -= len;
-        let is_complete = |arriving: &mut Arriving| {
-            arriving.filled += len;
-            arriving.filled == arriving.len
-        };
-        match self.arriving.take_if(is_complete) {
+        let Some(arriving) = &mut self.arriving else { return };
+        arriving.filled += len;
+        match self.arriving.take_if(|arriving| arriving.filled == arriving.len) {
             Some(Arriving { len, sink: Sink::Request(id), .. }) => {
                 context.ledger.end(id, Ending::Done { peer: context.peer, len })
             }
@@ -343,13 +359,13 @@ impl Inbound {
 }
 
 impl Arriving {
-    /// Its envelope, if no receive has asked for it yet.
+    /// The message's envelope, if no receive has matched the message yet.
     fn held(&self) -> Option<&Envelope> {
         if let Sink::Held(envelope, _) = &self.sink { Some(envelope) } else { None }
     }
 
-    /// Where the next `len` bytes go, unless nowhere.
-    fn landing<'a>(&'a mut self, ledger: &'a mut Ledger, len: usize) -> Option<&'a mut [u8]> {
+    /// Where the next `len` bytes go, or `None` if they are discarded.
+    fn destination<'a>(&'a mut self, ledger: &'a mut Ledger, len: usize) -> Option<&'a mut [u8]> {
         let range = self.filled..self.filled + len;
         match &mut self.sink {
             Sink::Request(id) => Some(&mut ledger.requests[*id].transfer.payload.landing()[range]),
