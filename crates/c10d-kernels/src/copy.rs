@@ -27,7 +27,8 @@ unsafe fn copy_avx2(to: &mut [u8], from: &[u8]) {
     type Block = [__m256i; 4];
     let last = from.len() - size_of::<Block>();
     let (to, from) = (to.as_mut_ptr(), from.as_ptr());
-    // SAFETY: every offset below is at most `last`.
+    // SAFETY: `step` is called only with offsets up to `last`, so the block lies within both
+    // slices.
     let step = |at: usize| unsafe {
         to.add(at).cast::<Block>().write_unaligned(from.add(at).cast::<Block>().read_unaligned())
     };

@@ -23,7 +23,8 @@ use serde::{Deserialize, Serialize};
 ///     owner: u32,
 /// }
 ///
-/// let (own, mut all) = (Particle::default(), [Particle::default(); 3]);
+/// let own = Particle::default();
+/// let mut all = [Particle::default(); 3];
 /// pg.all_gather(&[Particle { owner: pg.rank() as u32, ..own }], &mut all)?;
 /// assert_eq!(all[2].owner, 2);
 /// # Ok(()) }).unwrap();
@@ -46,7 +47,7 @@ macro_rules! dtypes {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum DType {
             $($variant,)*
-            /// The length that announces a serialised object.
+            /// The header that announces a serialised object.
             Object,
             /// Any other element, known by its size in bytes.
             Opaque(u32),

@@ -12,11 +12,12 @@ use tokio::time::{sleep, timeout};
 use crate::lobby::Lobby;
 use crate::process::{CloseOnFork, is_out_of_descriptors};
 
-/// How long a caller may take over the handshake. One of ours that is dropped calls again.
+/// How long a client may take over the handshake. This library's clients reconnect if they are
+/// dropped.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
-/// How long it may take while others wait for its descriptor.
+/// How long a handshake may take while other clients cannot be accepted for want of a descriptor.
 const HANDSHAKE_LIMIT_IN_SHORTAGE: Duration = Duration::from_millis(100);
-/// How long callers may be kept waiting for want of a descriptor before the service is told.
+/// How long clients may be kept waiting for want of a descriptor before the service is told.
 const SHORTAGE_LIMIT: Duration = Duration::from_millis(300);
 /// The pause after a failed `accept`, and the shorter one if a descriptor is about to be freed.
 const RETRY: Duration = Duration::from_millis(50);
@@ -47,54 +48,54 @@ impl Listener for UnixListener {
 
 /// What is behind a listener whose connections are of type `S`.
 pub trait Service<S>: Send {
-    /// How many callers may be in the handshake. Beyond that the oldest is dropped.
+    /// How many clients may be in the handshake. Beyond that the oldest is dropped.
     const LOBBY: usize;
 
-    /// Has a caller prove itself, and then hands it to a task of its own. The future may be
+    /// Runs the handshake, and then hands the connection to a task of its own. The future may be
     /// dropped at any point. `PermissionDenied` is logged, and other errors are not.
     fn greet(
         &mut self,
         stream: CloseOnFork<S>,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static + use<Self, S>;
 
-    /// Callers are waiting, no descriptor is left for them, and no handshake can be dropped.
+    /// Called when clients are waiting, no descriptor is left for them, and no handshake can be
+    /// dropped to free one.
     fn starve(&mut self, error: &io::Error) -> impl Future<Output = ()> + Send;
 }
 
 /// Takes connections for as long as the runtime runs.
 pub async fn serve<L: Listener, V: Service<L::Stream>>(listener: CloseOnFork<L>, mut service: V) {
     let mut lobby = Lobby::<AbortHandle>::new(V::LOBBY, HANDSHAKE_LIMIT);
-    let mut short_since = None;
+    let mut shortage_since = None;
     loop {
-        let Ok(accepted) =
-            timeout(lobby.time_left().unwrap_or(Duration::MAX), listener.next()).await
-        else {
-            tidy(&mut lobby);
+        let until_eviction = lobby.time_left().unwrap_or(Duration::MAX);
+        let Ok(accepted) = timeout(until_eviction, listener.next()).await else {
+            prune(&mut lobby);
             continue;
         };
         match accepted {
             Ok(stream) => {
                 let greeting = service.greet(CloseOnFork::new(stream));
                 lobby.enter(tokio::spawn(log_refusal(greeting)).abort_handle());
-                tidy(&mut lobby);
-                short_since = None;
+                prune(&mut lobby);
+                shortage_since = None;
             }
-            // At the limit `accept` fails whether or not anyone is calling.
-            Err(error) if is_out_of_descriptors(&error) && has_caller(&*listener) => {
-                tidy(&mut lobby);
+            // At the descriptor limit, `accept` fails whether or not a client is waiting.
+            Err(error) if is_out_of_descriptors(&error) && has_pending_connection(&*listener) => {
+                prune(&mut lobby);
                 if let Some(handshake) = lobby.evict_after(HANDSHAKE_LIMIT_IN_SHORTAGE) {
                     handshake.abort();
-                    short_since = None;
+                    shortage_since = None;
                     sleep(RETRY_AFTER_EVICTION).await;
                     continue;
                 }
-                if short_since.get_or_insert_with(Instant::now).elapsed() >= SHORTAGE_LIMIT {
+                if shortage_since.get_or_insert_with(Instant::now).elapsed() >= SHORTAGE_LIMIT {
                     service.starve(&error).await;
                 }
                 sleep(RETRY).await;
             }
             Err(_) => {
-                short_since = None;
+                shortage_since = None;
                 sleep(RETRY).await;
             }
         }
@@ -102,7 +103,7 @@ pub async fn serve<L: Listener, V: Service<L::Stream>>(listener: CloseOnFork<L>,
 }
 
 /// Forgets the handshakes that have ended, and drops those that are late or too many.
-fn tidy(lobby: &mut Lobby<AbortHandle>) {
+fn prune(lobby: &mut Lobby<AbortHandle>) {
     while lobby.take(|handshake| handshake.is_finished().then_some(())).is_some() {}
     while let Some(handshake) = lobby.evict() {
         handshake.abort();
@@ -117,6 +118,6 @@ async fn log_refusal(greeting: impl Future<Output = io::Result<()>>) {
     }
 }
 
-fn has_caller(listener: &impl AsFd) -> bool {
+fn has_pending_connection(listener: &impl AsFd) -> bool {
     poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
 }

@@ -13,7 +13,8 @@ fn read(
     clock: libc::clockid_t,
 ) -> u64 {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is valid for the write. Both clocks exist in every supported kernel.
+    // SAFETY: `time` is valid for the write. The monotonic clock and its coarse form exist in every
+    // supported kernel.
     unsafe { with(clock, &mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
@@ -43,8 +44,9 @@ impl CoarseInstant {
 #[derive(Debug)]
 pub struct Stopwatch {
     uses_counter: bool,
-    /// A reading, and the monotonic time at which it was taken.
-    origin: (u64, u64),
+    first_reading: u64,
+    /// The monotonic time at which `first_reading` was taken.
+    first_nanos: u64,
 }
 
 impl Stopwatch {
@@ -52,15 +54,15 @@ impl Stopwatch {
         // The kernel keeps time by the counter only if it is steady, and the same on all CPUs.
         let source =
             std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource");
-        let stopwatch =
-            Self { uses_counter: source.is_ok_and(|source| source == b"tsc\n"), origin: (0, 0) };
-        Self { origin: (stopwatch.read(), monotonic()), ..stopwatch }
+        let uses_counter = source.is_ok_and(|source| source == b"tsc\n");
+        let stopwatch = Self { uses_counter, first_reading: 0, first_nanos: 0 };
+        Self { first_reading: stopwatch.read(), first_nanos: monotonic(), ..stopwatch }
     }
 
     #[inline]
     pub fn read(&self) -> u64 {
         if self.uses_counter {
-            // SAFETY: every x86-64 processor has the instruction.
+            // SAFETY: every x86-64 processor has `rdtsc`.
             #[cfg(target_arch = "x86_64")]
             return unsafe { std::arch::x86_64::_rdtsc() };
         }
@@ -69,9 +71,10 @@ impl Stopwatch {
 
     /// A function that tells how long ago a reading was taken.
     pub fn ages(&self) -> impl Fn(u64) -> Duration + use<> {
-        let (reading, nanos) = (self.read(), monotonic());
-        let nanos_per_unit =
-            (nanos - self.origin.1) as f64 / reading.saturating_sub(self.origin.0).max(1) as f64;
+        let reading = self.read();
+        let nanos = monotonic();
+        let nanos_per_unit = (nanos - self.first_nanos) as f64
+            / reading.saturating_sub(self.first_reading).max(1) as f64;
         move |then| {
             Duration::from_nanos((reading.saturating_sub(then) as f64 * nanos_per_unit) as u64)
         }
@@ -87,13 +90,14 @@ mod tests {
     #[test]
     fn both_clocks_agree_with_instant() {
         let pause = Duration::from_millis(100);
-        for stopwatch in [
-            Stopwatch::start(),
-            Stopwatch { uses_counter: false, origin: (monotonic(), monotonic()) },
-        ] {
-            let (before, rough, fine) = (Instant::now(), CoarseInstant::now(), stopwatch.read());
+        let without_counter =
+            Stopwatch { uses_counter: false, first_reading: monotonic(), first_nanos: monotonic() };
+        for stopwatch in [Stopwatch::start(), without_counter] {
+            let before = Instant::now();
+            let coarse = CoarseInstant::now();
+            let fine = stopwatch.read();
             std::thread::sleep(pause);
-            for elapsed in [rough.elapsed(), stopwatch.ages()(fine)] {
+            for elapsed in [coarse.elapsed(), stopwatch.ages()(fine)] {
                 assert!((pause / 2..before.elapsed() * 3 / 2).contains(&elapsed), "{elapsed:?}");
             }
         }

@@ -32,8 +32,8 @@ pub fn listen(address: SocketAddr) -> io::Result<CloseOnFork<TcpListener>> {
     }
 }
 
-/// Writes to a socket. A closed one is an error and no signal, since the program that hosts us may
-/// not ignore `SIGPIPE`.
+/// Writes to a socket. A closed socket gives an error and raises no signal, since the program that
+/// hosts us may not ignore `SIGPIPE`.
 pub fn send(socket: &impl AsFd, slices: &[IoSlice<'_>]) -> io::Result<usize> {
     SockRef::from(socket).send_vectored_with_flags(slices, libc::MSG_NOSIGNAL)
 }
@@ -48,14 +48,16 @@ pub struct Interface {
 
 fn routable(interface: InterfaceAddress) -> Option<Interface> {
     let address = interface.address?;
-    let v6 =
-        || address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
+    let ip = match address.as_sockaddr_in() {
+        Some(v4) => IpAddr::V4(v4.ip()),
+        None => IpAddr::V6(address.as_sockaddr_in6()?.ip()),
+    };
+    if matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+        return None;
+    }
     Some(Interface {
         name: interface.interface_name,
-        address: address
-            .as_sockaddr_in()
-            .map(|v4| v4.ip().into())
-            .or_else(|| v6().map(IpAddr::V6))?,
+        address: ip,
         is_up: interface.flags.contains(InterfaceFlags::IFF_UP),
     })
 }
@@ -74,7 +76,9 @@ pub fn outward_address() -> IpAddr {
     let routes = fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
     let default = routes.lines().find_map(|line| {
         let mut fields = line.split_whitespace();
-        fields.next().filter(|_| fields.next() == Some("00000000"))
+        let interface = fields.next()?;
+        let destination = fields.next()?;
+        (destination == "00000000").then_some(interface)
     });
     let all = interfaces().unwrap_or_default();
     let usable = all.iter().filter(|interface| interface.is_up && !interface.address.is_loopback());

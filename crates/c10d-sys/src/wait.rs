@@ -1,4 +1,5 @@
-//! How to wait for another process: spin briefly, then yield, then sleep. All backends wait this way.
+//! How to wait for another process: spin briefly, then yield, then sleep. All backends wait this
+//! way.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -6,20 +7,22 @@ use std::{hint, thread};
 
 /// Longer than a peer takes to copy a chunk, and about what a sleep and wake-up would cost.
 const SPIN: Duration = Duration::from_micros(50);
-/// Spins between two looks at the clock.
-const SPINS_PER_LOOK: u32 = 32;
+/// Spins between two readings of the clock.
+const SPINS_PER_CLOCK_READ: u32 = 32;
 /// How long after the start of a wait yielding gives way to sleeping.
 const YIELD: Duration = Duration::from_millis(1);
 /// The longest sleep of a waiter that nothing will wake.
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 /// A yield that took this long gave a whole time slice to a process that does not give it back.
 const SLOW_YIELD: Duration = Duration::from_micros(600);
-/// A slow yield counts this much and a quick one takes off 1. A peer that was busy for a moment, as
-/// all are at start-up, must not pass for a stranger who always is.
+/// A slow yield adds this much to the slowness score, and a quick one subtracts 1. So a peer that
+/// is busy for a moment, as all are at start-up, is not mistaken for an unrelated process that is
+/// always busy.
 const SLOW_WEIGHT: u32 = 16;
+/// The slowness score at which waiters stop yielding for a while.
 const TOO_SLOW: u32 = 3 * SLOW_WEIGHT;
-/// After slow yields, waiters sleep at once for this many times its length, so that trying again
-/// costs a few percent at most.
+/// Once yields are too slow, waiters skip yielding for this many times the length of the last one.
+/// Trying again then costs a few percent at most.
 const YIELD_HOLDOFF: u32 = 32;
 const LONGEST_HOLDOFF: Duration = Duration::from_millis(250);
 
@@ -32,16 +35,16 @@ pub struct WaitPolicy {
     epoch: Instant,
     /// Nanoseconds after `epoch` until which yielding is not worth trying.
     holdoff_until: AtomicU64,
-    /// The recent yields, weighed by [`SLOW_WEIGHT`].
+    /// A score of how slow the recent yields were; see [`SLOW_WEIGHT`].
     slowness: AtomicU32,
 }
 
 impl WaitPolicy {
-    /// If `crowded`, the processes outnumber the CPUs, and spinning would only keep the awaited
-    /// one from running.
-    pub fn new(crowded: bool) -> Self {
+    /// If `oversubscribed`, the processes outnumber the CPUs, and spinning would only keep the
+    /// awaited one from running.
+    pub fn new(oversubscribed: bool) -> Self {
         Self {
-            spin: !crowded,
+            spin: !oversubscribed,
             limit: YIELD,
             epoch: Instant::now(),
             holdoff_until: AtomicU64::new(0),
@@ -49,7 +52,7 @@ impl WaitPolicy {
         }
     }
 
-    /// Has waiters go to sleep after `limit` instead.
+    /// Has waiters stop yielding, and go to sleep, after `limit` instead of the default.
     pub fn at_most(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
@@ -59,7 +62,7 @@ impl WaitPolicy {
     pub fn backoff(&self) -> Backoff<'_> {
         Backoff {
             wait_policy: self,
-            spins: if self.spin { SPINS_PER_LOOK } else { 0 },
+            spins: if self.spin { SPINS_PER_CLOCK_READ } else { 0 },
             started: None,
         }
     }
@@ -78,30 +81,31 @@ impl Backoff<'_> {
     #[inline]
     pub fn snooze(&mut self) -> bool {
         if self.spins == 0 {
-            return self.look();
+            return self.snooze_by_clock();
         }
         self.spins -= 1;
         hint::spin_loop();
         true
     }
 
-    fn look(&mut self) -> bool {
+    /// Reads the clock to choose between more spins, a yield and sleep.
+    fn snooze_by_clock(&mut self) -> bool {
         let WaitPolicy { spin, limit, epoch, holdoff_until, slowness } = self.wait_policy;
         let now = Instant::now();
         let waited = now - *self.started.get_or_insert(now);
         if *spin && waited < SPIN {
-            self.spins = SPINS_PER_LOOK;
+            self.spins = SPINS_PER_CLOCK_READ;
             return true;
         }
-        if waited >= *limit
-            || now - *epoch < Duration::from_nanos(holdoff_until.load(Ordering::Relaxed))
-        {
+        let holdoff_end = Duration::from_nanos(holdoff_until.load(Ordering::Relaxed));
+        if waited >= *limit || now - *epoch < holdoff_end {
             return false;
         }
         thread::yield_now();
         let took = now.elapsed();
         // Threads may lose each other's updates, which only delays the holdoff.
-        let (before, is_slow) = (slowness.load(Ordering::Relaxed), took >= SLOW_YIELD);
+        let before = slowness.load(Ordering::Relaxed);
+        let is_slow = took >= SLOW_YIELD;
         let after = if is_slow {
             (before + SLOW_WEIGHT).min(2 * TOO_SLOW)
         } else {
@@ -116,9 +120,9 @@ impl Backoff<'_> {
     }
 }
 
-/// Pauses between two looks at something that cannot wake this thread, such as MPI or a GPU. It
-/// spins and yields as a [`Backoff`] does, and then sleeps for a small part of the time `since` there
-/// was last progress.
+/// Pauses between two polls of something that cannot wake this thread, such as MPI or a GPU. It
+/// spins and yields as a [`Backoff`] does, and then sleeps for a small part of the time `since`
+/// there was last progress.
 pub fn pause(since: Instant, at_most: Duration) {
     match since.elapsed() {
         idle if idle < SPIN => hint::spin_loop(),

@@ -6,7 +6,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-/// When the first reminder is due. The time between reminders then doubles.
+/// When the first notice is due. The time between notices then doubles.
 pub const FIRST: Duration = Duration::from_secs(10);
 /// How many ranks a message lists.
 const LISTED: usize = 16;
@@ -22,7 +22,7 @@ impl WaitNotice {
         Self { started: Instant::now(), due: FIRST }
     }
 
-    /// Says for `whom` the wait is, if that is due.
+    /// Prints a notice that names `whom` the wait is for, if one is due.
     pub fn tick(&mut self, whom: impl FnOnce() -> String) {
         let waited = self.started.elapsed();
         if waited >= self.due {

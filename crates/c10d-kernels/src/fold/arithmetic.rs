@@ -15,7 +15,8 @@ pub(super) trait Stored: Copy {
     fn load<const N: usize>(block: [Self; N]) -> [Self::Acc; N];
     fn store<const N: usize>(block: [Self::Acc; N]) -> [Self; N];
 
-    /// `false` only if the block has no NaN, where asking is cheaper than making it canonical.
+    /// Returns `false` only if the block has no NaN. A type overrides this where the test is
+    /// cheaper than making every lane canonical.
     #[inline(always)]
     fn may_hold_nan<const N: usize>(_block: &[Self::Acc; N]) -> bool {
         true
@@ -143,7 +144,8 @@ macro_rules! floats {
 floats!(f32: 0x7fc0_0000, f64: 0x7ff8_0000_0000_0000);
 
 /// A block is taken as pairs, with the even elements in the first half of the accumulators and the
-/// odd ones in the second. That takes shifts and masks, where keeping the order would take shuffles.
+/// odd ones in the second. That takes shifts and masks, where keeping the order would take
+/// shuffles.
 impl Stored for bf16 {
     type Acc = f32;
 
@@ -151,7 +153,7 @@ impl Stored for bf16 {
     fn load<const N: usize>(block: [Self; N]) -> [f32; N] {
         let mut wide = [f32::from_bits(u32::from(block[N - 1].to_bits()) << 16); N];
         for pair in 0..N / 2 {
-            // SAFETY: the pair is within the block.
+            // SAFETY: `pair < N / 2`, so both of its elements are within `block`.
             let bits = unsafe { block.as_ptr().cast::<u32>().add(pair).read_unaligned() };
             (wide[pair], wide[N / 2 + pair]) =
                 (f32::from_bits(bits << 16), f32::from_bits(bits & 0xffff_0000));
@@ -166,7 +168,7 @@ impl Stored for bf16 {
         let mut narrow = [Self::from_bits((round(block[N - 1]) >> 16) as u16); N];
         for pair in 0..N / 2 {
             let bits = round(block[pair]) >> 16 | round(block[N / 2 + pair]) & 0xffff_0000;
-            // SAFETY: as in `load`.
+            // SAFETY: `pair < N / 2`, so both of its elements are within `narrow`.
             unsafe { narrow.as_mut_ptr().cast::<u32>().add(pair).write_unaligned(bits) };
         }
         narrow
@@ -215,7 +217,8 @@ impl<const WIDE: bool> Stored for F16c<WIDE> {
         }
         let mut wide = [0.0; N];
         for vector in 0..N / Self::LANES {
-            // SAFETY: both arrays hold a vector's lanes from here, and the caller has the instructions.
+            // SAFETY: both arrays hold `LANES` elements from `at` on. Only kernels for F16C use
+            // this type, and only those for AVX-512 its `WIDE` form.
             unsafe {
                 let at = vector * Self::LANES;
                 let (from, to) = (block.as_ptr().add(at), wide.as_mut_ptr().add(at));
@@ -238,15 +241,14 @@ impl<const WIDE: bool> Stored for F16c<WIDE> {
         }
         let mut narrow = [Self(0); N];
         for vector in 0..N / Self::LANES {
-            // SAFETY: as in `load`.
+            // SAFETY: both arrays hold `LANES` elements from `at` on. Only kernels for F16C use
+            // this type, and only those for AVX-512 its `WIDE` form.
             unsafe {
                 let at = vector * Self::LANES;
                 let (from, to) = (block.as_ptr().add(at), narrow.as_mut_ptr().add(at));
                 if WIDE {
-                    _mm256_storeu_si256(
-                        to.cast(),
-                        _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(from)),
-                    );
+                    let halves = _mm512_cvtps_ph::<NEAREST>(_mm512_loadu_ps(from));
+                    _mm256_storeu_si256(to.cast(), halves);
                 } else {
                     _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<NEAREST>(_mm256_loadu_ps(from)));
                 }
@@ -261,7 +263,8 @@ impl<const WIDE: bool> Stored for F16c<WIDE> {
         if WIDE || N != 32 {
             return true;
         }
-        // SAFETY: the block has four vectors, and the caller has the instructions.
+        // SAFETY: `N` is 32, so the block holds four vectors of eight lanes. Only kernels for AVX2
+        // use this type.
         unsafe {
             let lanes = block.as_ptr();
             let low = _mm256_cmp_ps::<_CMP_UNORD_Q>(

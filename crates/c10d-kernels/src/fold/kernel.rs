@@ -62,7 +62,7 @@ impl Isa {
 
 /// The kernel for a type and operator, if the pair has a meaning.
 ///
-/// Inlined, it would have every crate that reduces compile all the kernels again.
+/// If this were inlined, every crate that reduces would compile all the kernels again.
 #[inline(never)]
 pub(super) fn select(isa: Isa, dtype: DType, op: ReduceOp) -> Option<Kernel> {
     use ReduceOp as Op;
@@ -122,7 +122,7 @@ fn compiled<T: Stored, C: Combine<T::Acc>, const N: usize>(isa: Isa) -> Kernel {
     #[cfg(target_arch = "x86_64")]
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn avx2<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
-        // SAFETY: the caller upholds `Pass`.
+        // SAFETY: the caller passes pointers that meet the conditions stated on `Pass`.
         unsafe { run::<T, C, N>(pass) }
     }
 
@@ -138,7 +138,7 @@ fn compiled<T: Stored, C: Combine<T::Acc>, const N: usize>(isa: Isa) -> Kernel {
 fn wide<T: Stored<Acc = f32>>(op: ReduceOp) -> Option<Kernel> {
     #[target_feature(enable = "avx512bw,f16c")]
     unsafe fn avx512<T: Stored, C: Combine<T::Acc>>(pass: &Pass<'_>) {
-        // SAFETY: the caller upholds `Pass`.
+        // SAFETY: the caller passes pointers that meet the conditions stated on `Pass`.
         unsafe { run::<T, C, 64>(pass) }
     }
 
@@ -153,29 +153,30 @@ fn wide<T: Stored<Acc = f32>>(op: ReduceOp) -> Option<Kernel> {
 
 /// # Safety
 ///
-/// `pass` must be as its type describes.
+/// The pointers in `pass` must meet the conditions stated on [`Pass`].
 #[inline(always)]
 unsafe fn run<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
     let Pass { output, copy, sources, len, divisor } = *pass;
     // A local copy, which the stores below cannot alias, so that its fields stay in registers.
     let pass = Pass { output, copy, sources, len, divisor };
     let mut at = 0;
-    // With their number known, two sources need no inner loop and stay in registers.
+    // A copy of the loop for exactly two sources needs no inner loop, and keeps their pointers in
+    // registers.
     if let [first, second] = *sources {
         let pair = Pass { sources: &[first, second], ..pass };
         while len - at >= size_of::<[T; N]>() {
-            // SAFETY: a whole block is left.
+            // SAFETY: `pair` has the caller's valid pointers, and `N` elements are left at `at`.
             unsafe { block::<T, C, N>(&pair, at) };
             at += size_of::<[T; N]>();
         }
     }
     while len - at >= size_of::<[T; N]>() {
-        // SAFETY: a whole block is left.
+        // SAFETY: `pass` has the caller's valid pointers, and `N` elements are left at `at`.
         unsafe { block::<T, C, N>(&pass, at) };
         at += size_of::<[T; N]>();
     }
     while len - at >= size_of::<T>() {
-        // SAFETY: an element is left.
+        // SAFETY: `pass` has the caller's valid pointers, and one element is left at `at`.
         unsafe { block::<T, C, 1>(&pass, at) };
         at += size_of::<T>();
     }
@@ -183,12 +184,13 @@ unsafe fn run<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
 
 /// # Safety
 ///
-/// As for `run`, and `N` elements must lie at byte offset `at`.
+/// The pointers in `pass` must meet the conditions stated on [`Pass`], and `N` elements must lie at
+/// byte offset `at`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "indexing arrays is what vectorises reliably")]
 unsafe fn block<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>, at: usize) {
-    // SAFETY: all accesses are in bounds and unaligned. Every source is read before anything is
-    // written, so one of them may be the output.
+    // SAFETY: the caller promises `N` elements at `at` behind every pointer, and no access needs
+    // alignment. Every source is read before anything is written, so one of them may be the output.
     unsafe {
         let mut acc = T::load(pass.sources[0].add(at).cast::<[T; N]>().read_unaligned());
         for source in &pass.sources[1..] {

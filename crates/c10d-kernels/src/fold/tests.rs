@@ -117,18 +117,15 @@ fn check(isa: Isa, dtype: DType, op: ReduceOp, inputs: &[Vec<u8>]) {
         let expected: Vec<u8> = (offset..=SPAN - size)
             .step_by(size)
             .flat_map(|at| {
-                reference(
-                    dtype,
-                    op,
-                    &inputs.iter().map(|input| &input[at..at + size]).collect::<Vec<_>>(),
-                )
-                .unwrap()
+                let elements: Vec<_> = inputs.iter().map(|input| &input[at..at + size]).collect();
+                reference(dtype, op, &elements).unwrap()
             })
             .collect();
         for len in (0..=expected.len()).step_by(size) {
             let span = offset..offset + len;
             let own = offset % inputs.len();
-            let (mut output, mut copy) = (inputs[own].clone(), [0; SPAN]);
+            let mut output = inputs[own].clone();
+            let mut copy = [0; SPAN];
             let sources = inputs.iter().enumerate().map(|(index, input)| {
                 if index == own { Source::Output } else { Source::Bytes(&input[span.clone()]) }
             });
@@ -158,7 +155,7 @@ proptest! {
 }
 
 #[test]
-fn an_average_over_more_ranks_than_the_type_can_count() {
+fn an_average_divides_by_a_rank_count_that_the_type_cannot_hold() {
     let mut sum = [(-128i8) as u8, 127];
     Reducer::new(DType::I8, ReduceOp::Avg, 128).unwrap().fold(&mut sum, [Source::Output]);
     assert_eq!(sum, [(-1i8) as u8, 0]);

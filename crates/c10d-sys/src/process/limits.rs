@@ -12,7 +12,7 @@ pub fn is_out_of_descriptors(error: &io::Error) -> bool {
 /// Describes an error of the operating system, naming the limit if one was hit.
 pub fn explain(error: &io::Error) -> String {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is valid for the write.
+    // SAFETY: `limit` is valid for the write.
     let is_known = unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } == 0;
     if is_known && error.raw_os_error() == Some(libc::EMFILE) {
         let limit = limit.rlim_cur;

@@ -18,7 +18,8 @@ static AFTER_SLEEP: OnceLock<fn()> = OnceLock::new();
 
 /// Has a thread that waits in a call of the CPU backend run `hook` after each sleep, so at least
 /// ten times a second. This is how an interpreter sees its signals. The hook may abort the group
-/// and use others, but must not make a call on it. Only the first hook counts.
+/// that is being waited on, and may use other groups, but must not make a call on that group. Only
+/// the first hook that is set counts.
 pub fn run_after_sleep(hook: fn()) {
     AFTER_SLEEP.get_or_init(|| hook);
 }

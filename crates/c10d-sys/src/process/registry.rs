@@ -13,7 +13,8 @@ use std::{io, panic};
 
 /// Something to finish before the process exits.
 pub trait Exit: Send + Sync {
-    /// Comes first, and for all, because work queued on one group may use another.
+    /// Waits for queued work. It runs for everything that is registered before any
+    /// [`exit`](Self::exit) does, because work queued on one group may use another.
     fn drain(&self, _since: Instant) {}
 
     fn exit(&self);
@@ -56,7 +57,7 @@ extern "C" fn in_parent() {
 
 /// Lets go of the parent's sockets, so that its peers still see them close when it dies.
 ///
-/// Each number is pointed at a dummy rather than closed, because its owner may yet close it.
+/// Each descriptor is redirected to a dummy rather than closed, because its owner may yet close it.
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Ordering::Relaxed);
     let Ok(Some(mut registry)) = HELD_ACROSS_FORK.try_with(RefCell::take) else { return };
@@ -82,7 +83,9 @@ extern "C" fn in_child() {
 extern "C" fn at_exit() {
     let exits = std::mem::take(&mut registry().exits);
     let since = Instant::now();
-    exits.iter().for_each(|exit| exit.drain(since));
+    for exit in &exits {
+        exit.drain(since);
+    }
     for exit in exits.iter().rev() {
         // Unwinding out of an exit handler would abort; the panic has been printed.
         let _ = panic::catch_unwind(panic::AssertUnwindSafe(|| exit.exit()));
@@ -91,11 +94,12 @@ extern "C" fn at_exit() {
 
 /// Ends the process without running any exit handler, ours or another library's.
 pub fn exit_at_once(status: i32) -> ! {
-    // SAFETY: it has no preconditions.
+    // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }
 }
 
-/// Has `exit` called if the process exits while it is registered. The last comes first.
+/// Has `exit` called if the process exits while it is registered. The last to be registered runs
+/// first.
 pub fn run_at_exit(exit: Arc<dyn Exit>) {
     registry().exits.push(exit);
 }
@@ -140,20 +144,24 @@ pub struct CloseOnFork<T> {
 }
 
 #[derive(Debug)]
-struct Registration(RawFd, ForkEpoch);
+struct Registration {
+    descriptor: RawFd,
+    epoch: ForkEpoch,
+}
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        if !self.1.is_inherited() {
-            registry().descriptors.remove(&self.0);
+        if !self.epoch.is_inherited() {
+            registry().descriptors.remove(&self.descriptor);
         }
     }
 }
 
 impl<T: AsRawFd> CloseOnFork<T> {
     pub fn new(inner: T) -> Self {
-        registry().descriptors.insert(inner.as_raw_fd());
-        Self { registration: Registration(inner.as_raw_fd(), ForkEpoch::now()), inner }
+        let descriptor = inner.as_raw_fd();
+        registry().descriptors.insert(descriptor);
+        Self { registration: Registration { descriptor, epoch: ForkEpoch::now() }, inner }
     }
 
     /// Moves the same descriptor into another type.

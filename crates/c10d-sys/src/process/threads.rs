@@ -40,8 +40,8 @@ pub fn spawn(
 
 /// Starts a named thread that first runs `prepare`, and returns what that hands back.
 ///
-/// An async runtime is built and dropped this way, because neither is allowed inside another one,
-/// where the caller may be.
+/// An async runtime is built and dropped this way, because neither is allowed inside another
+/// runtime, and the caller may be in one.
 pub fn spawn_prepared<T: Send + 'static, F: FnOnce()>(
     name: &str,
     stack_size: usize,
