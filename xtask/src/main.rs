@@ -28,6 +28,8 @@ enum Task {
         #[arg(long)]
         install: bool,
     },
+    /// Check the rules on dependencies, imports and `unsafe`
+    Layout,
     /// Run the examples, and check their results
     Examples,
     /// Run the manual's snippets, from a project outside the workspace
@@ -71,6 +73,7 @@ fn perform() -> anyhow::Result<()> {
         Task::Ci { install } => ci::main(install),
         Task::Bench(args) => bench::main(&args),
         Task::Python(args) => wheel::main(&args),
+        Task::Layout => layout::check(),
         Task::Examples => examples::check(),
         Task::Manual => manual::check(wheel::install_if_possible()?.as_deref()),
         Task::Aarch64 { install } => aarch64::main(install),

@@ -14,7 +14,7 @@ use std::{env, fmt, io, thread};
 
 use tempfile::TempDir;
 
-use crate::network::Network;
+use crate::network::{self, Network};
 use crate::rank::{self, Rank};
 
 /// Environment variables with their values.
@@ -104,7 +104,7 @@ impl Job {
 
     /// The address of a host of [`on_hosts`](Self::on_hosts). It means nothing outside the job.
     pub fn address(host: usize) -> String {
-        format!("10.77.0.{}", host + 1)
+        network::address(host)
     }
 
     /// Has the test's own process play the launcher. `start` returns a value that is kept alive

@@ -8,8 +8,6 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Command, Stdio};
 
-use crate::Job;
-
 pub(crate) struct Network {
     /// The holder of the bridge's namespace, then that of each host's.
     holders: Vec<Child>,
@@ -33,7 +31,7 @@ impl Network {
         }
         network.run(0, &bridge)?;
         for host in 0..count {
-            let address = Job::address(host);
+            let address = address(host);
             let script = format!(
                 "ip link set lo up && ip addr add {address}/24 dev eth0 && ip link set eth0 up"
             );
@@ -93,4 +91,9 @@ impl Drop for Network {
             let _ = holder.kill().and_then(|()| holder.wait());
         }
     }
+}
+
+/// The address of a host's `eth0`.
+pub(crate) fn address(host: usize) -> String {
+    format!("10.77.0.{}", host + 1)
 }

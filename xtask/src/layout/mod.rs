@@ -1,46 +1,56 @@
-//! The rules of `docs/architecture.md` on which crate may use which, and where `unsafe` may stand.
+//! The rules of `docs/architecture.md`: which crate may use which, that modules import each other in
+//! no circle, and where `unsafe` and Linux's own calls may stand.
+
+mod modules;
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use crate::shell::metadata;
 
 /// Each crate, and the others of ours that it may depend on outside its tests.
 const EDGES: &[(&str, &str)] = &[
-    ("c10d", "c10d-control c10d-core c10d-gloo-like c10d-mpi c10d-nccl c10d-store shm-transport"),
-    ("c10d-cli", "c10d c10d-core c10d-store shm-transport"),
-    ("c10d-control", "c10d-core"),
-    ("c10d-core", "c10d-kernels"),
-    ("c10d-gloo-like", "c10d-control c10d-core c10d-kernels shm-transport"),
+    ("c10d", "c10d-bootstrap c10d-control c10d-core c10d-store c10d-sys"),
+    ("c10d", "c10d-gloo-like c10d-mpi c10d-nccl shm-transport"),
+    ("c10d-bootstrap", "c10d-core c10d-store c10d-sys"),
+    ("c10d-cli", "c10d c10d-bootstrap c10d-core c10d-store c10d-sys shm-transport"),
+    ("c10d-control", "c10d-core c10d-sys"),
+    ("c10d-core", "c10d-kernels c10d-sys"),
+    ("c10d-gloo-like", "c10d-control c10d-core c10d-kernels c10d-sys shm-transport"),
     ("c10d-kernels", ""),
-    ("c10d-mpi", "c10d-core c10d-kernels"),
-    ("c10d-nccl", "c10d-core c10d-kernels"),
-    ("c10d-py", "c10d c10d-core c10d-kernels"),
-    ("c10d-store", "c10d-core"),
+    ("c10d-mpi", "c10d-core c10d-kernels c10d-sys"),
+    ("c10d-nccl", "c10d-core c10d-kernels c10d-sys"),
+    ("c10d-py", "c10d c10d-bootstrap c10d-core c10d-kernels c10d-sys"),
+    ("c10d-store", "c10d-core c10d-sys"),
+    ("c10d-sys", ""),
     ("c10d-testkit", "c10d-core"),
-    ("shm-transport", ""),
+    ("shm-transport", "c10d-sys"),
     ("xtask", ""),
 ];
 
 /// The core knows no socket and no async runtime.
-const NOT_IN_CORE: &[&str] = &["mio", "nix", "rustix", "socket2", "tokio"];
+const NOT_IN_CORE: &[&str] = &["mio", "socket2", "tokio"];
+
+/// The only crates that may make Linux's own calls, so that a port has few places to touch.
+const NEAR_LINUX: &[&str] = &["c10d-cli", "c10d-sys", "c10d-testkit", "shm-transport", "xtask"];
+/// What shows such a call: a dependency, or the start of a path in a string.
+const LINUX_CRATES: &[&str] = &["libc", "nix", "rustix"];
+const LINUX_PATHS: &[&str] = &["\"/proc", "\"/sys"];
 
 /// Each crate's modules that may allow `unsafe`.
 const UNSAFE: &[(&str, &str)] = &[
     ("c10d-cli", "run/children run/supervisor run/worker"),
-    (
-        "c10d-core",
-        "buffer clock group/posted group/queue process/limits process/registry process/threads view",
-    ),
+    ("c10d-core", "backend/posted buffer/mod buffer/view group/posted group/queue"),
+    ("c10d-gloo-like", "messaging/endpoint/mod messaging/endpoint/posted"),
     ("c10d-kernels", "copy fold/arithmetic fold/kernel fold/mod"),
-    ("c10d-gloo-like", "net/endpoint"),
-    ("c10d-mpi", "native/mod stall"),
+    ("c10d-mpi", "native/mod"),
     ("c10d-nccl", "backend buffer communicator cuda/mod gpu resources"),
     ("c10d-py", "tensor"),
+    ("c10d-sys", "clock process/limits process/registry process/threads"),
     ("c10d-testkit", "process"),
     ("shm-transport", "board/mod lifeline prefetch ring/mod segment stream/tokio sync"),
 ];
@@ -65,41 +75,71 @@ fn sources(directory: &Path) -> Result<Vec<(PathBuf, String)>> {
 }
 
 pub(crate) fn check() -> Result<()> {
-    let metadata = metadata()?;
-    metadata["packages"].as_array().into_iter().flatten().try_for_each(|package| {
+    for package in metadata()?["packages"].as_array().into_iter().flatten() {
         let name = package["name"].as_str().context("a package has no name")?;
-        check_package(name, package).with_context(|| format!("{name} breaks a rule in {}", file!()))
-    })
+        check_package(name, package)
+            .with_context(|| format!("{name} breaks a rule in {}", file!()))?;
+    }
+    Ok(())
+}
+
+fn is_ours(name: &str) -> bool {
+    EDGES.iter().any(|&(known, _)| known == name)
+}
+
+fn may_depend(name: &str, used: &str) -> bool {
+    if is_ours(used) {
+        return listed(EDGES, name).contains(used);
+    }
+    if LINUX_CRATES.contains(&used) {
+        return NEAR_LINUX.contains(&name);
+    }
+    name != "c10d-core" || !NOT_IN_CORE.contains(&used)
 }
 
 fn check_package(name: &str, package: &Value) -> Result<()> {
-    let is_ours = |name: &str| EDGES.iter().any(|&(known, _)| known == name);
     ensure!(is_ours(name), "it is not listed");
     let manifest = Path::new(package["manifest_path"].as_str().context("it has no manifest")?);
     let src = manifest.with_file_name("src");
     let files = sources(&manifest.with_file_name(""))?;
+    // The files under `src`, by their paths from there.
+    let library: Vec<(&Path, &str)> = files
+        .iter()
+        .filter_map(|(path, text)| Some((path.strip_prefix(&src).ok()?, text.as_str())))
+        .collect();
 
     for dependency in package["dependencies"].as_array().into_iter().flatten() {
-        let (used, is_dev) =
-            (dependency["name"].as_str().unwrap_or(""), dependency["kind"] == "dev");
-        let is_allowed = match is_ours(used) {
-            true => listed(EDGES, name).contains(used),
-            false => name != "c10d-core" || !NOT_IN_CORE.contains(&used),
-        };
-        ensure!(is_dev || is_allowed, "it must not depend on {used}");
+        let used = dependency["name"].as_str().context("a dependency has no name")?;
+        let is_dev = dependency["kind"] == "dev";
+        ensure!(is_dev || may_depend(name, used), "it must not depend on {used}");
         let word = format!("{}::", used.replace('-', "_"));
-        let is_named = (files.iter())
+        let is_named = files
+            .iter()
             .any(|(path, text)| (is_dev || path.starts_with(&src)) && text.contains(&word));
         // The facade has every backend's crate, if only to pass features on.
         ensure!(is_named || name == "c10d" && is_ours(used), "it does not use {used}");
     }
 
-    let allowing = files.iter().filter(|(_, text)| text.contains(concat!("allow(", "unsafe_code")));
-    let modules: Vec<_> = allowing
-        .filter_map(|(path, _)| Some(path.strip_prefix(&src).ok()?.with_extension("")))
-        .collect();
-    let modules: BTreeSet<_> = modules.iter().filter_map(|module| module.to_str()).collect();
+    let mut allowing = BTreeSet::new();
+    for (path, text) in &library {
+        let reads_linux = LINUX_PATHS.iter().any(|start| text.contains(start));
+        ensure!(
+            !reads_linux || NEAR_LINUX.contains(&name),
+            "{} reads /proc or /sys",
+            path.display()
+        );
+        if text.contains(concat!("allow(", "unsafe_code")) {
+            allowing.insert(path.with_extension("").display().to_string());
+        }
+    }
     let expected = listed(UNSAFE, name);
-    ensure!(modules == expected, "`unsafe` is allowed in {modules:?}, but listed for {expected:?}");
+    ensure!(
+        allowing.iter().eq(&expected),
+        "`unsafe` is allowed in {allowing:?}, but listed for {expected:?}"
+    );
+
+    if let Some(circle) = modules::find_circle(&library)? {
+        bail!("its modules import each other in a circle: {circle}");
+    }
     Ok(())
 }
