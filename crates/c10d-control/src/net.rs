@@ -84,6 +84,7 @@ where
     F: Future<Output = ()> + Send + 'static,
 {
     const LOBBY: usize = 128;
+    const SHORTAGE_LIMIT: Duration = Duration::from_millis(300);
 
     fn greet(
         &mut self,

@@ -17,8 +17,6 @@ use crate::process::{CloseOnFork, is_out_of_descriptors};
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// How long a handshake may take while other clients cannot be accepted for want of a descriptor.
 const HANDSHAKE_LIMIT_IN_SHORTAGE: Duration = Duration::from_millis(100);
-/// How long clients may be kept waiting for want of a descriptor before the service is told.
-const SHORTAGE_LIMIT: Duration = Duration::from_millis(300);
 /// The pause after a failed `accept`, and the shorter one if a descriptor is about to be freed.
 const RETRY: Duration = Duration::from_millis(50);
 const RETRY_AFTER_EVICTION: Duration = Duration::from_millis(5);
@@ -50,6 +48,9 @@ impl Listener for UnixListener {
 pub trait Service<S>: Send {
     /// How many clients may be in the handshake. Beyond that the oldest is dropped.
     const LOBBY: usize;
+    /// How long clients may wait for a descriptor before the service is told to
+    /// [`starve`](Self::starve). Until then, slow handshakes are dropped to free one.
+    const SHORTAGE_LIMIT: Duration;
 
     /// Runs the handshake, and then hands the connection to a task of its own. The future may be
     /// dropped at any point. `PermissionDenied` is logged, and other errors are not.
@@ -58,8 +59,7 @@ pub trait Service<S>: Send {
         stream: CloseOnFork<S>,
     ) -> impl Future<Output = io::Result<()>> + Send + 'static + use<Self, S>;
 
-    /// Called when clients are waiting, no descriptor is left for them, and no handshake can be
-    /// dropped to free one.
+    /// Clients are waiting, and no descriptor is left for them.
     fn starve(&mut self, error: &io::Error) -> impl Future<Output = ()> + Send;
 }
 
@@ -83,16 +83,16 @@ pub async fn serve<L: Listener, V: Service<L::Stream>>(listener: CloseOnFork<L>,
             // At the descriptor limit, `accept` fails whether or not a client is waiting.
             Err(error) if is_out_of_descriptors(&error) && has_pending_connection(&*listener) => {
                 prune(&mut lobby);
-                if let Some(handshake) = lobby.evict_after(HANDSHAKE_LIMIT_IN_SHORTAGE) {
+                if shortage_since.get_or_insert_with(Instant::now).elapsed() >= V::SHORTAGE_LIMIT {
+                    service.starve(&error).await;
+                    sleep(RETRY).await;
+                } else if let Some(handshake) = lobby.evict_after(HANDSHAKE_LIMIT_IN_SHORTAGE) {
                     handshake.abort();
                     shortage_since = None;
                     sleep(RETRY_AFTER_EVICTION).await;
-                    continue;
+                } else {
+                    sleep(RETRY).await;
                 }
-                if shortage_since.get_or_insert_with(Instant::now).elapsed() >= SHORTAGE_LIMIT {
-                    service.starve(&error).await;
-                }
-                sleep(RETRY).await;
             }
             Err(_) => {
                 shortage_since = None;

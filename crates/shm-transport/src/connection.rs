@@ -47,8 +47,8 @@ impl Rings {
 /// A non-blocking stream to another process.
 ///
 /// Reads and writes make no system call unless the peer is asleep. To wait, call
-/// [`arm_wakeup`](Self::doze), poll the descriptor for reading in any event loop, then call
-/// [`disarm_wakeup`](Self::rise) and, if the descriptor was ready, [`acknowledge`](Self::acknowledge).
+/// [`arm_wakeup`](Self::arm_wakeup), poll the descriptor for reading in any event loop, then call
+/// [`disarm_wakeup`](Self::disarm_wakeup) and, if the descriptor was ready, [`acknowledge`](Self::acknowledge).
 #[derive(Debug)]
 pub struct Connection {
     socket: UnixStream,
@@ -113,7 +113,7 @@ impl Connection {
         !self.peer_closed && self.reader.arm_wakeup() && (!for_room || self.writer.arm_wakeup())
     }
 
-    /// Withdraws [`arm_wakeup`](Self::doze).
+    /// Withdraws [`arm_wakeup`](Self::arm_wakeup).
     pub fn disarm_wakeup(&mut self) {
         self.reader.disarm_wakeup();
         self.writer.disarm_wakeup();

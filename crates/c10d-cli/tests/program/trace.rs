@@ -1,9 +1,9 @@
 //! `c10d trace`.
 
-use c10d_core::log::record::FlightRecord;
 use std::fs;
 use std::path::Path;
 
+use c10d_core::log::record::FlightRecord;
 use serde_json::Value;
 
 use crate::support::*;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use c10d_core::{Error, Result};
 use c10d_sys::accept::{self, Service};
@@ -133,6 +134,7 @@ fn spare_descriptor() -> Option<File> {
 
 impl Service<TcpStream> for ClientService {
     const LOBBY: usize = 512;
+    const SHORTAGE_LIMIT: Duration = Duration::ZERO;
 
     fn greet(
         &mut self,

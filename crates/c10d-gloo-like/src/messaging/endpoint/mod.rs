@@ -24,7 +24,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use self::posted::Pending;
-use self::wait::{Poller, WAKER};
+use self::wait::{EVENTS, Poller, WAKER};
 use super::engine::Engine;
 use super::request::Transfer;
 use crate::rank::RankContext;
@@ -97,7 +97,7 @@ impl Endpoint {
             next_deadline_check: None,
             callers: 0,
             entries: 0,
-            poller: Poller::Free(poll, Events::with_capacity(64)),
+            poller: Poller::Free(poll, Events::with_capacity(EVENTS)),
             progress: None,
             stopped: false,
         };

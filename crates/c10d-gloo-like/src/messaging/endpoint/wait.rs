@@ -12,6 +12,7 @@ use c10d_core::failure::Fault;
 use c10d_sys::process;
 use mio::{Events, Poll, Token};
 use parking_lot::MutexGuard;
+use smallvec::SmallVec;
 
 use super::{Endpoint, Locked, State};
 
@@ -19,6 +20,9 @@ use super::{Endpoint, Locked, State};
 pub(super) const WAKER: Token = Token(usize::MAX);
 /// A thread that never gets to sleep still checks its deadline after this many rounds.
 const ROUNDS_PER_CHECK: u32 = 256;
+
+/// The most links that one sleep reports. The rest are reported by the next.
+pub(super) const EVENTS: usize = 64;
 
 pub(super) enum Poller {
     /// No thread has the poller. The next one to sleep takes it.
@@ -86,8 +90,9 @@ impl Endpoint {
             if is_idle { limit.map(|limit| limit.min(MAX_SLEEP)) } else { Some(Duration::ZERO) };
         // A signal ends the sleep early with no events, and the caller loops.
         let _ = MutexGuard::unlocked(state, || poll.poll(&mut events, timeout));
-        state.engine.sweep(|rank| events.iter().any(|event| event.token() == Token(rank)));
+        let ready: SmallVec<[Token; EVENTS]> = events.iter().map(|event| event.token()).collect();
         state.poller = Poller::Free(poll, events);
+        state.engine.sweep(|rank| ready.contains(&Token(rank)));
         self.followers.notify_all();
     }
 
