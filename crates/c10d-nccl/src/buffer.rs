@@ -11,6 +11,8 @@ use cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
 };
 
+use self::sealed::Token;
+
 /// The ordinal of memory in a context that no group uses, and whose streams would order nothing.
 pub(crate) const FOREIGN: usize = usize::MAX;
 
@@ -83,6 +85,14 @@ unsafe impl<T: Element> BufferMut for RawDevice<T> {
 /// A cudarc slice that calls can read: `CudaSlice`, `CudaView` or `CudaViewMut`.
 ///
 /// It is sealed, because anyone may implement cudarc's own traits, with any address.
+///
+/// Nor does the bound give a way to the memory that outlasts the borrow:
+///
+/// ```compile_fail,E0061
+/// fn keep<S: c10d_nccl::Slice<f32>>(slice: &S) -> c10d_nccl::RawDevice<f32> {
+///     slice.lend()
+/// }
+/// ```
 pub trait Slice<T>: sealed::Lend<T> {}
 
 /// A cudarc slice that calls can overwrite: `CudaSlice` or `CudaViewMut`.
@@ -93,12 +103,17 @@ pub trait SliceMut<T>: sealed::LendMut<T> {}
 /// Lending a slice makes its stream wait for the slice's uses on other streams. It also records a
 /// use, for which those streams will wait in turn.
 mod sealed {
+    /// Only this file can make one. Without it, another crate could call `lend` through a bound, and
+    /// keep a `RawDevice` that borrows nothing.
+    #[derive(Debug)]
+    pub struct Token(pub(super) ());
+
     pub trait Lend<T> {
-        fn lend(&self) -> super::RawDevice<T>;
+        fn lend(&self, _: Token) -> super::RawDevice<T>;
     }
 
     pub trait LendMut<T> {
-        fn lend_mut(&mut self) -> super::RawDevice<T>;
+        fn lend_mut(&mut self, _: Token) -> super::RawDevice<T>;
     }
 }
 
@@ -107,7 +122,7 @@ macro_rules! slices {
         $(impl<T> Slice<T> for $read {}
 
         impl<T> sealed::Lend<T> for $read {
-            fn lend(&self) -> RawDevice<T> {
+            fn lend(&self, _: Token) -> RawDevice<T> {
                 let (address, _) = self.device_ptr(self.stream());
                 RawDevice::on(self.stream(), address, self.len())
             }
@@ -116,7 +131,7 @@ macro_rules! slices {
         $(impl<T> SliceMut<T> for $write {}
 
         impl<T> sealed::LendMut<T> for $write {
-            fn lend_mut(&mut self) -> RawDevice<T> {
+            fn lend_mut(&mut self, _: Token) -> RawDevice<T> {
                 let stream = DeviceSlice::stream(self).clone();
                 let len = self.len();
                 let (address, _) = self.device_ptr_mut(&stream);
@@ -151,7 +166,7 @@ pub struct DeviceRef<'a, T, S: Slice<T>> {
 /// Nothing checks what a peer writes into device memory, so every bit pattern must be a valid
 /// element. Keep a mask as `u8`, and not as `bool`.
 pub fn device<T: Element + AnyBitPattern, S: SliceMut<T>>(slice: &mut S) -> DeviceMut<'_, T, S> {
-    DeviceMut { raw: slice.lend_mut(), slice }
+    DeviceMut { raw: slice.lend_mut(Token(())), slice }
 }
 
 /// [`device`] for a `CudaSlice` or a view that is only read.
@@ -163,20 +178,20 @@ pub fn device<T: Element + AnyBitPattern, S: SliceMut<T>>(slice: &mut S) -> Devi
 /// # Ok(()) }
 /// ```
 pub fn device_ref<T: Element, S: Slice<T>>(slice: &S) -> DeviceRef<'_, T, S> {
-    DeviceRef { raw: slice.lend(), slice }
+    DeviceRef { raw: slice.lend(Token(())), slice }
 }
 
 // Dropping a wrapper records the use again, so that other streams wait for what calls have queued.
 
 impl<T, S: SliceMut<T>> Drop for DeviceMut<'_, T, S> {
     fn drop(&mut self) {
-        self.slice.lend_mut();
+        self.slice.lend_mut(Token(()));
     }
 }
 
 impl<T, S: Slice<T>> Drop for DeviceRef<'_, T, S> {
     fn drop(&mut self) {
-        self.slice.lend();
+        self.slice.lend(Token(()));
     }
 }
 
