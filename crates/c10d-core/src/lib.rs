@@ -19,8 +19,7 @@
 
 #[doc(hidden)]
 pub mod backend;
-#[doc(hidden)]
-pub mod buffer;
+mod buffer;
 #[doc(hidden)]
 pub mod call;
 mod error;
@@ -37,6 +36,8 @@ pub mod topology;
 mod transport;
 
 pub use buffer::{Buffer, BufferMut, Location, Memory};
+#[doc(hidden)]
+pub use buffer::{View, ViewMut};
 pub use c10d_kernels::{Element, ReduceOp, Reducible};
 pub use call::Status;
 pub use error::{Error, Field, Result, TransferError};

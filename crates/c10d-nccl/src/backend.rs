@@ -8,10 +8,9 @@ use std::time::{Duration, Instant};
 use c10d_core::backend::{
     Backend, Capabilities, Deadline, GroupState, Handoff, Intent, Posted, Refusal, Ticket,
 };
-use c10d_core::buffer::{View, ViewMut};
 use c10d_core::call::{Call, Collective, Message, Op, Payload, Stamp};
 use c10d_core::failure::Fault;
-use c10d_core::{Location, Status};
+use c10d_core::{Location, Status, View, ViewMut};
 
 use crate::buffer::FOREIGN;
 use crate::communicator::{Communicator, Peers};

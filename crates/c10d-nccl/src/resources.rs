@@ -7,8 +7,7 @@
 
 use std::sync::Arc;
 
-use c10d_core::buffer::View;
-use c10d_core::{Location, Result};
+use c10d_core::{Location, Result, View};
 
 use crate::gpu::{Event, Gpu, Region, Stream};
 

@@ -11,6 +11,7 @@ use c10d_kernels::DType;
 use crate::{Buffer, BufferMut, Element, Location, Memory};
 
 /// A borrowed buffer that a backend may read.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a> {
     start: *mut u8,
@@ -85,6 +86,7 @@ impl<'a> View<'a> {
 }
 
 /// A borrowed buffer that a backend may overwrite with any bytes.
+#[doc(hidden)]
 #[derive(Debug)]
 pub struct ViewMut<'a> {
     view: View<'a>,
