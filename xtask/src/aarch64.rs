@@ -6,7 +6,7 @@ use std::path::absolute;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{command, forget_package, run};
+use crate::shell::{command, prepare_for_cargo, run};
 use crate::software::{self, Need, conda};
 
 const TRIPLE: &str = "aarch64-unknown-linux-gnu";
@@ -41,7 +41,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
             "{words} --locked --ignore-rust-version --target {TRIPLE} --target-dir target/aarch64"
         );
         let mut cargo = command(&bin.join("cargo").display().to_string(), &words);
-        forget_package(&mut cargo);
+        prepare_for_cargo(&mut cargo);
         let setting = |name| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{name}");
         run(cargo
             .envs(AS_OF_NEXT_VERSION)

@@ -8,27 +8,43 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::manual;
+use crate::Depth;
 use crate::shell::{cargo, command, metadata, run, target_directory};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// A block of code in the manual.
+pub(crate) struct Snippet {
+    /// The page, and the snippet's place in it, as in `readme_2`.
+    pub(crate) name: String,
+    pub(crate) language: String,
+    pub(crate) code: String,
+}
 
 struct Outside<'a> {
     /// A temporary directory, above which there is no workspace.
     home: &'a Path,
     /// Kept between runs, for speed.
     target: String,
+    snippets: &'a [Snippet],
 }
 
-pub(crate) fn check() -> Result<()> {
+/// Builds the snippets from a git URL and runs them under `launcher`. At full depth it does so
+/// again from the packaged crates, under the packaged launcher.
+pub(crate) fn check(snippets: &[Snippet], launcher: &str, depth: Depth) -> Result<()> {
     let home = tempfile::tempdir()?;
-    let outside =
-        Outside { home: home.path(), target: format!("{}/downstream", target_directory()?) };
+    let target = format!("{}/downstream", target_directory()?);
+    let outside = Outside { home: home.path(), target, snippets };
     let url = outside.commit()?;
+    outside.try_project("cloned", &format!(r#"git = "{url}""#), &[], launcher)?;
     outside.unpack()?;
-    run(outside.cargo(&format!("install --debug --root . --path c10d-cli-{VERSION}")).args(PATCH))?;
-    outside.try_project("packaged", &format!(r#"version = "{VERSION}""#), &PATCH)?;
-    outside.try_project("cloned", &format!(r#"git = "{url}""#), &[])
+    if depth == Depth::Full {
+        let install = format!("install --debug --root . --path c10d-cli-{VERSION}");
+        run(outside.cargo(&install).args(PATCH))?;
+        let launcher = home.path().join("bin/c10d").display().to_string();
+        outside.try_project("packaged", &format!(r#"version = "{VERSION}""#), &PATCH, &launcher)?;
+    }
+    Ok(())
 }
 
 /// Makes the unpacked crates stand in for those of the registry.
@@ -56,7 +72,8 @@ impl Outside<'_> {
 
     fn unpack(&self) -> Result<()> {
         run(&mut cargo("package --quiet --workspace --no-verify --allow-dirty"))?;
-        let (metadata, mut patch) = (metadata()?, String::from("[patch.crates-io]\n"));
+        let metadata = metadata()?;
+        let mut patch = String::from("[patch.crates-io]\n");
         let packages = metadata["packages"].as_array().into_iter().flatten();
         for name in
             packages.filter(|it| it["publish"].is_null()).filter_map(|it| it["name"].as_str())
@@ -70,7 +87,7 @@ impl Outside<'_> {
         Ok(fs::write(self.home.join(PATCH[1]), patch)?)
     }
 
-    fn try_project(&self, name: &str, source: &str, flags: &[&str]) -> Result<()> {
+    fn try_project(&self, name: &str, source: &str, flags: &[&str], launcher: &str) -> Result<()> {
         let project = self.home.join(name);
         fs::create_dir_all(project.join("src/bin"))?;
         let manifest = format!(
@@ -80,16 +97,13 @@ impl Outside<'_> {
             shm-transport = {{ {source} }}"#
         );
         fs::write(project.join("Cargo.toml"), manifest)?;
-        let mut snippets = manual::snippets()?;
-        snippets.retain(|snippet| snippet.language.starts_with("rust"));
-        for snippet in &snippets {
+        for snippet in self.snippets {
             fs::write(project.join(format!("src/bin/{}.rs", snippet.name)), &snippet.code)?;
         }
         run(self.cargo(&format!("build --manifest-path {name}/Cargo.toml")).args(flags))?;
 
-        let launcher = self.home.join("bin/c10d").display().to_string();
-        for snippet in snippets.iter().filter(|snippet| snippet.language == "rust") {
-            run(command(&launcher, "run -n 2")
+        for snippet in self.snippets.iter().filter(|snippet| snippet.language == "rust") {
+            run(command(launcher, "run -n 2")
                 .arg(format!("{}/debug/{}", self.target, snippet.name)))?;
         }
         Ok(())

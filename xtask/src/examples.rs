@@ -9,40 +9,52 @@ use crate::shell::{cargo, command, output, run, target_directory};
 
 pub(crate) const CANDLE: &str = "--manifest-path crates/c10d/examples/candle/Cargo.toml";
 
-pub(crate) fn check() -> Result<()> {
-    let debug = format!("{}/debug", target_directory()?);
-    run(&mut cargo("build --locked --workspace --bins --examples"))?;
-    survive(&debug)?;
+/// Builds the `c10d` program and the examples as the tests do, and returns their directory.
+pub(crate) fn build(features: &str) -> Result<String> {
+    run(&mut cargo(&format!(
+        "build --locked --profile test --workspace --bins --examples {features}"
+    )))?;
+    Ok(format!("{}/debug", target_directory()?))
+}
+
+/// `features` must include `shm-transport/tokio`. Returns the directory of the programs.
+pub(crate) fn check(features: &str) -> Result<String> {
+    let programs = build(features)?;
+    survive(&programs)?;
     for name in ["tensor_parallel", "halo", "sample_sort"] {
-        let [alone, three, four] = on_ranks(&debug, &format!("{debug}/examples/{name}"))?;
+        let [alone, three, four] = on_ranks(&programs, &format!("{programs}/examples/{name}"))?;
         ensure!(
             !alone.is_empty() && alone == three && alone == four,
             "{name} depends on the ranks"
         );
     }
-    candle(&debug)?;
-    run(&mut cargo("build --locked --package shm-transport --features tokio --example rpc"))?;
-    rpc(&format!("{debug}/examples/rpc"))
+    rpc(&format!("{programs}/examples/rpc"))?;
+    candle(&programs)?;
+    Ok(programs)
 }
 
-fn launch(debug: &str, flags: &str, program: &str, arguments: &[&str]) -> Result<String> {
-    output(command(&format!("{debug}/c10d"), &format!("run {flags}")).arg(program).args(arguments))
-        .inspect(|printed| print!("{printed}"))
+fn launch(programs: &str, flags: &str, program: &str, arguments: &[&str]) -> Result<String> {
+    output(
+        command(&format!("{programs}/c10d"), &format!("run {flags}")).arg(program).args(arguments),
+    )
+    .inspect(|printed| print!("{printed}"))
 }
 
 /// What a program prints on one rank, on three and on four.
-fn on_ranks(debug: &str, program: &str) -> Result<[String; 3]> {
-    let on = |ranks: usize| launch(debug, &format!("-n {ranks}"), program, &[]);
+fn on_ranks(programs: &str, program: &str) -> Result<[String; 3]> {
+    let on = |ranks: usize| launch(programs, &format!("-n {ranks}"), program, &[]);
     Ok([on(1)?, on(3)?, on(4)?])
 }
 
 /// Several ranks must reach the losses of one process, but for the order of their sums.
-fn candle(debug: &str) -> Result<()> {
+fn candle(programs: &str) -> Result<()> {
     let target = format!("{}/candle", target_directory()?);
-    run(cargo(&format!("build {CANDLE}")).env("CARGO_TARGET_DIR", &target))?;
-    run(cargo(&format!("clippy {CANDLE} -- --deny warnings")).env("CARGO_TARGET_DIR", &target))?;
+    // With clippy as the example's compiler, one pass over candle serves both to lint and to build.
+    run(cargo(&format!("build {CANDLE}"))
+        .env("CARGO_TARGET_DIR", &target)
+        .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver"))?;
     let [alone, together @ ..] =
-        on_ranks(debug, &format!("{target}/debug/c10d-candle"))?.map(|it| {
+        on_ranks(programs, &format!("{target}/debug/c10d-candle"))?.map(|it| {
             it.lines()
                 .filter_map(|line| line.rsplit(' ').next()?.parse().ok())
                 .collect::<Vec<f64>>()
@@ -55,10 +67,10 @@ fn candle(debug: &str) -> Result<()> {
 }
 
 /// Training must reach the same weights whether or not a rank is killed on the way.
-fn survive(debug: &str) -> Result<()> {
-    let program = format!("{debug}/examples/survive");
-    let alone = launch(debug, "-n 1", &program, &[])?;
-    let survivors = launch(debug, "-n 4 --on-failure continue", &program, &["2"])?;
+fn survive(programs: &str) -> Result<()> {
+    let program = format!("{programs}/examples/survive");
+    let alone = launch(programs, "-n 1", &program, &[])?;
+    let survivors = launch(programs, "-n 4 --on-failure continue", &program, &["2"])?;
     ensure!(
         alone.starts_with("after")
             && survivors.contains("on 3 ranks")

@@ -23,11 +23,9 @@ use crate::shell::{cargo, run};
 #[derive(Parser)]
 enum Task {
     /// Formatting, lints, docs, the feature matrix, all tests, the examples and the manual
-    Ci {
-        /// First install the system packages and the Python environment that some tests need
-        #[arg(long)]
-        install: bool,
-    },
+    Ci(ci::Args),
+    /// The quick part of `ci`, for everyday work
+    Check,
     /// Check the rules on dependencies, imports and `unsafe`
     Layout,
     /// Run the examples, and check their results
@@ -57,6 +55,13 @@ enum Task {
     },
 }
 
+/// Whether the checks include their slow repetitions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Depth {
+    Usual,
+    Full,
+}
+
 fn main() -> ExitCode {
     perform().map_or_else(
         |error| {
@@ -70,12 +75,16 @@ fn main() -> ExitCode {
 fn perform() -> anyhow::Result<()> {
     std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?;
     match Task::parse() {
-        Task::Ci { install } => ci::main(install),
+        Task::Ci(args) => ci::main(&args),
+        Task::Check => ci::everyday(),
         Task::Bench(args) => bench::main(&args),
         Task::Python(args) => wheel::main(&args),
         Task::Layout => layout::check(),
-        Task::Examples => examples::check(),
-        Task::Manual => manual::check(wheel::install_if_possible()?.as_deref()),
+        Task::Examples => examples::check("--features shm-transport/tokio").map(drop),
+        Task::Manual => {
+            let site = wheel::install_if_possible()?;
+            manual::check(site.as_deref(), &examples::build("")?, Depth::Full)
+        }
         Task::Aarch64 { install } => aarch64::main(install),
         Task::GpuBundle => gpu_bundle::main(),
         Task::Soak { faults, seed } => {

@@ -5,15 +5,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::shell::{command, forget_package, run, target_directory};
-use crate::{downstream, python};
-
-pub(crate) struct Snippet {
-    /// The page, and the snippet's place in it, as in `readme_2`.
-    pub(crate) name: String,
-    pub(crate) language: String,
-    pub(crate) code: String,
-}
+use crate::downstream::{self, Snippet};
+use crate::shell::{command, prepare_for_cargo, run, target_directory};
+use crate::{Depth, python};
 
 fn pages() -> Result<Vec<PathBuf>> {
     let mut pages = vec![PathBuf::from("README.md")];
@@ -24,7 +18,7 @@ fn pages() -> Result<Vec<PathBuf>> {
     Ok(pages)
 }
 
-pub(crate) fn snippets() -> Result<Vec<Snippet>> {
+fn snippets() -> Result<Vec<Snippet>> {
     let mut snippets = Vec::new();
     for page in pages()? {
         let stem = page.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
@@ -61,10 +55,16 @@ fn check_links(page: &Path) -> Result<()> {
 }
 
 /// `site` is where the wheel is installed, unless there is no Python.
-pub(crate) fn check(site: Option<&Path>) -> Result<()> {
+///
+/// At the usual depth, the `c10d` in `programs` stands in for the release build that the README makes.
+pub(crate) fn check(site: Option<&Path>, programs: &str, depth: Depth) -> Result<()> {
     pages()?.iter().try_for_each(|page| check_links(page))?;
-    // The README comes first, and its first command builds the program there.
-    let path = format!("{}/release:{}", target_directory()?, env::var("PATH")?);
+    let programs = match depth {
+        Depth::Usual => programs.to_owned(),
+        // The README comes first, and its first command builds the program there.
+        Depth::Full => format!("{}/release", target_directory()?),
+    };
+    let path = format!("{programs}:{}", env::var("PATH")?);
     for Snippet { name, language, code } in snippets()? {
         let mut snippet = match (&*language, site) {
             ("sh", _) => command("bash", "-ec"),
@@ -81,9 +81,15 @@ pub(crate) fn check(site: Option<&Path>) -> Result<()> {
             }
             _ => bail!("nothing checks the snippet {name}, whose language is `{language}`"),
         };
-        let lines = code.lines().filter(|line| !line.starts_with("cargo xtask ci"));
-        forget_package(&mut snippet);
+        let code = match depth {
+            Depth::Usual => code.replace("cargo run --release -p c10d-cli --", "c10d"),
+            Depth::Full => code,
+        };
+        let lines = code.lines().filter(|line| !line.starts_with("cargo xtask"));
+        prepare_for_cargo(&mut snippet);
         run(snippet.arg(lines.collect::<Vec<_>>().join("\n")).env("PATH", &path))?;
     }
-    downstream::check()
+    let mut in_rust = snippets()?;
+    in_rust.retain(|snippet| snippet.language.starts_with("rust"));
+    downstream::check(&in_rust, &format!("{programs}/c10d"), depth)
 }

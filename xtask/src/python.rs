@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::shell::{command, forget_package, run};
+use crate::shell::{command, prepare_for_cargo, run};
 use crate::software::{conda, is_installed};
 
 pub(crate) const HOME: &str = "target/python";
@@ -17,7 +17,7 @@ const STAMP: &str = "target/python/complete-3";
 pub(crate) fn tool(name: &str, words: &str) -> Command {
     let mut tool = command(&format!("{HOME}/bin/{name}"), words);
     // maturin runs cargo.
-    forget_package(&mut tool);
+    prepare_for_cargo(&mut tool);
     tool
 }
 

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 
@@ -14,18 +15,28 @@ pub(crate) fn command(program: &str, words: &str) -> Command {
 
 pub(crate) fn cargo(words: &str) -> Command {
     let mut cargo = command(&env::var("CARGO").unwrap_or("cargo".into()), words);
-    forget_package(&mut cargo);
+    prepare_for_cargo(&mut cargo);
     cargo
 }
 
+static INCREMENTAL: AtomicBool = AtomicBool::new(true);
+
+/// Has every later build do without incremental compilation.
+pub(crate) fn stop_incremental_builds() {
+    INCREMENTAL.store(false, Ordering::Relaxed);
+}
+
+/// Sets the environment of a command that runs cargo.
+///
 /// `cargo run` describes this package in variables that build scripts would take for their own.
-pub(crate) fn forget_package(command: &mut Command) {
-    for (name, _) in env::vars_os().filter(|(name, _)| {
-        name.to_str().is_some_and(|name| {
-            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
-        })
-    }) {
-        command.env_remove(name);
+pub(crate) fn prepare_for_cargo(command: &mut Command) {
+    for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
+    if !INCREMENTAL.load(Ordering::Relaxed) {
+        command.env("CARGO_INCREMENTAL", "0");
     }
 }
 

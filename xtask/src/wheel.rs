@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::python;
-use crate::shell::{cargo, command, run, target_directory};
+use crate::shell::{command, run, target_directory};
+use crate::{examples, python};
 
 const PACKAGE: &str = "crates/c10d-py";
 
@@ -31,8 +31,8 @@ pub(crate) fn install(profile: &str) -> Result<PathBuf> {
     }
     let words = format!("build --locked --profile {profile} --manifest-path {PACKAGE}/Cargo.toml");
     run(python::tool("maturin", &words).arg("--out").arg(&home))?;
-    let (wheel, site) =
-        (fs::read_dir(&home)?.next().context("there is no wheel")?, home.join("site"));
+    let wheel = fs::read_dir(&home)?.next().context("there is no wheel")?;
+    let site = home.join("site");
     let words = "-m pip install --quiet --no-deps --no-index --root-user-action ignore --target";
     run(python::tool("python", words).arg(&site).arg(wheel?.path()))?;
     Ok(site)
@@ -43,19 +43,24 @@ pub(crate) fn install_if_possible() -> Result<Option<PathBuf>> {
     python::provide(false)?.is_none().then(|| install("dev")).transpose()
 }
 
-pub(crate) fn test(site: &Path, python: Option<&Path>, rest: &[String]) -> Result<()> {
-    run(&mut cargo("build --locked --workspace --bins"))?;
+/// `programs` is the directory of the `c10d` program.
+pub(crate) fn test(
+    site: &Path,
+    programs: &str,
+    python: Option<&Path>,
+    rest: &[String],
+) -> Result<()> {
     let usual = Path::new(python::HOME).join("bin/python");
     let python = absolute(python.unwrap_or(&usual))?.display().to_string();
     run(command(&python, "-m pytest --quiet -rs -p no:cacheprovider")
         .args(rest)
         .current_dir(format!("{PACKAGE}/tests"))
         .env("PYTHONPATH", site)
-        .env("TESTKIT_C10D", format!("{}/debug/c10d", target_directory()?)))
+        .env("TESTKIT_C10D", format!("{programs}/c10d")))
 }
 
 pub(crate) fn main(args: &Args) -> Result<()> {
     let unmet = python::provide(args.install)?;
     ensure!(unmet.is_none(), "cannot run {}", unmet.unwrap_or_default());
-    test(&install("dev")?, args.with.as_deref(), &args.rest)
+    test(&install("dev")?, &examples::build("")?, args.with.as_deref(), &args.rest)
 }

@@ -1,0 +1,4 @@
+//! What every build offers, whatever its features.
+
+mod features;
+mod released;

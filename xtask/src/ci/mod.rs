@@ -1,0 +1,157 @@
+//! `cargo xtask ci`, and the part of it for everyday work, `cargo xtask check`.
+
+mod matrix;
+mod semver;
+
+use std::time::{Duration, Instant};
+use std::{env, panic, thread};
+
+use anyhow::{Result, ensure};
+
+use self::matrix::{Action, Matrix};
+use crate::shell::{self, cargo, run};
+use crate::software::{self, Need};
+use crate::{Depth, examples, layout, manual, python, wheel};
+
+const FUZZ: &str = "--manifest-path ci/fuzz/Cargo.toml";
+const BESIDE_CANDLE: &str = "--manifest-path ci/beside-candle/Cargo.toml";
+
+const NEEDS: &[Need] = &[
+    Need("ip", "iproute2", "the tests across hosts"),
+    Need("unshare", "util-linux", "the tests in namespaces"),
+    Need("nsenter", "util-linux", "the tests across hosts"),
+    Need("mount", "mount", "the tests in namespaces"),
+    Need("prlimit", "util-linux", "the test of a killed writer"),
+    Need("mpirun.openmpi", "openmpi-bin", "the tests under Open MPI"),
+    Need("mpicc.openmpi", "libopenmpi-dev", "the MPI backend"),
+    Need("libclang", "libclang-dev", "the MPI backend"),
+    Need("mpirun.mpich", "mpich libmpich-dev", "the tests under MPICH"),
+    Need("git", "git", "the downstream check"),
+    Need("strace", "strace", "the test of system calls"),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// First install the system packages and the Python environment that some tests need
+    #[arg(long)]
+    install: bool,
+    /// Also run the slow repetitions, and check the API against the last release
+    #[arg(long)]
+    full: bool,
+}
+
+/// How long each stage of the run has taken.
+#[derive(Default)]
+struct Stages(Vec<(&'static str, Duration)>);
+
+impl Stages {
+    fn run<T>(&mut self, name: &'static str, stage: impl FnOnce() -> Result<T>) -> Result<T> {
+        let started = Instant::now();
+        let value = stage()?;
+        self.0.push((name, started.elapsed()));
+        Ok(value)
+    }
+
+    fn report(&self) {
+        for (name, time) in &self.0 {
+            println!("{:>5} s  {name}", time.as_secs());
+        }
+        let total: Duration = self.0.iter().map(|&(_, time)| time).sum();
+        println!("all checks passed in {} s", total.as_secs());
+    }
+}
+
+/// Which of the optional software this machine has.
+struct Machine {
+    has_python: bool,
+    has_mpi: bool,
+}
+
+fn prepare(install: bool) -> Result<Machine> {
+    let (no_python, unmet) = thread::scope(|scope| {
+        let python = scope.spawn(|| python::provide(install));
+        let unmet = software::provide(NEEDS, install);
+        (python.join().unwrap_or_else(|payload| panic::resume_unwind(payload)), unmet)
+    });
+    let no_python = no_python?;
+    let unmet = unmet?;
+    for unmet in unmet.iter().chain(&no_python) {
+        ensure!(env::var("CI").as_deref() != Ok("true"), "cannot run {unmet}");
+        println!("SKIPPING {unmet}");
+    }
+    let has_mpi = !unmet.iter().any(|line| line.starts_with("the MPI backend"));
+    Ok(Machine { has_python: no_python.is_none(), has_mpi })
+}
+
+pub(crate) fn main(args: &Args) -> Result<()> {
+    // Nothing is built twice here, so keeping the compiler's state would only cost time.
+    shell::stop_incremental_builds();
+    let depth = if args.full { Depth::Full } else { Depth::Usual };
+    let mut stages = Stages::default();
+    let machine = stages.run("installing", || prepare(args.install))?;
+    let all_features = if machine.has_mpi {
+        "--all-features"
+    } else {
+        "--features c10d-cli/nccl,shm-transport/tokio"
+    };
+    let matrix = Matrix::read(all_features, machine.has_mpi)?;
+
+    stages.run("formatters and layout", || check_form(machine.has_python))?;
+    stages.run("clippy and rustdoc", || lint(all_features))?;
+    stages.run("feature matrix", || matrix.lint(depth))?;
+    stages.run("tests", || matrix.test(Action::Test))?;
+    stages.run("tests under other features", || match depth {
+        Depth::Usual => matrix.test(Action::Sample),
+        Depth::Full => matrix.test(Action::Repeat),
+    })?;
+    let programs = stages.run("examples", || examples::check(all_features))?;
+    let site = stages.run("wheel", || {
+        let site = wheel::install_if_possible()?;
+        if let Some(site) = &site {
+            wheel::test(site, &programs, None, &[])?;
+        }
+        Ok(site)
+    })?;
+    stages.run("manual", || manual::check(site.as_deref(), &programs, depth))?;
+    if args.full {
+        stages
+            .run("API against the last release", || semver::check(args.install, machine.has_mpi))?;
+    }
+    stages.report();
+    Ok(())
+}
+
+/// The default features only, so that it needs nothing but Rust.
+pub(crate) fn everyday() -> Result<()> {
+    let mut stages = Stages::default();
+    stages.run("formatters and layout", || check_form(false))?;
+    stages.run("clippy", || {
+        run(&mut cargo("clippy --locked --workspace --all-targets -- --deny warnings"))
+    })?;
+    stages.run("tests", || Matrix::read("", false)?.test(Action::Daily))?;
+    stages.report();
+    Ok(())
+}
+
+fn check_form(has_python: bool) -> Result<()> {
+    if has_python {
+        run(&mut python::tool("ruff", "check"))?;
+        run(&mut python::tool("ruff", "format --check"))?;
+        run(&mut python::tool("mypy", ""))?;
+    }
+    run(&mut cargo("fmt --all --check"))?;
+    for manifest in [FUZZ, BESIDE_CANDLE, examples::CANDLE] {
+        run(&mut cargo(&format!("fmt {manifest} --check")))?;
+    }
+    layout::check()
+}
+
+fn lint(all_features: &str) -> Result<()> {
+    let clippy = |flags: &str| run(&mut cargo(&format!("clippy {flags} -- --deny warnings")));
+    clippy(&format!("--locked --workspace --all-targets {all_features}"))?;
+    let doc = format!("doc --locked --workspace {all_features} --no-deps --document-private-items");
+    run(cargo(&doc).env("RUSTDOCFLAGS", "--deny warnings"))?;
+    clippy(&format!("{FUZZ} --no-default-features --target-dir target"))?;
+    // A library is not linked, so this needs no CUDA either.
+    clippy(&format!("{BESIDE_CANDLE} --target-dir target"))
+}
