@@ -35,7 +35,7 @@ pub(crate) fn main(install: bool) -> Result<()> {
     }
     for words in [
         "build --package c10d-cli --features nccl,named-segments",
-        "test --package c10d-core --package c10d-kernels --package shm-transport --lib",
+        "test --package c10d-core --package c10d-kernels --package c10d-sys --package shm-transport --lib",
     ] {
         let words = format!(
             "{words} --locked --ignore-rust-version --target {TRIPLE} --target-dir target/aarch64"

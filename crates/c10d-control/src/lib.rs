@@ -7,10 +7,7 @@
 #![doc(hidden)]
 
 mod diagnosis;
-mod gossip;
-mod inquiry;
 
 pub mod handshake;
-pub mod net;
 pub mod node;
 pub mod wire;

@@ -13,7 +13,6 @@ mod collectives;
 mod messaging;
 mod native;
 mod stall;
-mod wait;
 
 #[doc(hidden)]
 pub mod setup;

@@ -9,7 +9,8 @@ use nix::unistd::{Pid, gethostname};
 
 use super::args::OnFailure;
 use super::children::{self, ExitStatus};
-use super::cluster::{Failure, Reporter, Round, Verdict, VoteEvent};
+use super::cluster::{Reporter, Round};
+use super::outcome::{Failure, Verdict, VoteEvent};
 use super::output;
 use super::supervisor::{Event, Events};
 use super::worker::{Worker, WorkerSpec};

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use super::children::ExitStatus;
-use super::cluster::Failure;
+use super::outcome::Failure;
 use super::output::Stream;
 use super::supervisor;
 use super::worker::Worker;

@@ -6,6 +6,7 @@ mod binding;
 mod children;
 mod cluster;
 mod messages;
+mod outcome;
 mod output;
 mod supervisor;
 mod worker;
@@ -19,8 +20,9 @@ use std::{fs, io};
 use anyhow::Context;
 
 pub(crate) use self::args::{Args, instead_of, parse_ranks};
-use self::cluster::{Cluster, Round, Verdict};
+use self::cluster::{Cluster, Round};
 use self::messages::{list, run_with_timeout, say_with_timeout, summary};
+use self::outcome::Verdict;
 use self::supervisor::Events;
 use self::worker::WorkerSpec;
 use crate::limits::Descriptors;

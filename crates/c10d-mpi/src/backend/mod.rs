@@ -15,11 +15,10 @@ use c10d_core::{Error, Result};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::collectives::Runner;
-use crate::messaging::{Engine, EngineState, Transfer};
+use crate::messaging::wait::{Backoff, DepartureCheck, awaited};
+use crate::messaging::{Engine, EngineState, ON_HOST, Transfer};
 use crate::native::{Comm, Library, Threading};
-use crate::wait::{Backoff, DepartureCheck, awaited};
 
-pub(crate) const ON_HOST: &str = "the group lets no device buffer through to this backend";
 pub(crate) const WRONG_THREAD: &str = "MPI was initialised for its main thread alone; call from there, or ask for MPI_THREAD_MULTIPLE";
 
 /// How long a wait only polls, before it starts to check its deadline and its peers.

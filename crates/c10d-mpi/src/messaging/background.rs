@@ -9,8 +9,8 @@ use c10d_core::failure::Fault;
 use c10d_core::{Error, Status};
 use c10d_sys::process;
 
+use super::wait::{Backoff, DepartureCheck, awaited};
 use super::{Engine, EngineState, Transfer};
-use crate::wait::{Backoff, DepartureCheck, awaited};
 
 /// How long the thread stays when it has nothing to do.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);

@@ -8,6 +8,7 @@ mod background;
 mod mailbox;
 mod packet;
 mod transfer;
+pub(crate) mod wait;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -20,6 +21,8 @@ pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::packet::{Header, Kind};
 pub(crate) use self::transfer::Transfer;
 use crate::native::{Comm, Wire};
+
+pub(crate) const ON_HOST: &str = "the group lets no device buffer through to this backend";
 
 /// Carries the messages of all groups that descend from one communicator. Peers are named by their
 /// ranks in that communicator.

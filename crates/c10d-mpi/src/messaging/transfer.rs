@@ -7,10 +7,9 @@ use c10d_core::call::{CallId, Message, Payload, Stamp};
 use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Result, Status};
 
-use super::EngineState;
 use super::mailbox::PostedReceive;
 use super::packet::{Header, Kind, Packet};
-use crate::backend::ON_HOST;
+use super::{EngineState, ON_HOST};
 
 /// The most bytes in a packet. A message that fits is sent eagerly, if the sender has the credit.
 const MAX_PAYLOAD: usize = 128 << 10;

@@ -15,7 +15,7 @@ use c10d_sys::secret;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::verdict::{Failure, Reporter, Verdict, VoteEvent};
+pub(super) use self::verdict::Reporter;
 use super::args::{Args, Rendezvous};
 
 /// The launchers' keys start with this. A restart removes all others.

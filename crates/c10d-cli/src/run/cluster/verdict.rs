@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Round;
 use crate::run::args::{Args, OnFailure};
+use crate::run::outcome::{Failure, Verdict, VoteEvent};
 use crate::run::supervisor::{self, Event};
 
 /// An attempt has this key once a node is gone.
@@ -27,29 +28,6 @@ pub(super) const BROKEN: &str = "broken";
 const HEARTBEAT: Duration = Duration::from_secs(1);
 /// How long the node with the store stays for the others to read the verdict.
 const LINGER: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(in crate::run) struct Failure {
-    /// `None` if a node failed, and not a rank.
-    pub(in crate::run) rank: Option<usize>,
-    /// As in "rank 1 on HOST exited with code 7".
-    pub(in crate::run) text: String,
-    pub(in crate::run) code: u8,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(in crate::run) enum Verdict {
-    Succeeded,
-    Failed(Failure),
-    /// A node is gone, so there can be no restart.
-    Broken(Failure),
-}
-
-pub(in crate::run) enum VoteEvent {
-    Verdict(Verdict),
-    /// This node has lost the others, for this reason.
-    CutOff(String),
-}
 
 enum Report {
     RankFailed(Failure),

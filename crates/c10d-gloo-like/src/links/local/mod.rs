@@ -9,8 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use c10d_control::handshake::{Failure, Purpose};
-use c10d_control::net::persist;
-use c10d_control::node::Node;
+use c10d_control::node::{Node, persist};
 use c10d_sys::process::{self, CloseOnFork};
 use parking_lot::Mutex;
 pub(crate) use shm_transport::raw::Lifeline;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use c10d_control::handshake::Failure;
-use c10d_control::net::persist;
+use c10d_control::node::persist;
 use c10d_core::Error;
 use c10d_core::backend::Control;
 

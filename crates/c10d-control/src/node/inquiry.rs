@@ -17,10 +17,9 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
+use super::{Node, persist};
 use crate::diagnosis::{self, Divergence, Replies, Reply};
 use crate::handshake::{Failure, Purpose};
-use crate::net::persist;
-use crate::node::Node;
 use crate::wire::{self, Answer, Notice, Question};
 
 /// A rank that takes longer than this to answer counts as stopped or cut off.

@@ -11,8 +11,8 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
 
+use super::Node;
 use crate::handshake::{Failure, Purpose};
-use crate::node::Node;
 
 /// Turns on `TCP_NODELAY`, and keepalive, since a host that vanishes closes no connection.
 ///

@@ -19,9 +19,9 @@ use tokio::net::TcpStream;
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
+use super::Node;
+use super::net::persist;
 use crate::handshake::{Failure, Purpose};
-use crate::net::persist;
-use crate::node::Node;
 use crate::wire::{self, Gossip, Notice};
 
 /// How long a departing rank waits for its neighbours to hang up, which shows that they heard it.

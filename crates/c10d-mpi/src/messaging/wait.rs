@@ -6,7 +6,7 @@ use c10d_core::backend::GroupState;
 use c10d_core::failure::{Fault, Suspicion};
 use c10d_sys::wait::pause;
 
-use crate::messaging::Mailbox;
+use super::Mailbox;
 
 /// How long nothing must arrive from a rank that is gone, before nothing more is expected of it.
 const QUIET_PERIOD: Duration = Duration::from_secs(1);

@@ -1,5 +1,9 @@
 //! One rank's control thread, and what it knows.
 
+mod gossip;
+mod inquiry;
+mod net;
+
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak, mpsc};
@@ -18,9 +22,9 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
 
-use crate::gossip::Links;
+use self::gossip::Links;
+pub use self::net::persist;
 use crate::handshake::{Credentials, Purpose};
-use crate::net;
 use crate::wire::Notice;
 
 /// How many failed groups a rank remembers, for members that join or ask late.
