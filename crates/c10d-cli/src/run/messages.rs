@@ -1,12 +1,12 @@
 //! What the launcher itself says, without ever being held up by a stuck output.
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use super::children::ExitStatus;
 use super::outcome::Failure;
-use super::output::Stream;
+use super::output::say;
 use super::supervisor;
 use super::worker::Worker;
 
@@ -47,11 +47,6 @@ pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, ExitSta
         let _ = write!(text, "\n  also, {}", list(others.into_iter()));
     }
     text
-}
-
-/// Writes a line from the launcher itself to standard error. A failed write is ignored.
-pub(super) fn say(text: impl Display) {
-    let _ = Stream::Err.write(format!("c10d: {text}\n").as_bytes());
 }
 
 /// Like [`say`], for the thread that must stay free to end the ranks even if the output is stuck.

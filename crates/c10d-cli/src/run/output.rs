@@ -1,5 +1,6 @@
 //! Passing on a rank's output, logging it, and remembering its last lines.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
@@ -154,10 +155,7 @@ impl Sink {
             if let Some((path, file)) = &mut self.log
                 && let Err(error) = file.write_all(bytes)
             {
-                super::messages::say(format_args!(
-                    "cannot write to {} any more: {error}",
-                    path.display()
-                ));
+                say(format_args!("cannot write to {} any more: {error}", path.display()));
                 self.log = None;
             }
             let shown = match &mut lines {
@@ -168,7 +166,7 @@ impl Sink {
                 && error.kind() != ErrorKind::BrokenPipe
                 && !HAS_FAILED.swap(true, Relaxed)
             {
-                super::messages::say(format_args!("cannot pass on the ranks' output: {error}"));
+                say(format_args!("cannot pass on the ranks' output: {error}"));
             }
             // With no reader left the rank gets `SIGPIPE`, as it would without us in between.
             let is_unread = self.log.is_none()
@@ -179,6 +177,11 @@ impl Sink {
             }
         }
     }
+}
+
+/// Writes a line from the launcher itself to standard error. A failed write is ignored.
+pub(super) fn say(text: impl Display) {
+    let _ = Stream::Err.write(format!("c10d: {text}\n").as_bytes());
 }
 
 #[cfg(test)]
