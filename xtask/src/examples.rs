@@ -46,19 +46,22 @@ fn on_ranks(programs: &str, program: &str) -> Result<[String; 3]> {
     Ok([on(1)?, on(3)?, on(4)?])
 }
 
-/// Several ranks must reach the losses of one process, but for the order of their sums.
-fn candle(programs: &str) -> Result<()> {
+/// Builds and lints the candle example, in a target directory of its own, and returns its path.
+pub(crate) fn build_candle() -> Result<String> {
     let target = format!("{}/candle", target_directory()?);
     // With clippy as the example's compiler, one pass over candle serves both to lint and to build.
-    run(cargo(&format!("build {CANDLE}"))
+    run(cargo(&format!("build --quiet {CANDLE}"))
         .env("CARGO_TARGET_DIR", &target)
         .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver"))?;
-    let [alone, together @ ..] =
-        on_ranks(programs, &format!("{target}/debug/c10d-candle"))?.map(|it| {
-            it.lines()
-                .filter_map(|line| line.rsplit(' ').next()?.parse().ok())
-                .collect::<Vec<f64>>()
-        });
+    Ok(format!("{target}/debug/c10d-candle"))
+}
+
+/// Several ranks must reach the losses of one process, but for the order of their sums.
+fn candle(programs: &str) -> Result<()> {
+    let program = build_candle()?;
+    let [alone, together @ ..] = on_ranks(programs, &program)?.map(|it| {
+        it.lines().filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect::<Vec<f64>>()
+    });
     ensure!(matches!(alone[..], [first, .., last] if last < first / 5.0), "it learns nothing");
     let is_close = |(loss, expected): (&f64, &f64)| (loss / expected - 1.0).abs() < 1e-4;
     let agrees = |run: &Vec<f64>| run.len() == alone.len() && run.iter().zip(&alone).all(is_close);

@@ -67,14 +67,22 @@ struct Machine {
     has_mpi: bool,
 }
 
+/// Runs two jobs at once.
+fn both<A: Send, B>(
+    first: impl FnOnce() -> Result<A> + Send,
+    second: impl FnOnce() -> Result<B>,
+) -> Result<(A, B)> {
+    thread::scope(|scope| {
+        let first = scope.spawn(first);
+        let second = second();
+        let first = first.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
+        Ok((first?, second?))
+    })
+}
+
 fn prepare(install: bool) -> Result<Machine> {
-    let (no_python, unmet) = thread::scope(|scope| {
-        let python = scope.spawn(|| python::provide(install));
-        let unmet = software::provide(NEEDS, install);
-        (python.join().unwrap_or_else(|payload| panic::resume_unwind(payload)), unmet)
-    });
-    let no_python = no_python?;
-    let unmet = unmet?;
+    let (no_python, unmet) =
+        both(|| python::provide(install), || software::provide(NEEDS, install))?;
     for unmet in unmet.iter().chain(&no_python) {
         ensure!(env::var("CI").as_deref() != Ok("true"), "cannot run {unmet}");
         println!("SKIPPING {unmet}");
@@ -98,7 +106,10 @@ pub(crate) fn main(args: &Args) -> Result<()> {
 
     stages.run("formatters and layout", || check_form(machine.has_python))?;
     stages.run("clippy and rustdoc", || lint(all_features))?;
-    stages.run("feature matrix", || matrix.lint(depth))?;
+    // Each leg is a chain of crates that wait for each other, which leaves a core free.
+    stages.run("feature matrix, and candle", || {
+        both(examples::build_candle, || matrix.lint(depth))
+    })?;
     stages.run("tests", || matrix.test(Action::Test))?;
     stages.run("tests under other features", || match depth {
         Depth::Usual => matrix.test(Action::Sample),
