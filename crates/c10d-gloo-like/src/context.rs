@@ -67,18 +67,22 @@ mod seated {
     const SEATED: &str = "`board` hands the context out only if it has a seat";
 
     impl Board for CallContext<'_> {
+        #[inline(always)]
         fn seat(&self) -> usize {
             self.seat.as_ref().expect(SEATED).seat()
         }
 
+        #[inline(always)]
         fn seats(&self) -> usize {
             self.seat.as_ref().expect(SEATED).ranks().len()
         }
 
+        #[inline(always)]
         fn capacity(&self) -> usize {
             capacity(self.seats())
         }
 
+        #[inline(always)]
         fn outbox(&mut self, len: usize) -> Result<&mut [u8], Fault> {
             self.seat.as_mut().expect(SEATED).outbox(len)
         }
@@ -88,6 +92,7 @@ mod seated {
             seat.step(self.stamp, &self.endpoint.rank, self.group, self.deadline)
         }
 
+        #[inline(always)]
         fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
             self.seat.as_mut().expect(SEATED).boxes()
         }

@@ -292,7 +292,7 @@ impl Group {
     }
 
     /// Waits for the earlier collectives, unless the group fails first.
-    #[inline]
+    #[inline(always)]
     fn turn(&self, op: Op) -> Result<Turn<'_>> {
         let has_failed = || self.state.failure().is_some();
         let turn = self.sequencer.turn_unless(has_failed).filter(|_| !has_failed());
@@ -323,7 +323,7 @@ impl Group {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn vet(&self, op: Op, intent: Intent<'_>) -> Result<()> {
         if !self.capabilities.vets {
             return Ok(());

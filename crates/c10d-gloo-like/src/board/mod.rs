@@ -33,7 +33,7 @@ pub(crate) struct Seat {
 }
 
 impl Inboxes for Board {
-    #[inline]
+    #[inline(always)]
     fn of(&self, seat: usize) -> &[u8] {
         self.inbox(seat)
     }
@@ -78,13 +78,13 @@ impl Seat {
         &self.ranks
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn outbox(&mut self, len: usize) -> Result<&mut [u8], Fault> {
         self.board.reserve(len).map_err(out_of_memory)?;
         Ok(&mut self.board.boxes().0[..len])
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
         let (outbox, board) = self.board.boxes();
         (outbox, board)

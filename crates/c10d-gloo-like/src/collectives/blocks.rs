@@ -18,6 +18,7 @@ pub(super) fn offsets(lens: impl IntoIterator<Item = usize>) -> Offsets {
 }
 
 /// Cuts `0..len` into runs of `step`. An empty range gives one empty run.
+#[inline]
 pub(super) fn windows(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len.max(1)).step_by(step).map(move |start| start..len.min(start + step))
 }

@@ -16,6 +16,7 @@ pub(crate) enum InOut<'a> {
 }
 
 impl<'a> InOut<'a> {
+    #[inline]
     pub(super) fn input(&self) -> &[u8] {
         match self {
             Self::InPlace(buffer) => buffer,
@@ -36,6 +37,7 @@ impl<'a> InOut<'a> {
     }
 
     /// The output, and the input in the form that a fold into that output needs.
+    #[inline]
     pub(super) fn parts(&mut self) -> (&mut [u8], Source<'_>) {
         match self {
             Self::InPlace(buffer) => (buffer, Source::Output),
@@ -45,6 +47,7 @@ impl<'a> InOut<'a> {
     }
 
     /// The same range of an input and an output that are equally long.
+    #[inline]
     pub(super) fn slice(&mut self, range: Range<usize>) -> InOut<'_> {
         match self {
             Self::InPlace(buffer) => InOut::InPlace(&mut buffer[range]),

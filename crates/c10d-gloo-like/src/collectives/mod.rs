@@ -32,6 +32,7 @@ mod tree;
 mod widened;
 
 use c10d_core::failure::Fault;
+use c10d_kernels::{Reducer, Source, copy};
 
 pub(crate) use self::blocks::Blocks;
 pub(crate) use self::buffers::{InOut, Sizes};
@@ -93,6 +94,26 @@ pub(crate) trait Board {
 
     /// The fault for a seat that `sent` another number of bytes than this rank `expected`.
     fn length_mismatch(&self, seat: usize, sent: usize, expected: usize) -> Fault;
+
+    // The rest are methods, and not functions on `dyn Board`, so that the calls inside them are
+    // static. A small all-reduce is short enough for that to show.
+
+    /// One step, in which this rank publishes `bytes`.
+    fn publish(&mut self, bytes: &[u8]) -> Outcome {
+        copy(self.outbox(bytes.len())?, bytes);
+        self.step()
+    }
+
+    /// Folds what the seats published in the last step, in their order, with `own` for this one's.
+    fn fold(&mut self, reducer: &Reducer, output: &mut [u8], own: Source<'_>) {
+        let seat = self.seat();
+        let seats = self.seats();
+        let len = output.len();
+        let (_, inboxes) = self.boxes();
+        let source =
+            |other| if other == seat { own } else { Source::Bytes(&inboxes.of(other)[..len]) };
+        reducer.fold(output, (0..seats).map(source));
+    }
 }
 
 /// What the seats of a board published in its last step.

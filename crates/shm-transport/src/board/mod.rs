@@ -125,16 +125,19 @@ impl Board {
     /// on its memory node, and a board that only sees small messages stays small.
     #[inline]
     pub fn reserve(&mut self, len: usize) -> io::Result<()> {
-        if len > self.reserved && self.reserved < self.capacity() {
-            let len = len.next_power_of_two().min(self.capacity());
-            // A pair trades its slots.
-            let owners = if self.seats() == 2 { 0..2 } else { self.seat..self.seat + 1 };
-            for slot_id in owners.flat_map(|owner| [(owner, 0), (owner, 1)]) {
-                let start = self.layout.slot(slot_id);
-                self.layout.segment.reserve(start..start + size_of::<Flag>() + len)?;
-            }
-            self.reserved = len;
+        if len > self.reserved && self.reserved < self.capacity() { self.grow(len) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn grow(&mut self, len: usize) -> io::Result<()> {
+        let len = len.next_power_of_two().min(self.capacity());
+        // A pair trades its slots.
+        let owners = if self.seats() == 2 { 0..2 } else { self.seat..self.seat + 1 };
+        for slot_id in owners.flat_map(|owner| [(owner, 0), (owner, 1)]) {
+            let start = self.layout.slot(slot_id);
+            self.layout.segment.reserve(start..start + size_of::<Flag>() + len)?;
         }
+        self.reserved = len;
         Ok(())
     }
 

@@ -1,8 +1,7 @@
 //! All publish everything, and whoever wants the result folds it. A rank publishes N bytes, and one
 //! that folds reads N(P − 1).
 
-use c10d_kernels::Source::Bytes;
-use c10d_kernels::{Reducer, copy};
+use c10d_kernels::Reducer;
 
 use super::Reduce;
 use crate::collectives::blocks::windows;
@@ -21,29 +20,25 @@ pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
 };
 
 /// With no `root`, every rank gets the result.
-#[inline]
+#[inline(always)]
 pub(in crate::collectives) fn run(
     board: &mut dyn Board,
     mut data: InOut<'_>,
     reducer: Reducer,
     root: Option<usize>,
 ) -> Outcome {
-    let seat = board.seat();
-    let seats = board.seats();
+    let is_root = root.is_some_and(|root| root == board.seat());
     let step = if root.is_some() { stride(board, data.len()) } else { board.capacity() };
     for window in windows(data.len(), step) {
-        let len = window.len();
         let mut data = data.slice(window);
-        if root != Some(seat) {
-            copy(board.outbox(len)?, data.input());
+        if is_root {
+            board.step()?;
+        } else {
+            board.publish(data.input())?;
         }
-        board.step()?;
-        if root.is_none_or(|root| root == seat) {
+        if is_root || root.is_none() {
             let (output, input) = data.parts();
-            let (_, inboxes) = board.boxes();
-            let source =
-                |other| if other == seat { input } else { Bytes(&inboxes.of(other)[..len]) };
-            reducer.fold(output, (0..seats).map(source));
+            board.fold(&reducer, output, input);
         }
     }
     Ok(())
