@@ -3,13 +3,11 @@
 #![no_main]
 
 use c10d_control::handshake::Credentials;
-use c10d_control::wire::{self, Answer, Gossip, Question};
+use c10d_control::wire::{self, Message};
 use futures_executor::block_on;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let callee = Credentials { job: 0, rank: 0, world_size: 2, secret: Default::default() };
     assert!(block_on(callee.answer(&mut tokio::io::join(bytes, tokio::io::sink()))).is_err());
-    let _ = block_on(wire::read::<Gossip>(&mut &*bytes));
-    let _ = block_on(wire::read::<Question>(&mut &*bytes));
-    let _ = block_on(wire::read::<Answer>(&mut &*bytes));
+    let _ = block_on(wire::read::<Message>(&mut &*bytes));
 });

@@ -3,18 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 
 use c10d_core::Field;
-use c10d_core::call::{CallId, Signature, Stamp};
+use c10d_core::call::{CallId, Op, Signature, Stamp};
 use c10d_core::failure::{Cause, Lateness};
 use c10d_core::log::{LoggedCall, RankStatus};
+use c10d_core::ranks::Identity;
+
+use crate::wire::Answer;
 
 /// What came of asking a rank.
 #[derive(Clone, Debug)]
 pub(crate) enum Reply {
-    /// The rank answered. The fields are those of its [`Answer`](crate::wire::Answer).
-    Alive {
-        status: Option<RankStatus>,
-        blocked_on: Vec<usize>,
-    },
+    Alive(Answer),
     Silent,
     Gone,
 }
@@ -23,18 +22,20 @@ pub(crate) enum Reply {
 pub(crate) type Replies = BTreeMap<usize, Reply>;
 
 impl Reply {
+    fn answer(&self) -> Option<&Answer> {
+        if let Self::Alive(answer) = self { Some(answer) } else { None }
+    }
+
+    pub(crate) fn into_answer(self) -> Option<Answer> {
+        if let Self::Alive(answer) = self { Some(answer) } else { None }
+    }
+
     pub(crate) fn blocked_on(&self) -> &[usize] {
-        match self {
-            Self::Alive { blocked_on, .. } => blocked_on,
-            _ => &[],
-        }
+        self.answer().map_or(&[], |answer| &answer.blocked_on)
     }
 
     pub(crate) fn status(&self) -> Option<&RankStatus> {
-        match self {
-            Self::Alive { status, .. } => status.as_ref(),
-            _ => None,
-        }
+        self.answer()?.status.as_ref()
     }
 }
 
@@ -126,17 +127,59 @@ fn excerpt(counts: &[usize], others: &[usize]) -> String {
     }
 }
 
+/// A rank that is waited for by one that it cannot exchange messages with, although both are
+/// running. `waiting_on` and `unheard` are this rank's own.
+fn find_cut(
+    group: &Identity,
+    waiting_on: &[usize],
+    unheard: &[usize],
+    replies: &Replies,
+) -> Option<(usize, Lateness)> {
+    let members = &group.members;
+    let own = Answer {
+        blocked_on: waiting_on.iter().map(|&rank| members[rank]).collect(),
+        unheard: unheard.to_vec(),
+        ..Answer::default()
+    };
+    let answers = replies.iter().filter_map(|(&rank, reply)| Some((rank, reply.answer()?)));
+    let by_job_rank: BTreeMap<usize, (usize, &Answer)> =
+        answers.chain([(group.rank, &own)]).map(|entry| (members[entry.0], entry)).collect();
+    by_job_rank.iter().find_map(|(waiter, &(waiter_rank, answer))| {
+        answer.blocked_on.iter().find_map(|awaited| {
+            let &(rank, theirs) = by_job_rank.get(awaited)?;
+            (answer.unheard.contains(awaited) || theirs.unheard.contains(waiter))
+                .then_some((rank, Lateness::CutOff(waiter_rank)))
+        })
+    })
+}
+
 /// Who is to blame for a timeout: not the ranks that are themselves waiting.
 pub(crate) fn late_ranks(
     call_id: CallId,
+    group: &Identity,
     waiting_on: &[usize],
+    unheard: &[usize],
     replies: &Replies,
-    members: &[usize],
 ) -> Vec<(usize, Lateness)> {
+    let is_silent = |reply: &Reply| matches!(reply, Reply::Silent);
+    if !replies.values().any(is_silent)
+        && let Some(cut) = find_cut(group, waiting_on, unheard, replies)
+    {
+        return vec![cut];
+    }
+    if call_id.op == Op::Close {
+        let lateness = |rank| match replies.get(rank) {
+            Some(Reply::Silent) => Lateness::Silent,
+            _ => Lateness::Undelivered,
+        };
+        return waiting_on.iter().map(|rank| (*rank, lateness(rank))).collect();
+    }
+
+    let members = &group.members;
     let forming = call_id.forms_group();
     let lateness = |(&rank, reply): (&usize, &Reply)| {
         let lateness = match (reply.status(), call_id.seq) {
-            _ if matches!(reply, Reply::Silent) => Some(Lateness::Silent),
+            _ if is_silent(reply) => Some(Lateness::Silent),
             // A rank that is not in the group may have finished its part and left. So it is late
             // only if the group is forming, or if this rank waits for it.
             (None, _) => (forming || waiting_on.contains(&rank)).then_some(Lateness::Absent),
@@ -170,7 +213,6 @@ pub(crate) fn late_ranks(
 
 #[cfg(test)]
 mod tests {
-    use c10d_core::call::Op;
     use c10d_kernels::DType;
 
     use super::*;
@@ -191,19 +233,38 @@ mod tests {
     }
 
     fn member(status: RankStatus) -> Reply {
-        Reply::Alive { status: Some(status), blocked_on: Vec::new() }
+        Reply::Alive(Answer { status: Some(status), ..Answer::default() })
+    }
+
+    /// A rank that has made one call, and waits for rank `on` of the job.
+    fn blocked(on: usize, unheard: &[usize]) -> Reply {
+        let (status, unheard) = (Some(after(&[1])), unheard.to_vec());
+        Reply::Alive(Answer { status, blocked_on: vec![on], unheard, ..Answer::default() })
+    }
+
+    fn group(members: &[usize]) -> Identity {
+        Identity { id: 0, name: String::new(), rank: 0, members: members.to_vec() }
+    }
+
+    #[test]
+    fn a_cut_between_two_running_ranks_names_both_whichever_has_noticed() {
+        let call_id = CallId { op: Op::AllReduce, seq: Some(2) };
+        for (first, second) in [(&[12][..], &[][..]), (&[], &[11])] {
+            let replies = Replies::from([(1, blocked(12, first)), (2, blocked(10, second))]);
+            let blamed = late_ranks(call_id, &group(&[10, 11, 12]), &[1], &[], &replies);
+            assert_eq!(blamed, [(2, Lateness::CutOff(1))]);
+        }
     }
 
     #[test]
     fn a_rank_that_is_held_up_by_a_late_one_is_not_blamed_unless_they_hold_up_each_other() {
         let call_id = CallId { op: Op::AllReduce, seq: Some(2) };
-        let blocked = |on: usize| Reply::Alive { status: Some(after(&[1])), blocked_on: vec![on] };
         let blamed = |second| {
-            let replies = Replies::from([(1, blocked(12)), (2, second)]);
-            late_ranks(call_id, &[1], &replies, &[10, 11, 12])
+            let replies = Replies::from([(1, blocked(12, &[])), (2, second)]);
+            late_ranks(call_id, &group(&[10, 11, 12]), &[1], &[], &replies)
         };
         assert_eq!(blamed(Reply::Silent), [(2, Lateness::Silent)]);
-        assert_eq!(blamed(blocked(11)), [(1, Lateness::Behind(1)), (2, Lateness::Behind(1))]);
+        assert_eq!(blamed(blocked(11, &[])), [(1, Lateness::Behind(1)), (2, Lateness::Behind(1))]);
     }
 
     fn mismatch(rank: usize, other: usize, value: &str, other_value: &str) -> Cause {
@@ -242,7 +303,7 @@ mod tests {
         let replies =
             Replies::from([(1, member(waiting)), (2, member(after(&[1]))), (3, Reply::Gone)]);
         for call_id in [CallId { op: Op::AllReduce, seq: Some(2) }, Op::Recv.into()] {
-            let blamed = late_ranks(call_id, &[1], &replies, &[0, 1, 2, 3]);
+            let blamed = late_ranks(call_id, &group(&[0, 1, 2, 3]), &[1], &[], &replies);
             assert_eq!(blamed, [(2, Lateness::Behind(1))]);
         }
     }

@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const MAGIC: [u8; 4] = *b"c10d";
 /// The version of this handshake and of all that follows it. Only the preamble never changes.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// A hello is padded to this length, so that a stranger cannot make us wait for or reserve more.
 const HELLO_LEN: usize = 80;
 
@@ -34,10 +34,8 @@ pub struct Credentials {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
-    /// A lasting link that carries news of failures.
-    Gossip,
-    /// One question and its answer.
-    Query,
+    /// A link between the two control planes.
+    Control,
     /// A backend's link.
     Data,
     /// A request for the shared segment of the group with this id.
@@ -59,8 +57,9 @@ const OTHER_JOB: u8 = 1;
 /// Why a rank could not be reached.
 #[derive(Debug)]
 pub enum Failure {
-    /// Nobody, or somebody else, is at its address.
-    Gone(String),
+    /// Nobody, or somebody else, answered at its address. The rank may be gone, or a firewall may
+    /// be in the way.
+    Refused(String),
     /// This attempt failed, but another may succeed.
     Transient(io::Error),
     /// No attempt will succeed.
@@ -70,12 +69,21 @@ pub enum Failure {
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match error.kind() {
-            io::ErrorKind::ConnectionRefused => Self::Gone(error.to_string()),
+            io::ErrorKind::ConnectionRefused => Self::Refused(error.to_string()),
             io::ErrorKind::PermissionDenied
             | io::ErrorKind::InvalidData
             | io::ErrorKind::OutOfMemory => Self::Fatal(error),
             _ if c10d_sys::process::is_out_of_descriptors(&error) => Self::Fatal(error),
             _ => Self::Transient(error),
+        }
+    }
+}
+
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Refused(reason) => Self::other(reason),
+            Failure::Transient(error) | Failure::Fatal(error) => error,
         }
     }
 }
@@ -123,10 +131,10 @@ impl Credentials {
         // The ranks of one job compared versions when they met, so a peer whose preamble differs is
         // not one of them.
         if let Some(reason) = preamble_problem(read(stream).await?) {
-            return Err(Failure::Gone(reason));
+            return Err(Failure::Refused(reason));
         }
         if read(stream).await? != [WELCOME] {
-            return Err(Failure::Gone(
+            return Err(Failure::Refused(
                 "the peer belongs to another job, or is another rank".into(),
             ));
         }
@@ -210,7 +218,9 @@ mod tests {
         for (job, rank) in [(2, 1), (1, 2)] {
             let (called, answered) =
                 handshake(credentials(1, 0, ""), 1, credentials(job, rank, "")).await;
-            assert!(matches!(called, Err(Failure::Gone(reason)) if reason.contains("another job")));
+            assert!(
+                matches!(called, Err(Failure::Refused(reason)) if reason.contains("another job"))
+            );
             assert!(answered.unwrap_err().to_string().contains("another job"));
         }
     }
@@ -233,7 +243,7 @@ mod tests {
 
     #[tokio::test]
     async fn another_version_is_refused_by_number() {
-        assert!(answer_to(b"c10d\x02").await.unwrap_err().to_string().contains("version 2"));
+        assert!(answer_to(b"c10d\x01").await.unwrap_err().to_string().contains("version 1"));
     }
 
     #[tokio::test]
@@ -241,7 +251,8 @@ mod tests {
         let mut hello = [0; HELLO_LEN];
         let greeting = Hello { job: 1, from: 0, to: 1, purpose: Purpose::Data, nonce: 0 };
         postcard::to_slice(&greeting, &mut hello).unwrap();
-        let error = answer_to(&[&b"c10d\x01"[..], &hello, &[0; 32]].concat()).await.unwrap_err();
+        let error =
+            answer_to(&[&MAGIC[..], &[VERSION], &hello, &[0; 32]].concat()).await.unwrap_err();
         assert_eq!(error.to_string(), WRONG_SECRET);
     }
 
@@ -257,7 +268,7 @@ mod tests {
             noise in prop::collection::vec(prop_oneof![0..4u8, any::<u8>()], 0..200),
         ) {
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-            let bytes = [&b"c10d\x01"[..], &noise].concat();
+            let bytes = [&MAGIC[..], &[VERSION], &noise].concat();
             prop_assert!(runtime.block_on(answer_to(&bytes)).is_err());
         }
     }

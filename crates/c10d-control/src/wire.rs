@@ -1,6 +1,7 @@
 //! The control plane's messages: a little-endian `u32` length, then that much postcard.
 
 use std::io;
+use std::time::Duration;
 
 use c10d_core::failure::Cause;
 use c10d_core::log::RankStatus;
@@ -22,31 +23,73 @@ pub enum Notice {
     },
 }
 
-/// What travels on a lasting link.
+/// What travels on a link between two ranks' control planes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Gossip {
-    /// Each side's first message.
+pub enum Message {
+    /// Each side's first message. All the notices that it knows come next.
     Hello,
     Notice(Notice),
-    /// The link is about to close, and that is no death.
+    /// The response will have the same number.
+    Request(u64, Request),
+    Response(u64, Response),
+    /// Needs no answer. If the receiver's end of the link is gone, its host resets the link.
+    Ping,
+    /// The sender dialled this link and no longer needs it. The receiver closes it.
+    Hangup,
+    /// The sender is leaving the job. The receiver closes the link.
     Goodbye,
 }
 
-/// "Which call are you in, and what were your calls up to this one?"
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Question {
-    pub group: u64,
-    pub upto: u64,
+pub enum Request {
+    Status(Question),
+    /// "Put this question to that rank, which does not answer me."
+    Relay(usize, Question),
+    /// "That rank refuses my calls. What do you see of it?"
+    Testify(usize),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Response {
+    /// `None` if a relayed question got no answer either.
+    Status(Option<Answer>),
+    Testimony(Testimony),
+}
+
+/// "Which call are you in, and what were your calls up to this one?"
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Question {
+    pub group: u64,
+    pub upto: u64,
+    /// Asks for the last of those calls only. Its stamp shows whether any of them differs.
+    pub is_brief: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Answer {
-    /// The news that may have made the rank give up on the group, in the order of its arrival.
-    pub notices: Vec<Notice>,
     /// `None` if the rank has not joined the group, or has closed it.
     pub status: Option<RankStatus>,
     /// The ranks of the job that its calls, on any group, have been waiting a while for.
     pub blocked_on: Vec<usize>,
+    /// The ranks of the job that have left its own questions unanswered.
+    pub unheard: Vec<usize>,
+    /// The groups that it is shrinking, each with how long it has been at that.
+    pub shrinking: Vec<(u64, Duration)>,
+}
+
+/// What a witness sees of a rank that may have died.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Testimony {
+    /// The rank said goodbye.
+    Left,
+    /// The witness has a link to the rank, or sees its lifeline held.
+    Alive,
+    /// The rank refuses the witness too, but their data connection has not ended.
+    Attached,
+    /// The rank refuses the witness too, and all their connections have ended.
+    Refused,
+    /// The witness cannot reach the rank's host.
+    Unsure,
 }
 
 pub fn encode(message: &impl Serialize) -> Vec<u8> {
@@ -95,10 +138,10 @@ mod tests {
             cut in 1..8usize,
         ) {
             let cause = Cause::Aborted { rank, reason: String::from_iter(reason) };
-            let message = Gossip::Notice(Notice::Failed { group, cause });
+            let message = Message::Notice(Notice::Failed { group, cause });
             let bytes = encode(&message);
-            prop_assert_eq!(parse::<Gossip>(&bytes).unwrap(), message);
-            prop_assert!(parse::<Gossip>(&bytes[..bytes.len() - cut]).is_err());
+            prop_assert_eq!(parse::<Message>(&bytes).unwrap(), message);
+            prop_assert!(parse::<Message>(&bytes[..bytes.len() - cut]).is_err());
         }
 
         #[test]

@@ -8,6 +8,7 @@
 //! | Folder | Job |
 //! |---|---|
 //! | `group` | The API: [`ProcessGroup`], [`Work`], and the order in which calls run |
+//! | `agreement` | How survivors agree on a new group |
 //! | `backend` | What a backend implements, and what it is given |
 //! | `log` | The calls that a rank has made, and the flight record |
 //! | `failure` | From what a call notices to the cause that all ranks name |
@@ -17,6 +18,8 @@
 //! The hidden modules are plumbing between the crates of this workspace and may change in any
 //! release.
 
+#[doc(hidden)]
+pub mod agreement;
 #[doc(hidden)]
 pub mod backend;
 mod buffer;

@@ -145,6 +145,10 @@ impl Backend for CpuBackend {
         self.endpoint.flush(self.group.identity.id, limit);
     }
 
+    fn deliver(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.endpoint.deliver(&self.group, deadline)
+    }
+
     fn close(&self) {
         drop(self.formed.lock().take());
         let is_clean = self.group.failure() == Some(&Cause::Closed);

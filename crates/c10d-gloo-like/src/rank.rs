@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use c10d_control::node::Node;
+use c10d_control::plane::Sign;
 use c10d_core::backend::Control;
 use c10d_sys::wait::WaitPolicy;
 
@@ -19,7 +20,7 @@ pub(crate) struct RankContext {
     pub(crate) stack_size: usize,
     pub(crate) offers: Arc<Offers>,
     /// The neighbours' lifelines, by rank in the job. Set when the job's first group has formed.
-    pub(crate) lifelines: OnceLock<Vec<(usize, Lifeline)>>,
+    lifelines: OnceLock<Vec<(usize, Lifeline)>>,
 }
 
 impl RankContext {
@@ -40,12 +41,23 @@ impl RankContext {
         }
     }
 
+    /// Takes the neighbours' lifelines, and shows them to the control plane.
+    #[cfg_attr(not(feature = "shm"), expect(dead_code))]
+    pub(crate) fn watch(&self, lifelines: Vec<(usize, Lifeline)>) {
+        let lifelines = self.lifelines.get_or_init(|| lifelines).clone();
+        self.node.watch_lifelines(move |rank| match lifelines.iter().find(|it| it.0 == rank) {
+            Some((_, lifeline)) if lifeline.is_broken() => Sign::Dead,
+            Some((_, lifeline)) if lifeline.is_held() => Sign::Alive,
+            _ => Sign::None,
+        });
+    }
+
     /// Reports the neighbours that have died, whose sockets may stay open for seconds yet.
     pub(crate) fn check_lifelines(&self) {
         let Some(lifelines) = self.lifelines.get() else { return };
         for (rank, lifeline) in lifelines {
-            if lifeline.is_broken() && !self.node.is_gone(*rank) {
-                self.node.report_death(*rank);
+            if lifeline.is_broken() && !self.node.plane.is_gone(*rank) {
+                self.node.plane.report_death(*rank);
             }
         }
     }

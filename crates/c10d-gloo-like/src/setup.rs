@@ -76,10 +76,10 @@ impl Setup {
         let rank = RankContext::new(node.clone(), peers, self.choices, stack_size);
         let endpoint = Endpoint::new(rank)?;
         if let Some(listener) = self.listener {
-            listener.serve(node, endpoint.rank.offers.clone(), endpoint.clone());
+            listener.serve(node, endpoint.rank.offers.clone(), endpoint.mailbox.clone());
         }
         if let Some(listener) = listener {
-            let acceptor = endpoint.clone();
+            let acceptor = endpoint.mailbox.clone();
             node.open(listener, move |stream, rank| tcp::accept(&acceptor, stream, rank), limit)?;
         }
         Ok(CpuBackend::boxed(endpoint, world))

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use c10d_core::Result;
 use c10d_core::backend::GroupState;
@@ -36,8 +36,9 @@ struct Calls {
 }
 
 struct Running {
-    /// When the call's grace starts; `None` is never.
-    due: Option<Instant>,
+    /// The time until the job is ended for the call. It runs down by the watchdog's ticks and not
+    /// by the clock, so that a suspension does not count.
+    left: Duration,
     call: BlockingCall,
 }
 
@@ -59,8 +60,7 @@ impl BlockingCall {
         let _entry = {
             let all = &mut *CALLS.lock();
             all.next += 1;
-            let due = Instant::now().checked_add(left);
-            all.running.insert(all.next, Running { due, call: self });
+            all.running.insert(all.next, Running { left: left.saturating_add(GRACE), call: self });
             if std::mem::take(&mut all.is_watchdog_asleep) {
                 ENTERED.notify_one();
             }
@@ -125,15 +125,13 @@ fn run_watchdog() {
             ENTERED.wait_while(&mut calls, |calls| calls.is_watchdog_asleep);
         }
         seen = calls.next;
-        let now = Instant::now();
-        for Running { due, call } in calls.running.values_mut() {
-            if let Some(left) = call.time_after_failure() {
-                let limit = now + left;
-                *due = Some(due.map_or(limit, |due| due.min(limit)));
+        for Running { left, call } in calls.running.values_mut() {
+            *left = left.saturating_sub(TICK);
+            if let Some(limit) = call.time_after_failure() {
+                *left = (*left).min(limit + GRACE);
             }
         }
-        let is_overdue = |running: &Running| running.due.is_some_and(|due| now > due + GRACE);
-        let overdue = calls.running.iter().find(|(_, running)| is_overdue(running));
+        let overdue = calls.running.iter().find(|(_, running)| running.left.is_zero());
         if let Some((&number, running)) = overdue {
             let call = running.call.clone();
             drop(calls);

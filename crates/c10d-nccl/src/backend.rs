@@ -376,6 +376,10 @@ impl Backend for NcclBackend {
         self.host.flush(limit.saturating_sub(started.elapsed()));
     }
 
+    fn deliver(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.host.deliver(deadline)
+    }
+
     fn close(&self) {
         self.host.close();
         self.communicator.await_end();

@@ -6,7 +6,8 @@
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{Deadline, GroupState, MAX_SLEEP};
@@ -40,7 +41,9 @@ pub(crate) struct Communicator {
     /// Held for as long as NCCL is busy with a call on the host.
     handle: Mutex<Option<Comm>>,
     state: Mutex<WatchdogState>,
-    changed: Condvar,
+    watchdog: OnceLock<Thread>,
+    /// Signals that the watchdog has ended.
+    ended: Condvar,
 }
 
 #[derive(Debug, Default)]
@@ -68,7 +71,8 @@ impl Communicator {
             group,
             handle: Mutex::new(None),
             state: Mutex::default(),
-            changed: Condvar::new(),
+            watchdog: OnceLock::new(),
+            ended: Condvar::new(),
         })
     }
 
@@ -125,17 +129,12 @@ impl Communicator {
         deadline: &mut Deadline,
     ) -> Result<(), Fault> {
         let watched = self.clone();
-        let weak = Arc::downgrade(self);
         let mut handle = self.lock(deadline, &None)?;
-        process::spawn("c10d-watchdog", stack_size, move || watched.run_watchdog())
+        let watchdog = process::spawn("c10d-watchdog", stack_size, move || watched.run_watchdog())
             .map_err(Error::from)?;
+        let watchdog = self.watchdog.get_or_init(|| watchdog.thread().clone()).clone();
         self.state.lock().is_alive = true;
-        self.group.on_failure(move || {
-            if let Some(communicator) = weak.upgrade() {
-                drop(communicator.state.lock());
-                communicator.changed.notify_all();
-            }
-        });
+        self.group.on_failure(move || watchdog.unpark());
         let comm = self.gpu.open(id, self.group.rank(), self.group.size())?;
         *handle = Some(comm);
         // SAFETY: the communicator was just opened, and the handle's lock keeps other threads out.
@@ -182,8 +181,10 @@ impl Communicator {
         let _ = self.retire();
         let mut state = self.state.lock();
         state.running.push_back(Running { end, deadline: deadline.detached(), peers });
-        if std::mem::take(&mut state.is_asleep) {
-            self.changed.notify_all();
+        if let Some(watchdog) = self.watchdog.get()
+            && std::mem::take(&mut state.is_asleep)
+        {
+            watchdog.unpark();
         }
     }
 
@@ -241,16 +242,16 @@ impl Communicator {
         let mut state = self.state.lock();
         let is_clean = self.group.failure() == Some(&Cause::Closed) && state.running.is_empty();
         let limit = if is_clean { CLOSE_LIMIT } else { END_LIMIT };
-        self.changed.wait_while_for(&mut state, |state| state.is_alive, limit);
+        self.ended.wait_while_for(&mut state, |state| state.is_alive, limit);
     }
 
     fn run_watchdog(&self) {
         loop {
             let mut state = self.state.lock();
-            self.changed.wait_while(&mut state, |state| {
-                state.is_asleep = state.running.is_empty() && self.group.failure().is_none();
-                state.is_asleep
-            });
+            while state.running.is_empty() && self.group.failure().is_none() {
+                state.is_asleep = true;
+                MutexGuard::unlocked(&mut state, thread::park);
+            }
             drop(state);
             if self.group.await_failure(TICK).is_some() {
                 break;
@@ -281,7 +282,7 @@ impl Communicator {
         let running = std::mem::take(&mut self.state.lock().running);
         drop(running);
         self.state.lock().is_alive = false;
-        self.changed.notify_all();
+        self.ended.notify_all();
     }
 
     fn end(&self) -> Result<()> {

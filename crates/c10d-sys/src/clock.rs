@@ -5,7 +5,8 @@
 
 #![allow(unsafe_code)]
 
-use std::time::Duration;
+use std::iter;
+use std::time::{Duration, Instant};
 
 #[inline]
 fn read(
@@ -37,6 +38,41 @@ impl CoarseInstant {
     pub fn elapsed(self) -> Duration {
         let lag = 2 * read(libc::clock_getres, libc::CLOCK_MONOTONIC_COARSE);
         Duration::from_nanos(monotonic().saturating_sub(self.0 + lag))
+    }
+}
+
+/// The part of a wait during which this process was running.
+///
+/// No clock stands still for `SIGSTOP`, a frozen cgroup or a paused virtual machine. But a waiter
+/// that wakes every [`STEP`](Self::STEP) can tell from a long gap that it did not run.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RunningTime {
+    seen: Duration,
+    counted: Duration,
+}
+
+impl RunningTime {
+    /// The longest that a waiter may sleep between two updates.
+    pub const STEP: Duration = Duration::from_millis(100);
+    /// A longer gap between two updates counts as one step.
+    const LONGEST_GAP: Duration = Duration::from_millis(250);
+
+    /// Takes the length of the wait by the clock, and returns its length in running time.
+    pub fn update(&mut self, elapsed: Duration) -> Duration {
+        let gap = elapsed.saturating_sub(self.seen);
+        self.seen += gap;
+        self.counted += if gap > Self::LONGEST_GAP { Self::STEP } else { gap };
+        self.counted
+    }
+
+    /// The lengths of the sleeps that make up a wait of `limit`, starting now.
+    pub fn steps(limit: Duration) -> impl Iterator<Item = Duration> {
+        let started = Instant::now();
+        let mut running = Self::default();
+        iter::from_fn(move || {
+            let left = limit.saturating_sub(running.update(started.elapsed()));
+            (!left.is_zero()).then(|| left.min(Self::STEP))
+        })
     }
 }
 
@@ -83,9 +119,14 @@ impl Stopwatch {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Instant;
-
     use super::*;
+
+    #[test]
+    fn a_suspension_counts_as_one_step() {
+        let mut running = RunningTime::default();
+        let counted = [90, 200, 60_200, 60_250].map(|ms| running.update(Duration::from_millis(ms)));
+        assert_eq!(counted, [90, 200, 300, 350].map(Duration::from_millis));
+    }
 
     #[test]
     fn both_clocks_agree_with_instant() {

@@ -15,5 +15,7 @@ pub mod net;
 pub mod process;
 #[cfg(feature = "net")]
 pub mod secret;
+#[cfg(feature = "net")]
+pub mod tcp;
 pub mod wait;
 pub mod wait_notice;

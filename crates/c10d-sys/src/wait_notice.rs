@@ -1,4 +1,4 @@
-//! Saying whom a long wait at start-up is for.
+//! Saying whom a long wait at the start or the end of a job is for.
 //!
 //! This goes to standard error and not to `tracing`, because it is for the person who wonders why
 //! nothing happens, and most programs have no subscriber.
@@ -33,9 +33,12 @@ impl WaitNotice {
 }
 
 pub fn say(waited: Duration, whom: &str) {
+    warn(&format!("still waiting, after {} s, for {whom}", waited.as_secs()));
+}
+
+pub fn warn(text: &str) {
     // In one write, so that the lines of several ranks do not mix.
-    let line = format!("c10d: still waiting, after {} s, for {whom}\n", waited.as_secs());
-    let _ = io::stderr().write_all(line.as_bytes());
+    let _ = io::stderr().write_all(format!("c10d: {text}\n").as_bytes());
 }
 
 /// As in "rank 1, rank 4, 30 more".

@@ -94,16 +94,11 @@ pub(crate) fn start(
     let host_name = places[rank].host_name.clone();
     let recorder =
         Recorder::new(generation, rank, world_size, host_name, settings.trace_dir.clone());
-    let job = Job {
-        control: node.clone(),
-        store: Arc::new(PrefixStore::new(rendezvous::prefix(generation), store.clone())),
-        recorder: Arc::new(recorder),
-        object_limit: settings.object_limit,
-        stack_size,
-    };
+    let own_keys = Arc::new(PrefixStore::new(rendezvous::prefix(generation), store.clone()));
+    let job = Job::new(node.plane.clone(), own_keys, recorder, settings.object_limit, stack_size);
     let identity =
         Identity { id: 0, name: "world".into(), rank, members: (0..world_size).collect() };
-    let world = GroupState::new(identity, node.clone());
+    let world = GroupState::new(identity, node.plane.clone());
     let context = StartContext {
         settings,
         node: &node,
@@ -119,8 +114,7 @@ pub(crate) fn start(
 
     // A rank that arrived at the last moment still gets time to connect.
     let connect_limit = time_left().max(settings.timeout.min(Duration::from_secs(1)));
-    let group = ProcessGroup::start(job, world, backend, topology, connect_limit)?;
-    Ok(group.with_timeout(settings.timeout))
+    ProcessGroup::start(job, world, backend, topology, settings.timeout, connect_limit)
 }
 
 fn meet_through_store(

@@ -25,6 +25,8 @@ const FUTEX_WORD: usize = if cfg!(target_env = "musl") { 4 } else { 0 };
 /// The offset of the word that the first holder sets: the last of a lifeline's 64 bytes.
 const CLAIM_WORD: usize = 60;
 const OWNER_DIED: u32 = 0x4000_0000;
+/// The holder's thread id, which the kernel clears when it sets `OWNER_DIED`.
+const OWNER: u32 = OWNER_DIED - 1;
 
 impl Lifeline {
     pub(crate) fn new(segment: Arc<Segment>, offset: usize) -> Self {
@@ -65,9 +67,18 @@ impl Lifeline {
 
     /// Whether the holder ended without releasing the lifeline.
     pub fn is_broken(&self) -> bool {
+        self.futex_word() & OWNER_DIED != 0
+    }
+
+    /// Whether a living thread holds the lifeline. That thread may be stopped.
+    pub fn is_held(&self) -> bool {
+        self.futex_word() & OWNER != 0
+    }
+
+    fn futex_word(&self) -> u32 {
         // SAFETY: the C library and the kernel access the futex word only atomically.
         let word: &AtomicU32 = unsafe { self.segment.shared(self.offset + FUTEX_WORD) };
-        word.load(Ordering::Relaxed) & OWNER_DIED != 0
+        word.load(Ordering::Relaxed)
     }
 }
 

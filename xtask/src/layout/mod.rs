@@ -50,7 +50,7 @@ const UNSAFE: &[(&str, &str)] = &[
     ("c10d-mpi", "native/mod"),
     ("c10d-nccl", "backend buffer communicator cuda/mod gpu resources"),
     ("c10d-py", "tensor"),
-    ("c10d-sys", "clock process/limits process/registry process/threads"),
+    ("c10d-sys", "clock process/limits process/registry process/threads tcp"),
     ("c10d-testkit", "process"),
     ("shm-transport", "board/mod lifeline prefetch ring/mod segment stream/tokio sync"),
 ];

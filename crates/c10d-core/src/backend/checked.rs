@@ -92,6 +92,10 @@ impl Backend for Checked {
         self.inner.flush(limit);
     }
 
+    fn deliver(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.inner.deliver(deadline)
+    }
+
     fn close(&self) {
         self.inner.close();
     }

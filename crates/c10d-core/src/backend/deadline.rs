@@ -1,9 +1,10 @@
 //! A call's deadline, and what the call does while it waits.
 
+use std::mem;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use c10d_sys::clock::CoarseInstant;
+use c10d_sys::clock::{CoarseInstant, RunningTime};
 use c10d_sys::wait_notice;
 
 use super::GroupState;
@@ -11,7 +12,7 @@ use crate::call::{CallId, Op};
 use crate::failure::{Fault, Suspicion};
 
 /// The longest that a waiting call sleeps before it checks its deadline and its group again.
-pub const MAX_SLEEP: Duration = Duration::from_millis(100);
+pub const MAX_SLEEP: Duration = RunningTime::STEP;
 /// The longest gap between two probes of a peer. A mismatch must be found within a second.
 const SLOWEST_PROBE: Duration = Duration::from_millis(400);
 
@@ -19,6 +20,8 @@ const SLOWEST_PROBE: Duration = Duration::from_millis(400);
 pub type Start = Arc<OnceLock<Instant>>;
 
 /// The time limit of one call. A backend calls [`check`](Self::check) before every sleep.
+///
+/// Time during which this process was suspended does not count, since its peers may have been too.
 #[derive(Debug)]
 pub struct Deadline {
     pub call_id: CallId,
@@ -29,6 +32,7 @@ pub struct Deadline {
     /// If present, the timeout counts from this and not from `started`. Probes always use
     /// `started`.
     deferred: Option<Start>,
+    running: RunningTime,
     next_probe: Duration,
     /// Whether a thread is blocked in the call. It is `false` for a posted transfer.
     blocking: bool,
@@ -46,6 +50,7 @@ impl Deadline {
             timeout,
             started: CoarseInstant::now(),
             deferred: None,
+            running: RunningTime::default(),
             next_probe: MAX_SLEEP,
             blocking: true,
             has_given_notice: false,
@@ -70,6 +75,7 @@ impl Deadline {
     /// Counts the deadline from now, for a call that first had to wait for earlier ones.
     pub fn restart(&mut self) {
         self.started = CoarseInstant::now();
+        self.running = RunningTime::default();
     }
 
     pub fn timeout(&self) -> Duration {
@@ -81,13 +87,14 @@ impl Deadline {
     }
 
     /// The time until the deadline.
-    pub fn remaining(&self) -> Duration {
-        match &self.deferred {
-            None => self.timeout.saturating_sub(self.started.elapsed()),
-            Some(start) => {
-                start.get().map_or(Duration::MAX, |at| self.timeout.saturating_sub(at.elapsed()))
-            }
-        }
+    pub fn remaining(&mut self) -> Duration {
+        let elapsed = match &self.deferred {
+            None => Some(self.started.elapsed()),
+            Some(start) => start.get().map(Instant::elapsed),
+        };
+        elapsed.map_or(Duration::MAX, |elapsed| {
+            self.timeout.saturating_sub(self.running.update(elapsed))
+        })
     }
 
     /// Tells how long the call may sleep, or why it must stop.
@@ -118,18 +125,20 @@ impl Deadline {
             self.next_probe = elapsed + elapsed.min(SLOWEST_PROBE);
             let waiting_on = waiting_on();
             self.publish(group, &waiting_on);
-            if self.call_id.op == Op::Init
-                && elapsed >= wait_notice::FIRST
-                && !self.has_given_notice
-            {
-                self.has_given_notice = true;
+            if elapsed >= wait_notice::FIRST && !mem::replace(&mut self.has_given_notice, true) {
                 let ranks = wait_notice::names("rank", &waiting_on);
-                wait_notice::say(elapsed, &format!("a connection to {ranks}"));
+                match self.call_id.op {
+                    Op::Init => wait_notice::say(elapsed, &format!("a connection to {ranks}")),
+                    Op::Close => wait_notice::say(elapsed, &format!("sent data to reach {ranks}")),
+                    _ => {}
+                }
             }
             // Probing one rank is enough. Ranks that agree on their calls never wait for each other
             // in a cycle, so some waiting rank's probe reaches a rank that disagrees.
             if let Some(&rank) = waiting_on.iter().find(|&&rank| rank != group.rank()) {
-                group.control.investigate(group.clone(), self.call_id, Suspicion::Slow(rank));
+                let is_idle = !self.blocking && remaining == Duration::MAX;
+                let suspicion = Suspicion::Slow { rank, is_idle };
+                group.control.investigate(group.clone(), self.call_id, suspicion);
             }
         }
         Ok((self.next_probe - elapsed).min(remaining).min(MAX_SLEEP))

@@ -14,7 +14,6 @@ pub use self::checked::Checked;
 pub use self::credit::allowance;
 pub use self::deadline::{Deadline, MAX_SLEEP, Start};
 pub use self::posted::Posted;
-pub(crate) use self::state::DIAGNOSIS_LIMIT;
 pub use self::state::{Control, GroupState};
 use crate::buffer::View;
 use crate::call::{Call, Collective, Message};
@@ -108,6 +107,12 @@ pub trait Backend: fmt::Debug + Send + Sync {
 
     /// Waits until the posted sends have ended, for at most `limit`.
     fn flush(&self, limit: Duration);
+
+    /// Waits until the peers' hosts have the messages whose sends have ended. A backend whose
+    /// library does not tell leaves that to the library's own shutdown.
+    fn deliver(&self, _: &mut Deadline) -> Result<(), Fault> {
+        Ok(())
+    }
 
     /// Frees the resources of a group that is poisoned or marked as closed. Bounded in time.
     fn close(&self);

@@ -8,6 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::call::{CallId, Difference, Stamp};
 use crate::{Error, Field};
 
+/// How long a host may stay out of reach before calls stop waiting for it, whatever their deadline.
+/// It is longer than the default deadline, so that an outage which that allows does no harm.
+pub const HOST_LIMIT: Duration = Duration::from_secs(11 * 60);
+
 /// The first failure of a group. Ranks are ranks of that group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
@@ -42,8 +46,14 @@ pub enum Departure {
     Left,
     /// The rank's port is closed, and no other rank saw whether it exited or died.
     Vanished,
-    /// The rank is alive, but the data connection to it broke.
-    Disconnected,
+    /// The rank and all others but the one that waited for any of them have left.
+    AllLeft,
+    /// The data connection between the rank and this other one broke, and neither has died.
+    Disconnected(usize),
+    /// The rank's host has not been reached for [`HOST_LIMIT`].
+    Unreachable,
+    /// The rank is this one, and the others have declared it dead. Never sent.
+    GivenUp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +66,10 @@ pub enum Lateness {
     Silent,
     /// The rank is in the call, or is itself waiting, and still did not deliver.
     Stuck,
+    /// The rank and this other one, which waits for it, answer third ranks but not each other.
+    CutOff(usize),
+    /// The rank's host has not confirmed all that was sent to it.
+    Undelivered,
 }
 
 impl Cause {
@@ -66,6 +80,8 @@ impl Cause {
             Some(&in_job) if in_job != rank => format!("rank {rank} (number {in_job} in the job)"),
             _ => format!("rank {rank}"),
         };
+        let between =
+            |a: usize, b: usize| format!("between {} and {}", name(a.min(b)), name(a.max(b)));
         match self {
             &Self::Mismatch {
                 call_id,
@@ -89,22 +105,34 @@ impl Cause {
                 Error::Mismatch { rank, other, field, value, other_value, message }
             }
             &Self::Lost { rank, how } => {
+                let lost = name(rank);
                 let what = match how {
-                    Departure::Died => {
-                        "died; look for a crash, a signal or the out-of-memory killer on its host"
-                    }
-                    Departure::Panicked => "panicked; see its output",
-                    Departure::Left => {
-                        "closed the group or exited while it was still needed; see whether it skipped a call or stopped on an error"
-                    }
+                    Departure::Died => format!(
+                        "{lost} died; look for a crash, a signal or the out-of-memory killer on its host"
+                    ),
+                    Departure::Panicked => format!("{lost} panicked; see its output"),
+                    Departure::Left => format!(
+                        "{lost} closed the group or exited while it was still needed; see whether it skipped a call or stopped on an error"
+                    ),
                     Departure::Vanished => {
-                        "has exited or died while it was still needed; see its output"
+                        format!("{lost} has exited or died while it was still needed; see its output")
                     }
-                    Departure::Disconnected => {
-                        "is alive, but a data connection to it broke; check the network"
+                    Departure::AllLeft => {
+                        "all other ranks have left the group, so no message can come; see whether this receive is one too many".into()
                     }
+                    Departure::Disconnected(other) => format!(
+                        "the data connection {} broke; check the network, and call shrink to go on",
+                        between(rank, other)
+                    ),
+                    Departure::Unreachable => format!(
+                        "{lost} has been out of reach for {} minutes; check its host and the network",
+                        HOST_LIMIT.as_secs() / 60
+                    ),
+                    Departure::GivenUp => format!(
+                        "{lost}, which is this rank, was taken for dead because its connections broke and new ones were refused; check the network"
+                    ),
                 };
-                Error::PeerLost { rank, message: format!("{site}: {} {what}", name(rank)) }
+                Error::PeerLost { rank, message: format!("{site}: {what}") }
             }
             Self::Timeout { call_id, timeout, late } => {
                 let describe = |&(rank, lateness): &(usize, Lateness)| match lateness {
@@ -118,6 +146,15 @@ impl Cause {
                         "{} answers but has not delivered (a deadlock, or a slow link)",
                         name(rank)
                     ),
+                    Lateness::CutOff(other) => {
+                        format!(
+                            "nothing gets through {}, though both are running",
+                            between(rank, other)
+                        )
+                    }
+                    Lateness::Undelivered => {
+                        format!("{} has not received all that was sent to it", name(rank))
+                    }
                 };
                 // The call that timed out may not be the one that reports the error.
                 let call = call_id.to_string();

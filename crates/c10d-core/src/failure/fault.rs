@@ -13,12 +13,17 @@ use crate::call::Stamp;
 /// a cause.
 #[derive(Clone, Debug)]
 pub enum Suspicion {
-    /// The call has waited a while for this rank. No other suspicion can end without a failure.
-    Slow(usize),
+    /// The call has waited a while for this rank. It `is_idle` if it has no deadline and no thread
+    /// waits for it. Mostly this ends without a failure.
+    Slow { rank: usize, is_idle: bool },
     /// The deadline passed. With `roll_call`, all ranks are asked however many there are.
     Expired { timeout: Duration, waiting_on: Vec<usize>, roll_call: bool },
     /// The call needs this rank, which has left the group.
     Gone(usize),
+    /// The call is a receive from any rank, and all other ranks have left the group.
+    AllGone,
+    /// The data connection to this rank broke, and may have lost something of the group's.
+    Severed(usize),
     /// This rank's stamp is not ours.
     Disagrees { rank: usize, stamp: Stamp },
     /// The cause is already known, so the control plane asks no other rank.

@@ -2,17 +2,18 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, mem, thread};
 
-use c10d_sys::process;
 use c10d_sys::process::{Exit, ForkEpoch};
+use c10d_sys::{process, wait_notice};
 use parking_lot::Mutex;
 
+use super::scribe::Scribe;
 use super::sequencer::Sequencer;
 use super::{Group, Origin, ProcessGroup};
-use crate::backend::{Backend, Control, DIAGNOSIS_LIMIT, Deadline, GroupState};
+use crate::backend::{Backend, Control, Deadline, GroupState};
 use crate::call::Op;
 use crate::failure::{Cause, Departure, Suspicion};
 use crate::log::Recorder;
@@ -27,17 +28,33 @@ const REASON_LIMIT: usize = 4096;
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct Job {
-    pub control: Arc<dyn Control>,
-    /// A part of the store that only this job uses.
-    pub store: Arc<dyn Store>,
-    pub recorder: Arc<Recorder>,
-    pub object_limit: usize,
-    pub stack_size: usize,
+    pub(super) control: Arc<dyn Control>,
+    pub(super) store: Arc<dyn Store>,
+    scribe: Arc<Scribe>,
+    object_limit: usize,
+    stack_size: usize,
+    /// Whether a drop has waited in vain for its data to arrive. Later ones then wait only briefly.
+    has_given_up: AtomicBool,
+}
+
+impl Job {
+    /// `store` is a part of the store that only this job uses.
+    pub fn new(
+        control: Arc<dyn Control>,
+        store: Arc<dyn Store>,
+        recorder: Recorder,
+        object_limit: usize,
+        stack_size: usize,
+    ) -> Self {
+        let scribe = Scribe::new(recorder, control.clone(), stack_size);
+        Self { control, store, scribe, object_limit, stack_size, has_given_up: false.into() }
+    }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
         self.control.shutdown();
+        self.scribe.finish();
     }
 }
 
@@ -59,7 +76,7 @@ impl Drop for Handle {
                 how: Departure::Panicked,
             });
         }
-        group.shut_down(LINGER);
+        group.shut_down();
     }
 }
 
@@ -69,7 +86,7 @@ impl Exit for Group {
     }
 
     fn exit(&self) {
-        self.shut_down(LINGER);
+        self.shut_down();
     }
 }
 
@@ -82,10 +99,10 @@ impl Group {
                 Op::Abort.into(),
                 Suspicion::Certain(cause.clone()),
             );
-            self.state.await_failure(DIAGNOSIS_LIMIT);
+            self.state.await_verdict();
             self.state.poison(cause);
         }
-        self.recorder.note_failure(&self.state.identity, self.state.failure());
+        self.scribe.record(&self.state);
     }
 
     pub(super) fn abort(&self, reason: impl fmt::Display) {
@@ -97,11 +114,31 @@ impl Group {
         self.job.lock().clone().ok_or_else(|| Cause::Closed.to_error(&self.site(op), &[]))
     }
 
-    fn shut_down(&self, linger: Duration) {
+    /// Waits until the peers' hosts have what this rank's calls have sent.
+    fn deliver(&self, timeout: Duration) -> Result<()> {
+        let mut deadline = Deadline::new(Op::Close.into(), timeout);
+        let delivered = self.backend.deliver(&mut deadline);
+        delivered.map_err(|fault| self.fail(Op::Close.into(), fault))?;
+        deadline.end(&self.state);
+        Ok(())
+    }
+
+    fn shut_down(&self) {
         let closing = self.closing.lock();
         let Some(job) = self.job.lock().take() else { return };
-        self.backend.flush(linger);
+        self.backend.flush(LINGER);
+        let has_given_up = job.has_given_up.load(Ordering::Relaxed);
+        let timeout = if has_given_up { self.timeout.min(LINGER) } else { self.timeout };
+        if self.state.failure().is_none()
+            && let Err(error) = self.deliver(timeout)
+        {
+            job.has_given_up.fetch_or(matches!(error, Error::Timeout { .. }), Ordering::Relaxed);
+            wait_notice::warn(&format!(
+                "other ranks may not have received all that was sent: {error}"
+            ));
+        }
         self.state.poison(Cause::Closed);
+        self.scribe.record(&self.state);
         job.control.unregister(&self.state);
         self.backend.close();
         drop(job);
@@ -114,7 +151,7 @@ impl Group {
 }
 
 impl ProcessGroup {
-    /// Makes the first group of a job, and connects to the other ranks.
+    /// Makes the first group of a job, and connects to the other ranks within `connect_limit`.
     #[doc(hidden)]
     pub fn start(
         job: Job,
@@ -122,9 +159,10 @@ impl ProcessGroup {
         backend: Box<dyn Backend>,
         topology: Topology,
         timeout: Duration,
+        connect_limit: Duration,
     ) -> Result<Self> {
         let world = Self::assemble(Arc::new(job), state, backend, topology, timeout, None);
-        world.connect(Op::Init, None)?;
+        world.with_timeout(connect_limit).connect(Op::Init, None)?;
         Ok(world)
     }
 
@@ -141,21 +179,15 @@ impl ProcessGroup {
             let sequencer = sequencer.clone();
             move || sequencer.interrupt()
         });
-        // This writes the flight record even if the rank is in no call when the group fails.
-        let recorder = job.recorder.clone();
-        let weak = Arc::downgrade(&state);
-        state.on_failure(move || {
-            if let Some(state) = weak.upgrade() {
-                recorder.note_failure(&state.identity, state.failure());
-            }
-        });
+        job.scribe.watch(&state);
         let group = Arc::new(Group {
             state,
             capabilities: backend.capabilities(),
             backend,
             topology,
             sequencer,
-            recorder: job.recorder.clone(),
+            scribe: job.scribe.clone(),
+            timeout,
             object_limit: job.object_limit,
             stack_size: job.stack_size,
             fork_epoch: ForkEpoch::now(),
@@ -230,12 +262,14 @@ impl ProcessGroup {
         group.check_usable(op)
     }
 
-    /// Waits for queued work and posted sends, then frees the group, for all its handles.
+    /// Waits for queued work and posted sends, and until the peers' hosts have all that was sent.
+    /// Then it frees the group, for all its handles.
     ///
     /// It does not wait for the other ranks to close. Receives that are still posted fail with
-    /// [`Error::Closed`]. Dropping the last handle, or exiting, does the same quietly. A queued
-    /// closure holds a handle until it has run. Sends and device work then get five seconds, and at
-    /// an exit so do the closures.
+    /// [`Error::Closed`]. Dropping the last handle, or exiting, does the same under the deadline that
+    /// the group was formed with, and prints a warning if it gives up. A queued closure holds a
+    /// handle until it has run. Unfinished sends and device work then get five seconds, and at an
+    /// exit so do the closures.
     ///
     /// ```
     /// let pg = c10d::init()?;
@@ -247,18 +281,20 @@ impl ProcessGroup {
     ///
     /// # Errors
     ///
-    /// A failure of the group that no call has returned yet.
+    /// [`Error::Timeout`] if the data has not arrived by the deadline, and any other failure of the
+    /// group that no call has returned yet.
     pub fn close(self) -> Result<()> {
         let group = self.group();
         group.check_process(Op::Close)?;
         let was_reported = group.reported.load(Ordering::Relaxed);
         let outcome = self.synchronize().and_then(|()| {
             group.backend.flush(Duration::MAX);
+            group.deliver(self.timeout)?;
             // A rank that only sent in its last calls has not seen its peers' stamps.
             group.state.control.audit(group.state.clone());
             group.check_usable(Op::Close)
         });
-        group.shut_down(LINGER);
+        group.shut_down();
         if was_reported || matches!(outcome, Err(Error::Closed { .. })) { Ok(()) } else { outcome }
     }
 
@@ -281,11 +317,11 @@ impl ProcessGroup {
     pub fn write_trace(&self, directory: Option<&Path>) -> Result<PathBuf> {
         let group = self.group();
         group.check_process(Op::WriteTrace)?;
-        let directory = directory.or(group.recorder.directory());
+        let directory = directory.or(group.scribe.recorder.directory());
         let directory = directory.ok_or_else(|| {
             Error::config("write_trace needs a directory: pass one, or set C10D_TRACE_DIR")
         })?;
         let context = format!("cannot write the flight record to {}", directory.display());
-        group.recorder.write(directory).map_err(|error| Error::io(context, error))
+        group.scribe.write(directory).map_err(|error| Error::io(context, error))
     }
 }

@@ -1,11 +1,13 @@
 //! `ProcessGroup`: the handle, and the path that every call takes to the backend and back.
 
 mod collectives;
+mod courier;
 mod lifecycle;
 mod objects;
 mod point_to_point;
 mod posted;
 mod queue;
+mod scribe;
 mod sequencer;
 mod shrink;
 mod subgroups;
@@ -23,6 +25,7 @@ use parking_lot::Mutex;
 pub use self::lifecycle::Job;
 pub use self::point_to_point::Transfer;
 pub use self::queue::Scope;
+use self::scribe::Scribe;
 use self::sequencer::{Sequencer, Turn};
 use self::subgroups::Origin;
 pub use self::work::Work;
@@ -30,7 +33,7 @@ use crate::backend::{Backend, Capabilities, GroupState, Intent, Refusal};
 use crate::buffer::View;
 use crate::call::{CallId, Op};
 use crate::failure::{Cause, Fault};
-use crate::log::{Labels, Recorder};
+use crate::log::Labels;
 use crate::{Error, Location, Result, Topology};
 
 /// A set of ranks that make collective calls together and send each other messages.
@@ -66,7 +69,9 @@ struct Group {
     capabilities: Capabilities,
     topology: Topology,
     sequencer: Arc<Sequencer>,
-    recorder: Arc<Recorder>,
+    scribe: Arc<Scribe>,
+    /// The deadline of the handle that the group was formed with.
+    timeout: Duration,
     object_limit: usize,
     stack_size: usize,
     fork_epoch: ForkEpoch,
@@ -351,7 +356,7 @@ impl Group {
 
     /// The error of a call on a poisoned group. The flight record is on disk when it returns.
     fn failure(&self, site: &str) -> Error {
-        self.recorder.note_failure(&self.state.identity, self.state.failure());
+        self.scribe.record(&self.state);
         let cause = self.state.failure().unwrap_or(&Cause::Closed);
         let error = cause.to_error(site, &self.state.identity.members);
         tracing::warn!("{error}");

@@ -282,7 +282,7 @@ impl ProcessGroup {
             messages.iter().map(|message| group.record(op, message)).collect();
         let outcome = group.backend.transfer(messages, &mut deadline);
         for entry in entries {
-            group.recorder.end(entry, outcome.is_ok());
+            group.scribe.recorder.end(entry, outcome.is_ok());
         }
         outcome.map_err(|fault| group.fail(op.into(), fault))?;
         deadline.end(&group.state);
@@ -306,6 +306,6 @@ impl Group {
         };
         let signature = Signature::message(op, message.view().dtype(), message.view().count());
         let key = CallKey::Message { peer: message.peer, tag: message.tag };
-        self.recorder.begin(&self.state.identity, key, signature)
+        self.scribe.recorder.begin(&self.state.identity, key, signature)
     }
 }

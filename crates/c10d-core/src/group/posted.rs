@@ -142,7 +142,7 @@ impl ProcessGroup {
             Some(TransferError { error, buffer })
         };
         let done = move |outcome: Result<Status, Fault>| {
-            group.recorder.end(entry, outcome.is_ok());
+            group.scribe.recorder.end(entry, outcome.is_ok());
             let Some((buffer, valid)) = held.lock().take().map(Held::release) else { return };
             let site = || group.site_with(op.into(), &labels);
             let error = match outcome {

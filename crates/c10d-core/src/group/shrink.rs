@@ -1,56 +1,36 @@
-//! Carrying on without the ranks that were lost.
-//!
-//! Each survivor adds itself to a list in the store. Whoever first finds every rank either listed
-//! or gone proposes the list, and compare-and-set picks one proposal. The members then form a new
-//! group, and agree the same way on whether that worked. If not, they shrink that group in turn.
+//! Carrying on without the ranks that were lost: the [agreement](crate::agreement), run on the real
+//! store and backend.
 
-use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::atomic::Ordering;
+use std::sync::mpsc;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use c10d_sys::wait::Pauses;
+use c10d_sys::clock::RunningTime;
 
+use super::courier::Courier;
 use super::{Origin, ProcessGroup};
+use crate::agreement::{Ending, Shrink, Surroundings, Survivors};
+use crate::backend::GroupState;
 use crate::call::Op;
 use crate::failure::{Cause, Fault};
 use crate::{Error, Result, Store};
 
-/// How long the survivors wait for a rank that has already missed a deadline.
-const GRACE_PERIOD: Duration = Duration::from_secs(1);
-/// The pauses between two reads of the list.
-const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(200));
-
-/// Ranks, each with the last call that it completed in the group that `shrink` was called on.
-type Survivors = BTreeMap<usize, u64>;
-
-fn encode(survivors: &Survivors) -> Vec<u8> {
-    survivors
-        .iter()
-        .flat_map(|(&rank, &completed)| [rank as u64, completed])
-        .flat_map(u64::to_le_bytes)
-        .collect()
-}
-
-/// Skips whatever is not an entry for one of `size` ranks.
-fn decode(bytes: &[u8], size: usize) -> Survivors {
-    let (words, _) = bytes.as_chunks::<8>();
-    let (entries, _) = words.as_chunks::<2>();
-    entries
-        .iter()
-        .map(|entry| entry.map(u64::from_le_bytes))
-        .filter(|&[rank, _]| rank < size as u64)
-        .map(|[rank, completed]| (rank as usize, completed))
-        .collect()
-}
+/// The least time that the store gets for a request, however short the deadline.
+const STORE_LIMIT: Duration = Duration::from_secs(1);
 
 impl ProcessGroup {
     /// Forms a new group of the ranks that are left. Every survivor calls it, usually after an
     /// error; on a healthy group it aborts first.
     ///
     /// It waits for each rank to call it too, unless that rank is dead. A rank that caused a
-    /// timeout gets one more second, and any other until this handle's deadline. The survivors
-    /// agree on who is left even if more die meanwhile, and keep their order. See
+    /// timeout gets one more second, and any other until this handle's deadline. Where living ranks
+    /// cannot reach each other, it drops as few of them as it can. The survivors agree on who is
+    /// left even if more die meanwhile, and keep their order. See
     /// [`parent_ranks`](Self::parent_ranks) and [`last_common_call`](Self::last_common_call).
+    ///
+    /// Calls that wait for this rank in other groups fail, so that their ranks can come here too.
     ///
     /// ```
     /// # use c10d::Error;
@@ -68,7 +48,7 @@ impl ProcessGroup {
     /// # Errors
     ///
     /// [`Error::Excluded`] if the others went on without this rank. [`Error::Unavailable`] if the
-    /// store died: have the launcher host it, as `c10d run` and `torchrun` do, rather than rank 0.
+    /// store does not answer by the deadline, or died: have the launcher host it, as `c10d run` and `torchrun` do, rather than rank 0.
     pub fn shrink(&self) -> Result<ProcessGroup> {
         let group = self.group();
         let op = Op::Shrink;
@@ -88,67 +68,40 @@ impl ProcessGroup {
             return Err(group
                 .invalid(op, "this group has been shrunk already; use the group that came of it"));
         }
-        let no_store = |error: Error| {
-            Error::unavailable(format!(
-                "{}: shrink needs a living store, which a launcher should host: {error}",
-                group.site(op)
-            ))
+        let shrink = Shrink {
+            group: group.state.identity.id,
+            rank: self.rank(),
+            size: self.world_size(),
+            completed: self.last_completed_call(),
+            timeout: self.timeout,
         };
-
-        let mut current = self.clone();
-        let mut is_first = true;
-        let mut original_ranks: Vec<usize> = (0..self.world_size()).collect();
-        loop {
-            let survivors = current
-                .agree_on_survivors(&*store, self.last_completed_call())
-                .map_err(no_store)?;
-            let ranks: Vec<usize> = survivors.keys().copied().collect();
-            original_ranks = ranks.iter().map(|&rank| original_ranks[rank]).collect();
-            if !survivors.contains_key(&current.rank()) {
-                let message = format!(
-                    "{}: rank {} came too late, and ranks {original_ranks:?} went on without it",
+        let mut around = Blocking {
+            parent: self,
+            courier: Courier::start(store, group.stack_size)?,
+            started: Instant::now(),
+            running: RunningTime::default(),
+        };
+        let run = pin!(shrink.run(&mut around, group.state.failure()));
+        let Poll::Ready(ending) = run.poll(&mut Context::from_waker(Waker::noop())) else {
+            unreachable!("these surroundings block, and are never pending")
+        };
+        match ending? {
+            Ending::Formed((child, _)) => {
+                group.shrunk.store(true, Ordering::Relaxed);
+                group.reported.store(true, Ordering::Relaxed);
+                Ok(child)
+            }
+            Ending::Failed((child, connected)) => {
+                connected?;
+                Err(child.group().fail(op.into(), Fault::Poisoned))
+            }
+            Ending::Excluded => Err(Error::Excluded {
+                message: format!(
+                    "{}: rank {} came too late or could not reach the others, and they went on without it",
                     group.site(op),
                     self.rank()
-                );
-                return Err(Error::Excluded { message });
-            }
-            let origin = Origin {
-                ranks: original_ranks.clone(),
-                last_common_call: survivors.into_values().min(),
-            };
-            let child = current.child(op, 0, &ranks, origin)?;
-            let formed = child.connect(op, None);
-            let proposal: &[u8] = match &formed {
-                Ok(()) => b"formed",
-                // Another round helps only if it can exclude a rank. If a retry excluded no rank
-                // and failed as well, a further one would fail the same way.
-                Err(Error::PeerLost { .. } | Error::Timeout { .. })
-                    if is_first || ranks.len() < current.world_size() =>
-                {
-                    b"again"
-                }
-                Err(_) => b"failed",
-            };
-            // The first outcome in the store holds for all members. If it is "formed", a member
-            // whose own connect failed gets a poisoned group, just as if the failure had come a
-            // moment later.
-            let agreed =
-                store.compare_set(&child.key("outcome"), b"", proposal).map_err(no_store)?;
-            match &agreed[..] {
-                b"formed" => {
-                    group.shrunk.store(true, Ordering::Relaxed);
-                    group.reported.store(true, Ordering::Relaxed);
-                    return Ok(child);
-                }
-                b"again" => {
-                    current = child;
-                    is_first = false;
-                }
-                _ => {
-                    formed?;
-                    return Err(child.group().fail(op.into(), Fault::Poisoned));
-                }
-            }
+                ),
+            }),
         }
     }
 
@@ -164,49 +117,123 @@ impl ProcessGroup {
     pub fn last_common_call(&self) -> Option<u64> {
         self.group().origin.as_ref()?.last_common_call
     }
+}
 
-    fn key(&self, name: &str) -> String {
-        format!("shrink/{:016x}/{name}", self.group().state.identity.id)
+/// The surroundings of a thread that has called `shrink`.
+struct Blocking<'a> {
+    parent: &'a ProcessGroup,
+    courier: Courier,
+    started: Instant,
+    running: RunningTime,
+}
+
+impl Blocking<'_> {
+    fn state(&self) -> &GroupState {
+        &self.parent.group().state
     }
 
-    fn agree_on_survivors(&self, store: &dyn Store, completed: u64) -> Result<Survivors> {
-        let state = &self.group().state;
-        let joined_key = self.key("joined");
-        let chosen_key = self.key("chosen");
-        let is_overdue = |rank: usize| match state.failure() {
-            Some(Cause::Timeout { late, .. }) => late.iter().any(|&(late, _)| late == rank),
-            _ => false,
-        };
-        store.append(&joined_key, &encode(&[(self.rank(), completed)].into()))?;
+    fn receive<T>(&mut self, reply: &mpsc::Receiver<T>, limit: Duration) -> Option<T> {
+        let received = RunningTime::steps(limit).find_map(|step| {
+            let received = reply.recv_timeout(step);
+            self.now();
+            (!matches!(received, Err(mpsc::RecvTimeoutError::Timeout))).then_some(received)
+        });
+        received?.ok()
+    }
 
-        let started = Instant::now();
-        let mut pauses = PAUSES;
-        loop {
-            let mut joined =
-                decode(&store.get(&joined_key)?.unwrap_or_default(), self.world_size());
-            let members = &state.identity.members;
-            let waited = started.elapsed();
-            joined.retain(|&rank, _| !state.control.is_gone(members[rank]));
-            let awaited = (0..self.world_size()).find(|rank| {
-                let out_of_time =
-                    waited >= self.timeout || (waited >= GRACE_PERIOD && is_overdue(*rank));
-                !joined.contains_key(rank) && !state.control.is_gone(members[*rank]) && !out_of_time
-            });
-            let chosen = match awaited {
-                None => Some(store.compare_set(&chosen_key, b"", &encode(&joined))?),
-                Some(_) if store.wait(&[&chosen_key], pauses.advance())? => {
-                    store.get(&chosen_key)?
-                }
-                Some(rank) => {
-                    // A rank that exits cleanly tells only the ranks that it has control links to,
-                    // so ask.
-                    state.control.ping(members[rank]);
-                    None
-                }
-            };
-            if let Some(chosen) = chosen {
-                return Ok(decode(&chosen, self.world_size()));
+    fn request<T: Send + 'static>(
+        &mut self,
+        key: &str,
+        request: impl FnOnce(&dyn Store, &str) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let limit = self.allow_for_delay(self.parent.timeout.max(STORE_LIMIT));
+        let key = key.to_owned();
+        let reply = self.courier.send(move |store| request(store, &key));
+        let site = self.parent.group().site(Op::Shrink);
+        match self.receive(&reply, limit) {
+            Some(Ok(value)) => Ok(value),
+            Some(Err(error)) => Err(Error::unavailable(format!(
+                "{site}: shrink needs a living store, which a launcher should host: {error}"
+            ))),
+            None => {
+                self.courier.abandon();
+                Err(Error::unavailable(format!(
+                    "{site}: the store has not answered for {limit:.1?}; check the network"
+                )))
             }
         }
+    }
+}
+
+impl Surroundings for Blocking<'_> {
+    /// With what came of connecting it.
+    type Group = (ProcessGroup, Result<()>);
+
+    async fn get(&mut self, key: &str) -> Result<Vec<u8>> {
+        self.request(key, |store, key| store.get(key)).map(Option::unwrap_or_default)
+    }
+
+    async fn append(&mut self, key: &str, value: Vec<u8>) -> Result<()> {
+        self.request(key, move |store, key| store.append(key, &value))
+    }
+
+    async fn propose(&mut self, key: &str, value: Vec<u8>) -> Result<Vec<u8>> {
+        self.request(key, move |store, key| store.compare_set(key, b"", &value))
+    }
+
+    async fn delete(&mut self, key: &str) -> Result<()> {
+        self.request(key, |store, key| store.delete(key)).map(drop)
+    }
+
+    async fn wait(&mut self, key: &str, limit: Duration) -> Result<bool> {
+        self.request(key, move |store, key| store.wait(&[key], limit))
+    }
+
+    fn now(&mut self) -> Duration {
+        self.running.update(self.started.elapsed())
+    }
+
+    fn allow_for_delay(&self, limit: Duration) -> Duration {
+        self.state().control.allow_for_delay(limit)
+    }
+
+    fn is_gone(&self, rank: usize) -> bool {
+        self.state().control.is_gone(self.state().identity.members[rank])
+    }
+
+    fn ping(&self, rank: usize) {
+        self.state().control.ping(self.state().identity.members[rank]);
+    }
+
+    fn set_choosing(&self, is_choosing: bool) {
+        self.state().control.set_shrinking(self.state(), is_choosing);
+    }
+
+    async fn check_links(&mut self, ranks: &[usize], limit: Duration) -> Vec<usize> {
+        let state = self.parent.group().state.clone();
+        let job_ranks = ranks.iter().map(|&rank| state.identity.members[rank]).collect();
+        let (done, reply) = mpsc::channel();
+        state.control.check_links(
+            job_ranks,
+            limit,
+            Box::new(move |unreached| drop(done.send(unreached))),
+        );
+        // There is no reply if the job has been closed, and then the group cannot form either.
+        let unreached = self.receive(&reply, Duration::MAX).unwrap_or_default();
+        unreached.into_iter().filter_map(|job_rank| state.rank_of(job_rank)).collect()
+    }
+
+    async fn form(
+        &mut self,
+        round: u64,
+        survivors: &Survivors,
+    ) -> Result<(Self::Group, Option<Cause>)> {
+        let ranks: Vec<usize> = survivors.keys().copied().collect();
+        let origin =
+            Origin { ranks: ranks.clone(), last_common_call: survivors.values().copied().min() };
+        let child = self.parent.child(Op::Shrink, round, &ranks, origin)?;
+        let connected = child.connect(Op::Shrink, None);
+        let cause = child.group().state.failure().filter(|_| connected.is_err()).cloned();
+        Ok(((child, connected), cause))
     }
 }

@@ -147,18 +147,19 @@ impl Recorder {
         self.directory.as_deref()
     }
 
-    /// Logs a group's failure and writes the record, once. Returns when the file is complete.
-    pub(crate) fn note_failure(&self, identity: &Arc<Identity>, cause: Option<&Cause>) {
-        let Some(cause) = cause.filter(|cause| **cause != Cause::Closed) else { return };
+    /// Logs the failures of groups, and writes the record. Returns when the file is complete.
+    pub(crate) fn note_failures<'a>(
+        &self,
+        failed: impl Iterator<Item = (&'a Arc<Identity>, &'a Cause)>,
+    ) {
         let mut failures = self.failures.lock();
-        if failures.iter().any(|(known, _)| known.id == identity.id) {
-            return;
+        for (identity, cause) in failed {
+            if failures.len() == CAPACITY {
+                failures.pop_front();
+            }
+            let error = cause.to_error(&format!("group {}", identity.name), &identity.members);
+            failures.push_back((identity.clone(), error.to_string()));
         }
-        if failures.len() == CAPACITY {
-            failures.pop_front();
-        }
-        let error = cause.to_error(&format!("group {}", identity.name), &identity.members);
-        failures.push_back((identity.clone(), error.to_string()));
         if let Some(directory) = &self.directory
             && let Err(error) = self.write_with(directory, &failures)
         {

@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::{Arc, mpsc};
 
-use c10d_control::handshake::Failure;
 use c10d_core::backend::{Deadline, GroupState};
 use c10d_core::failure::Fault;
 use c10d_sys::process;
@@ -75,10 +74,6 @@ impl Attachment {
                 }
             }
         };
-        Ok(match fetched {
-            Ok(segment) => Ok(Self { segment, _offer: None }),
-            Err(Failure::Gone(reason)) => Err(io::Error::other(reason)),
-            Err(Failure::Transient(error) | Failure::Fatal(error)) => Err(error),
-        })
+        Ok(fetched.map(|segment| Self { segment, _offer: None }).map_err(io::Error::from))
     }
 }

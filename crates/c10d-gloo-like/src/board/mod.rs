@@ -62,9 +62,7 @@ impl Seat {
     /// returns this rank's own lifeline for it to hold. Only the job's first group calls this.
     pub(crate) fn share_lifelines(&self, context: &RankContext) -> Lifeline {
         let others = self.ranks.iter().enumerate().filter(|&(seat, _)| seat != self.seat());
-        context.lifelines.get_or_init(|| {
-            others.map(|(seat, &rank)| (rank, self.board.lifeline(seat))).collect()
-        });
+        context.watch(others.map(|(seat, &rank)| (rank, self.board.lifeline(seat))).collect());
         self.board.lifeline(self.seat())
     }
 

@@ -12,7 +12,9 @@ pub(crate) mod tcp;
 
 use std::io::{self, IoSlice};
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
 
+use c10d_control::node::DataSocket;
 use c10d_sys::net;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -34,7 +36,16 @@ pub(crate) trait Link: Send {
     /// Whether the bytes pass through the descriptor, so that the poller reports all input. Other
     /// links are read after every sleep, and must be armed before it.
     fn is_socket(&self) -> bool {
-        false
+        self.socket().is_some()
+    }
+
+    fn socket(&self) -> Option<&Arc<DataSocket>> {
+        None
+    }
+
+    /// How many of the bytes written have yet to reach the peer's host.
+    fn unacknowledged(&self) -> usize {
+        0
     }
 
     /// Prepares for sleep until there is input or, if `for_room`, room for output. Returns `false`
@@ -77,7 +88,8 @@ impl Admission {
 
 /// Decides whether to keep the links that other ranks dial.
 pub(crate) trait Acceptor: Clone + Send + Sync + 'static {
-    /// Must [write](Admission::write) the answer, or drop the link so that `rank` dials again.
+    /// Runs on the control thread. It must see to it that the answer is
+    /// [written](Admission::write), or the link dropped so that `rank` dials again.
     fn admit(&self, rank: usize, link: Box<dyn Link>);
 }
 

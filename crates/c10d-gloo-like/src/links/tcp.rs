@@ -1,22 +1,25 @@
 //! Links over TCP.
 
 use std::io::{self, IoSlice, Read};
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
-use c10d_control::handshake::{Failure, Purpose};
-use c10d_control::node::Node;
-use c10d_sys::net;
+use c10d_control::handshake::Failure;
+use c10d_control::node::{DataSocket, Node};
 use c10d_sys::process::CloseOnFork;
+use c10d_sys::{net, tcp};
 
 use super::{Acceptor, Admission, Link};
 
 /// Opens a link. Returns `None` if the peer is dialling this rank too, and its connection is the
 /// one to keep.
 pub(crate) async fn dial(node: &Node, rank: usize) -> Result<Option<Box<dyn Link>>, Failure> {
-    let mut stream = node.dial(rank, Purpose::Data).await?;
+    let mut stream = node.dial(rank).await?;
     Ok(match Admission::read(&mut *stream).await? {
-        Admission::Taken => Some(Box::new(stream.try_map(tokio::net::TcpStream::into_std)?)),
+        Admission::Taken => {
+            Some(Box::new(Arc::new(stream.try_map(tokio::net::TcpStream::into_std)?)))
+        }
         Admission::Crossed => None,
     })
 }
@@ -28,25 +31,29 @@ pub(crate) fn accept(
     rank: usize,
 ) {
     if let Ok(stream) = stream.try_map(tokio::net::TcpStream::into_std) {
-        acceptor.admit(rank, Box::new(stream));
+        acceptor.admit(rank, Box::new(Arc::new(stream)));
     }
 }
 
-impl Link for CloseOnFork<TcpStream> {
+impl Link for Arc<DataSocket> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Read::read(&mut **self, buffer)
+        (&***self).read(buffer)
     }
 
     fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        net::send(&**self, slices)
+        net::send(&***self, slices)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.as_fd())
+        Some((***self).as_fd())
     }
 
-    fn is_socket(&self) -> bool {
-        true
+    fn socket(&self) -> Option<&Arc<DataSocket>> {
+        Some(self)
+    }
+
+    fn unacknowledged(&self) -> usize {
+        tcp::unacknowledged(&***self).expect("the socket is open, and does not listen")
     }
 
     fn finish(&mut self) {

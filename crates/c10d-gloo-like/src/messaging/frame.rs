@@ -5,7 +5,7 @@
 //! | 0 | kind (8 bits), channel (2), chunk length (22), tag (32) |
 //! | 1 | group id |
 //! | 2 | message length, or credit |
-//! | 3 | offer id |
+//! | 3 | offer id, or number of frames |
 //! | 4 to 6 | stamp |
 
 use std::io;
@@ -50,6 +50,16 @@ pub(crate) enum Frame {
     /// The sender of this frame does not have the group open. The frame follows all that was sent
     /// for the group, so nothing more will come.
     Closed(u64),
+    /// The first frame on every socket. It tells how many frames came whole over the sockets that
+    /// broke before it, not counting this kind, and how much credit the peer has.
+    Resume {
+        frames: u64,
+        credit: usize,
+    },
+    /// Asks for any frame in return, which carries the acknowledgement that TCP would delay.
+    Nudge,
+    /// The last frame: the sender has closed all its groups. A socket that ends without it broke.
+    Finished,
 }
 
 pub(crate) fn violation(what: &str) -> io::Error {
@@ -79,6 +89,9 @@ impl Frame {
             Self::Credit(bytes) => [6, 0, bytes as u64, 0, 0, 0, 0],
             Self::Probe(group) => [7, group, 0, 0, 0, 0, 0],
             Self::Closed(group) => [8, group, 0, 0, 0, 0, 0],
+            Self::Resume { frames, credit } => [9, 0, credit as u64, frames, 0, 0, 0],
+            Self::Nudge => [10, 0, 0, 0, 0, 0, 0],
+            Self::Finished => [11, 0, 0, 0, 0, 0, 0],
         };
         words[0] |= (chunk as u64) << 10;
         bytemuck::cast(words.map(u64::to_le))
@@ -106,6 +119,9 @@ impl Frame {
             6 => (Self::Credit(len), 0),
             7 => (Self::Probe(group), 0),
             8 => (Self::Closed(group), 0),
+            9 => (Self::Resume { frames: id, credit: len }, 0),
+            10 => (Self::Nudge, 0),
+            11 => (Self::Finished, 0),
             _ => return Err(violation("an unknown kind of frame")),
         };
         let chunk = first as u32 as usize >> 10;

@@ -44,7 +44,7 @@ mod tests {
         let channel = prop::sample::select(
             &[Channel::Collective, Channel::Setup, Channel::User, Channel::Object][..],
         );
-        (0..8usize, 0..2u64, channel, 0..3u32, len, 0..5u64).prop_map(
+        (0..11usize, 0..2u64, channel, 0..3u32, len, 0..5u64).prop_map(
             |(kind, group, channel, tag, len, id)| {
                 let envelope = Envelope {
                     key: MatchKey { group, channel, tag },
@@ -61,6 +61,9 @@ mod tests {
                     Credit(len),
                     Probe(group),
                     Closed(group),
+                    Resume { frames: id, credit: len },
+                    Nudge,
+                    Finished,
                 ][kind]
             },
         )

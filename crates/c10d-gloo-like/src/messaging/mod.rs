@@ -22,14 +22,17 @@
 //!
 //! # A link
 //!
-//! ```text
-//!             a request needs it             our dial, or the peer's, is taken
-//!   Absent -----------------------> Dialing -----------------------------------> Up
-//!     |  ^                           |   |                                      ^ |
-//!     |  +-- a failure of our own ---+   +-- the peer is gone --> Ended <-------|-+
-//!     |                                                      closed or broken   |
-//!     +--------------------------- the peer's dial is taken --------------------+
-//! ```
+//! | From | When | To |
+//! |---|---|---|
+//! | Absent | a request needs the link | Dialing |
+//! | Absent, Dialing | our dial, or the peer's, is taken | Up |
+//! | Dialing | a failure of our own | Absent |
+//! | Dialing | the control plane finds the peer gone | Ended |
+//! | Up | the peer has finished, or its rings have closed | Ended |
+//! | Up | the socket breaks | Dialing |
+//!
+//! A broken socket fails only the groups that had a message on its way. The next socket begins with
+//! a `Resume` frame, from which each side learns what the other has read.
 //!
 //! # The lock
 //!
@@ -39,8 +42,8 @@
 //! - the posted transfers, and the completions that are due;
 //! - which threads are driving the engine, and which of them sleeps in the poller.
 //!
-//! No thread holds it while it sleeps or runs a completion. The control thread takes it only to
-//! install a link, or to end what a failed group has posted.
+//! No thread holds it while it sleeps or runs a completion. The control thread never takes it,
+//! and leaves mail instead.
 
 mod endpoint;
 mod engine;
@@ -48,6 +51,7 @@ pub(crate) mod frame;
 mod fuzz;
 mod inbound;
 mod outbound;
+mod receipts;
 mod request;
 
 pub(crate) use self::endpoint::Endpoint;

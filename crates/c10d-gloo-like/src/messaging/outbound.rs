@@ -5,6 +5,7 @@ use std::io::IoSlice;
 use std::ops::Range;
 
 use super::frame::{CHUNK, Frame, HEADER};
+use super::receipts::Receipts;
 use super::request::{Ending, Ledger, Transfer};
 use crate::links::{Link, ready};
 
@@ -47,6 +48,14 @@ struct Writing {
     header: [u8; HEADER],
     chunk: Chunk,
     written: usize,
+    /// Whether it is one of the frames that [`Frame::Resume`] counts.
+    counts: bool,
+}
+
+impl Writing {
+    fn header_only(frame: Frame) -> Self {
+        Self { header: frame.encode(0), chunk: Chunk::Kept(Vec::new()), written: 0, counts: true }
+    }
 }
 
 #[derive(Debug)]
@@ -59,6 +68,7 @@ pub(super) struct Outbound {
     credit: usize,
     /// A write has failed. The peer's last messages may still be there to read.
     closed: bool,
+    pub(super) receipts: Receipts,
 }
 
 impl Outbound {
@@ -70,6 +80,7 @@ impl Outbound {
             offered: Vec::new(),
             credit,
             closed: false,
+            receipts: Receipts::default(),
         }
     }
 
@@ -78,8 +89,9 @@ impl Outbound {
     }
 
     pub(super) fn push_control(&mut self, frame: Frame) {
-        let is_repeat = matches!(frame, Frame::Probe(_) | Frame::Closed(_))
-            && self.control_frames.contains(&frame);
+        let is_repeat =
+            matches!(frame, Frame::Probe(_) | Frame::Closed(_) | Frame::Nudge | Frame::Credit(0))
+                && self.control_frames.contains(&frame);
         if !is_repeat && !self.closed {
             self.control_frames.push_back(frame);
         }
@@ -97,19 +109,52 @@ impl Outbound {
         }
     }
 
+    /// Forgets a socket that broke, and returns the sends that had begun on it. The rest stay.
+    pub(super) fn break_off(&mut self) -> Vec<usize> {
+        let (fresh, others) = self.queue.drain(..).partition(|it| matches!(it.1, Stage::Fresh));
+        self.queue = others;
+        let begun = self.requests().collect();
+        self.queue = fresh;
+        self.offered.clear();
+        self.writing = None;
+        self.closed = false;
+        self.receipts.note_break();
+        begun
+    }
+
+    /// Begins a socket with our [`Frame::Resume`]. Its credit replaces any that was queued.
+    pub(super) fn begin_socket(&mut self, resume: Frame) {
+        self.control_frames.retain(|frame| matches!(frame, Frame::Probe(_)));
+        self.writing = Some(Writing { counts: false, ..Writing::header_only(resume) });
+    }
+
+    /// Takes the peer's [`Frame::Resume`]. Nothing is sent before it, so that no message can take
+    /// the place of one that was lost.
+    pub(super) fn resume(&mut self, frames: u64, credit: usize, peer: usize, ledger: &mut Ledger) {
+        if self.receipts.is_in_doubt() {
+            self.credit = credit;
+            for group in self.receipts.resume(frames) {
+                ledger.sever(group, peer);
+            }
+        }
+    }
+
     pub(super) fn has_output(&self) -> bool {
-        !self.closed
-            && (self.writing.is_some() || !self.control_frames.is_empty() || !self.queue.is_empty())
+        let has_queued = || !self.control_frames.is_empty() || !self.queue.is_empty();
+        !self.closed && (self.writing.is_some() || (has_queued() && !self.receipts.is_in_doubt()))
     }
 
     /// Whether a send depends on what the peer says: an answer to an offer, credit that may be
-    /// waiting to be read, or the end of the link.
+    /// waiting to be read, what it read of a broken socket, or the end of the link.
     pub(super) fn needs_input(&self, ledger: &Ledger) -> bool {
         let is_short = |&(id, stage): &(usize, Stage)| {
             matches!(stage, Stage::Fresh)
                 && charge(ledger.transfer(id).envelope().len) > self.credit
         };
-        self.closed || !self.offered.is_empty() || self.queue.front().is_some_and(is_short)
+        self.closed
+            || self.receipts.is_in_doubt()
+            || !self.offered.is_empty()
+            || self.queue.front().is_some_and(is_short)
     }
 
     /// Every request that is not complete.
@@ -158,10 +203,10 @@ impl Outbound {
     pub(super) fn pump(&mut self, peer: usize, link: &mut dyn Link, ledger: &mut Ledger) -> bool {
         let mut moved = 0;
         while moved < BUDGET && !self.closed {
-            if self.writing.is_none() {
+            if self.writing.is_none() && !self.receipts.is_in_doubt() {
                 self.writing = self.next_frame(ledger);
             }
-            let Some(Writing { header, chunk, written }) = &mut self.writing else { break };
+            let Some(Writing { header, chunk, written, counts }) = &mut self.writing else { break };
             let payload = match chunk {
                 Chunk::Of { request, range } => {
                     &ledger.transfer(*request).payload.bytes()[range.clone()]
@@ -182,13 +227,20 @@ impl Outbound {
             };
             *written += len;
             moved += len;
+            self.receipts.count_bytes(len);
             if *written < HEADER + payload.len() {
                 break;
+            }
+            if *counts {
+                self.receipts.count_frame();
             }
             if let Some(Writing { chunk: Chunk::Of { request: id, range }, .. }) =
                 self.writing.take()
             {
                 if range.end == ledger.transfer(id).envelope().len {
+                    if link.is_socket() {
+                        self.receipts.end_message(ledger.transfer(id).key.group);
+                    }
                     ledger.end(id, Ending::Done { peer, len: range.end });
                 } else {
                     self.queue.push_front((id, Stage::Begun(range.end)));
@@ -199,11 +251,8 @@ impl Outbound {
     }
 
     fn next_frame(&mut self, ledger: &Ledger) -> Option<Writing> {
-        let header_only = |frame: Frame| {
-            Some(Writing { header: frame.encode(0), chunk: Chunk::Kept(Vec::new()), written: 0 })
-        };
         if let Some(frame) = self.control_frames.pop_front() {
-            return header_only(frame);
+            return Some(Writing::header_only(frame));
         }
         let (id, stage) = std::iter::from_fn(|| self.queue.pop_front())
             .find(|&(id, _)| !ledger.is_faulted(id))?;
@@ -212,7 +261,7 @@ impl Outbound {
             Stage::Fresh if charge(envelope.len) > self.credit => {
                 let offer = ledger.requests[id].time;
                 self.offered.push(PendingOffer { offer, request: id });
-                return header_only(Frame::Offer(envelope, offer));
+                return Some(Writing::header_only(Frame::Offer(envelope, offer)));
             }
             Stage::Fresh => {
                 self.credit -= charge(envelope.len);
@@ -223,6 +272,6 @@ impl Outbound {
         };
         let range = start..envelope.len.min(start + CHUNK);
         let header = frame.encode(range.len());
-        Some(Writing { header, chunk: Chunk::Of { request: id, range }, written: 0 })
+        Some(Writing { header, chunk: Chunk::Of { request: id, range }, written: 0, counts: true })
     }
 }

@@ -63,6 +63,8 @@ pub(super) enum Ending {
     },
     /// The peer has closed the group, or its link has ended.
     Gone(usize),
+    /// The socket broke in the middle of the message.
+    Severed(usize),
     /// The peer's message does not fit.
     Differs(usize, Envelope),
     Broken(Error),
@@ -100,6 +102,7 @@ impl Request {
                 return Some(Ok((source, elements(len))));
             }
             Ending::Gone(peer) => Suspicion::Gone(rank(peer)).into(),
+            Ending::Severed(peer) => Suspicion::Severed(rank(peer)).into(),
             Ending::Broken(ref error) => error.clone().into(),
             Ending::Differs(peer, message) if message.stamp == transfer.stamp => {
                 let sender = (rank(peer), elements(message.len));
@@ -135,6 +138,9 @@ pub(super) struct Ledger {
     /// none of its requests may complete. Otherwise the message for the withdrawn receive would
     /// complete the next one.
     pub(super) faulted: HashSet<u64>,
+    /// The groups that have lost a message to a broken socket, each with the peer, since this was
+    /// last emptied.
+    pub(super) severed: Vec<(u64, usize)>,
     /// The tickets of posted requests that have ended since this was last emptied.
     pub(super) ended: Vec<u64>,
     /// Whether anything has happened that a sleeping thread should look at.
@@ -173,6 +179,14 @@ impl Ledger {
             self.ended.push(request.time);
         }
         self.changed = true;
+    }
+
+    /// Stops an open group that has lost a message, so that the endpoint can have it failed.
+    pub(super) fn sever(&mut self, group: u64, peer: usize) {
+        if self.groups.contains_key(&group) {
+            self.faulted.insert(group);
+            self.severed.push((group, peer));
+        }
     }
 
     /// A buffer of at least `len` bytes.

@@ -44,6 +44,7 @@ impl Backoff {
 #[derive(Default)]
 pub(crate) struct DepartureCheck {
     gone: Option<usize>,
+    any_will_do: bool,
     quiet: Option<Quiet>,
 }
 
@@ -67,6 +68,7 @@ impl DepartureCheck {
         let is_gone = |rank: &usize| {
             group.has_left(*rank) || group.control.is_gone(group.identity.members[*rank])
         };
+        self.any_will_do = any_will_do;
         self.gone = ranks.iter().copied().find(is_gone);
         if self.gone.is_some() && any_will_do && !ranks.iter().all(is_gone) {
             self.gone = None;
@@ -83,7 +85,9 @@ impl DepartureCheck {
         match self.quiet {
             Some(quiet) if quiet.packets == packets => {
                 if quiet.since.elapsed() >= QUIET_PERIOD {
-                    return Err(Suspicion::Gone(rank).into());
+                    let suspicion =
+                        if self.any_will_do { Suspicion::AllGone } else { Suspicion::Gone(rank) };
+                    return Err(suspicion.into());
                 }
             }
             _ => self.quiet = Some(Quiet { packets, since: Instant::now() }),

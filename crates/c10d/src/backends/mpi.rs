@@ -98,7 +98,7 @@ impl Driver for Setup {
             context.node.open(listener, |_, _| {}, context.time_left)?;
         }
         let Settings { reproducible, stack_size, .. } = *context.settings;
-        let job_id = context.node.credentials.job as u64;
+        let job_id = context.node.credentials().job as u64;
         Ok(self.assembly.backend(context.world, job_id, reproducible, stack_size))
     }
 }

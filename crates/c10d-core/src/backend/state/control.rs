@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::backend::GroupState;
 use crate::call::CallId;
@@ -15,6 +16,9 @@ pub trait Control: fmt::Debug + Send + Sync {
 
     fn unregister(&self, group: &GroupState);
 
+    /// The registered groups. Of those that one piece of news fails, all have failed or none.
+    fn groups(&self) -> Vec<Arc<GroupState>>;
+
     /// Finds the cause behind a suspicion, and poisons the group with it on every rank.
     ///
     /// The work happens on another thread, so the caller may hold any lock.
@@ -23,14 +27,31 @@ pub trait Control: fmt::Debug + Send + Sync {
     /// Compares this rank's calls with those of some others, and poisons the group if they differ.
     fn audit(&self, group: Arc<GroupState>);
 
-    /// Tells the other ranks that a rank of the job has died.
+    /// Tells the other ranks that a rank of the job has died. That is final, so it needs proof.
     fn report_death(&self, job_rank: usize);
 
-    /// Whether a rank of the job is known to have died or exited.
+    /// Whether a rank of the job is known to have died or exited. This rank itself is gone if the
+    /// others have declared it dead.
     fn is_gone(&self, job_rank: usize) -> bool;
 
     /// Finds out in the background whether a rank of the job is gone.
     fn ping(&self, job_rank: usize);
+
+    /// Reports, on the control thread, which ranks of the job neither answer within `limit` nor are
+    /// gone.
+    fn check_links(
+        &self,
+        job_ranks: Vec<usize>,
+        limit: Duration,
+        report: Box<dyn FnOnce(Vec<usize>) + Send>,
+    );
+
+    /// Notes that this rank has called `shrink` on a group. While it `is_choosing` the survivors,
+    /// calls that wait for it in other groups fail.
+    fn set_shrinking(&self, group: &GroupState, is_choosing: bool);
+
+    /// `limit`, plus the time that an exchange with the farthest rank spends on the network.
+    fn allow_for_delay(&self, limit: Duration) -> Duration;
 
     /// Tells the peers that this rank is leaving, and stops.
     fn shutdown(&self);

@@ -3,10 +3,11 @@
 mod control;
 
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use c10d_sys::clock::RunningTime;
 use parking_lot::{Condvar, Mutex};
 
 pub use self::control::Control;
@@ -16,7 +17,7 @@ use crate::log::{History, RankStatus};
 use crate::ranks::Identity;
 
 /// How long a failed call waits for the control plane to name the cause.
-pub(crate) const DIAGNOSIS_LIMIT: Duration = Duration::from_secs(10);
+const DIAGNOSIS_LIMIT: Duration = Duration::from_secs(10);
 
 type Waker = Box<dyn FnOnce() + Send>;
 
@@ -28,6 +29,8 @@ pub struct GroupState {
     poisoned: Condvar,
     history: Mutex<History>,
     completed: AtomicU64,
+    /// Whether the flight record has the failure.
+    pub(crate) is_recorded: AtomicBool,
 }
 
 impl GroupState {
@@ -41,6 +44,7 @@ impl GroupState {
             poisoned: Condvar::new(),
             history: Mutex::new(History::new()),
             completed: AtomicU64::new(0),
+            is_recorded: AtomicBool::new(false),
         });
         state.control.register(&state);
         state
@@ -73,16 +77,26 @@ impl GroupState {
 
     /// Fails the group on this rank only, and wakes whoever waits. The first cause stays.
     pub fn poison(&self, cause: Cause) {
-        if self.failure.set(cause).is_ok() {
-            let wakers = std::mem::take(&mut *self.wakers.lock());
-            self.poisoned.notify_all();
-            for wake in wakers {
-                wake();
-            }
+        if self.set_failure(cause) {
+            self.wake();
         }
     }
 
-    /// Calls `wake` once the group is poisoned or closed, which may be now.
+    /// The first half of [`poison`](Self::poison). If it returns `true`, call [`wake`](Self::wake).
+    pub fn set_failure(&self, cause: Cause) -> bool {
+        self.failure.set(cause).is_ok()
+    }
+
+    pub fn wake(&self) {
+        let wakers = std::mem::take(&mut *self.wakers.lock());
+        self.poisoned.notify_all();
+        for wake in wakers {
+            wake();
+        }
+    }
+
+    /// Calls `wake` once the group is poisoned or closed, which may be now. It runs on the control
+    /// thread, so it must neither block nor run any of the user's code.
     pub fn on_failure(&self, wake: impl FnOnce() + Send + 'static) {
         let mut wakers = self.wakers.lock();
         if self.failure().is_none() {
@@ -100,7 +114,7 @@ impl GroupState {
         {
             self.control.investigate(self.clone(), call_id, suspicion);
         }
-        if self.await_failure(DIAGNOSIS_LIMIT).is_none() {
+        if self.await_verdict().is_none() {
             let reason = format!("its control plane gave no verdict on {fault:?}");
             self.poison(Cause::Aborted { rank: self.rank(), reason });
         }
@@ -113,8 +127,16 @@ impl GroupState {
         (1..size).map(move |distance| (rank + distance) % size)
     }
 
+    /// Waits for the failure that the control plane is looking into.
+    pub(crate) fn await_verdict(&self) -> Option<&Cause> {
+        self.await_failure(self.control.allow_for_delay(DIAGNOSIS_LIMIT))
+    }
+
     pub fn await_failure(&self, limit: Duration) -> Option<&Cause> {
-        self.poisoned.wait_while_for(&mut self.wakers.lock(), |_| self.failure().is_none(), limit);
+        let mut wakers = self.wakers.lock();
+        for step in RunningTime::steps(limit).take_while(|_| self.failure().is_none()) {
+            self.poisoned.wait_for(&mut wakers, step);
+        }
         self.failure()
     }
 

@@ -145,11 +145,14 @@ impl ProcessGroup {
         let (seq, stamp) = group.state.enter(signature, counts);
         let call_id = CallId { op, seq: Some(seq) };
         let mut deadline = Deadline::new(call_id, self.timeout);
-        let entry =
-            group.recorder.begin(&group.state.identity, CallKey::Collective { seq }, signature);
+        let entry = group.scribe.recorder.begin(
+            &group.state.identity,
+            CallKey::Collective { seq },
+            signature,
+        );
         let call = Call { collective, input, output: output.lend(), stamp };
         let outcome = group.backend.execute(call, &mut deadline);
-        group.recorder.end(entry, outcome.is_ok());
+        group.scribe.recorder.end(entry, outcome.is_ok());
         outcome.map_err(|fault| group.fail(call_id, fault))?;
         deadline.end(&group.state);
         group.state.complete(seq);

@@ -32,11 +32,15 @@ pub(crate) async fn dial(_: &Node, _: usize, _: &str) -> Result<Option<Box<dyn L
     Err(Failure::Fatal(io::ErrorKind::Unsupported.into()))
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Lifeline {}
 
 impl Lifeline {
     pub(crate) fn is_broken(&self) -> bool {
+        match *self {}
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
         match *self {}
     }
 

@@ -81,7 +81,7 @@ async fn accept(
                 Segment::send(&*stream, &segment)?;
             }
         }
-        Purpose::Gossip | Purpose::Query => {}
+        Purpose::Control => {}
     }
     Ok(())
 }
@@ -95,7 +95,7 @@ async fn open(
 ) -> Result<CloseOnFork<UnixStream>, Failure> {
     let stream = connect(&address.parse()?)?;
     let mut stream = CloseOnFork::new(UnixStream::from_std(stream)?);
-    node.credentials.call(&mut *stream, rank, purpose).await?;
+    node.credentials().call(&mut *stream, rank, purpose).await?;
     Ok(stream)
 }
 

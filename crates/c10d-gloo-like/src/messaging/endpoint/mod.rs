@@ -2,8 +2,10 @@
 
 #![allow(unsafe_code)]
 
+mod close;
 mod dial;
 mod express;
+mod mail;
 mod posted;
 mod progress;
 mod wait;
@@ -14,34 +16,28 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
-use c10d_core::backend::{Deadline, GroupState, Posted, Ticket};
-use c10d_core::call::Channel;
+use c10d_core::backend::{Control, Deadline, GroupState, Posted, Ticket};
+use c10d_core::call::{Channel, Op};
 use c10d_core::failure::{Fault, Suspicion};
 use c10d_core::{Error, Result, Status};
-use c10d_sys::process;
 use mio::{Events, Poll, Waker};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
+use self::mail::{Mail, Mailbox};
 use self::posted::Pending;
 use self::wait::{EVENTS, Poller, WAKER};
 use super::engine::Engine;
 use super::request::Transfer;
 use crate::rank::RankContext;
 
-/// How long the last group's close waits for peers to confirm that they have all that was sent.
-const LINGER: Duration = Duration::from_secs(5);
-
 /// A rank's end of the data plane.
 pub(crate) struct Endpoint {
-    pub(crate) rank: RankContext,
+    pub(crate) rank: Arc<RankContext>,
+    pub(crate) mailbox: Arc<Mailbox>,
     state: Mutex<State>,
-    /// Wakes the thread that sleeps in the poller.
-    waker: Waker,
     /// Threads that must sleep while another has the poller wait here.
     followers: Condvar,
-    /// The progress thread waits here while it has nothing to do.
-    standby: Condvar,
 }
 
 struct State {
@@ -77,7 +73,7 @@ impl Drop for CallerGuard<'_> {
         }
         self.state.callers -= 1;
         if !self.state.posted.is_empty() {
-            self.endpoint.standby.notify_one();
+            self.endpoint.mailbox.standby.notify_one();
         }
         self.endpoint.run_deferred(&mut self.state);
     }
@@ -89,7 +85,7 @@ impl Endpoint {
         let poll = Poll::new().map_err(no_poller)?;
         let waker = Waker::new(poll.registry(), WAKER).map_err(no_poller)?;
         let registry = poll.registry().try_clone().map_err(no_poller)?;
-        let credentials = &rank.node.credentials;
+        let credentials = rank.node.credentials();
         let state = State {
             engine: Engine::new(credentials.rank, credentials.world_size, registry),
             posted: HashMap::new(),
@@ -102,11 +98,10 @@ impl Endpoint {
             stopped: false,
         };
         Ok(Arc::new(Self {
-            rank,
+            rank: Arc::new(rank),
+            mailbox: Arc::new(Mailbox::new(waker)),
             state: Mutex::new(state),
-            waker,
             followers: Condvar::new(),
-            standby: Condvar::new(),
         }))
     }
 
@@ -169,7 +164,7 @@ impl Endpoint {
         let group_id = group.identity.id;
         let others = || (0..group.size()).filter(|&rank| rank != group.rank());
         // Set if a receive is from any rank, and all other ranks have left.
-        let mut departed = None;
+        let mut is_alone = false;
         let limit = deadline.check(group, || {
             let mut ranks = Vec::new();
             for &id in ids {
@@ -189,7 +184,7 @@ impl Endpoint {
                         engine.probe(members[rank], group_id)
                     }
                     Some(_) => {}
-                    None => departed = others().next(),
+                    None => is_alone = group.size() > 1,
                 }
                 ranks.extend(awaited);
             }
@@ -197,10 +192,7 @@ impl Endpoint {
             ranks.dedup();
             ranks
         });
-        match departed {
-            Some(rank) => Err(Suspicion::Gone(rank).into()),
-            None => limit,
-        }
+        if is_alone { Err(Suspicion::AllGone.into()) } else { limit }
     }
 
     /// Changes the state from outside a wait, and wakes the threads that are waiting.
@@ -214,45 +206,22 @@ impl Endpoint {
 
     /// Starts taking a group's messages. If the group fails, its waiters are woken and its posted
     /// transfers end.
-    pub(crate) fn open_group(self: &Arc<Self>, group: &GroupState) {
-        let endpoint = Arc::downgrade(self);
+    pub(crate) fn open_group(&self, group: &GroupState) {
         let id = group.identity.id;
         self.state.lock().engine.open_group(id);
-        group.on_failure(move || {
-            if let Some(endpoint) = endpoint.upgrade() {
-                endpoint.update(|state| state.fail_posted(id));
-            }
-        });
+        let mailbox = self.mailbox.clone();
+        group.on_failure(move || mailbox.send(Mail::GroupFailed(id)));
     }
 
-    /// Forgets a group. With the last one, the endpoint shuts down.
-    pub(crate) fn close_group(self: &Arc<Self>, group: &GroupState, is_clean: bool) {
-        let recipients = if is_clean { &group.identity.members[..] } else { &[] };
-        let is_last = self.update(|state| {
-            state.engine.close_group(group.identity.id, recipients);
-            state.engine.ledger.groups.is_empty() && !mem::replace(&mut state.stopped, true)
-        });
-        if is_last {
-            self.shut_down();
-        }
-    }
-
-    fn shut_down(self: &Arc<Self>) {
-        let progress = self.state.lock().progress.take();
-        self.standby.notify_one();
-        if let Some(thread) = progress {
-            process::join(thread);
-        }
-
-        let mut guard = self.enter();
-        let until = Instant::now() + LINGER;
-        guard.state.engine.finish();
-        while guard.state.engine.is_delivering()
-            && let Some(left) = until.checked_duration_since(Instant::now())
+    /// Has the control plane fail a group that lost a message to `peer`.
+    #[cold]
+    fn report_severed(&self, id: u64, peer: usize) {
+        let control = &self.rank.node.plane;
+        if let Some(group) = control.groups().into_iter().find(|group| group.identity.id == id)
+            && let Some(rank) = group.rank_of(peer)
         {
-            self.sleep(&mut guard.state, Some(left));
+            control.investigate(group, Op::Send.into(), Suspicion::Severed(rank));
         }
-        guard.state.engine.end_all();
     }
 }
 

@@ -31,6 +31,7 @@ impl State {
         if let Some(id) = pending.request.take() {
             self.engine.remove(id);
         }
+        // Only now, so that a panic in the engine cannot free the buffer under its request.
         if let Some(pending) = self.posted.remove(&ticket) {
             self.finished.push((pending.posted, outcome));
         }
@@ -84,11 +85,11 @@ impl Endpoint {
         self: &Arc<Self>,
         group: &Arc<GroupState>,
         posted: Posted,
-        deadline: Deadline,
+        mut deadline: Deadline,
     ) -> Ticket {
         let mut guard = self.enter();
         let state = &mut *guard.state;
-        // A failing group takes the lock to end its posted transfers. So, with the lock held,
+        // A group's posted transfers are ended after it has failed, and under the lock. So
         // either this check sees the failure or the failure finds this transfer.
         if group.failure().is_some() {
             state.finished.push((posted, Err(Fault::Poisoned)));

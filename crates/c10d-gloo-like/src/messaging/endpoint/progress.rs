@@ -57,7 +57,7 @@ impl Endpoint {
             } else if stands_by && (state.callers > 0 || state.posted.is_empty()) {
                 let pause = if was_entered { HANDOVER } else { MAX_SLEEP };
                 let limit = until_check.map_or(pause, |until_check| until_check.min(pause));
-                self.standby.wait_for(&mut state, limit);
+                self.mailbox.standby.wait_for(&mut state, limit);
             } else {
                 self.sleep(&mut state, until_check);
                 swept = Instant::now();

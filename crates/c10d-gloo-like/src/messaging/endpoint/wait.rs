@@ -96,19 +96,25 @@ impl Endpoint {
         self.followers.notify_all();
     }
 
-    /// Does what the engine has left to its endpoint: dials, wake-ups and completions.
+    /// Does what is left to the endpoint: mail, dials, reports, wake-ups and completions.
     ///
     /// It releases the lock to run completions, and then looks again. So when it returns, nothing
     /// is left to do and the lock has been held since that was checked.
     pub(super) fn run_deferred(self: &Arc<Self>, state: &mut Locked<'_>) {
         loop {
-            while let Some(rank) = state.engine.to_dial.pop() {
-                self.dial(rank);
+            if self.mailbox.has_mail() {
+                self.read_mail(state);
+            }
+            while let Some((rank, wanted)) = state.engine.to_dial.pop() {
+                self.dial(rank, wanted);
+            }
+            while let Some((group, peer)) = state.engine.ledger.severed.pop() {
+                self.report_severed(group, peer);
             }
             state.collect_ended();
             if mem::take(&mut state.engine.ledger.changed) {
                 self.followers.notify_all();
-                if matches!(state.poller, Poller::Asleep) && self.waker.wake().is_ok() {
+                if matches!(state.poller, Poller::Asleep) && self.mailbox.waker.wake().is_ok() {
                     state.poller = Poller::Woken;
                 }
             }

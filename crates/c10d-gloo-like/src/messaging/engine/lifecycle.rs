@@ -1,14 +1,16 @@
 //! The life of a link: dialling, accepting and ending it.
 
-use std::mem;
 use std::os::fd::AsRawFd;
+use std::{io, mem};
 
 use c10d_core::Error;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
+use tokio::sync::oneshot;
 
-use super::{Engine, LinkState};
+use super::{Engine, LinkState, Peer};
 use crate::links::Link;
+use crate::messaging::frame::Frame;
 use crate::messaging::request::Ending;
 
 impl Engine {
@@ -17,25 +19,31 @@ impl Engine {
     pub(super) fn connect(&mut self, rank: usize) {
         let (peer, _) = self.touch(rank);
         if matches!(peer.state, LinkState::Absent) {
-            peer.state = LinkState::Dialing;
-            self.to_dial.push(rank);
+            let (wanted, dialing) = oneshot::channel();
+            peer.state = LinkState::Dialing(dialing);
+            self.to_dial.push((rank, wanted));
         }
     }
 
     pub(in crate::messaging) fn is_dialing(&self, rank: usize) -> bool {
-        self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.state, LinkState::Dialing))
+        self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.state, LinkState::Dialing(_)))
     }
 
     /// Whether to accept a link that `rank` has dialled. If both ranks dial at once, the link that
     /// the lower rank dialled is kept.
-    pub(in crate::messaging) fn admits(&self, rank: usize) -> bool {
+    pub(in crate::messaging) fn admits(&mut self, rank: usize) -> bool {
         if rank == self.rank {
             return false;
         }
         match self.peers[rank].as_ref().map(|peer| &peer.state) {
             None | Some(LinkState::Absent) => true,
-            Some(LinkState::Dialing) => rank < self.rank,
-            Some(LinkState::Up { .. } | LinkState::Ended) => false,
+            Some(LinkState::Dialing(_)) => rank < self.rank,
+            Some(LinkState::Up { .. }) => {
+                // The peer may have lost this link. If so it will be reset, and its next dial taken.
+                self.nudge(rank);
+                false
+            }
+            Some(LinkState::Ended) => false,
         }
     }
 
@@ -49,7 +57,13 @@ impl Engine {
             None => Ok(()),
         };
         match registered {
-            Ok(()) => self.touch(rank).0.state = LinkState::Up { link, polls_output: false },
+            Ok(()) => {
+                let (peer, _) = self.touch(rank);
+                if link.is_socket() {
+                    peer.outbound.begin_socket(peer.inbound.resume());
+                }
+                peer.state = LinkState::Up { link, polls_output: false };
+            }
             Err(error) => {
                 let error = Error::io(format!("cannot poll the link to rank {rank}"), error);
                 self.end_link(rank, Some(error));
@@ -69,8 +83,37 @@ impl Engine {
         }
     }
 
+    /// Handles a link that can be read no further. A socket that broke is dialled again.
+    pub(super) fn lose_link(&mut self, rank: usize, error: io::Error) {
+        if error.kind() == io::ErrorKind::InvalidData {
+            let error = Error::io(format!("rank {rank} of the job broke the protocol"), error);
+            return self.end_link(rank, Some(error));
+        }
+        let (peer, _) = self.touch(rank);
+        if peer.inbound.is_finished || !peer.has_socket() {
+            return self.end_link(rank, None);
+        }
+        self.drop_link(rank, LinkState::Absent);
+        let (Peer { inbound, outbound, .. }, ledger) = self.touch(rank);
+        let begun = [outbound.break_off(), inbound.break_off(outbound)].concat();
+        let groups: Vec<u64> = begun.iter().map(|&id| ledger.transfer(id).key.group).collect();
+        for id in begun {
+            ledger.end(id, Ending::Severed(rank));
+        }
+        for group in groups {
+            ledger.sever(group, rank);
+        }
+        self.connect(rank);
+    }
+
     pub(super) fn end_link(&mut self, rank: usize, error: Option<Error>) {
-        let before = mem::replace(&mut self.touch(rank).0.state, LinkState::Ended);
+        self.drop_link(rank, LinkState::Ended);
+        let ending = error.map_or(Ending::Gone(rank), Ending::Broken);
+        self.fail(rank, None, &ending);
+    }
+
+    fn drop_link(&mut self, rank: usize, next: LinkState) {
+        let before = mem::replace(&mut self.touch(rank).0.state, next);
         if let LinkState::Up { link, .. } = before
             && let Some(descriptor) = link.descriptor()
         {
@@ -78,31 +121,46 @@ impl Engine {
             // shares the socket.
             let _ = self.registry.deregister(&mut SourceFd(&descriptor.as_raw_fd()));
         }
-        let ending = error.map_or(Ending::Gone(rank), Ending::Broken);
-        self.fail(rank, None, &ending);
     }
 
-    /// Half-closes the sockets. Closing one that has unread input would reset it, and could lose
-    /// what is still on its way out; so they stay until the peers have closed their ends.
-    pub(in crate::messaging) fn finish(&mut self) {
-        for peer in self.peers.iter_mut().flatten() {
-            if let LinkState::Up { link, .. } = &mut peer.state {
-                link.finish();
-            }
+    /// Queues each socket's last frame.
+    pub(in crate::messaging) fn say_finished(&mut self) {
+        for peer in self.peers.iter_mut().flatten().filter(|peer| peer.has_socket()) {
+            peer.outbound.push_control(Frame::Finished);
         }
     }
 
-    /// Whether a peer that must still get its data has yet to close its end of a socket.
-    pub(in crate::messaging) fn is_delivering(&self) -> bool {
-        self.peers.iter().flatten().any(|peer| {
-            peer.needs_delivery
-                && matches!(&peer.state, LinkState::Up { link, .. } if link.is_socket())
-        })
+    /// Half-closes the sockets that have written their last frame, and tells whether a peer that
+    /// may still be reading has yet to close its end. Closing a socket that has unread input would
+    /// reset it.
+    pub(in crate::messaging) fn half_close(&mut self) -> bool {
+        let mut is_awaited = false;
+        for index in 0..self.known.len() {
+            let rank = self.known[index];
+            self.serve(rank, false);
+            if let Some(peer) = &mut self.peers[rank]
+                && let LinkState::Up { link, .. } = &mut peer.state
+                && link.is_socket()
+            {
+                if !peer.outbound.has_output() {
+                    link.finish();
+                }
+                is_awaited |= peer.may_be_reading;
+            }
+        }
+        is_awaited
     }
 
     pub(in crate::messaging) fn end_all(&mut self) {
+        self.to_dial.clear();
         for index in 0..self.known.len() {
             self.end_link(self.known[index], None);
         }
+    }
+}
+
+impl Peer {
+    fn has_socket(&self) -> bool {
+        matches!(&self.state, LinkState::Up { link, .. } if link.is_socket())
     }
 }

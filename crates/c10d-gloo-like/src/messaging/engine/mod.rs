@@ -7,6 +7,7 @@ use std::collections::HashSet;
 
 use c10d_core::backend::allowance;
 use mio::Registry;
+use tokio::sync::oneshot;
 
 use super::frame::Frame;
 use super::inbound::{Context, Inbound};
@@ -17,7 +18,8 @@ use crate::links::{Link, Loopback};
 /// The state of the link to a peer; see the picture in [`messaging`](super).
 enum LinkState {
     Absent,
-    Dialing,
+    /// Dropping this calls the dial off.
+    Dialing(#[expect(dead_code, reason = "only its drop matters")] oneshot::Receiver<()>),
     Up {
         link: Box<dyn Link>,
         /// Whether the link is registered for room to write, as well as for input.
@@ -31,8 +33,8 @@ struct Peer {
     inbound: Inbound,
     outbound: Outbound,
     is_active: bool,
-    /// The peer was in a group that closed without a failure, so all that was sent must reach it.
-    needs_delivery: bool,
+    /// The peer was in a group that closed without a failure, so it may still be reading.
+    may_be_reading: bool,
 }
 
 pub(super) struct Engine {
@@ -46,8 +48,8 @@ pub(super) struct Engine {
     /// The known ranks that may have work to do.
     active: Vec<usize>,
     pub(super) ledger: Ledger,
-    /// Ranks to dial, for the endpoint to pick up.
-    pub(super) to_dial: Vec<usize>,
+    /// For the endpoint to pick up: ranks to dial, each until its channel closes.
+    pub(super) to_dial: Vec<(usize, oneshot::Sender<()>)>,
 }
 
 impl Engine {
@@ -78,7 +80,7 @@ impl Engine {
                 inbound: Inbound::new(self.allowance),
                 outbound: Outbound::new(self.allowance),
                 is_active: false,
-                needs_delivery: false,
+                may_be_reading: false,
             })
         });
         if !std::mem::replace(&mut peer.is_active, true) {
@@ -201,6 +203,22 @@ impl Engine {
         self.touch(rank).0.outbound.push_control(Frame::Probe(group));
     }
 
+    /// Whether a rank's host has all that was sent to it in a group, or the rank wants no more.
+    pub(super) fn has_delivered(&self, rank: usize, group: u64) -> bool {
+        let Some(Peer { state, outbound, .. }) = self.peers[rank].as_deref() else { return true };
+        let unacknowledged = || match state {
+            LinkState::Up { link, .. } => link.unacknowledged(),
+            _ => 0,
+        };
+        self.has_left(rank, group) || outbound.receipts.has_delivered(group, unacknowledged)
+    }
+
+    /// Makes a rank's host acknowledge without delay, or reset a socket that it has lost.
+    pub(super) fn nudge(&mut self, rank: usize) {
+        self.connect(rank);
+        self.touch(rank).0.outbound.push_control(Frame::Nudge);
+    }
+
     pub(super) fn open_group(&mut self, group: u64) {
         self.ledger.groups.insert(group, HashSet::new());
     }
@@ -211,10 +229,11 @@ impl Engine {
         self.ledger.faulted.remove(&group);
         for peer in self.peers.iter_mut().flatten() {
             peer.inbound.forget_group(group, &mut peer.outbound);
+            peer.outbound.receipts.forget(group);
         }
         for &rank in recipients {
             if let Some(peer) = &mut self.peers[rank] {
-                peer.needs_delivery = true;
+                peer.may_be_reading = true;
             }
         }
     }

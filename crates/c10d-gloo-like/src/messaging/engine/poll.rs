@@ -1,9 +1,8 @@
 //! Moving bytes on the links that are up, and sleeping until there are more.
 
+use std::mem;
 use std::os::fd::AsRawFd;
-use std::{io, mem};
 
-use c10d_core::Error;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 
@@ -13,7 +12,7 @@ use crate::messaging::request::{Ending, Ledger};
 
 impl Engine {
     /// Moves what can be moved on one link, and tells whether anything was.
-    fn serve(&mut self, rank: usize, drain: bool) -> bool {
+    pub(super) fn serve(&mut self, rank: usize, drain: bool) -> bool {
         let Some(Peer { state: LinkState::Up { link, .. }, inbound, outbound, .. }) =
             self.peers[rank].as_deref_mut()
         else {
@@ -38,10 +37,7 @@ impl Engine {
             self.fail(rank, Some(group), &Ending::Gone(rank));
         }
         moved |= read.unwrap_or_else(|error| {
-            let is_violation = error.kind() == io::ErrorKind::InvalidData;
-            let violation = is_violation
-                .then(|| Error::io(format!("rank {rank} of the job broke the protocol"), error));
-            self.end_link(rank, violation);
+            self.lose_link(rank, error);
             true
         });
         self.ledger.changed |= moved;

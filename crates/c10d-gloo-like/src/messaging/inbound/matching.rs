@@ -119,7 +119,7 @@ impl Inbound {
         }
     }
 
-    /// Every request that is not complete.
+    /// Every request that is not complete, the unmatched ones first.
     pub(in crate::messaging) fn requests(&self) -> impl Iterator<Item = usize> {
         let filling = self.arriving.as_ref().and_then(|arriving| {
             if let Sink::Request(id) = arriving.sink { Some(id) } else { None }

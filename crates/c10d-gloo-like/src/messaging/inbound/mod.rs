@@ -4,7 +4,7 @@ mod matching;
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::{hint, io};
+use std::{hint, io, mem};
 
 use c10d_core::call::Channel;
 
@@ -33,7 +33,7 @@ struct Early {
 enum Body {
     Held(Vec<u8>),
     Offered(u64),
-    /// Offered by a peer that has since left. The entry stays in the queue so that its receive
+    /// Offered by a peer that has since left, or on a socket that broke. The entry stays in the queue so that its receive
     /// fails, instead of matching the next message.
     Lost,
 }
@@ -88,6 +88,12 @@ pub(super) struct Inbound {
     draining: bool,
     /// The last read stopped at [`BUDGET`], so input may be left in the link.
     is_cut_short: bool,
+    /// The frames that [`Frame::Resume`] counts, once their chunks are read too.
+    frames: u64,
+    /// Whether the frame that is being read is one of those.
+    counts_frame: bool,
+    /// The peer has sent [`Frame::Finished`].
+    pub(super) is_finished: bool,
 }
 
 impl Inbound {
@@ -105,7 +111,28 @@ impl Inbound {
             freed: 0,
             draining: false,
             is_cut_short: false,
+            frames: 0,
+            counts_frame: false,
+            is_finished: false,
         }
+    }
+
+    /// Forgets a socket that broke, and returns the receives whose messages had begun on it.
+    pub(super) fn break_off(&mut self, outbound: &mut Outbound) -> Vec<usize> {
+        self.forget_unfinished(None, outbound);
+        let begun = self.requests().skip(self.posted.len()).collect();
+        self.accepted.clear();
+        self.arriving = None;
+        self.unparsed = 0..0;
+        self.chunk_left = 0;
+        self.counts_frame = false;
+        begun
+    }
+
+    /// The first frame for a new socket. It grants all the credit that is free.
+    pub(super) fn resume(&mut self) -> Frame {
+        self.used -= mem::take(&mut self.freed);
+        Frame::Resume { frames: self.frames, credit: self.allowance.saturating_sub(self.used) }
     }
 
     /// Whether a receive is waiting for this link. If none is, the input is best left in the link,
@@ -248,6 +275,7 @@ impl Inbound {
                     return Err(violation("more bytes than the message has"));
                 }
                 self.chunk_left = chunk;
+                self.counts_frame = !matches!(frame, Frame::Resume { .. });
                 self.advance(0, context);
             } else {
                 return Ok(());
@@ -321,6 +349,11 @@ impl Inbound {
                 Self::is_open(MatchKey { group, channel: Channel::User, tag: 0 }, context);
             }
             Frame::Closed(group) => closed.push(group),
+            Frame::Resume { frames, credit } => {
+                context.outbound.resume(frames, credit, context.peer, context.ledger)
+            }
+            Frame::Nudge => context.outbound.push_control(Frame::Credit(0)),
+            Frame::Finished => self.is_finished = true,
         }
         Ok(())
     }
@@ -340,6 +373,7 @@ impl Inbound {
     /// last.
     fn advance(&mut self, len: usize, context: &mut Context<'_>) {
         self.chunk_left -= len;
+        self.frames += u64::from(self.chunk_left == 0 && mem::take(&mut self.counts_frame));
         let Some(arriving) = &mut self.arriving else { return };
         arriving.filled += len;
         match self.arriving.take_if(|arriving| arriving.filled == arriving.len) {

@@ -1,0 +1,143 @@
+//! Deciding whether a rank that refuses calls is gone.
+//!
+//! A connection is not a process: the network can reset links and refuse calls too. So a rank is
+//! gone only if its lifeline says so, or if it refuses calls, all its connections have ended, and a
+//! second rank finds the same. The witnesses are its neighbours, which would have links to it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+
+use super::peers::{self, Dialled, Fate, Peer, Stage};
+use super::questions::Outcome;
+use super::time::{Stopwatch, within};
+use super::{Break, Plane, Sign};
+use crate::wire::{Message, Notice, Request, Response, Testimony};
+
+/// How long a witness has to testify. One that is stopped or cut off delays a verdict by this.
+const WITNESS_LIMIT: Duration = Duration::from_millis(200);
+/// How long refusals must last if the rank's link did not end as a dead process's does.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// How long they must last while ranks have no links yet that could speak for them.
+const PATIENCE_AT_START: Duration = Duration::from_secs(2);
+
+impl Plane {
+    /// Dials a rank until it answers or is found to be gone.
+    pub(crate) fn suspect(self: &Arc<Self>, rank: usize) {
+        self.update(rank, |peer| peer.is_suspect |= peer.links.is_empty());
+    }
+
+    /// Waits until a rank is known to be gone.
+    pub(crate) async fn await_gone(&self, rank: usize) {
+        self.until(rank, |peer| peer.fate).await;
+    }
+
+    /// Weighs the evidence after a rank has refused a call, and acts if it is enough.
+    pub(super) async fn examine(self: &Arc<Self>, rank: usize, refused_for: &mut Stopwatch) {
+        match self.verdict(rank, refused_for).await {
+            Some(Fate::Died) => self.learn(Notice::Died(rank)).await,
+            Some(fate) => self.settle(rank, fate),
+            None => {}
+        }
+    }
+
+    async fn verdict(self: &Arc<Self>, rank: usize, refused_for: &mut Stopwatch) -> Option<Fate> {
+        if self.host.sign_of(rank) == Sign::Dead {
+            return Some(Fate::Died);
+        }
+        // A rank that was dialled only as a witness, or for one, is not examined. Otherwise one
+        // examination at the end of a job would lead to one of every rank.
+        if !self.peers.lock().is_watched(rank) {
+            return None;
+        }
+        // Read before the witnesses are heard, so that they speak of the end of that time.
+        let refused_for = refused_for.elapsed();
+        self.case_against(rank)?;
+        let witnesses = self.witnesses(rank);
+        let limit = self.limit(WITNESS_LIMIT);
+        let hear = |&witness: &usize| self.request(witness, Request::Testify(rank), limit);
+        let mut testimonies = Vec::new();
+        let mut is_anyone_silent = false;
+        for outcome in join_all(witnesses.iter().map(hear)).await {
+            match outcome {
+                Outcome::Heard(Response::Testimony(testimony)) => testimonies.push(testimony),
+                Outcome::Absent => {}
+                _ => is_anyone_silent = true,
+            }
+        }
+        let says = |testimony| testimonies.contains(&testimony);
+        if says(Testimony::Left) {
+            return Some(Fate::Left);
+        }
+
+        // The rank may have called meanwhile.
+        let (broke, stage) = self.case_against(rank)?;
+        let was_closed = broke == Some(Break::Closed);
+        let patience = match stage {
+            _ if was_closed => Duration::ZERO,
+            Stage::Starting => self.limit(PATIENCE_AT_START),
+            _ => self.limit(PATIENCE),
+        };
+        if says(Testimony::Alive)
+            || (says(Testimony::Attached) && !was_closed)
+            || refused_for < patience
+        {
+            return None;
+        }
+        if says(Testimony::Refused) || says(Testimony::Attached) || witnesses.is_empty() {
+            Some(if broke.is_some() { Fate::Died } else { Fate::Vanished })
+        } else if is_anyone_silent || !testimonies.is_empty() {
+            None
+        } else {
+            // Every witness refuses too. They may all have ended, or this rank may be the one behind
+            // a firewall; so without more it tells nobody.
+            Some(if was_closed { Fate::Died } else { Fate::Vanished })
+        }
+    }
+
+    /// How the rank's last link ended, and this rank's stage. `None` if there is nothing to decide,
+    /// or this rank itself has a sign of life.
+    fn case_against(&self, rank: usize) -> Option<(Option<Break>, Stage)> {
+        let sign = self.host.sign_of(rank);
+        let mut peers = self.peers.lock();
+        let stage = peers.stage;
+        let peer = peers.get(rank);
+        let is_attached = sign == Sign::Attached && peer.broke != Some(Break::Closed);
+        let is_alive = sign == Sign::Alive || is_attached || peer.link().is_some();
+        (!is_alive && peer.fate.is_none() && stage != Stage::Leaving).then_some((peer.broke, stage))
+    }
+
+    fn witnesses(&self, rank: usize) -> BTreeSet<usize> {
+        let peers = self.peers.lock();
+        let nearest = [true, false].into_iter().filter_map(|way| peers.nearest(rank, way));
+        peers::neighbours(rank, self.size)
+            .chain(nearest)
+            .filter(|&witness| witness != self.rank && peers.fate(witness).is_none())
+            .collect()
+    }
+
+    /// What this rank sees of `rank`. If it has no link, it dials.
+    pub(super) async fn testify(self: &Arc<Self>, rank: usize) -> Testimony {
+        let _lease = self.lease(rank);
+        let finding = |peer: &mut Peer| {
+            // The link may have ended unnoticed, and would then protect a dead rank for long.
+            peer.link().inspect(|link| link.send(Message::Ping));
+            match (peer.fate, &peer.dialled) {
+                (Some(Fate::Left), _) => Some(Testimony::Left),
+                _ if peer.link().is_some() => Some(Testimony::Alive),
+                (Some(_), _) | (_, Some(Dialled::Refused)) => Some(Testimony::Refused),
+                (_, Some(Dialled::Unreached | Dialled::Failed(_))) => Some(Testimony::Unsure),
+                _ => None,
+            }
+        };
+        let finding = within(self.limit(WITNESS_LIMIT) / 2, self.until(rank, finding)).await;
+        match (finding.unwrap_or(Testimony::Unsure), self.host.sign_of(rank)) {
+            (Testimony::Left, _) => Testimony::Left,
+            (_, Sign::Alive) => Testimony::Alive,
+            (Testimony::Refused, Sign::Attached) => Testimony::Attached,
+            (testimony, _) => testimony,
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The failures that a rank knows of, and what they mean for its groups.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use c10d_core::backend::GroupState;
+use c10d_core::failure::{Cause, Departure};
+use tokio::time::Instant;
+
+use super::Plane;
+use super::peers::Fate;
+use crate::wire::{Message, Notice};
+
+/// How many failed groups a rank remembers, for members that join or ask late.
+const FAILURES_KEPT: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Knowledge {
+    pub(super) groups: BTreeMap<u64, Weak<GroupState>>,
+    /// In the order they were learned, so that the first cause stays first.
+    pub(super) notices: Vec<Notice>,
+    /// The open groups on which this rank has called `shrink`; with the time of the call, until the
+    /// survivors are chosen.
+    pub(super) shrinks: BTreeMap<u64, Option<Instant>>,
+}
+
+impl Knowledge {
+    pub(super) fn groups(&self) -> Vec<Arc<GroupState>> {
+        self.groups.values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Keeps a notice, and tells whether it is news.
+    fn note(&mut self, notice: &Notice) -> bool {
+        let failed_group = |notice: &Notice| match notice {
+            Notice::Failed { group, .. } => Some(*group),
+            Notice::Died(_) => None,
+        };
+        let group = failed_group(notice);
+        let is_same = |known: &Notice| match group {
+            Some(_) => failed_group(known) == group,
+            None => known == notice,
+        };
+        if self.notices.iter().any(is_same) {
+            return false;
+        }
+        self.notices.push(notice.clone());
+        let is_failure = |known: &Notice| failed_group(known).is_some();
+        if self.notices.iter().filter(|known| is_failure(known)).count() > FAILURES_KEPT
+            && let Some(oldest) = self.notices.iter().position(is_failure)
+        {
+            self.notices.remove(oldest);
+        }
+        true
+    }
+
+    pub(super) fn first_cause(&self, group: &GroupState) -> Option<Cause> {
+        self.notices.iter().find_map(|notice| cause_for(group, notice))
+    }
+}
+
+/// What a notice means for a group, if anything.
+fn cause_for(group: &GroupState, notice: &Notice) -> Option<Cause> {
+    match notice {
+        Notice::Died(rank) => group.rank_of(*rank).map(|rank| {
+            let how = if rank == group.rank() { Departure::GivenUp } else { Departure::Died };
+            Cause::Lost { rank, how }
+        }),
+        Notice::Failed { group: id, cause } => (*id == group.identity.id).then(|| cause.clone()),
+    }
+}
+
+impl Plane {
+    /// Takes note of a failure: passes it on if it is news, then poisons the groups it concerns.
+    pub(super) async fn learn(self: &Arc<Self>, notice: Notice) {
+        let is_valid = match &notice {
+            Notice::Died(rank) => *rank < self.size,
+            Notice::Failed { cause, .. } => *cause != Cause::Closed,
+        };
+        if !is_valid || !self.knowledge.lock().note(&notice) {
+            return;
+        }
+        self.peers.lock().send_all(&Message::Notice(notice.clone()));
+        if let Notice::Died(rank) = notice {
+            self.settle(rank, Fate::Died);
+        }
+        // Let the links write first. The caller may exit as soon as it has its error, and the other
+        // ranks must then blame the cause and not this rank.
+        tokio::task::yield_now().await;
+
+        // All groups fail under one lock, so that whoever lists them sees all failed or none.
+        let knowledge = self.knowledge.lock();
+        let mut failed = knowledge.groups();
+        failed.retain(|group| {
+            group.failure().is_none()
+                && cause_for(group, &notice).is_some()
+                && knowledge.first_cause(group).is_some_and(|cause| group.set_failure(cause))
+        });
+        drop(knowledge);
+        for group in failed {
+            group.wake();
+        }
+    }
+
+    /// Poisons a group if any notice concerns it.
+    pub(super) fn apply_first_cause(&self, group: &GroupState) {
+        let cause = self.knowledge.lock().first_cause(group);
+        if let Some(cause) = cause {
+            group.poison(cause);
+        }
+    }
+
+    /// Fails a group on every rank, unless it has failed or closed here already.
+    pub(super) async fn declare(self: &Arc<Self>, group: &GroupState, cause: Cause) {
+        if group.failure().is_none() {
+            self.learn(Notice::Failed { group: group.identity.id, cause }).await;
+        }
+    }
+}

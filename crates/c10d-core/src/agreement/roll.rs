@@ -1,0 +1,104 @@
+//! The list in the store to which the ranks of one round add themselves, and what follows from it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::selection::ranks_to_drop;
+
+/// Ranks, each with the last call that it completed in the group that `shrink` was called on.
+pub type Survivors = BTreeMap<usize, u64>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Entry {
+    Joined(usize),
+    /// The rank has checked its links, and these ranks did not answer.
+    Checked {
+        rank: usize,
+        completed: u64,
+        unreached: Vec<usize>,
+    },
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(value, &mut bytes).expect("a vector takes any number of bytes");
+    bytes
+}
+
+/// The values that were appended to a key, up to the first that is not a `T`.
+pub(super) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = T> {
+    std::iter::from_fn(move || ciborium::from_reader(&mut bytes).ok())
+}
+
+struct Report {
+    /// The report's place in the list.
+    place: usize,
+    completed: u64,
+    unreached: Vec<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Roll {
+    joined: BTreeSet<usize>,
+    reports: BTreeMap<usize, Report>,
+}
+
+impl Roll {
+    pub(super) fn parse(bytes: &[u8]) -> Self {
+        let mut roll = Self::default();
+        for (place, entry) in decode(bytes).enumerate() {
+            match entry {
+                Entry::Joined(rank) => drop(roll.joined.insert(rank)),
+                Entry::Checked { rank, completed, unreached } => {
+                    roll.reports.insert(rank, Report { place, completed, unreached });
+                }
+            }
+        }
+        roll
+    }
+
+    pub(super) fn has_joined(&self, rank: usize) -> bool {
+        self.joined.contains(&rank)
+    }
+
+    pub(super) fn has_reported(&self, rank: usize) -> bool {
+        self.reports.contains_key(&rank)
+    }
+
+    /// As many of the `living` as have reported and can all reach each other.
+    pub(super) fn select(&self, living: &[usize]) -> Survivors {
+        let reports: BTreeMap<usize, &Report> =
+            living.iter().filter_map(|&rank| Some((rank, self.reports.get(&rank)?))).collect();
+        // Of a pair's two reports the later one counts. The earlier one may be from a time when the
+        // other rank was still stopped.
+        let cut = reports.iter().flat_map(|(&rank, report)| {
+            let is_earlier =
+                |other: &&usize| reports.get(other).is_some_and(|it| it.place < report.place);
+            report.unreached.iter().filter(is_earlier).map(move |&other| (rank, other))
+        });
+        let dropped = ranks_to_drop(cut);
+        let kept = reports.iter().filter(|(rank, _)| !dropped.contains(rank));
+        kept.map(|(&rank, report)| (rank, report.completed)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selected(reports: &[(usize, &[usize])]) -> Vec<usize> {
+        let entry = |&(rank, unreached): &(usize, &[usize])| {
+            encode(&Entry::Checked { rank, completed: 0, unreached: unreached.to_vec() })
+        };
+        let bytes: Vec<u8> = reports.iter().flat_map(entry).collect();
+        Roll::parse(&bytes).select(&[0, 1, 2]).into_keys().collect()
+    }
+
+    #[test]
+    fn the_later_report_decides_whether_a_link_is_cut() {
+        assert_eq!(selected(&[(0, &[2]), (1, &[2]), (2, &[])]), [0, 1, 2]);
+        assert_eq!(selected(&[(1, &[]), (2, &[]), (0, &[1, 2])]), [1, 2]);
+    }
+}

@@ -1,0 +1,108 @@
+//! What the kernel knows about a TCP connection, and how long it keeps trying.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+use std::{io, mem};
+
+use nix::errno::Errno;
+use socket2::SockRef;
+
+/// Linux 6.15 added this option, and `libc` does not name it yet.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+/// The kernel's own limit on the pause between two retransmissions.
+const USUAL_PAUSE: Duration = Duration::from_secs(120);
+/// The limit on that pause during an outage.
+const SHORT_PAUSE: Duration = Duration::from_secs(2);
+
+/// A connection's state at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Condition {
+    /// The smoothed round-trip time.
+    pub round_trip: Duration,
+    /// Whether neither end has closed or reset the connection.
+    pub is_established: bool,
+    /// Whether the peer's host has stopped acknowledging. That is not so if the peer merely does
+    /// not read.
+    pub is_in_outage: bool,
+}
+
+pub fn condition(socket: &impl AsFd) -> io::Result<Condition> {
+    const ESTABLISHED: u8 = 1;
+    // SAFETY: the struct holds only integers.
+    let mut info: libc::tcp_info = unsafe { mem::zeroed() };
+    let mut len = size_of_val(&info) as libc::socklen_t;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `len` bytes to `info`.
+    Errno::result(unsafe {
+        libc::getsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut len,
+        )
+    })?;
+    Ok(Condition {
+        round_trip: Duration::from_micros(info.tcpi_rtt.into()),
+        is_established: info.tcpi_state == ESTABLISHED,
+        // A host that is there answers each probe of its closed window, which resets the count.
+        is_in_outage: info.tcpi_retransmits > 0 || info.tcpi_probes > 1,
+    })
+}
+
+/// How many of the bytes written the peer's host has not acknowledged. After a reset, this stays
+/// as it was.
+pub fn unacknowledged(socket: &impl AsFd) -> io::Result<usize> {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request, which is also `SIOCOUTQ`, writes one `int`.
+    Errno::result(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) })?;
+    Ok(bytes as usize)
+}
+
+/// With a `limit`, retransmits at least every two seconds and gives up after that limit. With
+/// `None`, goes back to the kernel's defaults.
+///
+/// By default the pauses double, so traffic may resume up to two minutes after an outage has ended.
+/// They still do before Linux 6.15. The limit also ends a connection whose peer has stopped reading,
+/// so set it only during an outage, or where that does no harm.
+pub fn set_outage_limit(socket: &impl AsFd, limit: Option<Duration>) -> io::Result<()> {
+    SockRef::from(socket).set_tcp_user_timeout(limit)?;
+    let pause = limit.map_or(USUAL_PAUSE, |_| SHORT_PAUSE).as_millis() as libc::c_int;
+    let len = size_of_val(&pause) as libc::socklen_t;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel reads `len` bytes from `pause`.
+    match Errno::result(unsafe {
+        libc::setsockopt(socket, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw const pause).cast(), len)
+    }) {
+        Ok(_) | Err(Errno::ENOPROTOOPT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn bytes_that_a_peer_never_read_stay_unacknowledged_after_its_reset() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (receiver, _) = listener.accept().unwrap();
+        assert_eq!(unacknowledged(&sender).unwrap(), 0);
+
+        sender.set_nonblocking(true).unwrap();
+        while sender.write(&[0; 1 << 16]).is_ok() {}
+        assert!(condition(&sender).unwrap().is_established);
+
+        drop(receiver);
+        sender.set_nonblocking(false).unwrap();
+        assert_eq!(sender.read(&mut [0]).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+        assert!(!condition(&sender).unwrap().is_established);
+        assert!(unacknowledged(&sender).unwrap() > 0);
+    }
+}
