@@ -1,27 +1,21 @@
 //! The client. It blocks the calling thread, and needs no runtime.
 
-use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::ToSocketAddrs;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{fmt, thread};
+use std::time::Duration;
+use std::{fmt, io, thread};
 
 use c10d_core::{Error, Result, Route, Store};
-use c10d_sys::process;
 use c10d_sys::wait::Pauses;
-use parking_lot::Mutex;
 
-use super::connection::{Connection, PING};
-use super::protocol::{READY, op, put_bytes};
+use super::connection::Connection;
+use super::dial::{ATTEMPT_LIMIT, MIN_REPLY_TIMEOUT, Server, is_final};
+use super::pool::Pool;
+use super::protocol::{PROBE, READY, op, put_bytes};
 use super::{TcpStoreOptions, TcpStoreServer};
+use crate::countdown::{Countdown, count_in_full};
 use crate::table::{check_pairs, check_request, user_keys};
 
-/// Each client adds 1 here. A PyTorch server that was given a world size waits for that count.
-const WORKER_COUNT: &[u8] = b"init/";
-/// How long one attempt to connect may take, so that a dead address does not hide the next.
-const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
-/// The least time that a server gets to answer, however short the timeout.
-const MIN_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pauses between attempts.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(500));
 
@@ -29,12 +23,15 @@ const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_mill
 ///
 /// Threads may share it: each concurrent request gets a connection of its own. It counts as one of
 /// the workers that a PyTorch server waits for.
+///
+/// When a connection breaks, the client dials again and the request goes on. A [`TcpStoreServer`]
+/// runs each request exactly once. PyTorch's server cannot tell whether it has run one, so a
+/// request that changes its store then fails, and says that it may or may not have run. Requests
+/// also fail once the server has refused connections for 2 seconds, or another has taken its place.
 #[derive(Debug)]
 pub struct TcpStore {
-    address: SocketAddr,
+    pool: Pool,
     route: Route,
-    options: TcpStoreOptions,
-    idle: Mutex<Vec<Connection>>,
     /// The server, if it should run for as long as this client exists.
     server: Option<Arc<TcpStoreServer>>,
 }
@@ -73,10 +70,10 @@ impl TcpStore {
         options: &TcpStoreOptions,
         mut note: impl FnMut(&io::Error),
     ) -> Result<Self> {
-        let started = Instant::now();
+        let countdown = Countdown::start(options.timeout);
         let mut pauses = PAUSES;
         loop {
-            let left = options.timeout.saturating_sub(started.elapsed());
+            let left = countdown.left();
             let error = match Self::try_connect(
                 &address,
                 options,
@@ -100,8 +97,9 @@ impl TcpStore {
     }
 
     #[doc(hidden)]
-    pub fn with_options(self, options: &TcpStoreOptions) -> Self {
-        Self { options: options.clone(), ..self }
+    pub fn with_options(mut self, options: &TcpStoreOptions) -> Self {
+        self.pool.options = options.clone();
+        self
     }
 
     /// Keeps `server` running until this client is dropped.
@@ -117,24 +115,15 @@ impl TcpStore {
         limit: Duration,
     ) -> io::Result<Self> {
         let mut failure = None;
-        for address in address.to_socket_addrs()? {
-            match Connection::open(address, options, limit) {
-                Ok(mut connection) => {
-                    let mut count_worker = vec![op::ADD];
-                    put_bytes(&mut count_worker, WORKER_COUNT);
-                    count_worker.extend(1i64.to_ne_bytes());
-                    connection.send(&count_worker)?.integer()?;
+        for address in count_in_full(|| address.to_socket_addrs())? {
+            match Server::meet(address, &options.secret, limit) {
+                Ok((server, connection)) => {
                     let route = Route::new(
                         connection.local_addr()?.ip().to_canonical(),
                         address.ip().to_canonical(),
                     );
-                    return Ok(Self {
-                        address,
-                        route,
-                        options: options.clone(),
-                        idle: Mutex::new(vec![connection]),
-                        server: None,
-                    });
+                    let pool = Pool::new(server, connection, options.clone());
+                    return Ok(Self { pool, route, server: None });
                 }
                 Err(error) if is_final(&error) => return Err(error),
                 // Keep the first failure: a later one may only say that this host has no IPv6.
@@ -146,37 +135,9 @@ impl TcpStore {
         Err(failure.unwrap_or_else(|| io::Error::other("the name has no address")))
     }
 
-    fn reply_timeout(&self) -> Duration {
-        self.options.timeout.max(MIN_REPLY_TIMEOUT)
-    }
-
-    /// Runs one exchange. A connection that fails is out of step, and is not used again.
-    fn exchange<T>(&self, exchange: impl FnOnce(&mut Connection) -> io::Result<T>) -> Result<T> {
-        let idle = self.idle.lock().pop();
-        let connection = match idle {
-            Some(connection) => Ok(connection),
-            None => Connection::open(self.address, &self.options, ATTEMPT_LIMIT),
-        };
-        let outcome = connection.and_then(|mut connection| {
-            connection.set_timeout(self.reply_timeout());
-            let value = exchange(&mut connection)?;
-            self.idle.lock().push(connection);
-            Ok(value)
-        });
-        outcome.map_err(|error| match error.kind() {
-            _ if is_final(&error) => Error::io(format!("cannot use the store at {}", self.address), error),
-            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Error::unavailable(format!(
-                "the store at {} closed the connection: it has stopped, is full, or was asked to add to something that is not a number",
-                self.address
-            )),
-            _ => Error::unavailable(format!("lost the store at {}: {error}", self.address)),
-        })
-    }
-
-    /// Sends a request that has no reply, and a ping whose echo proves that it was applied.
-    fn write(&self, mut request: Vec<u8>) -> Result<()> {
-        request.extend(PING);
-        self.exchange(|connection| connection.send(&request)?.array::<4>().map(drop))
+    /// Runs a request that has no reply of its own.
+    fn write(&self, request: &[u8]) -> Result<()> {
+        self.pool.change(request, Duration::ZERO, Connection::acknowledgement)
     }
 
     /// Repeats `attempt` each time `keys` seem to exist, until it finds something or time is up.
@@ -184,31 +145,23 @@ impl TcpStore {
         &self,
         keys: &[&str],
         timeout: Duration,
-        attempt: impl Fn(&mut Connection) -> io::Result<Option<T>>,
+        attempt: impl Fn() -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let (wait, started) = (list_request(op::WAIT, keys)?, Instant::now());
-        self.exchange(|connection| {
-            let mut pause = Duration::ZERO;
-            let mut pauses = Pauses::new(Duration::from_micros(200), Duration::from_millis(20));
-            loop {
-                let (found, left) =
-                    (attempt(connection)?, timeout.saturating_sub(started.elapsed()));
-                if found.is_some() || left.is_zero() {
-                    return Ok(found);
-                }
-                // A wake-up proves nothing: PyTorch's server sends one after a compare-and-set that
-                // stored nothing, and a value under a queue's key causes them without end.
-                thread::sleep(pause.min(left));
-                pause = pauses.advance();
-                connection.await_reply(&wait, left, self.reply_timeout())?;
+        let (wait, countdown) = (list_request(op::WAIT, keys)?, Countdown::start(timeout));
+        let mut pause = Duration::ZERO;
+        let mut pauses = Pauses::new(Duration::from_micros(200), Duration::from_millis(20));
+        loop {
+            let (found, left) = (attempt()?, countdown.left());
+            if found.is_some() || left.is_zero() {
+                return Ok(found);
             }
-        })
+            // A wake-up proves nothing: PyTorch's server sends one after a compare-and-set that
+            // stored nothing, and a value under a queue's key causes them without end.
+            thread::sleep(pause.min(left));
+            pause = pauses.advance();
+            self.pool.doze(&wait, countdown)?;
+        }
     }
-}
-
-fn is_final(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::InvalidInput)
-        || process::is_out_of_descriptors(error)
 }
 
 /// PyTorch's client puts a slash before every key.
@@ -237,20 +190,19 @@ fn list_request(opcode: u8, keys: &[&str]) -> Result<Vec<u8>> {
 
 impl Store for TcpStore {
     fn set(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.write(request(op::SET, key, &[value])?)
+        self.write(&request(op::SET, key, &[value])?)
     }
 
     fn append(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.write(request(op::APPEND, key, &[value])?)
+        self.write(&request(op::APPEND, key, &[value])?)
     }
 
     fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        const PROBE: &[u8] = b"\0c10d: no value\0";
         let check = list_request(op::CHECK, &[key])?;
         let get = request(op::GET, key, &[])?;
         let probe = request(op::COMPARE_SET, key, &[PROBE, PROBE])?;
         // `GET` cannot say that a key is absent: servers answer with an empty value, or hang up.
-        self.exchange(|connection| {
+        self.pool.read(|connection| {
             if connection.send(&check)?.array()? != [READY] {
                 return Ok(None);
             }
@@ -267,17 +219,17 @@ impl Store for TcpStore {
 
     fn add(&self, key: &str, amount: i64) -> Result<i64> {
         let request = [&request(op::ADD, key, &[])?[..], &amount.to_ne_bytes()].concat();
-        self.exchange(|connection| connection.send(&request)?.integer())
+        self.pool.change(&request, Duration::ZERO, Connection::integer)
     }
 
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
         let request = request(op::COMPARE_SET, key, &[expected, desired])?;
-        self.exchange(|connection| connection.send(&request)?.value())
+        self.pool.change(&request, Duration::ZERO, Connection::value)
     }
 
     fn delete(&self, key: &str) -> Result<bool> {
         let request = request(op::DELETE, key, &[])?;
-        self.exchange(|connection| Ok(connection.send(&request)?.integer()? == 1))
+        Ok(self.pool.change(&request, Duration::ZERO, Connection::integer)? == 1)
     }
 
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
@@ -285,11 +237,11 @@ impl Store for TcpStore {
         let present = |connection: &mut Connection| {
             Ok((connection.send(&check)?.array()? == [READY]).then_some(()))
         };
-        Ok(self.retry_when_present(keys, timeout, present)?.is_some())
+        Ok(self.retry_when_present(keys, timeout, || self.pool.read(present))?.is_some())
     }
 
     fn keys(&self) -> Result<Vec<String>> {
-        let raw = self.exchange(|connection| {
+        let raw = self.pool.read(|connection| {
             let count = connection.send(&[op::LIST_KEYS])?.integer()?;
             (0..count).map(|_| connection.value()).collect::<io::Result<Vec<_>>>()
         })?;
@@ -297,20 +249,21 @@ impl Store for TcpStore {
     }
 
     fn queue_push(&self, key: &str, item: &[u8]) -> Result<()> {
-        self.write(request(op::QUEUE_PUSH, key, &[item])?)
+        self.write(&request(op::QUEUE_PUSH, key, &[item])?)
     }
 
     fn queue_pop(&self, key: &str, timeout: Duration) -> Result<Option<Vec<u8>>> {
         let pop = request(op::QUEUE_POP, key, &[])?;
-        self.retry_when_present(&[key], timeout, |connection| {
-            let queue_len = connection.send(&pop)?.integer()?;
+        let item = |connection: &mut Connection| {
+            let queue_len = connection.integer()?;
             if queue_len > 0 { connection.value().map(Some) } else { Ok(None) }
-        })
+        };
+        self.retry_when_present(&[key], timeout, || self.pool.change(&pop, Duration::ZERO, item))
     }
 
     fn queue_len(&self, key: &str) -> Result<usize> {
         let request = request(op::QUEUE_LEN, key, &[])?;
-        self.exchange(|connection| Ok(connection.send(&request)?.integer()?.max(0) as usize))
+        self.pool.read(|connection| Ok(connection.send(&request)?.integer()?.max(0) as usize))
     }
 
     fn multi_get(&self, keys: &[&str]) -> Result<Vec<Option<Vec<u8>>>> {
@@ -318,7 +271,7 @@ impl Store for TcpStore {
             return keys.iter().map(|key| self.get(key)).collect();
         }
         let request = list_request(op::MULTI_GET, keys)?;
-        let values = self.exchange(|connection| {
+        let values = self.pool.read(|connection| {
             connection.send(&request)?;
             keys.iter().map(|_| connection.value()).collect::<io::Result<Vec<_>>>()
         })?;
@@ -335,13 +288,14 @@ impl Store for TcpStore {
             put_key(&mut request, key);
             put_bytes(&mut request, value);
         }
-        self.write(request)
+        self.write(&request)
     }
 
     fn barrier(&self, key: &str, parties: usize, timeout: Duration) -> Result<bool> {
         let mut request = request(op::BARRIER, key, &[])?;
         request.extend(i64::try_from(parties).unwrap_or(i64::MAX).to_ne_bytes());
-        self.exchange(|connection| connection.await_reply(&request, timeout, self.reply_timeout()))
+        let countdown = Countdown::start(timeout);
+        self.pool.change(&request, timeout, |connection| connection.await_reply(countdown))
     }
 
     fn route(&self) -> Option<Route> {

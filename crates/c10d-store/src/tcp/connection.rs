@@ -1,37 +1,96 @@
-//! A client's connection: the greeting, and reads and writes under a deadline.
+//! A client's connection: the greeting, and reads and writes under a time limit.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use c10d_sys::process::CloseOnFork;
+use c10d_sys::secret::Secret;
+use socket2::{Domain, SockRef, Socket, Type};
 
-use super::TcpStoreOptions;
-use super::protocol::{CANCELLED, CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op};
+use super::protocol::{
+    CANCELLED, CHALLENGE, HELLO, MAGIC, PROOF_LABEL, REFUSAL, Ticket, WELCOME, is_answered,
+    is_change, op,
+};
+use super::socket;
+use crate::countdown::Countdown;
 
-pub(super) const PING: [u8; 5] = [op::PING, b'p', b'i', b'n', b'g'];
+/// Follows a request that has no reply. Its echo proves that the request was applied.
+const PING: [u8; 5] = [op::PING, b'p', b'i', b'n', b'g'];
+/// The longest that one system call blocks, so that a [`Countdown`] keeps running.
+const SLICE: Duration = Duration::from_millis(500);
 
+/// What one of our servers tells a new connection.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Welcome {
+    pub(super) server: u128,
+    connection: u64,
+}
+
+/// A connection between two requests.
+#[derive(Debug)]
+pub(super) struct Idle {
+    stream: CloseOnFork<TcpStream>,
+    welcome: Option<Welcome>,
+    /// How many changes have been sent on it.
+    changes: u64,
+}
+
+impl Idle {
+    /// Whether nothing has come since the last reply: no reset, no end and no byte.
+    pub(super) fn is_sound(&self) -> bool {
+        let peek = || {
+            self.stream.set_nonblocking(true)?;
+            let peeked = self.stream.peek(&mut [0]);
+            self.stream.set_nonblocking(false).and(peeked)
+        };
+        peek().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
+
+    /// Takes it into use, for an exchange that must end within `limit`.
+    pub(super) fn engage(self, limit: Duration) -> Connection {
+        Connection { idle: self, limit, countdown: Countdown::start(limit), has_cancelled: false }
+    }
+}
+
+/// A connection that a thread is using.
 #[derive(Debug)]
 pub(super) struct Connection {
-    stream: CloseOnFork<TcpStream>,
-    deadline: Option<Instant>,
+    idle: Idle,
+    limit: Duration,
+    countdown: Countdown,
+    /// Whether the request under way was sent together with its cancellation.
+    has_cancelled: bool,
+}
+
+/// Whether a connection's time limit has passed, as opposed to the kernel having given it up.
+pub(super) fn is_late(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::TimedOut && error.raw_os_error().is_none()
+}
+
+fn closed() -> io::Error {
+    io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")
 }
 
 impl Connection {
-    pub(super) fn open(
-        address: SocketAddr,
-        options: &TcpStoreOptions,
-        limit: Duration,
-    ) -> io::Result<Self> {
-        let mut connection = Self {
-            stream: CloseOnFork::new(TcpStream::connect_timeout(&address, limit)?),
-            deadline: None,
-        };
-        connection.stream.set_nodelay(true)?;
-        connection.set_timeout(limit);
+    pub(super) fn open(address: SocketAddr, secret: &Secret, limit: Duration) -> io::Result<Self> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        let stream = CloseOnFork::new(TcpStream::from(socket));
+        socket::tune(&*stream)?;
+        let mut connection = Idle { stream, welcome: None, changes: 0 }.engage(limit);
+        match SockRef::from(&*connection.idle.stream).connect_timeout(&address.into(), SLICE) {
+            // The kernel goes on connecting, and the first write waits for that.
+            Err(error) if is_late(&error) => {}
+            outcome => outcome?,
+        }
+        connection.idle.welcome = connection.greet(secret)?;
+        Ok(connection)
+    }
+
+    fn greet(&mut self, secret: &Secret) -> io::Result<Option<Welcome>> {
         // In one write: PyTorch's server drops a client whose `VALIDATE` arrives in pieces.
-        let greeting = [&[op::VALIDATE][..], &MAGIC.to_ne_bytes(), &PING].concat();
-        let mut reply = connection.send(&greeting)?.array()?;
+        let greeting = [&[op::VALIDATE][..], &MAGIC.to_ne_bytes(), &[op::PING], &HELLO].concat();
+        let mut reply = self.write(&greeting)?.array()?;
         let refused = |reason: &str| {
             Err(io::Error::new(
                 ErrorKind::PermissionDenied,
@@ -39,37 +98,52 @@ impl Connection {
             ))
         };
         if reply == CHALLENGE {
-            if !options.secret.is_set() {
+            if !secret.is_set() {
                 return refused("it has a C10D_SECRET and this process has none");
             }
-            let nonce: [u8; 16] = connection.array()?;
-            let proof = options.secret.prove(&[PROOF_LABEL, &nonce]);
-            reply = connection.send(&proof)?.array()?;
+            let nonce: [u8; 16] = self.array()?;
+            reply = self.write(&secret.prove(&[PROOF_LABEL, &nonce]))?.array()?;
         }
         match reply {
-            REFUSAL => refused(&String::from_utf8_lossy(&connection.value()?)),
-            echo if echo == PING[1..] => Ok(connection),
+            REFUSAL => refused(&String::from_utf8_lossy(&self.value()?)),
+            WELCOME => Ok(Some(Welcome {
+                server: u128::from_ne_bytes(self.array()?),
+                connection: u64::from_ne_bytes(self.array()?),
+            })),
+            HELLO => Ok(None),
             _ => Err(io::Error::other("what listens there is not a store")),
         }
     }
 
-    /// Sets the deadline of all further reads and writes to `time` from now.
-    pub(super) fn set_timeout(&mut self, time: Duration) {
-        self.deadline = Instant::now().checked_add(time);
+    pub(super) fn release(self) -> Idle {
+        self.idle
     }
 
-    /// Repeats `step` across signals until it succeeds or the deadline passes.
-    fn retry_until_deadline(
+    pub(super) fn welcome(&self) -> Option<Welcome> {
+        self.idle.welcome
+    }
+
+    pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.idle.stream.local_addr()
+    }
+
+    /// The ticket for the next change, if the server keeps a ledger.
+    pub(super) fn ticket(&self) -> Option<Ticket> {
+        let connection = self.idle.welcome?.connection;
+        Some(Ticket { connection, changes_before: self.idle.changes })
+    }
+
+    /// Repeats `step` across signals until it succeeds or time is up.
+    fn retry_in_time(
         &self,
         step: &mut dyn FnMut(&TcpStream, Option<Duration>) -> io::Result<usize>,
     ) -> io::Result<usize> {
         loop {
-            let left =
-                self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            if left == Some(Duration::ZERO) {
+            let left = self.countdown.left();
+            if left.is_zero() {
                 return Err(io::Error::new(ErrorKind::TimedOut, "it did not answer in time"));
             }
-            match step(&self.stream, left) {
+            match step(&self.idle.stream, Some(left.min(SLICE))) {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => {}
                 outcome => return outcome,
@@ -77,14 +151,49 @@ impl Connection {
         }
     }
 
-    pub(super) fn send(&mut self, mut request: &[u8]) -> io::Result<&mut Self> {
-        while !request.is_empty() {
-            let sent = self.retry_until_deadline(&mut |mut stream, left| {
-                stream.set_write_timeout(left).and_then(|()| stream.write(request))
+    fn write(&mut self, mut bytes: &[u8]) -> io::Result<&mut Self> {
+        while !bytes.is_empty() {
+            let sent = self.retry_in_time(&mut |mut stream, left| {
+                stream.set_write_timeout(left).and_then(|()| stream.write(bytes))
             })?;
-            request = &request[sent..];
+            bytes = &bytes[sent..];
         }
         Ok(self)
+    }
+
+    /// Sends one request. If it has no reply of its own, an
+    /// [acknowledgement](Self::acknowledgement) comes.
+    pub(super) fn send(&mut self, request: &[u8]) -> io::Result<&mut Self> {
+        self.idle.changes += u64::from(is_change(request[0]));
+        if is_answered(request[0]) {
+            self.write(request)
+        } else {
+            self.write(&[request, &PING].concat())
+        }
+    }
+
+    /// Sends a barrier that must not wait, with its cancellation in the same write. The server then
+    /// answers both before another party, which the barrier may release, can stop it.
+    pub(super) fn send_cancelled(&mut self, barrier: &[u8]) -> io::Result<&mut Self> {
+        self.has_cancelled = true;
+        self.send(&[barrier, &[op::CANCEL_WAIT]].concat())
+    }
+
+    /// Asks what became of a request on a connection that broke, and returns the
+    /// [`outcome`](super::protocol::outcome).
+    pub(super) fn settle(&mut self, ticket: Ticket) -> io::Result<u8> {
+        let fields = [ticket.connection, ticket.changes_before].map(u64::to_ne_bytes);
+        let [outcome] = self.send(&[&[op::SETTLE], fields.as_flattened()].concat())?.array()?;
+        Ok(outcome)
+    }
+
+    /// Has an [acknowledgement](Self::acknowledgement) come.
+    pub(super) fn ping(&mut self) -> io::Result<&mut Self> {
+        self.send(&PING)
+    }
+
+    pub(super) fn acknowledgement(&mut self) -> io::Result<()> {
+        self.array::<4>().map(drop)
     }
 
     pub(super) fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
@@ -97,50 +206,41 @@ impl Connection {
         self.array().map(i64::from_ne_bytes)
     }
 
-    /// Sends a request whose reply may never come, and cancels it after `timeout`. Tells whether
-    /// the reply came. Whatever follows on the connection must end within `reply_timeout`.
-    pub(super) fn await_reply(
-        &mut self,
-        request: &[u8],
-        timeout: Duration,
-        reply_timeout: Duration,
-    ) -> io::Result<bool> {
-        self.send(request)?.set_timeout(timeout);
-        let reply = self.array::<1>();
-        self.set_timeout(reply_timeout);
-        match reply {
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                // A reply that was on its way comes before the confirmation.
-                let came = self.send(&[op::CANCEL_WAIT])?.array()? != [CANCELLED];
-                if came {
-                    self.array::<1>()?;
-                }
-                Ok(came)
-            }
-            reply => reply.map(|_| true),
-        }
-    }
-
-    pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.stream.local_addr()
-    }
-
     /// Reads a value. Memory grows with the bytes that arrive, not with the length that is claimed.
     pub(super) fn value(&mut self) -> io::Result<Vec<u8>> {
         let len = u64::from_ne_bytes(self.array()?);
         let mut bytes = Vec::new();
-        if self.take(len).read_to_end(&mut bytes)? as u64 == len {
-            Ok(bytes)
-        } else {
-            Err(ErrorKind::UnexpectedEof.into())
+        self.take(len).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Awaits a reply that may never come, and cancels its request when `countdown` is over. Tells
+    /// whether the reply came.
+    pub(super) fn await_reply(&mut self, countdown: Countdown) -> io::Result<bool> {
+        if !std::mem::take(&mut self.has_cancelled) {
+            self.countdown = countdown;
+            let reply = self.array::<1>();
+            self.countdown = Countdown::start(self.limit);
+            match reply {
+                Err(error) if is_late(&error) => self.send(&[op::CANCEL_WAIT])?,
+                reply => return reply.map(|_| true),
+            };
         }
+        // A reply that was on its way comes before the confirmation.
+        let came = self.array()? != [CANCELLED];
+        if came {
+            self.array::<1>()?;
+        }
+        Ok(came)
     }
 }
 
 impl Read for Connection {
+    /// Only replies are read, so the end of the stream is an error.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.retry_until_deadline(&mut |mut stream, left| {
+        let len = self.retry_in_time(&mut |mut stream, left| {
             stream.set_read_timeout(left).and_then(|()| stream.read(buffer))
-        })
+        })?;
+        if len == 0 && !buffer.is_empty() { Err(closed()) } else { Ok(len) }
     }
 }

@@ -2,9 +2,14 @@
 
 mod client;
 mod connection;
+mod contents;
+mod dial;
+mod ledger;
+mod pool;
 mod protocol;
 mod server;
 mod session;
+mod socket;
 
 use std::time::Duration;
 
@@ -37,7 +42,8 @@ impl Default for TcpStoreOptions {
 }
 
 impl TcpStoreOptions {
-    /// How long a client tries to connect, and waits for each answer. The default is 5 minutes.
+    /// How long a client tries to connect, and waits for each answer, also across broken
+    /// connections. The default is 5 minutes.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }

@@ -3,13 +3,18 @@
 //! A request is an opcode and its fields; bytes and lists start with a `u64` length, and integers
 //! are in host order. There are no error replies: a server that objects closes the connection.
 //!
-//! A client opens with `VALIDATE` and `PING`. Our one extension is what a server may send in place
-//! of the ping's echo:
+//! A client opens with `VALIDATE` and `PING`. Our extensions begin with what a server may send in
+//! place of the ping's echo:
 //!
 //! - [`CHALLENGE`] and a nonce. The echo follows once the client has proved that it has the secret.
 //! - [`REFUSAL`] and a reason.
+//! - [`WELCOME`], the server's random id and the connection's number, if the ping was [`HELLO`].
 //!
-//! PyTorch's client sees a wrong echo in both cases, and gives up.
+//! PyTorch's client sees a wrong echo in the first two cases, and gives up. It never pings with
+//! `HELLO`, which a server without the extension just echoes.
+//!
+//! On a welcomed connection both sides count the requests that are [changes](is_change). If it
+//! breaks, the client sends `SETTLE` and a [`Ticket`] on a new one, and gets an [`outcome`].
 
 use std::io;
 
@@ -20,8 +25,14 @@ use crate::table::{KEY_COUNT_LIMIT, KEY_LIMIT, OVERHEAD, Refusal, VALUE_LIMIT, w
 pub(super) const MAGIC: u32 = 0x3C85_F7CE;
 pub(super) const CHALLENGE: [u8; 4] = *b"c10?";
 pub(super) const REFUSAL: [u8; 4] = *b"c10!";
+/// PyTorch's client pings with its process id, and none is as large as this.
+pub(super) const HELLO: [u8; 4] = *b"c10+";
+pub(super) const WELCOME: [u8; 4] = *b"c10=";
 /// Sets the store's proofs apart from those of other handshakes.
 pub(super) const PROOF_LABEL: &[u8] = b"c10d store client";
+
+/// A value that no key holds. A compare-and-set from it to itself reads a key and changes nothing.
+pub(super) const PROBE: &[u8] = b"\0c10d: no value\0";
 
 /// One-byte replies.
 pub(super) const READY: u8 = 0;
@@ -48,6 +59,40 @@ pub(super) mod op {
     pub(crate) const QUEUE_LEN: u8 = 16;
     pub(crate) const LIST_KEYS: u8 = 17;
     pub(crate) const BARRIER: u8 = 18;
+    /// Ours, and far from the numbers that PyTorch will use next.
+    pub(crate) const SETTLE: u8 = 200;
+}
+
+/// The first byte of the reply to `SETTLE`.
+pub(super) mod outcome {
+    /// The request has not run, and never will.
+    pub(crate) const NOT_RUN: u8 = 0;
+    /// The request's own reply follows. A barrier goes on waiting on the new connection.
+    pub(crate) const RAN: u8 = 1;
+    /// The server hung up on the request. The reason follows.
+    pub(crate) const REFUSED: u8 = 2;
+    pub(crate) const FORGOTTEN: u8 = 3;
+}
+
+/// Whether a request may change the store, so that running it twice is not the same as once. That
+/// holds for `SET` too: a second run could undo what another client has written in between.
+pub(super) fn is_change(opcode: u8) -> bool {
+    use op::*;
+    !is_answered(opcode) || matches!(opcode, COMPARE_SET | ADD | DELETE | QUEUE_POP | BARRIER)
+}
+
+/// Whether a request has a reply.
+pub(super) fn is_answered(opcode: u8) -> bool {
+    !matches!(opcode, op::SET | op::MULTI_SET | op::APPEND | op::QUEUE_PUSH)
+}
+
+/// Names a request that was sent on a welcomed connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Ticket {
+    pub(super) connection: u64,
+    /// How many changes came before it there. With `u64::MAX` it names no change, and asks only
+    /// whether the server hung up.
+    pub(super) changes_before: u64,
 }
 
 type Bytes = Vec<u8>;
@@ -70,6 +115,12 @@ pub(super) enum Command {
     QueuePop(Bytes),
     QueueLen(Bytes),
     Barrier(Bytes, i64),
+}
+
+#[derive(Debug)]
+pub(super) enum Request {
+    Command { opcode: u8, command: Command },
+    Settle(Ticket),
 }
 
 pub(super) fn put_bytes(message: &mut Vec<u8>, bytes: &[u8]) {
@@ -146,7 +197,7 @@ impl<R: AsyncRead + Unpin> Fields<'_, R> {
     }
 }
 
-impl Command {
+impl Request {
     /// Reads a request that is no larger than the store's `capacity`.
     pub(super) async fn read(
         reader: &mut (impl AsyncRead + Unpin),
@@ -154,6 +205,17 @@ impl Command {
     ) -> io::Result<Self> {
         let mut fields = Fields { reader, taken: 0, capacity };
         let [opcode] = fields.array().await?;
+        if opcode == op::SETTLE {
+            let connection = u64::from_ne_bytes(fields.array().await?);
+            let changes_before = u64::from_ne_bytes(fields.array().await?);
+            return Ok(Self::Settle(Ticket { connection, changes_before }));
+        }
+        Ok(Self::Command { opcode, command: Command::read(opcode, fields).await? })
+    }
+}
+
+impl Command {
+    async fn read(opcode: u8, mut fields: Fields<'_, impl AsyncRead + Unpin>) -> io::Result<Self> {
         Ok(match opcode {
             op::SET => Self::Set(vec![(fields.key().await?, fields.value().await?)]),
             op::MULTI_SET => Self::Set(fields.pairs().await?),
@@ -190,7 +252,7 @@ impl Command {
 /// Feeds arbitrary bytes to the request parser, and returns how many requests they held.
 pub(super) fn parse_all(mut bytes: &[u8]) -> usize {
     let mut context = std::task::Context::from_waker(std::task::Waker::noop());
-    let mut next = || std::pin::pin!(Command::read(&mut bytes, 1 << 20)).poll(&mut context);
+    let mut next = || std::pin::pin!(Request::read(&mut bytes, 1 << 20)).poll(&mut context);
     let mut count = 0;
     while matches!(next(), std::task::Poll::Ready(Ok(_))) {
         count += 1;

@@ -18,7 +18,8 @@ use tokio::sync::oneshot;
 
 use super::TcpStoreOptions;
 use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
-use super::session::{self, Contents};
+use super::session::{self, Shared};
+use super::socket;
 use crate::table::KeyValues;
 
 /// A running store server. It stops when dropped.
@@ -75,7 +76,7 @@ impl TcpStoreServer {
         }
 
         let (stop, stopped) = oneshot::channel::<()>();
-        let (secret, contents) = (options.secret.clone(), Contents::new(table));
+        let (secret, shared) = (options.secret.clone(), Shared::new(table).map_err(context)?);
         let ((), thread) = process::spawn_prepared("c10d-store", options.stack_size, move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             for listener in listeners {
@@ -83,7 +84,7 @@ impl TcpStoreServer {
                     runtime.block_on(async { listener.try_map(TcpListener::from_std) })?;
                 let service = ClientService {
                     secret: secret.clone(),
-                    contents: contents.clone(),
+                    shared: shared.clone(),
                     spare: spare_descriptor(),
                     shortage: None,
                 };
@@ -121,7 +122,7 @@ impl Drop for TcpStoreServer {
 /// Lets in the clients of one listener.
 struct ClientService {
     secret: Secret,
-    contents: Arc<Contents>,
+    shared: Arc<Shared>,
     /// Given up when descriptors run out, to accept a client just long enough to tell it so.
     spare: Option<File>,
     /// What to tell it.
@@ -153,10 +154,11 @@ impl Service<TcpStream> for ClientService {
             None => Some(stream),
         };
         let secret = self.secret.clone();
-        let contents = self.contents.clone();
+        let shared = self.shared.clone();
         async move {
-            if let Some(stream) = client {
-                tokio::spawn(session::serve(handshake(stream, &secret).await?, contents));
+            if let Some(mut stream) = client {
+                let ping = handshake(&mut stream, &secret).await?;
+                tokio::spawn(session::serve(stream, ping, shared));
             }
             Ok(())
         }
@@ -177,12 +179,10 @@ fn refusal(reason: &str) -> Vec<u8> {
     message
 }
 
-/// Lets through a connection that speaks the protocol and knows the secret.
-async fn handshake(
-    mut stream: CloseOnFork<TcpStream>,
-    secret: &Secret,
-) -> io::Result<CloseOnFork<TcpStream>> {
-    stream.set_nodelay(true)?;
+/// Lets through a connection that speaks the protocol and knows the secret. If it had to read the
+/// client's ping for that, it returns the ping, which is still to be answered.
+async fn handshake(stream: &mut TcpStream, secret: &Secret) -> io::Result<Option<[u8; 4]>> {
+    socket::tune(stream)?;
     let mut opening = [0; 5];
     stream.read_exact(&mut opening).await?;
     if opening[0] != op::VALIDATE || opening[1..] != MAGIC.to_ne_bytes() {
@@ -199,7 +199,8 @@ async fn handshake(
             let problem = "a client of the store does not know its secret";
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
         }
-        stream.write_all(&ping[1..]).await?;
+        let [_opcode, ping @ ..] = ping;
+        return Ok(Some(ping));
     }
-    Ok(stream)
+    Ok(None)
 }

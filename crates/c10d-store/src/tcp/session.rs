@@ -1,227 +1,171 @@
-//! Serving one client's requests.
+//! Serving one connection's requests.
 
-use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::Arc;
 
 use c10d_sys::process::CloseOnFork;
+use c10d_sys::secret;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::oneshot;
 
-use super::protocol::{CANCELLED, Command, NOT_READY, READY, put_bytes};
-use crate::table::{KeyValues, Refusal, Value};
+use super::contents::{Contents, Reply, Wait};
+use super::ledger::{Ledger, Outcome};
+use super::protocol::{
+    Command, HELLO, Request, Ticket, WELCOME, is_change, op, outcome, put_bytes,
+};
+use crate::table::KeyValues;
 
 /// Small, because a server may have tens of thousands of clients.
 const BUFFER: usize = 512;
 
-/// What all clients share.
-pub(super) struct Contents {
-    capacity: usize,
-    state: Mutex<State>,
-}
-
-struct State {
-    key_values: KeyValues,
-    waiters: HashMap<Event, HashMap<u64, oneshot::Sender<()>>>,
-    next_waiter: u64,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Event {
-    Written(Vec<u8>),
-    Released(Vec<u8>),
-}
-
-/// A client's pending wait or barrier. Dropping this takes it off the list of waiters.
-struct Wait {
+/// What all sessions of a server share.
+pub(super) struct Shared {
+    /// Tells this server from an earlier one at the same address.
+    id: u128,
     contents: Arc<Contents>,
-    id: u64,
-    event: Event,
-    happened: oneshot::Receiver<()>,
-    /// The keys that are still to be waited for once `event` has happened.
-    rest: VecDeque<Vec<u8>>,
+    ledger: Mutex<Ledger>,
 }
 
-impl Drop for Wait {
-    fn drop(&mut self) {
-        let waiters = &mut self.contents.state.lock().waiters;
-        let Some(list) = waiters.get_mut(&self.event) else { return };
-        if list.remove(&self.id).is_some() && list.is_empty() {
-            waiters.remove(&self.event);
-        }
+impl Shared {
+    pub(super) fn new(key_values: KeyValues) -> io::Result<Arc<Self>> {
+        let contents = Contents::new(key_values);
+        Ok(Arc::new(Self { id: secret::nonce()?, contents, ledger: Mutex::default() }))
     }
 }
 
-enum Reply {
-    Bytes(Vec<u8>),
-    Values(Vec<Value>),
-    Later(Wait),
+struct Session<'a> {
+    shared: &'a Shared,
+    writer: BufWriter<WriteHalf<'a>>,
+    pending: Option<Wait>,
+    /// The connection's number in the ledger, once its client has said hello.
+    number: Option<u64>,
+    /// Goes to the ledger at that moment. The session is stopped when this is dropped.
+    open: Option<oneshot::Sender<()>>,
 }
 
-/// The reply to a command that the protocol does not answer.
-const NO_REPLY: Reply = Reply::Bytes(Vec::new());
-
-fn integer(value: impl TryInto<i64>) -> Reply {
-    Reply::Bytes(value.try_into().unwrap_or(i64::MAX).to_ne_bytes().to_vec())
-}
-
-impl State {
-    fn signal(&mut self, event: &Event) {
-        // Dropping a sender wakes its receiver.
-        self.waiters.remove(event);
-    }
-
-    fn write<T>(
-        &mut self,
-        key: Vec<u8>,
-        change: impl FnOnce(&mut KeyValues, &[u8]) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let result = change(&mut self.key_values, &key)?;
-        if !self.waiters.is_empty() && self.key_values.has(&key) {
-            self.signal(&Event::Written(key));
-        }
-        Ok(result)
-    }
-}
-
-impl Contents {
-    pub(super) fn new(key_values: KeyValues) -> Arc<Self> {
-        Arc::new(Self {
-            capacity: key_values.capacity(),
-            state: Mutex::new(State { key_values, waiters: HashMap::new(), next_waiter: 0 }),
-        })
-    }
-
-    fn add_waiter(
-        self: &Arc<Self>,
-        state: &mut State,
-        event: Event,
-        rest: VecDeque<Vec<u8>>,
-    ) -> Reply {
-        let (wake, happened) = oneshot::channel();
-        state.next_waiter += 1;
-        state.waiters.entry(event.clone()).or_default().insert(state.next_waiter, wake);
-        Reply::Later(Wait { contents: self.clone(), id: state.next_waiter, event, happened, rest })
-    }
-
-    fn apply(self: &Arc<Self>, command: Command) -> Result<Reply, Refusal> {
-        let state = &mut *self.state.lock();
-        Ok(match command {
-            Command::Set(pairs) => {
-                for (key, value) in pairs {
-                    state.write(key, |key_values, key| key_values.set(key, value))?;
-                }
-                NO_REPLY
-            }
-            Command::Append(key, tail) => {
-                state.write(key, |key_values, key| key_values.append(key, &tail))?;
-                NO_REPLY
-            }
-            Command::QueuePush(key, item) => {
-                state.write(key, |key_values, key| key_values.push(key, item))?;
-                NO_REPLY
-            }
-            Command::Get(keys) => Reply::Values(
-                keys.iter().map(|key| state.key_values.get(key).unwrap_or_default()).collect(),
-            ),
-            Command::CompareSet { key, expected, desired } => {
-                let value = state.write(key, |key_values, key| {
-                    key_values.compare_set(key, &expected, &desired)
-                })?;
-                Reply::Values(vec![value])
-            }
-            Command::Add(key, amount) => {
-                integer(state.write(key, |key_values, key| key_values.add(key, amount))?)
-            }
-            Command::Delete(key) => integer(state.key_values.delete(&key)),
-            Command::NumKeys => integer(state.key_values.keys().len()),
-            Command::QueueLen(key) => integer(state.key_values.queue_len(&key)),
-            Command::Check(keys) => {
-                let has_all = keys.iter().all(|key| state.key_values.has(key));
-                Reply::Bytes(vec![if has_all { READY } else { NOT_READY }])
-            }
-            Command::Ping(nonce) => Reply::Bytes(nonce.to_vec()),
-            Command::CancelWait => Reply::Bytes(vec![CANCELLED]),
-            Command::ListKeys => {
-                let mut reply = (state.key_values.keys().len() as i64).to_ne_bytes().to_vec();
-                for key in state.key_values.keys() {
-                    put_bytes(&mut reply, key);
-                }
-                Reply::Bytes(reply)
-            }
-            Command::QueuePop(key) => {
-                let mut reply = (state.key_values.queue_len(&key) as i64).to_ne_bytes().to_vec();
-                if let Some(item) = state.key_values.pop(&key) {
-                    put_bytes(&mut reply, &item);
-                }
-                Reply::Bytes(reply)
-            }
-            Command::Wait(keys) => {
-                let mut keys = VecDeque::from(keys);
-                while let Some(key) = keys.pop_front() {
-                    if !state.key_values.has(&key) {
-                        return Ok(self.add_waiter(state, Event::Written(key), keys));
-                    }
-                }
-                Reply::Bytes(vec![READY])
-            }
-            Command::Barrier(key, size) => {
-                let arrived = state.write(key.clone(), |key_values, key| key_values.add(key, 1))?;
-                let event = Event::Released(key);
-                if arrived < size {
-                    return Ok(self.add_waiter(state, event, VecDeque::new()));
-                }
-                state.signal(&event);
-                Reply::Bytes(vec![READY])
-            }
-        })
-    }
-}
-
-pub(super) async fn serve(mut stream: CloseOnFork<TcpStream>, contents: Arc<Contents>) {
-    if let Err(error) = serve_commands(&mut stream, &contents).await
-        && error.kind() == io::ErrorKind::InvalidData
-    {
+/// Serves a connection until it ends. `ping` is one that the handshake has read and not answered.
+pub(super) async fn serve(
+    mut stream: CloseOnFork<TcpStream>,
+    ping: Option<[u8; 4]>,
+    shared: Arc<Shared>,
+) {
+    let (reader, writer) = stream.split();
+    let (open, settled) = oneshot::channel();
+    let mut session = Session {
+        shared: &shared,
+        writer: BufWriter::with_capacity(BUFFER, writer),
+        pending: None,
+        number: None,
+        open: Some(open),
+    };
+    // All sessions run on one thread, and `settled` is polled first. So once the ledger has said
+    // that a request did not run, it never does.
+    let ending = tokio::select! {
+        biased;
+        _ = settled => return,
+        ending = session.run(BufReader::with_capacity(BUFFER, reader), ping) => ending,
+    };
+    let refusal = ending.err().filter(|error| error.kind() == io::ErrorKind::InvalidData);
+    if let Some(error) = &refusal {
         tracing::warn!("the store dropped a client: {error}");
     }
+    if let Some(number) = session.number {
+        shared.ledger.lock().end(number, refusal.map(|error| error.to_string()));
+    }
 }
 
-async fn serve_commands(stream: &mut TcpStream, contents: &Arc<Contents>) -> io::Result<()> {
-    let (reader, writer) = stream.split();
-    let mut reader = BufReader::with_capacity(BUFFER, reader);
-    let mut writer = BufWriter::with_capacity(BUFFER, writer);
-    let mut pending: Option<Wait> = None;
-    loop {
-        // Replies to requests that came together leave together.
-        if reader.buffer().is_empty() {
-            writer.flush().await?;
+impl Session<'_> {
+    async fn run(
+        &mut self,
+        mut reader: BufReader<ReadHalf<'_>>,
+        ping: Option<[u8; 4]>,
+    ) -> io::Result<()> {
+        if let Some(ping) = ping {
+            self.execute(op::PING, Command::Ping(ping)).await?;
         }
-        // Requests are still read during a wait, so that it can be cancelled.
-        let woken = match &mut pending {
-            Some(wait) => tokio::select! {
-                _ = &mut wait.happened => true,
-                input = reader.fill_buf() => input.map(|_| false)?,
-            },
-            None => false,
-        };
-        let command = match pending.take_if(|_| woken) {
-            Some(mut wait) => Command::Wait(std::mem::take(&mut wait.rest).into()),
-            None => Command::read(&mut reader, contents.capacity).await?,
-        };
+        loop {
+            // Replies to requests that came together leave together.
+            if reader.buffer().is_empty() {
+                self.writer.flush().await?;
+            }
+            // Requests are still read during a wait, so that it can be cancelled.
+            let woken = match &mut self.pending {
+                Some(wait) => tokio::select! {
+                    biased;
+                    rest = wait.next() => Some(rest),
+                    input = reader.fill_buf() => input.map(|_| None)?,
+                },
+                None => None,
+            };
+            if let Some(rest) = woken {
+                self.pending = None;
+                self.send(self.shared.contents.apply(rest)?).await?;
+                continue;
+            }
+            match Request::read(&mut reader, self.shared.contents.capacity).await? {
+                Request::Command { opcode, command } => self.execute(opcode, command).await?,
+                Request::Settle(ticket) => self.settle(ticket).await?,
+            }
+        }
+    }
+
+    async fn execute(&mut self, opcode: u8, command: Command) -> io::Result<()> {
+        if command == Command::Ping(HELLO)
+            && let Some(open) = self.open.take()
+        {
+            let number = self.shared.ledger.lock().enter(open);
+            self.number = Some(number);
+            let welcome = [&WELCOME[..], &self.shared.id.to_ne_bytes(), &number.to_ne_bytes()];
+            return self.writer.write_all(&welcome.concat()).await;
+        }
         if command == Command::CancelWait {
-            pending = None;
+            self.pending = None;
         }
-        match contents.apply(command)? {
-            Reply::Bytes(bytes) => writer.write_all(&bytes).await?,
+        let reply = self.shared.contents.apply(command)?;
+        match self.number {
+            Some(number) if is_change(opcode) => {
+                self.shared.ledger.lock().note_change(number, reply.clone());
+            }
+            // A client sends these two before it has the reply to its change.
+            Some(number) if !matches!(opcode, op::PING | op::CANCEL_WAIT) => {
+                self.shared.ledger.lock().drop_reply(number);
+            }
+            _ => {}
+        }
+        self.send(reply).await
+    }
+
+    async fn settle(&mut self, ticket: Ticket) -> io::Result<()> {
+        let settled = self.shared.ledger.lock().settle(ticket);
+        match settled {
+            Outcome::NotRun => self.writer.write_u8(outcome::NOT_RUN).await,
+            Outcome::Forgotten => self.writer.write_u8(outcome::FORGOTTEN).await,
+            Outcome::Ran(reply) => {
+                self.writer.write_u8(outcome::RAN).await?;
+                self.send(reply).await
+            }
+            Outcome::Refused(reason) => {
+                let mut message = vec![outcome::REFUSED];
+                put_bytes(&mut message, reason.as_bytes());
+                self.writer.write_all(&message).await
+            }
+        }
+    }
+
+    async fn send(&mut self, reply: Reply) -> io::Result<()> {
+        match reply {
+            Reply::Bytes(bytes) => self.writer.write_all(&bytes).await?,
             Reply::Values(values) => {
                 for value in values {
-                    writer.write_all(&(value.len() as u64).to_ne_bytes()).await?;
-                    writer.write_all(&value).await?;
+                    self.writer.write_all(&(value.len() as u64).to_ne_bytes()).await?;
+                    self.writer.write_all(&value).await?;
                 }
             }
-            Reply::Later(wait) => pending = Some(wait),
+            Reply::Later(wait) => self.pending = Some(wait),
         }
+        Ok(())
     }
 }
