@@ -50,13 +50,11 @@ pub(crate) fn main() -> anyhow::Result<ExitCode> {
     // One report is enough for a job, unless another rank has trouble of its own.
     let rank = launch.map_or(0, |launch| launch.rank);
     if rank == 0 || findings.problems > 0 {
-        let host = nix::unistd::gethostname().unwrap_or_default();
+        let host = c10d_sys::host::name();
         let version = env!("CARGO_PKG_VERSION");
         let Findings { text, problems } = &findings;
-        let report = format!(
-            "c10d {version} on {}, rank {rank}\n{text}\nProblems: {problems}\n",
-            host.display()
-        );
+        let report =
+            format!("c10d {version} on {host}, rank {rank}\n{text}\nProblems: {problems}\n");
         io::stdout().write_all(report.as_bytes())?;
     }
     Ok(ExitCode::from(u8::from(findings.problems > 0)))

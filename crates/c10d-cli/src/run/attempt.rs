@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use c10d_sys::host;
 use nix::sys::signal::{Signal, killpg};
-use nix::unistd::{Pid, gethostname};
+use nix::unistd::Pid;
 
 use super::args::OnFailure;
 use super::children::{self, ExitStatus};
@@ -131,7 +132,7 @@ pub(super) fn run(
 
 impl Attempt<'_> {
     fn node_name(&self) -> String {
-        format!("node {} ({})", self.round.node, gethostname().unwrap_or_default().display())
+        format!("node {} ({})", self.round.node, host::name())
     }
 
     fn stops_on_failure(&self) -> bool {
