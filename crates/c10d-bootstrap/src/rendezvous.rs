@@ -7,9 +7,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use c10d_core::{Error, Result, Store};
+use c10d_store::Countdown;
 use c10d_sys::wait_notice;
 use c10d_sys::wait_notice::WaitNotice;
 use serde::de::DeserializeOwned;
@@ -21,7 +22,8 @@ const ANNOUNCEMENT: &str = "c10d/generation";
 /// How often a waiting rank looks for a newer announcement, or rank 0 at the list.
 const POLL: Duration = Duration::from_millis(250);
 /// How long rank 0 stays after a failure, so that a store it hosts can pass on the cutoff.
-const LINGER_LIMIT: Duration = Duration::from_secs(1);
+/// A rank needs up to a dozen round trips to read it. Rank 0 leaves as soon as all have.
+const LINGER_LIMIT: Duration = Duration::from_secs(3);
 
 /// Every rank's record, and the number that sets this meeting apart from all others.
 #[derive(Debug)]
@@ -121,7 +123,7 @@ where
     R: Serialize + DeserializeOwned,
 {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: encode(record)? };
-    let meeting = Meeting { store, words, own, started: Instant::now(), timeout };
+    let meeting = Meeting { store, words, own, countdown: Countdown::start(timeout) };
     let (generation, entries) =
         if rank == 0 { meeting.lead(is_still_on)? } else { meeting.follow(is_still_on)? };
     let decode = |entry: Entry| {
@@ -141,7 +143,7 @@ pub fn withdraw(
     Participant { words, rank, world_size, nonce }: Participant,
 ) -> Result<()> {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: Vec::new() };
-    let meeting = Meeting { store, words, own, started: Instant::now(), timeout: Duration::ZERO };
+    let meeting = Meeting { store, words, own, countdown: Countdown::start(Duration::ZERO) };
     if let Some(generation) = meeting.announced()? {
         meeting.join(generation)?;
     }
@@ -155,10 +157,10 @@ fn withdrawn(list: &[Entry]) -> BTreeSet<u128> {
 /// For rank 0 when `init` fails: waits briefly until the others of the `ranks` that came have read
 /// the list, so that they find the same fault, and not a store that has gone.
 pub fn linger(store: &dyn Store, generation: u128, ranks: usize) {
-    let started = Instant::now();
+    let countdown = Countdown::start(LINGER_LIMIT);
     let told_key = key(generation, "told");
     let has_readers_left = || store.add(&told_key, 0).is_ok_and(|told| told + 1 < ranks as i64);
-    while has_readers_left() && started.elapsed() < LINGER_LIMIT {
+    while has_readers_left() && !countdown.is_over() {
         thread::sleep(Duration::from_millis(10));
     }
 }
@@ -175,13 +177,12 @@ struct Meeting<'a> {
     store: &'a dyn Store,
     words: &'static Words,
     own: Entry,
-    started: Instant,
-    timeout: Duration,
+    countdown: Countdown,
 }
 
 impl Meeting<'_> {
     fn time_left(&self) -> Duration {
-        self.timeout.saturating_sub(self.started.elapsed())
+        self.countdown.left()
     }
 
     fn announced(&self) -> Result<Option<u128>> {
@@ -391,8 +392,7 @@ mod tests {
             store: &MemoryStore::new(),
             words: RANKS,
             own: entry(0, 0, VERSION),
-            started: Instant::now(),
-            timeout: Duration::ZERO,
+            countdown: Countdown::start(Duration::ZERO),
         };
         meeting.validate(list, true)
     }

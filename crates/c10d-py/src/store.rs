@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use c10d::store::{Route, Store};
 use c10d::{Error, Result};
-use c10d_bootstrap::interface;
+use c10d_bootstrap::{Countdown, interface};
 use pyo3::call::PyCallArgs;
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::prelude::*;
@@ -92,12 +92,16 @@ impl Store for TorchStore {
     /// PyTorch's `wait` prints a warning whenever it runs out, and ignores signals.
     fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
         let started = Instant::now();
+        let countdown = Countdown::start(timeout);
         while !self.call::<bool>("check", (keys,))? {
             signals::check();
             if signals::has_raised() {
                 return Err(Error::unavailable("init was interrupted"));
             }
-            let Some(left) = timeout.checked_sub(started.elapsed()) else { return Ok(false) };
+            let left = countdown.left();
+            if left.is_zero() {
+                return Ok(false);
+            }
             thread::sleep(
                 (started.elapsed() / 4).clamp(SLOWEST_POLL / 100, SLOWEST_POLL).min(left),
             );

@@ -2,11 +2,11 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, io, thread};
 
 use c10d_core::{Error, Result, Store};
-use c10d_store::{TcpStore, TcpStoreOptions, TcpStoreServer};
+use c10d_store::{Countdown, TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d_sys::net;
 use c10d_sys::wait_notice::WaitNotice;
 use parking_lot::Mutex;
@@ -141,13 +141,13 @@ impl Master {
         server: &str,
         options: &TcpStoreOptions,
     ) -> Result<TcpStore> {
-        let started = Instant::now();
+        let countdown = Countdown::start(options.time_limit());
         let mut notice = WaitNotice::start();
         let mut report_wait = |why: &dyn fmt::Display| {
             notice.tick(|| format!("{server} to serve the store at {self}: {why}"))
         };
         loop {
-            let left = options.time_limit().saturating_sub(started.elapsed());
+            let left = countdown.left();
             let attempt = options.clone().timeout(left);
             let store = TcpStore::connect_noting(Name(self), &attempt, |error| report_wait(error))?;
             let problem = match store.multi_get(&[Self::OWNER, Self::ENDING]).as_deref() {

@@ -27,6 +27,9 @@ use self::supervisor::Events;
 use self::worker::WorkerSpec;
 use crate::limits::Descriptors;
 
+/// How long a launcher that was stopped tries to tell the store. That takes about ten round trips.
+const LEAVING_TIME: Duration = Duration::from_secs(3);
+
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     supervisor::run(|events| launch(&Arc::new(args), events))
 }
@@ -72,7 +75,7 @@ fn launch(args: &Arc<Args>, events: &Events) -> anyhow::Result<ExitCode> {
             Ok(Ok(round)) => Arc::new(round),
             Ok(Err(signal)) => {
                 let cluster = cluster.clone();
-                run_with_timeout(Duration::from_secs(1), move || {
+                run_with_timeout(LEAVING_TIME, move || {
                     let _ = cluster.leave(participant, last_round.as_deref());
                 });
                 return stopped(signal);

@@ -5,12 +5,13 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use c10d_core::{Error, Result};
 use c10d_sys::wait::Pauses;
 
 use super::record::{self, CLOSED, Damage, OPENED};
+use crate::countdown::Countdown;
 use crate::table::{DEFAULT_CAPACITY, KeyValues, Refusal};
 
 /// The pauses between attempts to lock.
@@ -133,7 +134,7 @@ impl Log {
 
     /// Opens the file anew each time, which is what makes NFS show the latest writes.
     fn lock(&self, access: Access) -> io::Result<Locked> {
-        let started = Instant::now();
+        let countdown = Countdown::start(self.lock_limit);
         let mut pauses = PAUSES;
         loop {
             let file = File::options()
@@ -159,7 +160,7 @@ impl Log {
                 Err(TryLockError::WouldBlock) => {}
                 Err(TryLockError::Error(error)) => return Err(error),
             }
-            if started.elapsed() >= self.lock_limit {
+            if countdown.is_over() {
                 let problem =
                     format!("another process has kept it locked for {:?}", self.lock_limit);
                 return Err(io::Error::new(ErrorKind::TimedOut, problem));

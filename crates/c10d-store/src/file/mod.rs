@@ -5,7 +5,7 @@ mod record;
 
 use std::path::{self, Path};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use c10d_core::{Error, Result, Route, Store};
 use c10d_sys::net;
@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 
 use self::log::{Access, Log};
 use self::record::{DELETE, POP, PUSH};
+use crate::countdown::Countdown;
 use crate::table::{KeyValues, Refusal, check_pairs, check_request, user_keys};
 
 /// How long an operation waits for the file's lock.
@@ -46,10 +47,10 @@ fn marked(mark: u8, key: &[u8]) -> Vec<u8> {
 
 /// Repeats `attempt` until it finds something or time is up.
 fn poll<T>(timeout: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
-    let started = Instant::now();
+    let countdown = Countdown::start(timeout);
     let mut pauses = PAUSES;
     loop {
-        let left = timeout.saturating_sub(started.elapsed());
+        let left = countdown.left();
         match attempt()? {
             None if !left.is_zero() => thread::sleep(pauses.advance().min(left)),
             found => return Ok(found),

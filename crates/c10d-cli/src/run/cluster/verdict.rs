@@ -10,11 +10,13 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use c10d::store::{Store, TcpStore};
+use c10d_bootstrap::Countdown;
 use c10d_bootstrap::launch::Master;
 use serde::{Deserialize, Serialize};
 
@@ -26,8 +28,13 @@ use crate::run::supervisor::{self, Event};
 /// An attempt has this key once a node is gone.
 pub(super) const BROKEN: &str = "broken";
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How long the node with the store stays for the others to read the verdict.
-const LINGER: Duration = Duration::from_secs(2);
+/// How long the node with the store stays for the others to read the verdict. It leaves as soon as
+/// all have. That takes each about ten round trips, and perhaps a new connection.
+const LINGER: Duration = Duration::from_secs(10);
+/// The same if a node is gone. That one may never read it, so all of this time is spent.
+const LINGER_WHEN_BROKEN: Duration = Duration::from_secs(3);
+/// How long a node stays for its last reports to reach the store.
+const REPORT_LIMIT: Duration = Duration::from_secs(3);
 
 enum Report {
     RankFailed(Failure),
@@ -38,7 +45,8 @@ enum Report {
 /// Reports this node's events to the others during one attempt. A thread of its own talks to the
 /// store, so no report blocks.
 pub(in crate::run) struct Reporter {
-    node: usize,
+    vote: Arc<OutcomeVote>,
+    serves: bool,
     reports: Sender<Report>,
     done: Receiver<()>,
 }
@@ -51,13 +59,16 @@ struct OutcomeVote {
     silence_limit: Duration,
     may_restart: bool,
     owned: Option<Arc<TcpStore>>,
+    /// Whether this node has read a verdict that ends the job, so that no report matters any more.
+    is_final: AtomicBool,
 }
 
 /// The last that was seen of another node's heartbeat.
 struct Heartbeat {
     /// The node's counter, as the store holds it.
     counter: Option<Vec<u8>>,
-    changed: Instant,
+    /// Starts again whenever the counter changes.
+    silence: Countdown,
 }
 
 impl Reporter {
@@ -73,6 +84,7 @@ impl Reporter {
             on_failure: args.on_failure,
             may_restart: round.restarts < args.max_restarts,
             owned: round.owned.clone(),
+            is_final: AtomicBool::new(false),
             silence_limit: args.node_timeout.max(HEARTBEAT * 3),
         });
         let cut_off = |error: anyhow::Error| Event::Vote(VoteEvent::CutOff(error.to_string()));
@@ -90,16 +102,19 @@ impl Reporter {
         let (reports, inbox) = mpsc::channel();
         let (busy, done) = mpsc::channel();
         let serves = round.serves;
+        let reporter = Self { vote: vote.clone(), serves, reports, done };
         supervisor::spawn("report", move || {
             // A report fails if the store is gone, which the watcher finds out too, or is full.
             if let Err(error) = inbox.into_iter().try_for_each(|report| vote.report(report)) {
                 let _ = events.send(cut_off(error));
             } else if serves && vote.store.check(&["verdict"]).unwrap_or(false) {
-                let _ = vote.store.barrier("told", vote.nodes + 1, LINGER);
+                let is_broken = vote.store.check(&[BROKEN]).unwrap_or(true);
+                let linger = if is_broken { LINGER_WHEN_BROKEN } else { LINGER };
+                let _ = vote.store.barrier("told", vote.nodes + 1, linger);
             }
             drop(busy);
         })?;
-        Ok(Self { node: round.node, reports, done })
+        Ok(reporter)
     }
 
     pub(in crate::run) fn rank_failed(&self, failure: Failure) {
@@ -113,13 +128,19 @@ impl Reporter {
 
     /// This node was told to stop.
     pub(in crate::run) fn leaving(&self, failure: Failure) {
-        let _ = self.reports.send(Report::NodeGone(self.node, failure));
+        let _ = self.reports.send(Report::NodeGone(self.vote.node, failure));
     }
 
     /// Waits briefly until the others have what they need from this node.
     pub(in crate::run) fn close(self) {
         drop(self.reports);
-        let _ = self.done.recv_timeout(LINGER + HEARTBEAT);
+        let limit = match self.serves {
+            true => LINGER + REPORT_LIMIT,
+            // The store may have stopped, and a late report would take seconds to find that out.
+            false if self.vote.is_final.load(Ordering::Relaxed) => return,
+            false => REPORT_LIMIT,
+        };
+        let _ = self.done.recv_timeout(limit);
     }
 }
 
@@ -177,7 +198,9 @@ impl OutcomeVote {
     }
 
     fn watch(&self) -> anyhow::Result<Verdict> {
-        let unheard = |node| (node, Heartbeat { counter: None, changed: Instant::now() });
+        let heartbeat =
+            |counter| Heartbeat { counter, silence: Countdown::start(self.silence_limit) };
+        let unheard = |node| (node, heartbeat(None));
         let others = || (1..self.nodes).filter(|&node| node != self.node).map(unheard).collect();
         let mut watched: BTreeMap<usize, Heartbeat> =
             if self.node == 0 { others() } else { [unheard(0)].into() };
@@ -189,12 +212,10 @@ impl OutcomeVote {
             let counters = self.store.multi_get(&keys)?;
             for (last, counter) in watched.values_mut().zip(counters) {
                 if last.counter != counter {
-                    *last = Heartbeat { counter, changed: Instant::now() };
+                    *last = heartbeat(counter);
                 }
             }
-            let silent: Vec<_> = watched
-                .extract_if(.., |_, last| last.changed.elapsed() > self.silence_limit)
-                .collect();
+            let silent: Vec<_> = watched.extract_if(.., |_, last| last.silence.is_over()).collect();
             for (node, _) in silent {
                 if node == 0 {
                     watched = others();
@@ -206,6 +227,7 @@ impl OutcomeVote {
         }
         let verdict = self.read("verdict")?.context("the verdict has vanished from the store")?;
         let will_restart = self.may_restart && matches!(verdict, Verdict::Failed(_));
+        self.is_final.store(!will_restart, Ordering::Relaxed);
         // This node's next launcher may come while the store is still up, and must not join it.
         if !will_restart && let Some(store) = &self.owned {
             let _ = store.set(Master::ENDING, b"");
