@@ -1,10 +1,13 @@
 //! `c10d run` on several nodes. Each process of a test is a host that runs one launcher.
 
 use std::process::Child;
+use std::thread;
+use std::time::Duration;
 
 use c10d::store::{Store, TcpStore, TcpStoreOptions, TcpStoreServer};
-use c10d_testkit::{Job, Rank};
-use nix::sys::signal::Signal;
+use c10d_testkit::{Job, Rank, skip};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::support::*;
 
@@ -112,6 +115,43 @@ fn a_launcher_that_is_stopped_or_killed_ends_the_job_everywhere() {
             }
         });
     }
+}
+
+#[test]
+fn launchers_whose_store_connections_are_reset_go_on_and_restart() {
+    on_two_hosts(|host| {
+        let script = "[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exit
+            echo >> started; until [ -e go ]; do sleep 0.02; done; exit 7";
+        let launcher = start(&host, "--max-restarts 1", script);
+        await_lines(&host, "started", 2);
+        let ss = format!("ss --kill --tcp --no-header dst {}:29500", Job::address(0));
+        let (_, reset, _) = run(command("sh", "-c").arg(ss));
+        if reset.is_empty() {
+            skip("`ss --kill` does not work here");
+        }
+        host.meet("reset", 0..2);
+        host.post("go", "");
+        assert_ends(&host, launcher, 0, &["restart 1 of 1"]);
+    });
+}
+
+#[test]
+fn a_suspension_of_all_launchers_is_not_a_silence() {
+    on_two_hosts(|host| {
+        let script =
+            "echo $PPID > launcher-$RANK; echo >> started; until [ -e go ]; do sleep 0.02; done";
+        let launcher = start(&host, "--node-timeout 3s", script);
+        await_lines(&host, "started", 2);
+        let pid = read(host.directory(), &format!("launcher-{}", host.rank));
+        let pid = Pid::from_raw(pid.trim().parse().unwrap());
+        kill(pid, Signal::SIGSTOP).unwrap();
+        // Node 0 wakes first, and finds no new heartbeat of node 1.
+        thread::sleep(Duration::from_millis(3200 + 300 * host.rank as u64));
+        kill(pid, Signal::SIGCONT).unwrap();
+        host.meet("continued", 0..2);
+        host.post("go", "");
+        assert_ends(&host, launcher, 0, &[]);
+    });
 }
 
 #[test]

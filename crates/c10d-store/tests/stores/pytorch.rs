@@ -9,6 +9,7 @@ use c10d_store::{FileStore, PrefixStore, Store, TcpStore, TcpStoreOptions};
 use c10d_testkit::{Job, python};
 
 use crate::conformance;
+use crate::proxy::{Cut, Proxy};
 
 const TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -16,6 +17,12 @@ fn start(python: &str, words: &[&str]) -> Child {
     let mut command = Command::new(python);
     command.args(["-c", include_str!("pytorch.py")]).args(words);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap()
+}
+
+/// The port that the script's `server` prints.
+fn port(server: &mut Child) -> u16 {
+    let line = BufReader::new(server.stdout.take().unwrap()).lines().next();
+    line.unwrap().unwrap().parse().unwrap()
 }
 
 /// Writes what `converse` in the script expects to find, and checks what the script writes.
@@ -64,6 +71,34 @@ fn pytorchs_file_store_shares_a_file_with_ours() {
     assert!(!path.exists());
 }
 
+/// In a network of its own, like the next test.
+#[test]
+fn our_client_dials_pytorchs_server_again_and_tells_it_from_another() {
+    let Some(python) = python() else { return };
+    Job::new(1).on_hosts(&[0]).run(|_| {
+        let mut servers = [(); 2].map(|()| start(&python, &["server"]));
+        let [first, second] =
+            servers.each_mut().map(|server| ([127, 0, 0, 1], port(server)).into());
+        let proxy = Proxy::to(first);
+        let store = TcpStore::connect(proxy.address, &TcpStoreOptions::default()).unwrap();
+        proxy.reset();
+        assert_eq!(store.add("n", 1).unwrap(), 1);
+
+        proxy.plan(&[Cut::BeforeReply]);
+        let error = store.add("n", 1).unwrap_err().to_string();
+        assert!(error.contains("may or may not have run"), "{error}");
+        assert_eq!(store.get("n").unwrap().unwrap(), b"2");
+
+        proxy.redirect(second);
+        proxy.reset();
+        let error = store.get("n").unwrap_err().to_string();
+        assert!(error.contains("another server has taken its place"), "{error}");
+        for mut server in servers {
+            assert!(server.wait().unwrap().success());
+        }
+    });
+}
+
 /// PyTorch's server listens on every address, so the test gets a network of its own.
 #[test]
 fn our_client_conforms_on_pytorchs_server_and_counts_as_a_worker() {
@@ -73,8 +108,7 @@ fn our_client_conforms_on_pytorchs_server_and_counts_as_a_worker() {
         let connect = |port| TcpStore::connect(("127.0.0.1", port), &options).unwrap();
         let mut torch = start(&python, &["server"]);
         let mut counting = start(&python, &["counting_server", "29500"]);
-        let port = BufReader::new(torch.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-        conformance::check(&connect(port.parse().unwrap()));
+        conformance::check(&connect(port(&mut torch)));
         assert!(torch.wait().unwrap().success());
 
         let _worker = connect(29500);
