@@ -14,7 +14,7 @@ use std::{env, fmt, io, thread};
 
 use tempfile::TempDir;
 
-use crate::network::{self, Network};
+use crate::network::{self, Hosts, Link, Network};
 use crate::rank::{self, Rank};
 
 /// Environment variables with their values.
@@ -24,6 +24,9 @@ type Launcher = fn() -> (Box<dyn Any>, Variables);
 
 /// Tells a process its job's number in the test, its rank, and the job's directory.
 pub(crate) const ASSIGNMENT: &str = "TESTKIT_ASSIGNMENT";
+
+/// The "rank" of a launcher that has a process of its own.
+const LAUNCHER: usize = usize::MAX;
 
 /// Ranks do not inherit the variables that start with one of these.
 const CLEARED_PREFIXES: [&str; 7] =
@@ -41,7 +44,9 @@ pub struct Job {
     wrappers: Vec<(usize, Vec<String>)>,
     expendable: Vec<usize>,
     hosts: Option<Vec<usize>>,
+    link: Link,
     launcher: Option<Launcher>,
+    launcher_host: Option<usize>,
     mpirun: Option<Vec<String>>,
 }
 
@@ -56,7 +61,9 @@ impl Job {
             wrappers: Vec::new(),
             expendable: Vec::new(),
             hosts: None,
+            link: Link::default(),
             launcher: None,
+            launcher_host: None,
             mpirun: None,
         }
     }
@@ -96,21 +103,33 @@ impl Job {
     }
 
     /// Puts rank `r` into the network namespace of host `hosts[r]`. The namespaces are joined by a
-    /// bridge, and host `h` has the interface `eth0` with the address [`Job::address`]`(h)`.
+    /// router, and host `h` has the interface `eth0` with the address [`Job::address`]`(h)`. Ranks
+    /// bring about faults through [`Rank::network`].
     pub fn on_hosts(self, hosts: &[usize]) -> Self {
         assert_eq!(hosts.len(), self.size);
         Self { hosts: Some(hosts.into()), ..self }
     }
 
+    /// Sets the rate, delay and queue between the [hosts](Self::on_hosts).
+    pub fn link(self, link: Link) -> Self {
+        Self { link, ..self }
+    }
+
     /// The address of a host of [`on_hosts`](Self::on_hosts). It means nothing outside the job.
     pub fn address(host: usize) -> String {
-        network::address(host)
+        network::address(host).to_string()
     }
 
     /// Has the test's own process play the launcher. `start` returns a value that is kept alive
     /// while the job runs, and variables for all ranks.
     pub fn launcher(self, start: Launcher) -> Self {
         Self { launcher: Some(start), ..self }
+    }
+
+    /// Like [`launcher`](Self::launcher), but in a process on one of the [hosts](Self::on_hosts),
+    /// which need have no rank.
+    pub fn launcher_on_host(self, host: usize, start: Launcher) -> Self {
+        Self { launcher_host: Some(host), ..self.launcher(start) }
     }
 
     /// Starts the ranks through `mpirun`, which is the first of these words, in a network of their
@@ -137,10 +156,10 @@ impl Job {
         thread_local!(static JOBS: Cell<usize> = const { Cell::new(0) });
         let number = JOBS.replace(JOBS.get() + 1);
         let Ok(assignment) = env::var(ASSIGNMENT) else {
-            match self.hosts.as_deref().map(Network::new).transpose() {
-                Ok(network) => check(&self.supervise(number, network.as_ref()).unwrap()),
+            match self.host_count().map(|count| Hosts::new(count, self.link)).transpose() {
+                Ok(hosts) => check(&self.supervise(number, hosts.as_ref()).unwrap()),
                 Err(error) => crate::skip(&format!(
-                    "it needs network namespaces, with ip, unshare and nsenter: {error}"
+                    "it needs network namespaces, with /dev/net/tun, ip, unshare and nsenter: {error}"
                 )),
             }
             return;
@@ -159,8 +178,20 @@ impl Job {
                 });
                 rank.into()
             };
-            let rank =
-                Rank { rank: rank.parse().unwrap(), size: self.size, directory: directory.into() };
+            let rank = Rank {
+                rank: rank.parse().unwrap(),
+                size: self.size,
+                directory: directory.into(),
+                network: self.host_count().map(|hosts| Network { hosts }),
+            };
+            if let (LAUNCHER, Some(start)) = (rank.rank, self.launcher) {
+                let (_alive, variables) = start();
+                let lines = variables.iter().map(|(name, value)| format!("{name}={value}\n"));
+                rank.post("launcher", lines.collect::<String>());
+                loop {
+                    thread::park();
+                }
+            }
             rank.post(&format!("pid-{}", rank.rank), process::id());
             body(rank.clone());
             if self.mpirun.is_some() {
@@ -171,17 +202,57 @@ impl Job {
         }
     }
 
+    fn host_count(&self) -> Option<usize> {
+        Some(self.hosts.as_ref()?.iter().chain(&self.launcher_host).max()? + 1)
+    }
+
+    fn host_of(&self, rank: usize) -> Option<usize> {
+        if rank == LAUNCHER { self.launcher_host } else { Some(self.hosts.as_ref()?[rank]) }
+    }
+
+    /// Returns what keeps the launcher alive, and its variables.
+    fn start_launcher(
+        &self,
+        number: usize,
+        hosts: Option<&Hosts>,
+        outcome: &Outcome,
+    ) -> io::Result<(Box<dyn Any>, Variables)> {
+        struct Process(Child);
+        impl Drop for Process {
+            fn drop(&mut self) {
+                let _ = self.0.kill().and_then(|()| self.0.wait());
+            }
+        }
+
+        if self.launcher_host.is_none() {
+            return Ok(self.launcher.map_or((Box::new(()), Vec::new()), |start| start()));
+        }
+        assert!(hosts.is_some(), "only a job on hosts can put its launcher on one");
+        let mut process = Process(self.start(number, LAUNCHER, hosts, outcome, &Vec::new())?);
+        let started = Instant::now();
+        loop {
+            if let Some(lines) = outcome.posted::<String>("launcher") {
+                let pairs = lines.lines().filter_map(|line| line.split_once('='));
+                let variables = pairs.map(|(name, value)| (name.into(), value.into())).collect();
+                return Ok((Box::new(process), variables));
+            }
+            let is_starting = process.0.try_wait()?.is_none() && started.elapsed() < self.deadline;
+            assert!(is_starting, "the launcher did not start:\n{}", outcome.output(LAUNCHER));
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+
     fn start(
         &self,
         number: usize,
         rank: usize,
-        network: Option<&Network>,
+        hosts: Option<&Hosts>,
         outcome: &Outcome,
         common: &Variables,
     ) -> io::Result<Child> {
         let test = thread::current().name().expect("the test runner names its threads").to_owned();
-        let mut words = match (network, &self.hosts) {
-            (Some(network), Some(hosts)) => network.enter(hosts[rank]),
+        let mut words = match (hosts, self.host_of(rank)) {
+            (Some(hosts), Some(host)) => hosts.enter(host),
             _ => Vec::new(),
         };
         for (wrapped, wrapper) in &self.wrappers {
@@ -224,21 +295,18 @@ impl Job {
         (0..self.size).filter(|rank| !self.expendable.contains(rank))
     }
 
-    fn supervise(&self, number: usize, network: Option<&Network>) -> io::Result<Outcome> {
+    fn supervise(&self, number: usize, hosts: Option<&Hosts>) -> io::Result<Outcome> {
         let mut outcome = Outcome { directory: TempDir::new()?, statuses: vec![None; self.size] };
-        let (_launcher, common) = match self.launcher {
-            Some(start) => start(),
-            None => (Box::new(()) as _, Vec::new()),
-        };
+        let (_launcher, common) = self.start_launcher(number, hosts, &outcome)?;
         if self.mpirun.is_some() {
-            let status = self.start(number, 0, network, &outcome, &common)?.wait()?;
+            let status = self.start(number, 0, hosts, &outcome, &common)?.wait()?;
             outcome.statuses = vec![Some(status)];
             let has_finished = |rank| outcome.posted::<bool>(&format!("finished-{rank}")).is_some();
             assert!(self.required().all(has_finished), "a rank failed in {self:?}\n{outcome}");
             return Ok(outcome);
         }
         let mut children = (0..self.size)
-            .map(|rank| self.start(number, rank, network, &outcome, &common))
+            .map(|rank| self.start(number, rank, hosts, &outcome, &common))
             .collect::<io::Result<Vec<_>>>()?;
 
         let started = Instant::now();

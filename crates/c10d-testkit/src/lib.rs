@@ -15,6 +15,7 @@ mod rank;
 use std::io::Write;
 
 pub use job::{Job, Outcome, Variables};
+pub use network::{Connection, Link, Network};
 pub use rank::Rank;
 
 /// Says that the current test cannot run here, and why. With `CI=true` that is a failure.

@@ -6,6 +6,8 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{fs, thread};
 
+use crate::network::Network;
+
 /// One process of a [`Job`](crate::Job), with a way to signal the others that bypasses the library.
 #[derive(Clone, Debug)]
 pub struct Rank {
@@ -14,12 +16,18 @@ pub struct Rank {
     /// The number of processes.
     pub size: usize,
     pub(crate) directory: PathBuf,
+    pub(crate) network: Option<Network>,
 }
 
 impl Rank {
     /// A directory that all ranks share, and that is removed with the job.
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    /// The network of a job that is [on hosts](crate::Job::on_hosts).
+    pub fn network(&self) -> Network {
+        self.network.expect("only a job on hosts has a network")
     }
 
     /// Leaves a value for the other ranks, and for [`Outcome::posted`](crate::Outcome::posted).

@@ -51,7 +51,7 @@ const UNSAFE: &[(&str, &str)] = &[
     ("c10d-nccl", "backend buffer communicator cuda/mod gpu resources"),
     ("c10d-py", "tensor"),
     ("c10d-sys", "clock process/limits process/registry process/threads tcp"),
-    ("c10d-testkit", "process"),
+    ("c10d-testkit", "network/tun process"),
     ("shm-transport", "board/mod lifeline prefetch ring/mod segment stream/tokio sync"),
 ];
 
