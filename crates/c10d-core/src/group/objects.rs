@@ -2,6 +2,9 @@
 //!
 //! The encoding is CBOR, because it describes itself. Untagged enums, skipped fields and JSON
 //! values need that, and receiving the wrong type becomes an error instead of a wrong value.
+//!
+//! A rank that has no valid value for a collective still takes part, and sends the reason in its
+//! place. So all ranks fail alike, and stay in step.
 
 use std::sync::atomic::Ordering;
 
@@ -12,6 +15,25 @@ use super::ProcessGroup;
 use crate::buffer::{Target, View, ViewMut};
 use crate::call::{Channel, Collective, Counts, Message, Op, Payload};
 use crate::{Error, Result};
+
+/// Set in an announced length if the bytes that follow are a reason, and not a value.
+const REFUSED: u64 = 1 << 63;
+/// The longest reason that is sent, in bytes.
+const REASON_LIMIT: usize = 4096;
+
+/// What a rank has for a call: its value's bytes, or why there are none.
+type Encoded = Result<Vec<u8>, String>;
+
+/// The length that a rank announces, and the bytes that it then sends.
+fn announce(encoded: Encoded) -> (u64, Vec<u8>) {
+    match encoded {
+        Ok(bytes) => (bytes.len() as u64, bytes),
+        Err(mut reason) => {
+            reason.truncate(reason.floor_char_boundary(REASON_LIMIT));
+            (reason.len() as u64 | REFUSED, reason.into_bytes())
+        }
+    }
+}
 
 impl ProcessGroup {
     /// Returns `root`'s value on every rank. The others pass `None`; a value there is ignored.
@@ -27,8 +49,9 @@ impl ProcessGroup {
     ///
     /// # Errors
     ///
-    /// `InvalidArgument` if `root` is not a rank or passes `None`, or the value cannot be
-    /// serialised or exceeds the object limit; `InvalidData` if what arrives is not a `T`; and
+    /// `InvalidArgument` if `root` is not a rank. If the root passes `None`, or a value cannot be
+    /// serialised or exceeds the object limit, every rank gets an `InvalidArgument` that names the
+    /// rank at fault, and the group stays usable. `InvalidData` if what arrives is not a `T`; and
     /// [those of any call](Self#errors).
     pub fn broadcast_object<T: Serialize + DeserializeOwned>(
         &self,
@@ -39,16 +62,15 @@ impl ProcessGroup {
         let op = Op::BroadcastObject;
         group.check_usable(op)?;
         let value = value.filter(|_| self.rank() == root);
-        let mut bytes = match &value {
-            Some(value) => self.encode(op, value)?,
-            None if self.rank() == root => {
-                return Err(group.invalid(op, "the root must pass a value"));
-            }
-            None => Vec::new(),
-        };
+        let (len, mut bytes) = announce(match &value {
+            Some(value) => self.encode(value),
+            None if self.rank() == root => Err("is missing; the root must pass a value".into()),
+            None => Ok(Vec::new()),
+        });
         let _turn = group.turn(op)?;
-        let mut len = [bytes.len() as u64];
+        let mut len = [len];
         self.run(op, Collective::Broadcast { root }, None, Target::of(&mut len))?;
+        self.share_refusal(op, root, len[0], &mut bytes)?;
         bytes.resize(self.check_len(op, root, len[0])?, 0);
         self.run(op, Collective::Broadcast { root }, None, Target::of(&mut bytes))?;
         match value {
@@ -116,7 +138,9 @@ impl ProcessGroup {
         dst: usize,
         tag: u32,
     ) -> Result<()> {
-        let bytes = self.encode(Op::SendObject, value)?;
+        let bytes = self.encode(value).map_err(|reason| {
+            self.group().invalid(Op::SendObject, format_args!("the value {reason}"))
+        })?;
         // The bytes get a tag of their own, so threads that share a tag cannot mix objects up.
         let body_tag = self.group().objects_sent.fetch_add(1, Ordering::Relaxed);
         let header = [bytes.len() as u64, u64::from(body_tag)];
@@ -163,11 +187,14 @@ impl ProcessGroup {
         root: Option<usize>,
     ) -> Result<Option<Vec<T>>> {
         self.group().check_usable(op)?;
-        let own = self.encode(op, value)?;
+        let (len, mut own) = announce(self.encode(value));
         let _turn = self.group().turn(op)?;
-        let mut lens = vec![own.len() as u64; self.world_size()];
+        let mut lens = vec![len; self.world_size()];
         let gather_lens = Collective::AllGather { counts: Counts::Equal(1) };
         self.run(op, gather_lens, None, Target::of(&mut lens))?;
+        for (rank, &len) in lens.iter().enumerate() {
+            self.share_refusal(op, rank, len, &mut own)?;
+        }
         let lens = lens
             .iter()
             .enumerate()
@@ -194,20 +221,31 @@ impl ProcessGroup {
         values.collect::<Result<_>>().map(Some)
     }
 
-    fn encode<T: Serialize + ?Sized>(&self, op: Op, value: &T) -> Result<Vec<u8>> {
-        let group = self.group();
+    /// A reason completes a sentence that starts with "the value".
+    fn encode<T: Serialize + ?Sized>(&self, value: &T) -> Encoded {
         let mut bytes = Vec::new();
-        ciborium::into_writer(value, &mut bytes).map_err(|error| {
-            group.invalid(op, format_args!("cannot serialise the value: {error}"))
-        })?;
-        if bytes.len() > group.object_limit {
-            return Err(group.invalid(op, self.over_limit("the value", bytes.len() as u64)));
+        ciborium::into_writer(value, &mut bytes)
+            .map_err(|error| format!("cannot be serialised: {error}"))?;
+        if bytes.len() > self.group().object_limit {
+            return Err(self.over_limit(bytes.len() as u64));
         }
         Ok(bytes)
     }
 
-    /// Checks the length that `rank` announces against the object limit. Refusing it leaves the
-    /// ranks out of step, so that aborts the group.
+    /// If `rank` has announced a refusal, fails the call on all ranks with its reason. `own` is what
+    /// this rank had to send.
+    fn share_refusal(&self, op: Op, rank: usize, announced: u64, own: &mut Vec<u8>) -> Result<()> {
+        if announced & REFUSED == 0 {
+            return Ok(());
+        }
+        own.resize((announced & !REFUSED).min(REASON_LIMIT as u64) as usize, 0);
+        self.run(op, Collective::Broadcast { root: rank }, None, Target::of(own))?;
+        let reason = String::from_utf8_lossy(own);
+        Err(self.group().invalid(op, format_args!("the value from rank {rank} {reason}")))
+    }
+
+    /// Checks the length that `rank` announces against this rank's limit, which may be lower than
+    /// the sender's. The others cannot know of such a refusal, so it aborts the group.
     fn check_len(&self, op: Op, rank: usize, len: u64) -> Result<usize> {
         let group = self.group();
         if let Ok(len) = usize::try_from(len)
@@ -215,14 +253,14 @@ impl ProcessGroup {
         {
             return Ok(len);
         }
-        group.abort(self.over_limit(&format!("the value from rank {rank}"), len));
+        group.abort(format_args!("the value from rank {rank} {}", self.over_limit(len)));
         Err(group.fail(op.into(), crate::failure::Fault::Poisoned))
     }
 
-    fn over_limit(&self, what: &str, len: u64) -> String {
+    fn over_limit(&self, len: u64) -> String {
         let limit = self.group().object_limit;
         format!(
-            "{what} takes {len} bytes, over the limit of {limit}; raise the builder's `object_limit` on every rank"
+            "takes {len} bytes, over the limit of {limit}; raise the builder's `object_limit` on every rank"
         )
     }
 

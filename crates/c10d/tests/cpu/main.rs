@@ -12,6 +12,7 @@ mod init;
 mod lateness;
 mod messages;
 mod mismatch;
+mod objects;
 mod recorder;
 mod sandbox;
 mod shrink;
