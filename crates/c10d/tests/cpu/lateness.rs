@@ -10,7 +10,7 @@ use c10d::{Error, ProcessGroup, ReduceOp, Result};
 use c10d_testkit::conformance::{Check, Form};
 use c10d_testkit::{Job, Rank};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, kill, sigaction};
 use nix::unistd::Pid;
 
 use crate::support::*;
@@ -319,5 +319,35 @@ fn signals_neither_fail_a_call_nor_move_its_deadline() {
     };
     for &layout in LAYOUTS {
         job(3, layout).run(body);
+    }
+}
+
+#[test]
+fn a_job_that_was_suspended_past_its_deadline_goes_on() {
+    for &layout in LAYOUTS {
+        // The last process is no part of the job, and suspends it as a scheduler would.
+        job(4, layout).env("WORLD_SIZE", 3).run(|rank| {
+            if rank.rank == 3 {
+                rank.meet("formed", 0..4);
+                for (pause, signal) in [(200, Signal::SIGSTOP), (2000, Signal::SIGCONT)] {
+                    sleep_ms(pause);
+                    for other in 0..3 {
+                        kill(Pid::from_raw(rank.fetch(&format!("pid-{other}"))), signal).unwrap();
+                    }
+                }
+                sleep_ms(200);
+                return rank.post("resumed", true);
+            }
+            let pg = c10d::init().unwrap().with_timeout(Duration::from_millis(1800));
+            rank.meet("formed", 0..4);
+            // The others wait for rank 2 throughout, in a posted call and in a blocking one.
+            if rank.rank == 2 {
+                rank.fetch::<bool>("resumed");
+            }
+            let posted = pg.irecv([0u8], (rank.rank + 1) % 3, 0);
+            pg.barrier().unwrap();
+            pg.send(&[7u8], (rank.rank + 2) % 3, 0).unwrap();
+            assert_eq!(posted.wait().unwrap().0, [7]);
+        });
     }
 }

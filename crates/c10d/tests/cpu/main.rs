@@ -5,6 +5,7 @@
 #![cfg(feature = "gloo")]
 
 mod conformance;
+mod control_thread;
 mod data;
 mod departure;
 mod groups;
@@ -12,6 +13,7 @@ mod init;
 mod lateness;
 mod messages;
 mod mismatch;
+mod network;
 mod objects;
 mod recorder;
 mod sandbox;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytemuck::{CheckedBitPattern, NoUninit, Zeroable};
-use c10d::{Buffer, Error, Memory};
+use c10d::{Buffer, Error, Memory, ProcessGroup, Result};
 
 use crate::support::*;
 
@@ -182,4 +182,23 @@ fn device_memory_is_refused() {
         assert!(matches!(failure(|| pg.send(&OnDevice, 0, 0)), Error::Unsupported { .. }));
         pg.close().unwrap();
     });
+}
+
+#[test]
+fn a_receive_from_anyone_says_when_all_senders_have_left() {
+    let receives: [fn(&ProcessGroup) -> Result<()>; 2] = [
+        |pg| pg.recv_any(&mut [0u8], 0).map(drop),
+        |pg| pg.irecv_any([0u8], 0).wait().map(drop).map_err(Error::from),
+    ];
+    for receive in receives {
+        on_every_layout(3, |pg, _| {
+            if pg.rank() != 0 {
+                return pg.send(&[1u8], 0, 0).unwrap();
+            }
+            receive(&pg).and_then(|()| receive(&pg)).unwrap();
+            let error = failure(|| receive(&pg));
+            assert!(matches!(error, Error::PeerLost { .. }), "{error}");
+            assert_says(&error, "all other ranks have");
+        });
+    }
 }

@@ -204,3 +204,64 @@ fn shrink_says_so_when_the_store_has_died() {
         assert_says(&error, "needs a living store");
     });
 }
+
+#[test]
+fn a_rank_that_waits_in_a_sub_group_is_called_to_the_shrink() {
+    for &layout in LAYOUTS {
+        // The deadline is longer than `failure` allows, so no rank may wait it out.
+        job(4, layout).env("C10D_TIMEOUT", "12s").expendable(3).run(|rank| {
+            let world = c10d::init().unwrap();
+            let [row, column] = [rank.rank / 2, rank.rank % 2]
+                .map(|color| world.split(Some(color as u32), 0).unwrap().unwrap());
+            rank.meet("formed", 0..4);
+            match rank.rank {
+                // Its row has lost nobody, but rank 1 will never come.
+                0 => {
+                    let error = failure(|| row.barrier());
+                    assert!(matches!(error, Error::Aborted { rank: 1, .. }), "{error}");
+                    assert_says(&error, "shrink");
+                }
+                1 => assert_lost(&failure(|| column.barrier()), 1),
+                2 => assert_lost(&failure(|| row.barrier()), 1),
+                _ => die(),
+            }
+            assert_made_of(&world.shrink().unwrap(), rank.rank, &[0, 1, 2]);
+            if rank.rank != 1 {
+                assert_made_of(&column, rank.rank, &[0, 2]);
+            }
+        });
+    }
+}
+
+#[test]
+fn keys_do_not_pile_up_yet_a_rank_that_wakes_very_late_is_told() {
+    plain_job(3).run(|rank| {
+        let mut pg = c10d::init().unwrap();
+        rank.meet("formed", 0..3);
+        if rank.rank == 2 {
+            raise(Signal::SIGSTOP);
+            rank.fetch::<bool>("resumed");
+            let error = failure(|| pg.shrink());
+            assert!(matches!(error, Error::Excluded { .. }), "{error}");
+            return rank.post("told", true);
+        }
+        let address = ("127.0.0.1", std::env::var("MASTER_PORT").unwrap().parse().unwrap());
+        let store = TcpStore::connect(address, &TcpStoreOptions::default()).unwrap();
+        failure(|| pg.with_timeout(Duration::from_millis(500)).barrier());
+        let mut keys = Vec::new();
+        for round in 1..=20 {
+            pg = pg.shrink().unwrap();
+            assert_eq!(pg.all_gather_object(&rank.rank).unwrap(), [0, 1]);
+            rank.meet(&format!("shrunk-{round}"), 0..2);
+            keys.push(store.keys().unwrap().len());
+            rank.meet(&format!("counted-{round}"), 0..2);
+        }
+        if rank.rank == 0 {
+            kill(Pid::from_raw(rank.fetch("pid-2")), Signal::SIGCONT).unwrap();
+            rank.post("resumed", true);
+        }
+        rank.fetch::<bool>("told");
+        assert_made_of(&pg, rank.rank, &[0, 1]);
+        assert!(keys[19] <= keys[1], "the number of keys after each shrink: {keys:?}");
+    });
+}

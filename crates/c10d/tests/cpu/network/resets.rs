@@ -1,0 +1,111 @@
+//! Connections that are reset or refused while all ranks live.
+
+use c10d::{Error, ProcessGroup};
+use c10d_testkit::Rank;
+
+use super::bed::*;
+use crate::support::*;
+
+/// Kills the last rank, and checks that the others name it and all go on.
+fn lose_the_last(pg: &ProcessGroup, rank: &Rank) {
+    let last = rank.size - 1;
+    rank.meet("unharmed", 0..rank.size);
+    if rank.rank == last {
+        die();
+    }
+    assert_lost(&failure(|| pg.barrier()), last);
+    assert_all_go_on(pg, rank, &Vec::from_iter(0..last));
+}
+
+#[test]
+fn nobody_notices_a_reset_control_connection() {
+    for size in [2, 4] {
+        spread_job(size).run(|rank| {
+            let pg = start(&rank);
+            if rank.rank == 0 {
+                assert!(reset(&rank, Kind::Control, Some(1)) > 0);
+                sleep_ms(500);
+            }
+            pg.barrier().unwrap();
+            exchange(&pg, 1000).unwrap();
+            rank.meet("unharmed", 0..size);
+            assert_all_go_on(&pg, &rank, &Vec::from_iter(0..size));
+        });
+    }
+}
+
+#[test]
+fn a_rank_whose_control_connections_were_all_reset_still_hears_of_a_death() {
+    for size in [2, 4] {
+        spread_job(size).expendable(size - 1).run(|rank| {
+            let pg = start(&rank);
+            if rank.rank == 0 {
+                assert!(reset(&rank, Kind::Control, None) > 0);
+            }
+            pg.barrier().unwrap();
+            lose_the_last(&pg, &rank);
+        });
+    }
+}
+
+/// Rank 0 refuses connections for a second. The others wait for it, and so want to ask it why.
+fn refuse_for_a_second(size: usize, meanwhile: fn(&Rank)) {
+    spread_job(size).expendable(size - 1).run(|rank| {
+        let pg = start(&rank);
+        if rank.rank == 0 {
+            rank.network().refuse_connections(0);
+            meanwhile(&rank);
+        }
+        rank.meet("refusing", 0..size);
+        if rank.rank == 0 {
+            sleep_ms(1000);
+            rank.network().heal();
+        }
+        exchange(&pg, 1000).unwrap();
+        pg.barrier().unwrap();
+        lose_the_last(&pg, &rank);
+    });
+}
+
+#[test]
+fn a_rank_that_refused_connections_stays_when_another_dies() {
+    for size in [2, 4] {
+        refuse_for_a_second(size, |_| {});
+    }
+}
+
+#[test]
+fn a_rank_that_refused_connections_after_a_reset_stays_when_another_dies() {
+    for size in [2, 4] {
+        refuse_for_a_second(size, |rank| assert!(reset(rank, Kind::Control, None) > 0));
+    }
+}
+
+#[test]
+fn a_reset_store_connection_does_not_harm_shrink() {
+    spread_job(3).expendable(2).run(|rank| {
+        let pg = start(&rank);
+        assert!(reset(&rank, Kind::Store, None) > 0);
+        lose_the_last(&pg, &rank);
+    });
+}
+
+#[test]
+fn a_reset_data_connection_names_both_ends_and_shrink_keeps_everyone() {
+    for (size, low, high) in [(2, 0, 1), (4, 1, 2)] {
+        spread_job(size).run(|rank| {
+            let pg = start(&rank);
+            if rank.rank == high {
+                assert!(reset(&rank, Kind::Data, Some(low)) > 0);
+            }
+            rank.meet("reset", 0..size);
+            let error = failure(|| exchange(&pg, 1000).and_then(|()| pg.barrier()));
+            assert!(
+                matches!(error, Error::PeerLost { rank, .. } if rank == low || rank == high),
+                "{error}"
+            );
+            assert_says(&error, &format!("between rank {low} and rank {high}"));
+            assert_all_go_on(&pg, &rank, &Vec::from_iter(0..size));
+        });
+    }
+}
