@@ -1,7 +1,5 @@
-//! Kills, stops and mismatches at random moments. `cargo xtask soak` runs it with a seed.
+//! One trial in which a rank is killed, is stopped, or makes another call than the rest.
 
-use std::collections::BTreeMap;
-use std::panic::catch_unwind;
 use std::time::Duration;
 
 use c10d::{Error, ProcessGroup, ReduceOp, Result};
@@ -14,18 +12,18 @@ use rand::{RngExt, SeedableRng};
 use crate::support::*;
 
 /// The deadline in trials with a stopped rank.
-const DEADLINE: Duration = Duration::from_millis(300);
+pub(super) const DEADLINE: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Fault {
+pub(super) enum Fault {
     Kill,
     Stop,
     Mismatch,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Trial {
-    fault: Fault,
+pub(super) struct Trial {
+    pub(super) fault: Fault,
     layout: Layout,
     size: usize,
     culprit: usize,
@@ -37,7 +35,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn draw(random: &mut Xoshiro256PlusPlus) -> Self {
+    pub(super) fn draw(random: &mut Xoshiro256PlusPlus) -> Self {
         let size = random.random_range(2..=6);
         Self {
             fault: match random.random_range(0..20) {
@@ -144,7 +142,7 @@ impl Trial {
 
     /// The time from the fault to the last survivor's error. A hang, a wrong result, a crash, a
     /// leak or a wrong name fails the job.
-    fn run(self) -> Duration {
+    pub(super) fn run(self) -> Duration {
         let mut job = job(self.size, self.layout).deadline(Duration::from_secs(30));
         let mut delay = 0;
         if self.fault != Fault::Mismatch {
@@ -163,51 +161,5 @@ impl Trial {
             },
         );
         Duration::from_micros(delay)
-    }
-}
-
-fn soak(seed: u64, faults: usize) -> BTreeMap<Fault, Vec<Duration>> {
-    let mut random = Xoshiro256PlusPlus::seed_from_u64(seed);
-    let mut delays = BTreeMap::<_, Vec<_>>::new();
-    let mut failed = 0;
-    for trial in std::iter::repeat_with(|| Trial::draw(&mut random)).take(faults) {
-        // A rank's own panic must still end its process.
-        let outcome =
-            if c10d_testkit::is_rank() { Ok(trial.run()) } else { catch_unwind(|| trial.run()) };
-        match outcome {
-            Ok(delay) => delays.entry(trial.fault).or_default().push(delay),
-            Err(_) => failed += 1,
-        }
-    }
-    assert!(failed == 0, "{failed} of {faults} trials failed with seed {seed}");
-    delays
-}
-
-#[test]
-fn a_few_random_faults_each_name_their_culprit() {
-    assert_eq!(soak(1, 20).len(), 3);
-}
-
-#[test]
-#[ignore = "slow: injects a thousand faults"]
-fn many_random_faults_each_name_their_culprit() {
-    let setting =
-        |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
-    let seed = setting("SOAK_SEED", 1);
-    let faults = setting("SOAK_FAULTS", 1000);
-    println!("\nseed {seed}");
-    let delays = soak(seed, faults as usize);
-    println!(
-        "{faults} faults: no hang, wrong result, crash or leak, and the culprit named every time"
-    );
-    println!(
-        "Milliseconds from the fault to the last survivor's error; for a stop, the deadline was {DEADLINE:?}"
-    );
-    println!("| Fault | Trials | Median | 99th percentile | Worst |\n|---|---|---|---|---|");
-    for (fault, mut delays) in delays {
-        delays.sort();
-        let [median, high, worst] = [50, 99, 100]
-            .map(|percent| delays[(delays.len() - 1) * percent / 100].as_secs_f64() * 1e3);
-        println!("| {fault:?} | {} | {median:.1} | {high:.1} | {worst:.1} |", delays.len());
     }
 }
