@@ -74,14 +74,20 @@ impl Trial {
             hosts.push(random.random_range(0..count));
         }
         let round_trips = if fault == Fault::Delay { 20_000..80_000 } else { 0..2000 };
-        let has_victim = fault != Fault::Partition && random.random();
+        let victim = random.random_range(0..hosts.len());
+        let has_victim = match fault {
+            Fault::Partition => false,
+            // Rank 0 is the one that is struck, and it next needs the store when it regroups.
+            Fault::StoreReset if victim == 0 => false,
+            _ => random.random(),
+        };
         Self {
             fault,
             round_trip: Duration::from_micros(random.random_range(round_trips)),
             sides,
             delay: Duration::from_micros(random.random_range(0..30_000)),
             length: Duration::from_millis(random.random_range(10..400)),
-            victim: has_victim.then(|| random.random_range(0..hosts.len())),
+            victim: has_victim.then_some(victim),
             hosts,
             seed: random.random(),
         }
