@@ -210,12 +210,15 @@ fn another_server_at_the_same_address_is_not_used() {
 }
 
 #[test]
-fn a_second_of_refusals_is_outlasted() {
+fn a_second_without_an_answer_and_then_one_of_refusals_are_outlasted() {
     let scene = scene(Kind::Ours);
-    scene.proxy.refuse();
+    let backlog = scene.proxy.ignore();
     thread::scope(|threads| {
         threads.spawn(|| {
-            thread::sleep(Duration::from_secs(1));
+            thread::sleep(Duration::from_millis(800));
+            drop(backlog);
+            // The client's kernel tries again at 1 s, and meets the first refusal.
+            thread::sleep(Duration::from_millis(1300));
             scene.proxy.listen();
         });
         assert_eq!(scene.across(&[Cut::BeforeReply], |store| store.add("n", 1)).unwrap(), 1);

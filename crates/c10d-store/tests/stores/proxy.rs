@@ -104,6 +104,15 @@ impl Proxy {
         self.state.lock().listener = None;
     }
 
+    /// Has the kernel leave new connections unanswered while the result is kept, by filling a
+    /// backlog. They are refused after that, until [`listen`](Self::listen).
+    pub(crate) fn ignore(&self) -> (Socket, TcpStream) {
+        self.refuse();
+        let socket = bound(self.address);
+        socket.listen(0).unwrap();
+        (socket, TcpStream::connect(self.address).unwrap())
+    }
+
     /// Resets all connections, and returns when that is done.
     pub(crate) fn reset(&self) {
         let links = std::mem::take(&mut self.state.lock().links);
