@@ -10,5 +10,3 @@ pub mod interface;
 pub mod launch;
 pub mod rendezvous;
 pub mod roster;
-
-pub use c10d_store::Countdown;

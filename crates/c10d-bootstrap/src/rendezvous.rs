@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use c10d_core::{Error, Result, Store};
-use c10d_store::Countdown;
+use c10d_sys::countdown::Countdown;
 use c10d_sys::wait_notice;
 use c10d_sys::wait_notice::WaitNotice;
 use serde::de::DeserializeOwned;

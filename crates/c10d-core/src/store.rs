@@ -40,7 +40,7 @@ use crate::{Error, Result};
 /// # Errors
 ///
 /// Every method fails with [`Error::Unavailable`] or [`Error::Io`] if the store cannot be reached,
-/// and with [`Error::InvalidArgument`] past a limit. A server that is full hangs up, which is
+/// and with [`Error::InvalidArgument`] past a limit. A server that is full refuses, which is
 /// `Unavailable` too. Listing and queues are [`Error::Unsupported`] where a store lacks them.
 #[allow(clippy::missing_errors_doc, reason = "they are the same for all methods")]
 pub trait Store: fmt::Debug + Send + Sync {

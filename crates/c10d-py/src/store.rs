@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use c10d::store::{Route, Store};
 use c10d::{Error, Result};
-use c10d_bootstrap::{Countdown, interface};
+use c10d_bootstrap::interface;
+use c10d_sys::countdown::Countdown;
 use pyo3::call::PyCallArgs;
 use pyo3::conversion::FromPyObjectOwned;
 use pyo3::prelude::*;

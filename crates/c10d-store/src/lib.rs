@@ -4,7 +4,6 @@
 //! [`FileStore`] shares its file with PyTorch's. [`MemoryStore`] serves ranks that are threads of
 //! one process, and [`PrefixStore`] shares one store between jobs.
 
-mod countdown;
 mod file;
 mod memory;
 mod prefix;
@@ -12,8 +11,6 @@ mod table;
 mod tcp;
 
 pub use c10d_core::{Route, Store};
-#[doc(hidden)]
-pub use countdown::Countdown;
 pub use file::FileStore;
 pub use memory::MemoryStore;
 pub use prefix::PrefixStore;

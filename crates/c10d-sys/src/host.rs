@@ -2,12 +2,17 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
+use std::time::Duration;
 use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::signal::kill;
 use nix::unistd::{Pid, geteuid, gethostname};
+
+/// How long another host may be silent before it is given up, whatever the deadline. It is longer
+/// than the default deadline, so that an outage which that allows does no harm.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(11 * 60);
 
 /// Empty if it cannot be read.
 pub fn name() -> String {

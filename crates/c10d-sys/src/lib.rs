@@ -8,6 +8,7 @@
 #[cfg(feature = "net")]
 pub mod accept;
 pub mod clock;
+pub mod countdown;
 pub mod host;
 pub mod lobby;
 #[cfg(feature = "net")]

@@ -7,7 +7,9 @@ use std::time::Duration;
 use std::{io, mem};
 
 use nix::errno::Errno;
-use socket2::SockRef;
+use socket2::{SockRef, TcpKeepalive};
+
+use crate::host::SILENCE_LIMIT;
 
 /// Linux 6.15 added this option, and `libc` does not name it yet.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
@@ -15,6 +17,18 @@ const TCP_RTO_MAX_MS: libc::c_int = 44;
 const USUAL_PAUSE: Duration = Duration::from_secs(120);
 /// The limit on that pause during an outage.
 const SHORT_PAUSE: Duration = Duration::from_secs(2);
+
+/// Turns on `TCP_NODELAY`, and keepalive, since a host that vanishes closes no connection. An idle
+/// connection to such a host ends after [`SILENCE_LIMIT`].
+pub fn tune(socket: &impl AsFd) -> io::Result<()> {
+    let (idle, interval) = (Duration::from_secs(60), Duration::from_secs(30));
+    let retries = (SILENCE_LIMIT - idle).div_duration_f32(interval) as u32;
+    let keepalive =
+        TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(retries);
+    let socket = SockRef::from(socket);
+    socket.set_tcp_keepalive(&keepalive)?;
+    socket.set_tcp_nodelay(true)
+}
 
 /// A connection's state at one moment.
 #[derive(Clone, Copy, Debug)]

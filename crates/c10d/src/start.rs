@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use c10d_bootstrap::launch::{Launch, Method};
 use c10d_bootstrap::rendezvous::{Participant, RANKS, Roster};
@@ -17,6 +17,7 @@ use c10d_core::ranks::Identity;
 use c10d_core::topology::Place;
 use c10d_core::{Error, Job, ProcessGroup, Result, Store, Topology};
 use c10d_store::{PrefixStore, TcpStoreOptions};
+use c10d_sys::countdown::Countdown;
 use c10d_sys::process::CloseOnFork;
 use c10d_sys::secret;
 use c10d_sys::secret::Secret;
@@ -55,8 +56,8 @@ pub(crate) fn nonce() -> Result<u128> {
 }
 
 pub(crate) fn init(settings: &Settings, driver: Box<dyn Driver>) -> Result<ProcessGroup> {
-    let started = Instant::now();
-    let time_left = || settings.timeout.saturating_sub(started.elapsed());
+    let countdown = Countdown::start(settings.timeout);
+    let time_left = || countdown.left();
     let rendezvous = meet_through_store(settings, &*driver, time_left)?;
     let store = rendezvous.store.clone();
     let generation = rendezvous.roster.generation;

@@ -6,7 +6,8 @@ use std::time::Duration;
 use std::{fmt, io, thread};
 
 use c10d_core::{Error, Result, Store};
-use c10d_store::{Countdown, TcpStore, TcpStoreOptions, TcpStoreServer};
+use c10d_store::{TcpStore, TcpStoreOptions, TcpStoreServer};
+use c10d_sys::countdown::Countdown;
 use c10d_sys::net;
 use c10d_sys::wait_notice::WaitNotice;
 use parking_lot::Mutex;

@@ -10,9 +10,9 @@ use std::{fmt, io};
 
 use c10d_core::backend::Control;
 use c10d_core::{Error, Result};
-use c10d_sys::process;
 use c10d_sys::process::CloseOnFork;
 use c10d_sys::wait::Pauses;
+use c10d_sys::{process, tcp};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 
@@ -80,7 +80,7 @@ impl Node {
         let opening = |plane: Arc<Plane>| async move {
             let listener = listener.try_map(TcpListener::from_std)?;
             // A link works without the tuning, only less well.
-            let tune = |stream: &TcpStream| sockets::tune(stream).or(Ok(()));
+            let tune = |stream: &TcpStream| tcp::tune(stream).or(Ok(()));
             tokio::spawn(node.accept(listener, tune, serve));
             plane.link_neighbours().await.map_err(|error| match error.raw_os_error() {
                 Some(code) => io::Error::from_raw_os_error(code),

@@ -8,11 +8,10 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use c10d_core::Result;
-use c10d_core::failure::HOST_LIMIT;
+use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::process::CloseOnFork;
 use c10d_sys::{process, tcp};
 use parking_lot::Mutex;
-use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::runtime::{self, Handle};
@@ -50,16 +49,6 @@ pub(super) struct Sockets {
 struct Running {
     stop: oneshot::Sender<Task>,
     thread: JoinHandle<()>,
-}
-
-/// Turns on `TCP_NODELAY`, and keepalive, since a host that vanishes closes no connection.
-pub(super) fn tune(stream: &TcpStream) -> io::Result<()> {
-    let (idle, interval) = (Duration::from_secs(60), Duration::from_secs(30));
-    let retries = (HOST_LIMIT - idle).div_duration_f32(interval) as u32;
-    let keepalive =
-        TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(retries);
-    SockRef::from(stream).set_tcp_keepalive(&keepalive)?;
-    stream.set_nodelay(true)
 }
 
 impl Sockets {
@@ -100,7 +89,7 @@ impl Sockets {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         let connected = timeout(CONNECT_LIMIT, socket.connect(address)).await;
         let mut stream = CloseOnFork::new(connected.map_err(io::Error::from)??);
-        tune(&stream)?;
+        tcp::tune(&*stream)?;
         self.note_round_trip(rank, &stream);
         // No limit holds for a rank that is stopped, since its host acknowledges the greeting.
         tcp::set_outage_limit(&*stream, Some(LINK_LIMIT))?;
@@ -173,7 +162,7 @@ impl Sockets {
         data.insert(rank, Arc::downgrade(socket));
     }
 
-    /// Makes data connections retry often during an outage, and give up at [`HOST_LIMIT`]. At other
+    /// Makes data connections retry often during an outage, and give up at [`SILENCE_LIMIT`]. At other
     /// times they have no limit, because it would also end a connection to a stopped rank.
     async fn watch_for_outages(self: Arc<Self>) {
         let mut in_outage = BTreeMap::new();
@@ -185,7 +174,7 @@ impl Sockets {
                     && let Ok(tcp::Condition { is_in_outage, .. }) = tcp::condition(&**socket)
                     && (in_outage.insert(rank, is_in_outage) == Some(true) || is_in_outage)
                 {
-                    let _ = tcp::set_outage_limit(&**socket, is_in_outage.then_some(HOST_LIMIT));
+                    let _ = tcp::set_outage_limit(&**socket, is_in_outage.then_some(SILENCE_LIMIT));
                 }
             }
         }

@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use c10d_core::backend::{Control, GroupState};
 use c10d_core::call::{CallId, Op, Stamp};
-use c10d_core::failure::{Cause, Departure, HOST_LIMIT, Suspicion};
+use c10d_core::failure::{Cause, Departure, Suspicion};
 use c10d_core::log::RankStatus;
+use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::process;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use super::Plane;
-use super::peers::Fate;
+use super::liveness::VERDICT_LIMIT;
+use super::peers::{Dialled, Fate};
 use super::questions::{ANSWER_LIMIT, BATCH};
 use super::time::within;
 use crate::diagnosis::{self, Divergence, Replies, Reply};
@@ -97,7 +99,7 @@ impl Plane {
         is_idle: bool,
     ) -> Option<Cause> {
         let job_rank = group.identity.members[rank];
-        if self.peers.lock().get(job_rank).outage >= HOST_LIMIT {
+        if self.peers.lock().get(job_rank).outage >= SILENCE_LIMIT {
             return Some(Cause::Lost { rank, how: Departure::Unreachable });
         }
         if !self.probing.lock().insert((group.identity.id, rank)) {
@@ -264,7 +266,12 @@ impl Plane {
     ) -> Departure {
         let job_rank = group.identity.members[rank];
         let question = Question { group: group.identity.id, upto: 0, is_brief: true };
-        match self.ask(job_rank, question, ANSWER_LIMIT).await {
+        let mut reply = self.ask(job_rank, question, ANSWER_LIMIT).await;
+        let is_refusing = matches!(self.peers.lock().get(job_rank).dialled, Some(Dialled::Refused));
+        if is_refusing && matches!(reply, Ok(Reply::Silent)) {
+            reply = self.ask(job_rank, question, self.limit(VERDICT_LIMIT)).await;
+        }
+        match reply {
             Ok(Reply::Alive(Answer { status: Some(_), .. })) => {
                 Departure::Disconnected(group.rank())
             }

@@ -92,7 +92,8 @@ impl Plane {
     pub(super) fn lease(self: &Arc<Self>, rank: usize) -> Lease {
         self.update(rank, |peer| {
             peer.users += 1;
-            peer.dialled = None;
+            // A keeper's result is recent, and it may not dial again until it has heard from us.
+            peer.dialled.take_if(|_| !peer.has_keeper);
         });
         Lease { plane: self.clone(), rank }
     }

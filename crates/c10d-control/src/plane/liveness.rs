@@ -22,6 +22,8 @@ const WITNESS_LIMIT: Duration = Duration::from_millis(200);
 const PATIENCE: Duration = Duration::from_millis(500);
 /// How long they must last while ranks have no links yet that could speak for them.
 const PATIENCE_AT_START: Duration = Duration::from_secs(2);
+/// By when a rank that refuses calls is found to be gone, if witnesses can be heard at all.
+pub(super) const VERDICT_LIMIT: Duration = Duration::from_secs(2);
 
 impl Plane {
     /// Dials a rank until it answers or is found to be gone.

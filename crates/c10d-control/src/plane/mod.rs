@@ -26,9 +26,10 @@ use std::fmt;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
-use c10d_core::backend::{Control, GroupState};
+use c10d_core::backend::{Control, GroupState, MAX_SLEEP};
 use c10d_core::call::CallId;
 use c10d_core::failure::{Cause, Suspicion};
+use c10d_sys::countdown::Countdown;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -87,7 +88,13 @@ impl Plane {
                 let _ = done.send(task.await);
             }
         });
-        outcome.recv_timeout(limit).ok()
+        let countdown = Countdown::start(limit);
+        loop {
+            match outcome.recv_timeout(countdown.left().min(MAX_SLEEP)) {
+                Err(mpsc::RecvTimeoutError::Timeout) if !countdown.is_over() => {}
+                outcome => return outcome.ok(),
+            }
+        }
     }
 
     /// Fails all of this rank's groups, on every rank.

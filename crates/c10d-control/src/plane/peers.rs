@@ -82,7 +82,6 @@ pub(super) struct Peer {
     pub(super) users: usize,
     /// Whether a task is dialling the rank.
     pub(super) has_keeper: bool,
-    /// Cleared by whoever needs a fresh result.
     pub(super) dialled: Option<Dialled>,
     /// For how long calls have not reached the rank's host.
     pub(super) outage: Duration,

@@ -2,15 +2,12 @@
 
 use std::time::Duration;
 
+use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::wait_notice;
 use serde::{Deserialize, Serialize};
 
 use crate::call::{CallId, Difference, Stamp};
 use crate::{Error, Field};
-
-/// How long a host may stay out of reach before calls stop waiting for it, whatever their deadline.
-/// It is longer than the default deadline, so that an outage which that allows does no harm.
-pub const HOST_LIMIT: Duration = Duration::from_secs(11 * 60);
 
 /// The first failure of a group. Ranks are ranks of that group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,7 +47,7 @@ pub enum Departure {
     AllLeft,
     /// The data connection between the rank and this other one broke, and neither has died.
     Disconnected(usize),
-    /// The rank's host has not been reached for [`HOST_LIMIT`].
+    /// The rank's host has not been reached for [`SILENCE_LIMIT`].
     Unreachable,
     /// The rank is this one, and the others have declared it dead. Never sent.
     GivenUp,
@@ -126,7 +123,7 @@ impl Cause {
                     ),
                     Departure::Unreachable => format!(
                         "{lost} has been out of reach for {} minutes; check its host and the network",
-                        HOST_LIMIT.as_secs() / 60
+                        SILENCE_LIMIT.as_secs() / 60
                     ),
                     Departure::GivenUp => format!(
                         "{lost}, which is this rank, was taken for dead because its connections broke and new ones were refused; check the network"

@@ -6,5 +6,5 @@
 mod cause;
 mod fault;
 
-pub use self::cause::{Cause, Departure, HOST_LIMIT, Lateness};
+pub use self::cause::{Cause, Departure, Lateness};
 pub use self::fault::{Fault, Suspicion};

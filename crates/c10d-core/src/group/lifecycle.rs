@@ -212,8 +212,10 @@ impl ProcessGroup {
             deadline.end(&group.state);
             return Ok(());
         };
-        if let Some(parent) = parent {
-            parent.check_usable(op)?;
+        if let Some(Err(error)) = parent.map(|parent| parent.check_usable(op)) {
+            // Nobody will use the group, so its drop need not wait for what it has sent.
+            group.state.poison(Cause::Closed);
+            return Err(error);
         }
         Err(group.fail(op.into(), fault))
     }

@@ -124,6 +124,7 @@ impl ProcessGroup {
                     translate(rank);
                 }
             }
+            Cause::Closed => return Err(error),
             // This failure concerns only the child: a faster member may have used it already, for
             // example. Return the child, whose first call reports the failure.
             _ if matches!(

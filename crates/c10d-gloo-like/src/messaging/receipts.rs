@@ -4,7 +4,7 @@
 //! they were not: the peer's host acknowledges them, or after a broken socket the peer says how many
 //! frames it has read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// A place in the stream to one peer.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,6 +20,8 @@ pub(super) struct Receipts {
     written: Position,
     /// Where each open group's latest message ended.
     ends: BTreeMap<u64, Position>,
+    /// The open groups that have lost a message.
+    lost: BTreeSet<u64>,
     /// A socket has broken, and the peer has yet to say what it read.
     is_in_doubt: bool,
 }
@@ -40,6 +42,7 @@ impl Receipts {
 
     pub(super) fn forget(&mut self, group: u64) {
         self.ends.remove(&group);
+        self.lost.remove(&group);
     }
 
     pub(super) fn note_break(&mut self) {
@@ -56,14 +59,18 @@ impl Receipts {
         self.is_in_doubt = false;
         self.written.frames = self.written.frames.min(frames);
         let ends = std::mem::take(&mut self.ends);
-        ends.into_iter().filter(|(_, end)| end.frames > frames).map(|(group, _)| group).collect()
+        let lost = ends.into_iter().filter(|(_, end)| end.frames > frames).map(|(group, _)| group);
+        let lost: Vec<u64> = lost.collect();
+        self.lost.extend(&lost);
+        lost
     }
 
     /// Whether the peer's host has all of a group's messages. `unacknowledged` asks the socket.
     pub(super) fn has_delivered(&self, group: u64, unacknowledged: impl FnOnce() -> usize) -> bool {
-        self.ends.get(&group).is_none_or(|end| {
-            !self.is_in_doubt && end.bytes + unacknowledged() as u64 <= self.written.bytes
-        })
+        !self.lost.contains(&group)
+            && self.ends.get(&group).is_none_or(|end| {
+                !self.is_in_doubt && end.bytes + unacknowledged() as u64 <= self.written.bytes
+            })
     }
 }
 
@@ -95,6 +102,6 @@ mod tests {
         receipts.note_break();
         assert!(!receipts.has_delivered(1, || 0));
         assert_eq!(receipts.resume(1), [2, 3]);
-        assert!(receipts.has_delivered(1, || 56));
+        assert_eq!([1, 2].map(|group| receipts.has_delivered(group, || 56)), [true, false]);
     }
 }

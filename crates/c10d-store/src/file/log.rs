@@ -11,8 +11,8 @@ use c10d_core::{Error, Result};
 use c10d_sys::wait::Pauses;
 
 use super::record::{self, CLOSED, Damage, OPENED};
-use crate::countdown::Countdown;
 use crate::table::{DEFAULT_CAPACITY, KeyValues, Refusal};
+use c10d_sys::countdown::Countdown;
 
 /// The pauses between attempts to lock.
 const PAUSES: Pauses = Pauses::new(Duration::from_micros(100), Duration::from_millis(10));

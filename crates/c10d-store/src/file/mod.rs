@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 
 use self::log::{Access, Log};
 use self::record::{DELETE, POP, PUSH};
-use crate::countdown::Countdown;
 use crate::table::{KeyValues, Refusal, check_pairs, check_request, user_keys};
+use c10d_sys::countdown::Countdown;
 
 /// How long an operation waits for the file's lock.
 const LOCK_LIMIT: Duration = Duration::from_secs(60);

@@ -13,8 +13,8 @@ use super::dial::{ATTEMPT_LIMIT, MIN_REPLY_TIMEOUT, Server, is_final};
 use super::pool::Pool;
 use super::protocol::{PROBE, READY, op, put_bytes};
 use super::{TcpStoreOptions, TcpStoreServer};
-use crate::countdown::{Countdown, count_in_full};
 use crate::table::{check_pairs, check_request, user_keys};
+use c10d_sys::countdown::{Countdown, count_in_full};
 
 /// The pauses between attempts.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(500));

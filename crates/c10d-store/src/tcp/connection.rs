@@ -4,16 +4,17 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::process::CloseOnFork;
 use c10d_sys::secret::Secret;
+use c10d_sys::tcp;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::protocol::{
     CANCELLED, CHALLENGE, HELLO, MAGIC, PROOF_LABEL, REFUSAL, Ticket, WELCOME, is_answered,
     is_change, op,
 };
-use super::socket;
-use crate::countdown::Countdown;
+use c10d_sys::countdown::Countdown;
 
 /// Follows a request that has no reply. Its echo proves that the request was applied.
 const PING: [u8; 5] = [op::PING, b'p', b'i', b'n', b'g'];
@@ -76,7 +77,8 @@ impl Connection {
     pub(super) fn open(address: SocketAddr, secret: &Secret, limit: Duration) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         let stream = CloseOnFork::new(TcpStream::from(socket));
-        socket::tune(&*stream)?;
+        tcp::tune(&*stream)?;
+        tcp::set_outage_limit(&*stream, Some(SILENCE_LIMIT))?;
         let mut connection = Idle { stream, welcome: None, changes: 0 }.engage(limit);
         match SockRef::from(&*connection.idle.stream).connect_timeout(&address.into(), SLICE) {
             // The kernel goes on connecting, and the first write waits for that.

@@ -11,7 +11,7 @@ use c10d_sys::wait::Pauses;
 
 use super::connection::{Connection, Idle};
 use super::protocol::{PROBE, op, put_bytes};
-use crate::countdown::Countdown;
+use c10d_sys::countdown::Countdown;
 
 /// How long one attempt to connect may take, so that a dead address does not hide the next.
 pub(super) const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);

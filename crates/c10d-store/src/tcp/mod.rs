@@ -9,7 +9,6 @@ mod pool;
 mod protocol;
 mod server;
 mod session;
-mod socket;
 
 use std::time::Duration;
 

@@ -10,8 +10,8 @@ use super::TcpStoreOptions;
 use super::connection::{Connection, Idle, is_late};
 use super::dial::{MIN_REPLY_TIMEOUT, PAUSES, Server, is_final, is_silence};
 use super::protocol::{Ticket, is_answered, op, outcome};
-use super::socket::SILENCE_LIMIT;
-use crate::countdown::Countdown;
+use c10d_sys::countdown::Countdown;
+use c10d_sys::host::SILENCE_LIMIT;
 
 /// How often a read is tried on a server without a ledger. Such a server hangs up on a request
 /// that it does not know, and that looks like any other broken connection.

@@ -9,8 +9,10 @@ use std::time::Duration;
 
 use c10d_core::{Error, Result};
 use c10d_sys::accept::{self, Service};
+use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::process::{CloseOnFork, ForkEpoch};
 use c10d_sys::secret::{Proof, Secret};
+use c10d_sys::tcp;
 use c10d_sys::{net, process, secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -19,7 +21,6 @@ use tokio::sync::oneshot;
 use super::TcpStoreOptions;
 use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
 use super::session::{self, Shared};
-use super::socket;
 use crate::table::KeyValues;
 
 /// A running store server. It stops when dropped.
@@ -182,7 +183,8 @@ fn refusal(reason: &str) -> Vec<u8> {
 /// Lets through a connection that speaks the protocol and knows the secret. If it had to read the
 /// client's ping for that, it returns the ping, which is still to be answered.
 async fn handshake(stream: &mut TcpStream, secret: &Secret) -> io::Result<Option<[u8; 4]>> {
-    socket::tune(stream)?;
+    tcp::tune(stream)?;
+    tcp::set_outage_limit(stream, Some(SILENCE_LIMIT))?;
     let mut opening = [0; 5];
     stream.read_exact(&mut opening).await?;
     if opening[0] != op::VALIDATE || opening[1..] != MAGIC.to_ne_bytes() {

@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use c10d::store::{Store, TcpStore};
-use c10d_bootstrap::Countdown;
 use c10d_bootstrap::launch::Master;
+use c10d_sys::countdown::Countdown;
 use serde::{Deserialize, Serialize};
 
 use super::Round;

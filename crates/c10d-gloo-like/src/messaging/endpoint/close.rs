@@ -37,9 +37,7 @@ impl Endpoint {
         let owed = RefCell::new(owed);
         let outcome = |state: &mut State| {
             owed.borrow_mut().retain(|&rank| is_owed(state, rank));
-            // A group that has lost a message is about to fail.
-            let is_intact = !state.engine.ledger.has_faulted(group.identity.id);
-            (owed.borrow().is_empty() && is_intact).then_some(Ok(()))
+            owed.borrow().is_empty().then_some(Ok(()))
         };
         let check = |_: &mut State| {
             Ok(deadline.check(group, || owed.borrow().clone())?.min(ACKNOWLEDGEMENT_POLL))

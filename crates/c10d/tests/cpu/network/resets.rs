@@ -91,21 +91,65 @@ fn a_reset_store_connection_does_not_harm_shrink() {
 }
 
 #[test]
-fn a_reset_data_connection_names_both_ends_and_shrink_keeps_everyone() {
-    for (size, low, high) in [(2, 0, 1), (4, 1, 2)] {
+fn nobody_notices_resets_of_a_data_connection_that_lose_nothing() {
+    spread_job(2).run(|rank| {
+        let pg = start(&rank);
+        for round in 0..4 {
+            // These wait for their receives, and use credit that must be counted across the reset.
+            (0..8).for_each(|tag| pg.send(&[round; 1000], 1 - rank.rank, tag).unwrap());
+            let waiting = pg.irecv(vec![0usize], 1 - rank.rank, 8);
+            pg.barrier().unwrap();
+            rank.meet(&format!("idle-{round}"), 0..2);
+            if rank.rank == round % 2 {
+                assert!(reset(&rank, Kind::Data, None) > 0);
+            }
+            rank.meet(&format!("reset-{round}"), 0..2);
+            // The peer's host must have heard of the reset before anything is sent.
+            sleep_ms(100);
+            pg.send(&[round], 1 - rank.rank, 8).unwrap();
+            waiting.wait().unwrap();
+            for tag in 0..8 {
+                let mut early = [usize::MAX; 1000];
+                pg.recv(&mut early, 1 - rank.rank, tag).unwrap();
+                assert_eq!(early, [round; 1000]);
+            }
+            exchange(&pg, 8 << 20).unwrap();
+        }
+        pg.close().unwrap();
+    });
+}
+
+/// A short message is lost after its send has returned, and a long one is cut off in the middle.
+#[test]
+fn a_reset_that_loses_a_message_names_both_ends_and_shrink_keeps_everyone() {
+    for (size, low, high, len) in [(2, 0, 1, 10), (4, 1, 2, 10), (4, 1, 2, 32 << 20)] {
         spread_job(size).run(|rank| {
             let pg = start(&rank);
-            if rank.rank == high {
-                assert!(reset(&rank, Kind::Data, Some(low)) > 0);
-            }
-            rank.meet("reset", 0..size);
-            let error = failure(|| exchange(&pg, 1000).and_then(|()| pg.barrier()));
+            let spared = pg.split(Some(0), 0).unwrap().unwrap();
+            exchange(&spared, 1000).unwrap();
+            rank.meet("idle", 0..size);
+            let error = failure(|| {
+                if rank.rank == high {
+                    rank.network().black_hole(low, high);
+                    let first = pg.isend(vec![1u8; len], low, 0);
+                    assert!(reset(&rank, Kind::Data, Some(low)) > 0);
+                    rank.network().heal();
+                    // This must not take the place of the first.
+                    pg.send(&vec![2u8; len], low, 0)?;
+                    first.wait()?;
+                } else if rank.rank == low {
+                    pg.recv(&mut vec![0u8; len], high, 0)?;
+                    panic!("a lost message was received");
+                }
+                pg.barrier()
+            });
             assert!(
                 matches!(error, Error::PeerLost { rank, .. } if rank == low || rank == high),
                 "{error}"
             );
             assert_says(&error, &format!("between rank {low} and rank {high}"));
             assert_all_go_on(&pg, &rank, &Vec::from_iter(0..size));
+            exchange(&spared, 1000).unwrap();
         });
     }
 }

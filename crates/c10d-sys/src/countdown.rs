@@ -4,6 +4,9 @@
 //! keeps one of its own, which every reading moves on by [`LONGEST_STEP`] at most. A waiting thread
 //! reads it more often than that, so only a suspension is cut short. All countdowns of a thread
 //! share that clock, so an outer one runs on while the thread waits under an inner one.
+//!
+//! A wait that moves between threads, as a call's deadline does, has a
+//! [`RunningTime`](crate::clock::RunningTime) instead.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -26,7 +29,7 @@ fn advance(at_most: Duration) -> Duration {
 }
 
 /// Runs a blocking call that cannot be cut into steps, and counts all the time that it takes.
-pub(crate) fn count_in_full<T>(call: impl FnOnce() -> T) -> T {
+pub fn count_in_full<T>(call: impl FnOnce() -> T) -> T {
     advance(LONGEST_STEP);
     let result = call();
     advance(Duration::MAX);
