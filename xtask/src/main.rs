@@ -34,7 +34,7 @@ enum Task {
     Manual,
     /// Build the wheel of the PyTorch backend, and test it
     Python(wheel::Args),
-    /// The slow tests, then faults at random moments, with a report of how they were detected
+    /// The slow tests and simulations, then real faults at random moments, with a report of how they were detected
     Soak {
         /// How many faults to inject
         #[arg(long, default_value = "1000")]
@@ -89,6 +89,10 @@ fn perform() -> anyhow::Result<()> {
         Task::GpuBundle => gpu_bundle::main(),
         Task::Soak { faults, seed } => {
             let seed = seed.unwrap_or(SystemTime::UNIX_EPOCH.elapsed()?.as_secs());
+            let mut simulation = cargo(
+                "test --release --package c10d-control --test simulation -- --ignored --nocapture --test-threads=1",
+            );
+            run(simulation.env("SOAK_SEED", seed.to_string()))?;
             let mut tests = cargo(
                 "test --release --package c10d --test cpu -- --ignored --nocapture --test-threads=1",
             );

@@ -18,7 +18,8 @@ use crate::wire::{Message, Notice, Request, Response, Testimony};
 
 /// How long a witness has to testify. One that is stopped or cut off delays a verdict by this.
 const WITNESS_LIMIT: Duration = Duration::from_millis(200);
-/// How long refusals must last if the rank's link did not end as a dead process's does.
+/// How long refusals must last, with no sign of life, if the rank's link did not end as a dead
+/// process's does.
 const PATIENCE: Duration = Duration::from_millis(500);
 /// How long they must last while ranks have no links yet that could speak for them.
 const PATIENCE_AT_START: Duration = Duration::from_secs(2);
@@ -55,8 +56,14 @@ impl Plane {
             return None;
         }
         // Read before the witnesses are heard, so that they speak of the end of that time.
-        let refused_for = refused_for.elapsed();
-        self.case_against(rank)?;
+        let waited = refused_for.elapsed();
+        let mut acquit = || {
+            *refused_for = Stopwatch::start();
+            None
+        };
+        if self.case_against(rank).is_none() {
+            return acquit();
+        }
         let witnesses = self.witnesses(rank);
         let limit = self.limit(WITNESS_LIMIT);
         let hear = |&witness: &usize| self.request(witness, Request::Testify(rank), limit);
@@ -75,17 +82,13 @@ impl Plane {
         }
 
         // The rank may have called meanwhile.
-        let (broke, stage) = self.case_against(rank)?;
+        let Some((broke, stage)) = self.case_against(rank) else { return acquit() };
         let was_closed = broke == Some(Break::Closed);
-        let patience = match stage {
-            _ if was_closed => Duration::ZERO,
-            Stage::Starting => self.limit(PATIENCE_AT_START),
-            _ => self.limit(PATIENCE),
-        };
-        if says(Testimony::Alive)
-            || (says(Testimony::Attached) && !was_closed)
-            || refused_for < patience
-        {
+        if says(Testimony::Alive) || (says(Testimony::Attached) && !was_closed) {
+            return acquit();
+        }
+        let patience = if stage == Stage::Starting { PATIENCE_AT_START } else { PATIENCE };
+        if !was_closed && waited < self.limit(patience) {
             return None;
         }
         if says(Testimony::Refused) || says(Testimony::Attached) || witnesses.is_empty() {

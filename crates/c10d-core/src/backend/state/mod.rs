@@ -165,7 +165,7 @@ impl GroupState {
         self.history.lock().left.contains(&rank)
     }
 
-    pub(crate) fn set_waiting_on(&self, ranks: Vec<usize>) {
+    pub fn set_waiting_on(&self, ranks: Vec<usize>) {
         self.history.lock().waiting_on = ranks;
     }
 

@@ -1,0 +1,295 @@
+//! What each simulated rank runs: calls until its group fails or they are done, then `shrink`.
+//!
+//! The data plane is a model. A call needs one partner, at another distance each time, and ends once
+//! that partner has entered it and can be reached.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use c10d_control::plane::Plane;
+use c10d_core::Result;
+use c10d_core::agreement::{Ending, Shrink, Surroundings, Survivors};
+use c10d_core::backend::{Control, GroupState};
+use c10d_core::call::{CallId, Op, Signature};
+use c10d_core::failure::{Cause, Suspicion};
+use c10d_core::ranks::{Identity, distances};
+use c10d_kernels::DType;
+use c10d_sys::clock::RunningTime;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::network::Network;
+
+pub(crate) const DEADLINE: Duration = Duration::from_secs(8);
+const CALLS: u64 = 50;
+const STEP: Duration = RunningTime::STEP;
+
+/// How a rank fared.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Story {
+    /// The world's failure, and when it came after the start.
+    pub(crate) failure: Option<(Cause, Duration)>,
+    pub(crate) end: Option<End>,
+    /// The failure of the group that it went on in.
+    pub(crate) later_failure: Option<Cause>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    WentOn { round: u64, members: Vec<usize> },
+    Failed,
+    Excluded,
+}
+
+/// What the ranks share, besides their control planes' connections.
+pub(crate) struct Job {
+    pub(crate) network: Arc<Network>,
+    pub(crate) started: Instant,
+    pub(crate) stories: Mutex<Vec<Story>>,
+    pub(crate) store: Mutex<BTreeMap<String, Vec<u8>>>,
+    /// The last call that each rank has entered.
+    entered: Mutex<Vec<u64>>,
+    /// The ranks that have begun to form each round's group.
+    forming: Mutex<BTreeMap<u64, BTreeSet<usize>>>,
+}
+
+impl Job {
+    pub(crate) fn new(network: Arc<Network>) -> Arc<Self> {
+        let size = network.scenario.size;
+        Arc::new(Self {
+            network,
+            started: Instant::now(),
+            stories: Mutex::new(vec![Story::default(); size]),
+            store: Mutex::default(),
+            entered: Mutex::new(vec![0; size]),
+            forming: Mutex::default(),
+        })
+    }
+}
+
+pub(crate) struct Rank {
+    job: Arc<Job>,
+    plane: Arc<Plane>,
+    world: Arc<GroupState>,
+    running: RunningTime,
+}
+
+fn new_group(
+    plane: &Arc<Plane>,
+    id: u64,
+    own: usize,
+    members: Vec<usize>,
+) -> (Arc<GroupState>, Arc<Notify>) {
+    let rank = members.binary_search(&own).unwrap();
+    let group = GroupState::new(Identity { id, name: String::new(), rank, members }, plane.clone());
+    let failed = Arc::new(Notify::new());
+    let signal = failed.clone();
+    group.on_failure(move || signal.notify_one());
+    (group, failed)
+}
+
+pub(crate) async fn run(job: Arc<Job>, plane: Arc<Plane>, own: usize) {
+    let size = job.network.scenario.size;
+    let (world, failed) = new_group(&plane, 0, own, (0..size).collect());
+    let mut rank = Rank {
+        job: job.clone(),
+        plane: plane.clone(),
+        world: world.clone(),
+        running: RunningTime::default(),
+    };
+    let work = async {
+        plane.clone().link_neighbours().await.unwrap();
+        let distances: Vec<usize> = distances(size).collect();
+        for seq in 1..=CALLS {
+            world.enter(Signature::message(Op::AllReduce, DType::F32, 1), None);
+            job.entered.lock()[own] = seq;
+            let partner = (own + distances[seq as usize % distances.len()]) % size;
+            let awaited = || {
+                (job.entered.lock()[partner] < seq || job.network.is_cut(own, partner))
+                    .then_some(partner)
+            };
+            sleep(STEP).await;
+            rank.wait(&world, CallId { op: Op::AllReduce, seq: Some(seq) }, awaited).await;
+        }
+        let cause = Cause::Aborted { rank: own, reason: "it is done".into() };
+        plane.investigate(world.clone(), Op::Abort.into(), Suspicion::Certain(cause));
+    };
+    unless_failed(&failed, async {
+        work.await;
+        std::future::pending().await
+    })
+    .await;
+    job.stories.lock()[own].failure =
+        Some((world.failure().unwrap().clone(), job.started.elapsed()));
+
+    let shrink = Shrink { group: 0, rank: own, size, completed: 0, timeout: DEADLINE };
+    let ending = shrink.run(&mut rank, world.failure()).await.unwrap();
+    job.stories.lock()[own].end = Some(match &ending {
+        Ending::Formed(group) => {
+            End::WentOn { round: group.identity.id - 1, members: group.identity.members.clone() }
+        }
+        Ending::Failed(_) => End::Failed,
+        Ending::Excluded => End::Excluded,
+    });
+    if let Ending::Formed(group) = &ending {
+        let failed = Arc::downgrade(group);
+        group.on_failure(move || {
+            job.stories.lock()[own].later_failure = failed.upgrade().unwrap().failure().cloned();
+        });
+    }
+    // The groups stay open until the process ends.
+    std::future::pending().await
+}
+
+async fn unless_failed(failed: &Notify, task: impl Future<Output = ()>) {
+    tokio::select! {
+        biased;
+        () = failed.notified() => {}
+        () = task => {}
+    }
+}
+
+impl Rank {
+    /// Waits as a backend does, until no rank of the group is `awaited`. After a fault it waits for
+    /// ever.
+    async fn wait(
+        &self,
+        group: &Arc<GroupState>,
+        call_id: CallId,
+        awaited: impl Fn() -> Option<usize>,
+    ) {
+        let network = &self.job.network;
+        for step in 0.. {
+            let Some(rank) = awaited() else { return group.set_waiting_on(Vec::new()) };
+            let job_rank = group.identity.members[rank];
+            let has_ended = network.state().processes[job_rank].ended.is_some();
+            let suspicion = if has_ended && !network.is_cut(self.world.rank(), job_rank) {
+                Suspicion::Severed(rank)
+            } else if STEP * step >= DEADLINE {
+                Suspicion::Expired { timeout: DEADLINE, waiting_on: vec![rank], roll_call: false }
+            } else {
+                if step % 4 == 1 {
+                    group.set_waiting_on(vec![rank]);
+                    self.plane.investigate(
+                        group.clone(),
+                        call_id,
+                        Suspicion::Slow { rank, is_idle: false },
+                    );
+                }
+                sleep(STEP).await;
+                continue;
+            };
+            self.plane.investigate(group.clone(), call_id, suspicion);
+            std::future::pending::<()>().await;
+        }
+    }
+
+    /// Sleeps, and keeps the running time.
+    async fn pause(&mut self, length: Duration) {
+        self.during(sleep(length)).await;
+    }
+
+    async fn during<T>(&mut self, task: impl Future<Output = T>) -> T {
+        let mut task = std::pin::pin!(task);
+        loop {
+            let outcome = timeout(STEP, &mut task).await;
+            self.now();
+            if let Ok(value) = outcome {
+                return value;
+            }
+        }
+    }
+
+    async fn request<T>(
+        &mut self,
+        run: impl FnOnce(&mut BTreeMap<String, Vec<u8>>) -> T,
+    ) -> Result<T> {
+        let one_way = self.job.network.scenario.round_trip / 2;
+        self.pause(one_way).await;
+        let value = run(&mut self.job.store.lock());
+        self.pause(one_way).await;
+        Ok(value)
+    }
+}
+
+impl Surroundings for Rank {
+    type Group = Arc<GroupState>;
+
+    async fn get(&mut self, key: &str) -> Result<Vec<u8>> {
+        self.request(|store| store.get(key).cloned().unwrap_or_default()).await
+    }
+
+    async fn append(&mut self, key: &str, value: Vec<u8>) -> Result<()> {
+        self.request(|store| store.entry(key.into()).or_default().extend(value)).await
+    }
+
+    async fn propose(&mut self, key: &str, value: Vec<u8>) -> Result<Vec<u8>> {
+        self.request(|store| store.entry(key.into()).or_insert(value).clone()).await
+    }
+
+    async fn delete(&mut self, key: &str) -> Result<()> {
+        self.request(|store| drop(store.remove(key))).await
+    }
+
+    async fn wait(&mut self, key: &str, limit: Duration) -> Result<bool> {
+        self.pause(limit).await;
+        self.request(|store| store.contains_key(key)).await
+    }
+
+    fn now(&mut self) -> Duration {
+        self.running.update(self.job.started.elapsed())
+    }
+
+    fn allow_for_delay(&self, limit: Duration) -> Duration {
+        self.plane.allow_for_delay(limit)
+    }
+
+    fn is_gone(&self, rank: usize) -> bool {
+        self.plane.is_gone(rank)
+    }
+
+    fn ping(&self, rank: usize) {
+        self.plane.ping(rank);
+    }
+
+    fn set_choosing(&self, is_choosing: bool) {
+        self.plane.set_shrinking(&self.world, is_choosing);
+    }
+
+    async fn check_links(&mut self, ranks: &[usize], limit: Duration) -> Vec<usize> {
+        let (done, unreached) = oneshot::channel();
+        self.plane.check_links(ranks.to_vec(), limit, Box::new(|ranks| drop(done.send(ranks))));
+        self.during(unreached).await.unwrap()
+    }
+
+    async fn form(
+        &mut self,
+        round: u64,
+        ranks: &Survivors,
+    ) -> Result<(Self::Group, Option<Cause>)> {
+        let own = self.world.rank();
+        let (group, failed) =
+            new_group(&self.plane, round + 1, own, ranks.keys().copied().collect());
+        self.job.forming.lock().entry(round).or_default().insert(own);
+        let members = &group.identity.members;
+        let awaited = || {
+            let forming = &self.job.forming.lock()[&round];
+            if forming.len() < members.len() {
+                return members.iter().position(|member| !forming.contains(member));
+            }
+            let mut partners =
+                distances(members.len()).map(|distance| (group.rank() + distance) % members.len());
+            partners.find(|&partner| self.job.network.is_cut(own, members[partner]))
+        };
+        let mut is_connected = false;
+        unless_failed(&failed, async {
+            Rank::wait(self, &group, Op::Shrink.into(), awaited).await;
+            is_connected = true;
+        })
+        .await;
+        let cause = group.failure().filter(|_| !is_connected).cloned();
+        Ok((group, cause))
+    }
+}
