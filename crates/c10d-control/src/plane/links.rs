@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use super::peers::{self, Dialled, Fate, Link, Peer, Stage};
-use super::time::{Stopwatch, within};
+use super::time::within;
 use super::{Break, Connection, Plane};
 use crate::handshake::Failure;
 use crate::wire::Message;
@@ -40,7 +40,11 @@ pub(super) struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.plane.update(self.rank, |peer| peer.users -= 1);
+        self.plane.update(self.rank, |peer| {
+            peer.users -= 1;
+            // With no link, no late answer will come to end the doubt.
+            peer.unheard_since.take_if(|_| peer.users == 0 && peer.links.is_empty());
+        });
     }
 }
 
@@ -101,7 +105,7 @@ impl Plane {
     /// Dials a rank until there is no reason to.
     async fn keep(self: Arc<Self>, rank: usize) {
         let mut pauses = PAUSES;
-        let mut refused_for = None;
+        let mut lifeless_since = None;
         while self.peers.lock().should_dial(rank) {
             let started = Instant::now();
             let dialled = match self.host.dial(rank).await {
@@ -118,9 +122,9 @@ impl Plane {
             };
             self.update(rank, |peer| peer.dialled = Some(dialled.clone()));
             if matches!(dialled, Dialled::Refused) {
-                self.examine(rank, refused_for.get_or_insert_with(Stopwatch::start)).await;
+                self.examine(rank, &mut lifeless_since).await;
             } else {
-                refused_for = None;
+                lifeless_since = None;
             }
             sleep(pauses.advance()).await;
             if matches!(dialled, Dialled::Unreached) {
@@ -205,10 +209,14 @@ impl Plane {
     /// A rank's first message on a link withdraws all suspicion of it.
     fn greeted(self: &Arc<Self>, rank: usize, id: u64) {
         self.update(rank, |peer| {
-            peer.links
-                .iter_mut()
-                .filter(|link| link.id == id)
-                .for_each(|link| link.is_greeted = true);
+            for link in &mut peer.links {
+                if link.id == id {
+                    link.is_greeted = true;
+                } else {
+                    // The peer may have dialled because it has lost this link.
+                    link.send(Message::Ping);
+                }
+            }
             peer.fate.take_if(|fate| *fate == Fate::Vanished);
             peer.broke = None;
             peer.is_suspect = false;
@@ -250,10 +258,13 @@ impl Plane {
                 Some(Dialled::Failed(error)) => Some(Err(error.clone())),
                 _ => None,
             };
+            let mut lease = None;
             if within(self.limit(CALLER_WAIT), self.until(rank, outcome)).await.is_none() {
+                lease = Some(self.lease(rank));
                 self.suspect(rank);
             }
             self.until(rank, outcome).await?;
+            drop(lease);
         }
         self.peers.lock().stage = Stage::Running;
         Ok(())

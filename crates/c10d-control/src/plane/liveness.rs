@@ -9,10 +9,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::time::Instant;
 
 use super::peers::{self, Dialled, Fate, Peer, Stage};
 use super::questions::Outcome;
-use super::time::{Stopwatch, within};
+use super::time::within;
 use super::{Break, Plane, Sign};
 use crate::wire::{Message, Notice, Request, Response, Testimony};
 
@@ -38,15 +39,24 @@ impl Plane {
     }
 
     /// Weighs the evidence after a rank has refused a call, and acts if it is enough.
-    pub(super) async fn examine(self: &Arc<Self>, rank: usize, refused_for: &mut Stopwatch) {
-        match self.verdict(rank, refused_for).await {
+    /// `lifeless_since` is the first of a run of refusals with no sign of life.
+    pub(super) async fn examine(
+        self: &Arc<Self>,
+        rank: usize,
+        lifeless_since: &mut Option<Instant>,
+    ) {
+        match self.verdict(rank, lifeless_since).await {
             Some(Fate::Died) => self.learn(Notice::Died(rank)).await,
             Some(fate) => self.settle(rank, fate),
             None => {}
         }
     }
 
-    async fn verdict(self: &Arc<Self>, rank: usize, refused_for: &mut Stopwatch) -> Option<Fate> {
+    async fn verdict(
+        self: &Arc<Self>,
+        rank: usize,
+        lifeless_since: &mut Option<Instant>,
+    ) -> Option<Fate> {
         if self.host.sign_of(rank) == Sign::Dead {
             return Some(Fate::Died);
         }
@@ -55,15 +65,9 @@ impl Plane {
         if !self.peers.lock().is_watched(rank) {
             return None;
         }
-        // Read before the witnesses are heard, so that they speak of the end of that time.
-        let waited = refused_for.elapsed();
-        let mut acquit = || {
-            *refused_for = Stopwatch::start();
-            None
-        };
-        if self.case_against(rank).is_none() {
-            return acquit();
-        }
+        let refused_at = Instant::now();
+        let earlier = lifeless_since.take();
+        self.case_against(rank)?;
         let witnesses = self.witnesses(rank);
         let limit = self.limit(WITNESS_LIMIT);
         let hear = |&witness: &usize| self.request(witness, Request::Testify(rank), limit);
@@ -82,11 +86,12 @@ impl Plane {
         }
 
         // The rank may have called meanwhile.
-        let Some((broke, stage)) = self.case_against(rank) else { return acquit() };
+        let (broke, stage) = self.case_against(rank)?;
         let was_closed = broke == Some(Break::Closed);
         if says(Testimony::Alive) || (says(Testimony::Attached) && !was_closed) {
-            return acquit();
+            return None;
         }
+        let waited = refused_at - *lifeless_since.insert(earlier.unwrap_or(refused_at));
         let patience = if stage == Stage::Starting { PATIENCE_AT_START } else { PATIENCE };
         if !was_closed && waited < self.limit(patience) {
             return None;

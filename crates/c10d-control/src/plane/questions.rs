@@ -4,12 +4,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
 use super::Plane;
-use super::peers::{Dialled, Peer};
+use super::peers::{self, Dialled, Peer};
 use super::time::within;
 use crate::diagnosis::Reply;
 use crate::wire::{Answer, Message, Question, Request, Response};
@@ -18,8 +18,6 @@ use crate::wire::{Answer, Message, Question, Request, Response};
 pub(super) const ANSWER_LIMIT: Duration = Duration::from_millis(750);
 /// After this much silence, the link to a rank is in doubt.
 const DOUBT: Duration = Duration::from_millis(250);
-/// Through how many other ranks a question goes to a silent one.
-const RELAYS: usize = 2;
 /// How many ranks are asked at once.
 pub(super) const BATCH: usize = 64;
 
@@ -51,11 +49,7 @@ impl Plane {
         limit: Duration,
     ) -> Outcome {
         let _lease = self.lease(rank);
-        let number = {
-            let mut peers = self.peers.lock();
-            peers.get(rank).unheard_since.get_or_insert_with(Instant::now);
-            peers.next_serial()
-        };
+        let number = self.peers.lock().next_serial();
         let (respond, response) = oneshot::channel();
         self.pending.lock().insert(number, respond);
         let _pending = Pending(self, number);
@@ -156,6 +150,7 @@ impl Plane {
         base_limit: Duration,
     ) -> Result<Reply, Arc<io::Error>> {
         self.suspect(rank);
+        self.peers.lock().get(rank).unheard_since.get_or_insert_with(Instant::now);
         match self.request(rank, Request::Status(question), self.limit(base_limit)).await {
             Outcome::Heard(Response::Status(Some(answer))) => Ok(Reply::Alive(answer)),
             Outcome::Heard(_) | Outcome::Silent => Ok(Reply::Silent),
@@ -164,7 +159,7 @@ impl Plane {
         }
     }
 
-    /// Asks a rank, and if it is slow to answer also asks it through others. That tells a stopped
+    /// Asks a rank, and if it is slow to answer also asks it through the neighbours. That tells a stopped
     /// rank from a broken path.
     pub(super) async fn ask_by_any_path(
         self: &Arc<Self>,
@@ -182,14 +177,14 @@ impl Plane {
             let relays: Vec<usize> = {
                 let peers = self.peers.lock();
                 let is_sound = |peer: &Peer| peer.is_linked() && peer.unheard_since.is_none();
-                let sound = peers.known.iter().filter(|(_, peer)| is_sound(peer));
-                sound.map(|(&relay, _)| relay).take(RELAYS).collect()
+                let neighbours = peers::neighbours(self.rank, self.size);
+                neighbours.filter(|relay| peers.known.get(relay).is_some_and(is_sound)).collect()
             };
             if relays.is_empty() {
                 return std::future::pending().await;
             }
             let attempts = relays.into_iter().map(|relay| Box::pin(through(relay)));
-            futures_util::future::select_all(attempts).await.0
+            select_all(attempts).await.0
         };
         // A relayed answer needs time of its own, after the doubt.
         let base_limit = ANSWER_LIMIT + self.limit(Duration::ZERO);

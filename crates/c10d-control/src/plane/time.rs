@@ -22,29 +22,14 @@ impl Plane {
 /// The task's result, unless this process has run for `limit` first.
 pub(super) async fn within<T>(limit: Duration, task: impl Future<Output = T>) -> Option<T> {
     let mut task = pin!(task);
-    let mut stopwatch = Stopwatch::start();
+    let started = Instant::now();
+    let mut running = RunningTime::default();
     loop {
-        let left = limit.saturating_sub(stopwatch.elapsed());
+        let left = limit.saturating_sub(running.update(started.elapsed()));
         match timeout(left.min(RunningTime::STEP), &mut task).await {
             Ok(value) => return Some(value),
             Err(_) if left.is_zero() => return None,
             Err(_) => {}
         }
-    }
-}
-
-/// Running time. It must be read a few times a second.
-pub(super) struct Stopwatch {
-    started: Instant,
-    running: RunningTime,
-}
-
-impl Stopwatch {
-    pub(super) fn start() -> Self {
-        Self { started: Instant::now(), running: RunningTime::default() }
-    }
-
-    pub(super) fn elapsed(&mut self) -> Duration {
-        self.running.update(self.started.elapsed())
     }
 }

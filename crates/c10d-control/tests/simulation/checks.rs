@@ -6,7 +6,7 @@ use std::time::Duration;
 use c10d_core::failure::{Cause, Departure, Lateness};
 
 use crate::program::End;
-use crate::scenario::{Harm, Run, Scenario};
+use crate::scenario::{Harm, Hiccup, Run, Scenario};
 
 pub(crate) fn check(scenario: &Scenario, run: &Run) {
     let members = one_group_goes_on(scenario, run);
@@ -79,7 +79,10 @@ fn all_name_the_cause(scenario: &Scenario, run: &Run) {
             // Its calls may never need a link that is cut.
             (Harm::None | Harm::CutLink(..), Cause::Aborted { .. }) => true,
             (_, &Cause::Lost { rank, how }) => {
-                ends(scenario, rank) && !matches!(how, Departure::Disconnected(_))
+                // During an outage, all that shows of a death is the broken data connection.
+                let has_outage =
+                    scenario.hiccups.iter().any(|it| matches!(it.0, Hiccup::Outage(_)));
+                ends(scenario, rank) && (has_outage || !matches!(how, Departure::Disconnected(_)))
             }
             (&Harm::Stop(stopped), Cause::Timeout { late, .. }) => {
                 late == &[(stopped, Lateness::Silent)]

@@ -29,6 +29,7 @@ const STEP: Duration = RunningTime::STEP;
 /// How a rank fared.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Story {
+    pub(crate) has_started: bool,
     /// The world's failure, and when it came after the start.
     pub(crate) failure: Option<(Cause, Duration)>,
     pub(crate) end: Option<End>,
@@ -101,6 +102,7 @@ pub(crate) async fn run(job: Arc<Job>, plane: Arc<Plane>, own: usize) {
     };
     let work = async {
         plane.clone().link_neighbours().await.unwrap();
+        job.stories.lock()[own].has_started = true;
         let distances: Vec<usize> = distances(size).collect();
         for seq in 1..=CALLS {
             world.enter(Signature::message(Op::AllReduce, DType::F32, 1), None);

@@ -171,6 +171,12 @@ impl Scenario {
             .collect();
 
         sleep(self.harm_at).await;
+        // A job that never starts has no group to shrink. But it must notice a death.
+        let is_starting = |story: &Story| !story.has_started && story.failure.is_none();
+        while !matches!(self.harm, Harm::Death(_)) && job.stories.lock().iter().any(is_starting) {
+            assert!(job.started.elapsed() < LONGEST_RUN, "the job did not start");
+            sleep(Duration::from_millis(10)).await;
+        }
         let mut stopped = None;
         match self.harm {
             Harm::None => {}
