@@ -42,6 +42,8 @@ pub enum Message {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Request {
+    /// "Are you there?"
+    Presence,
     Status(Question),
     /// "Put this question to that rank, which does not answer me."
     Relay(usize, Question),
@@ -51,6 +53,7 @@ pub enum Request {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Response {
+    Present,
     /// `None` if a relayed question got no answer either.
     Status(Option<Answer>),
     Testimony(Testimony),

@@ -1,6 +1,6 @@
 //! The control plane's [`Host`] in a real process: a thread, and TCP.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
@@ -41,9 +41,16 @@ pub(super) struct Sockets {
     addresses: Vec<SocketAddr>,
     runtime: Handle,
     running: Mutex<Option<Running>>,
-    round_trips: Mutex<BTreeMap<usize, Duration>>,
+    round_trips: Mutex<RoundTrips>,
     data: Mutex<BTreeMap<usize, Weak<DataSocket>>>,
     this: Weak<Self>,
+}
+
+/// The latest round trip to each rank.
+#[derive(Default)]
+struct RoundTrips {
+    by_rank: BTreeMap<usize, Duration>,
+    by_length: BTreeSet<(Duration, usize)>,
 }
 
 struct Running {
@@ -99,7 +106,12 @@ impl Sockets {
 
     fn note_round_trip(&self, rank: usize, stream: &TcpStream) {
         if let Ok(condition) = tcp::condition(stream) {
-            self.round_trips.lock().insert(rank, condition.round_trip.min(LONGEST_ROUND_TRIP));
+            let length = condition.round_trip.min(LONGEST_ROUND_TRIP);
+            let RoundTrips { by_rank, by_length } = &mut *self.round_trips.lock();
+            if let Some(earlier) = by_rank.insert(rank, length) {
+                by_length.remove(&(earlier, rank));
+            }
+            by_length.insert((length, rank));
         }
     }
 
@@ -206,7 +218,7 @@ impl Host for Sockets {
     }
 
     fn round_trip(&self) -> Duration {
-        self.round_trips.lock().values().max().copied().unwrap_or_default()
+        self.round_trips.lock().by_length.last().map_or(Duration::ZERO, |&(length, _)| length)
     }
 
     fn stop(&self, farewell: Task) {

@@ -102,6 +102,7 @@ impl Plane {
         };
         let is_peer = |rank| rank < self.size && rank != self.rank;
         match request {
+            Request::Presence => respond(Response::Present),
             Request::Status(question) => respond(Response::Status(Some(self.answer(question)))),
             Request::Relay(rank, question) if is_peer(rank) => self.spawn(|plane| async move {
                 let reply = plane.ask(rank, question, ANSWER_LIMIT).await;
@@ -201,14 +202,15 @@ impl Plane {
         ranks: &[usize],
         base_limit: Duration,
     ) -> Vec<usize> {
-        let question = Question { group: 0, upto: 0, is_brief: true };
+        let limit = self.limit(base_limit);
+        let check = |&rank: &usize| async move {
+            self.suspect(rank);
+            let outcome = self.request(rank, Request::Presence, limit).await;
+            matches!(outcome, Outcome::Silent | Outcome::Failed(_)).then_some(rank)
+        };
         let mut unreached = Vec::new();
         for batch in ranks.chunks(2 * BATCH) {
-            let replies =
-                join_all(batch.iter().map(|&rank| self.ask(rank, question, base_limit))).await;
-            let failed = batch.iter().zip(replies);
-            let failed = failed.filter(|(_, reply)| matches!(reply, Ok(Reply::Silent) | Err(_)));
-            unreached.extend(failed.map(|(&rank, _)| rank));
+            unreached.extend(join_all(batch.iter().map(check)).await.into_iter().flatten());
         }
         unreached
     }

@@ -4,6 +4,7 @@
 //! `SOAK_SEED=n SIMULATED_JOBS=1 cargo test --test simulation -- --ignored` repeats one.
 
 mod checks;
+mod limits;
 mod network;
 mod program;
 mod scenario;

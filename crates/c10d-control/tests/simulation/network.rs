@@ -59,12 +59,14 @@ pub(crate) struct Network {
     eased: Notify,
 }
 
+type Inbox = mpsc::UnboundedSender<Result<Message, Break>>;
+
 /// A TCP connection.
 struct Pipe {
     number: u64,
     ranks: [usize; 2],
     /// Where each end's input goes, while that end is open.
-    inboxes: Mutex<[Option<mpsc::UnboundedSender<Result<Message, Break>>>; 2]>,
+    inboxes: Mutex<[Option<Inbox>; 2]>,
     /// Signals that an end's process has ended.
     orphaned: [Notify; 2],
 }
