@@ -1,4 +1,4 @@
-//! This host's addresses, listening on them, and sending.
+//! This host's addresses, listening on them, connecting and sending.
 
 use std::io::IoSlice;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
@@ -30,6 +30,20 @@ pub fn listen(address: SocketAddr) -> io::Result<CloseOnFork<TcpListener>> {
         }
         outcome => outcome,
     }
+}
+
+/// Connects. The socket is hidden from forked children from the start, since one that kept it open
+/// would make this process look alive after its death.
+pub async fn connect(address: SocketAddr) -> io::Result<CloseOnFork<tokio::net::TcpStream>> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    let socket = CloseOnFork::new(socket);
+    match socket.connect(&address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+        _ => {}
+    }
+    let stream = socket.try_map(|socket| tokio::net::TcpStream::from_std(socket.into()))?;
+    stream.writable().await?;
+    stream.take_error()?.map_or(Ok(stream), Err)
 }
 
 /// Writes to a socket. A closed socket gives an error and raises no signal, since the program that

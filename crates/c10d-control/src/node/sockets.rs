@@ -10,10 +10,10 @@ use std::time::Duration;
 use c10d_core::Result;
 use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::process::CloseOnFork;
-use c10d_sys::{process, tcp};
+use c10d_sys::{net, process, tcp};
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -92,10 +92,8 @@ impl Sockets {
         rank: usize,
         purpose: Purpose,
     ) -> Result<CloseOnFork<TcpStream>, Failure> {
-        let address = self.addresses[rank];
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        let connected = timeout(CONNECT_LIMIT, socket.connect(address)).await;
-        let mut stream = CloseOnFork::new(connected.map_err(io::Error::from)??);
+        let connected = timeout(CONNECT_LIMIT, net::connect(self.addresses[rank])).await;
+        let mut stream = connected.map_err(io::Error::from)??;
         tcp::tune(&*stream)?;
         self.note_round_trip(rank, &stream);
         // No limit holds for a rank that is stopped, since its host acknowledges the greeting.

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use super::Plane;
 use super::liveness::VERDICT_LIMIT;
 use super::peers::{Dialled, Fate};
-use super::questions::{ANSWER_LIMIT, BATCH};
+use super::questions::ANSWER_LIMIT;
 use super::time::within;
 use crate::diagnosis::{self, Divergence, Replies, Reply};
 use crate::wire::{Answer, Question};
@@ -28,6 +28,8 @@ const WITNESS_LIMIT: Duration = Duration::from_millis(200);
 const WITNESSES: usize = 6;
 /// How long news of a death, or of what made a rank leave, may take to cross the job.
 const PROPAGATION_DELAY: Duration = Duration::from_millis(250);
+/// How many ranks are asked at once. In a group no larger, a timeout asks them all.
+const BATCH: usize = 64;
 /// When a timeout stops following the chain of waiting ranks, and names those it has found.
 const SURVEY_LIMIT: Duration = Duration::from_secs(5);
 /// How long a probe keeps its link, so that the next probe needs no new one.

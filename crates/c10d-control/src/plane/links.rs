@@ -217,7 +217,7 @@ impl Plane {
                     link.send(Message::Ping);
                 }
             }
-            peer.fate.take_if(|fate| *fate == Fate::Vanished);
+            peer.fate.take_if(|fate| !fate.is_final());
             peer.broke = None;
             peer.is_suspect = false;
             peer.outage = Duration::ZERO;
@@ -230,7 +230,7 @@ impl Plane {
             if fate == Fate::Died {
                 peer.links.clear();
             }
-            if fate == Fate::Died || matches!(peer.fate, None | Some(Fate::Vanished)) {
+            if fate == Fate::Died || !peer.fate.is_some_and(Fate::is_final) {
                 peer.fate = Some(fate);
             }
         });
@@ -281,7 +281,8 @@ impl Plane {
         let all_heard = async {
             for rank in ranks {
                 let has_heard = |peer: &mut Peer| {
-                    let is_redialling = peer.has_keeper && peer.broke == Some(Break::Reset);
+                    let is_redialling =
+                        peer.has_keeper && peer.fate.is_none() && peer.broke == Some(Break::Reset);
                     (peer.links.is_empty() && !is_redialling).then_some(())
                 };
                 self.until(rank, has_heard).await;

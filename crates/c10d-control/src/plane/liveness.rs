@@ -93,17 +93,19 @@ impl Plane {
         }
         let waited = refused_at - *lifeless_since.insert(earlier.unwrap_or(refused_at));
         let patience = if stage == Stage::Starting { PATIENCE_AT_START } else { PATIENCE };
-        if !was_closed && waited < self.limit(patience) {
-            return None;
-        }
-        if says(Testimony::Refused) || says(Testimony::Attached) || witnesses.is_empty() {
+        let has_lasted = waited >= self.limit(patience);
+        if !was_closed && !has_lasted {
+            None
+        } else if says(Testimony::Refused) || says(Testimony::Attached) || witnesses.is_empty() {
             Some(if broke.is_some() { Fate::Died } else { Fate::Vanished })
         } else if is_anyone_silent || !testimonies.is_empty() {
-            None
+            // No second rank can confirm it. Only the rank's own host closes a link in good order.
+            (was_closed && has_lasted).then_some(Fate::Died)
+        } else if was_closed {
+            Some(Fate::Died)
         } else {
-            // Every witness refuses too. They may all have ended, or this rank may be the one behind
-            // a firewall; so without more it tells nobody.
-            Some(if was_closed { Fate::Died } else { Fate::Vanished })
+            // Every witness refuses too. They have all ended, or this rank is behind a firewall.
+            Some(if self.peers.lock().were_links_reset() { Fate::Barred } else { Fate::Vanished })
         }
     }
 
@@ -119,12 +121,17 @@ impl Plane {
         (!is_alive && peer.fate.is_none() && stage != Stage::Leaving).then_some((peer.broke, stage))
     }
 
+    /// The rank's neighbours, the ranks that would have replaced them, and one that is sure to
+    /// answer.
     fn witnesses(&self, rank: usize) -> BTreeSet<usize> {
         let peers = self.peers.lock();
         let nearest = [true, false].into_iter().filter_map(|way| peers.nearest(rank, way));
+        let linked = peers.known.iter().find(|(_, peer)| peer.is_linked());
+        let has_ended = |witness| peers.fate(witness).is_some_and(Fate::is_final);
         peers::neighbours(rank, self.size)
             .chain(nearest)
-            .filter(|&witness| witness != self.rank && peers.fate(witness).is_none())
+            .chain(linked.map(|(&witness, _)| witness))
+            .filter(|&witness| witness != self.rank && !has_ended(witness))
             .collect()
     }
 
@@ -137,6 +144,7 @@ impl Plane {
             match (peer.fate, &peer.dialled) {
                 (Some(Fate::Left), _) => Some(Testimony::Left),
                 _ if peer.link().is_some() => Some(Testimony::Alive),
+                (Some(Fate::Barred), _) => Some(Testimony::Unsure),
                 (Some(_), _) | (_, Some(Dialled::Refused)) => Some(Testimony::Refused),
                 (_, Some(Dialled::Unreached | Dialled::Failed(_))) => Some(Testimony::Unsure),
                 _ => None,

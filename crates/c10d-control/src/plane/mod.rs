@@ -36,7 +36,7 @@ use tokio::time::Instant;
 
 pub use self::host::{Break, Connection, Host, Sign, Task};
 use self::news::Knowledge;
-use self::peers::Peers;
+use self::peers::{Fate, Peers};
 use crate::wire::{Notice, Response};
 
 /// The longest that `audit` blocks, should the control thread be unable to finish it.
@@ -146,6 +146,10 @@ impl Control for Plane {
 
     fn is_gone(&self, job_rank: usize) -> bool {
         self.peers.lock().fate(job_rank).is_some()
+    }
+
+    fn is_barred(&self, job_rank: usize) -> bool {
+        self.peers.lock().fate(job_rank) == Some(Fate::Barred)
     }
 
     fn ping(&self, job_rank: usize) {

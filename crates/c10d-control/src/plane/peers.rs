@@ -38,8 +38,17 @@ pub(super) enum Fate {
     /// It said goodbye, to this rank or to a witness.
     Left,
     Died,
-    /// It refuses calls, and nobody saw how it ended. Only this fate is withdrawn if the rank calls.
+    /// It refuses calls, and nobody saw how it ended.
     Vanished,
+    /// It refuses calls as all its witnesses do, and the fault may be in this rank's own network.
+    Barred,
+}
+
+impl Fate {
+    /// Any other fate stays on this rank, and is withdrawn if a link comes up.
+    pub(super) fn is_final(self) -> bool {
+        matches!(self, Self::Left | Self::Died)
+    }
 }
 
 pub(super) struct Link {
@@ -159,14 +168,22 @@ impl Peers {
             || (!calls(rank, self.rank, self.size) && self.nearest(self.rank, true) == Some(rank))
     }
 
+    /// Whether most links that broke were reset. Those of processes that end are mostly closed.
+    pub(super) fn were_links_reset(&self) -> bool {
+        let count = |how| self.known.values().filter(|peer| peer.broke == Some(how)).count();
+        count(Break::Reset) > count(Break::Closed)
+    }
+
     pub(super) fn is_watched(&self, rank: usize) -> bool {
         self.known.get(&rank).is_some_and(|peer| peer.is_suspect) || self.keeps(rank)
     }
 
     pub(super) fn should_dial(&self, rank: usize) -> bool {
         let Some(peer) = self.known.get(&rank) else { return false };
-        if peer.fate.is_some() || self.fate(self.rank).is_some() {
+        if self.fate(self.rank).is_some() {
             false
+        } else if let Some(fate) = peer.fate {
+            fate == Fate::Barred && peer.broke.is_some() && peer.links.is_empty()
         } else if self.stage == Stage::Leaving {
             // The goodbye may have been lost with the link.
             peer.broke == Some(Break::Reset) && !matches!(peer.dialled, Some(Dialled::Refused))

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use c10d_core::backend::LINKS_AT_ONCE;
 use futures_util::future::{join_all, select_all};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -18,8 +19,6 @@ use crate::wire::{Answer, Message, Question, Request, Response};
 pub(super) const ANSWER_LIMIT: Duration = Duration::from_millis(750);
 /// After this much silence, the link to a rank is in doubt.
 const DOUBT: Duration = Duration::from_millis(250);
-/// How many ranks are asked at once.
-pub(super) const BATCH: usize = 64;
 
 /// What came of a request.
 pub(super) enum Outcome {
@@ -196,7 +195,7 @@ impl Plane {
         }
     }
 
-    /// Those of `ranks` that are not gone and do not answer within `base_limit`.
+    /// Those of `ranks` that do not answer within `base_limit`.
     pub(super) async fn find_unreached(
         self: &Arc<Self>,
         ranks: &[usize],
@@ -206,10 +205,10 @@ impl Plane {
         let check = |&rank: &usize| async move {
             self.suspect(rank);
             let outcome = self.request(rank, Request::Presence, limit).await;
-            matches!(outcome, Outcome::Silent | Outcome::Failed(_)).then_some(rank)
+            (!matches!(outcome, Outcome::Heard(_))).then_some(rank)
         };
         let mut unreached = Vec::new();
-        for batch in ranks.chunks(2 * BATCH) {
+        for batch in ranks.chunks(LINKS_AT_ONCE) {
             unreached.extend(join_all(batch.iter().map(check)).await.into_iter().flatten());
         }
         unreached

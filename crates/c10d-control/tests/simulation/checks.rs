@@ -23,6 +23,10 @@ fn ends(scenario: &Scenario, rank: usize) -> bool {
     scenario.kills(rank) || matches!(scenario.harm, Harm::Exit(leaver) if leaver == rank)
 }
 
+fn is_barred(scenario: &Scenario, rank: usize) -> bool {
+    matches!(scenario.harm, Harm::Firewall(barred) if barred == rank)
+}
+
 fn are_apart(scenario: &Scenario, a: usize, b: usize) -> bool {
     let [a, b] = [a, b].map(|rank| scenario.host(rank));
     match scenario.harm {
@@ -48,7 +52,7 @@ fn one_group_goes_on(scenario: &Scenario, run: &Run) -> Vec<usize> {
 fn no_living_rank_is_declared_dead(scenario: &Scenario, run: &Run) {
     for rank in &run.taken_for_gone {
         assert!(
-            ends(scenario, *rank) || run.looked_dead.contains(rank),
+            ends(scenario, *rank) || is_barred(scenario, *rank) || run.looked_dead.contains(rank),
             "rank {rank} is taken for gone"
         );
     }
@@ -61,7 +65,8 @@ fn no_living_rank_is_declared_dead(scenario: &Scenario, run: &Run) {
         for (cause, members) in in_world.into_iter().chain(later) {
             if let &Cause::Lost { rank, how: Departure::Died | Departure::GivenUp } = cause {
                 let rank = members.map_or(rank, |members| members[rank]);
-                let is_excused = run.looked_dead.contains(&rank)
+                let is_excused = is_barred(scenario, rank)
+                    || run.looked_dead.contains(&rank)
                     || ends(scenario, rank) && !scenario.hiccups.is_empty();
                 assert!(
                     scenario.kills(rank) || is_excused,
@@ -78,6 +83,7 @@ fn all_name_the_cause(scenario: &Scenario, run: &Run) {
         let is_right = match (&scenario.harm, cause) {
             // Its calls may never need a link that is cut.
             (Harm::None | Harm::CutLink(..), Cause::Aborted { .. }) => true,
+            (&Harm::Firewall(barred), &Cause::Lost { rank, .. }) => rank == barred || own == barred,
             (_, &Cause::Lost { rank, how }) => {
                 // During an outage, all that shows of a death is the broken data connection.
                 let has_outage =
@@ -118,13 +124,13 @@ fn as_many_go_on_as_can(scenario: &Scenario, run: &Run, members: &[usize]) {
     };
     let lost = match scenario.harm {
         Harm::None => 0,
-        Harm::Death(_) | Harm::Exit(_) | Harm::Stop(_) => 1,
+        Harm::Death(_) | Harm::Exit(_) | Harm::Stop(_) | Harm::Firewall(_) => 1,
         // The second may have died only once the group had formed.
         Harm::TwoDeaths(_, second, _) => 2 - usize::from(members.contains(&second)),
         Harm::Split(first) => on_hosts(&|host| host < first).min(on_hosts(&|host| host >= first)),
         Harm::CutLink(a, b) => on_hosts(&|host| host == a).min(on_hosts(&|host| host == b)),
     };
-    assert_eq!(members.len(), scenario.size - lost, "{members:?} went on: {:?}", run.stories);
+    assert_eq!(members.len(), scenario.size - lost, "{members:?} went on");
     for &rank in members {
         assert!(
             members.iter().all(|&other| !are_apart(scenario, rank, other)),

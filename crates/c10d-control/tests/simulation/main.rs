@@ -1,7 +1,7 @@
 //! Jobs of real control planes and real agreements, on a simulated network and in simulated time.
 //!
 //! A seed decides a job, its faults and every delay, and the same seed gives the same run.
-//! `SOAK_SEED=n SIMULATED_JOBS=1 cargo test --test simulation -- --ignored` repeats one.
+//! `SOAK_SEED=n SIMULATED_JOBS=1 cargo test --test simulation -- --ignored many` repeats one.
 
 mod checks;
 mod limits;
@@ -10,39 +10,32 @@ mod program;
 mod scenario;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 use std::panic::catch_unwind;
-use std::thread;
+use std::{iter, thread};
+
+use parking_lot::Mutex;
 
 use self::scenario::{Harm, Scenario};
 
-fn simulate(scenario: &Scenario) {
-    checks::check(scenario, &scenario.run());
-}
-
-fn simulate_all(seeds: Range<u64>) {
-    let threads = thread::available_parallelism().unwrap().get();
-    let fails = |&seed: &u64| {
-        let scenario = Scenario::draw(seed, None);
-        catch_unwind(|| simulate(&scenario)).inspect_err(|_| eprintln!("{scenario:?}")).is_err()
+fn simulate_all(scenarios: impl Iterator<Item = Scenario> + Send) {
+    let scenarios = Mutex::new(scenarios);
+    let fails = |scenario: &Scenario| {
+        let checked = catch_unwind(|| checks::check(scenario, &scenario.run()));
+        checked.inspect_err(|_| eprintln!("{scenario:?}")).is_err()
     };
-    let failed: Vec<u64> = thread::scope(|scope| {
-        let share = |first| {
-            let seeds = seeds.clone().skip(first).step_by(threads);
-            scope.spawn(move || Vec::from_iter(seeds.filter(fails).take(5)))
-        };
-        let shares: Vec<_> = (0..threads).map(share).collect();
-        shares.into_iter().flat_map(|share| share.join().unwrap()).collect()
-    });
-    assert!(failed.is_empty(), "seeds {failed:?} failed");
+    let work = || Vec::from_iter(iter::from_fn(|| scenarios.lock().next()).filter(fails).take(5));
+    // Two, because a job of 1,000 ranks takes 4 GiB.
+    let failed =
+        thread::scope(|scope| [scope.spawn(work), scope.spawn(work)].map(|it| it.join().unwrap()));
+    let seeds = Vec::from_iter(failed.concat().iter().map(|scenario| scenario.seed));
+    assert!(seeds.is_empty(), "seeds {seeds:?} failed");
 }
 
 #[test]
 fn random_faults_cost_no_reachable_rank_and_leave_one_group() {
-    let seeds = 0..400;
-    let harm = |seed| Scenario::draw(seed, None).harm.name();
-    assert_eq!(BTreeSet::from_iter(seeds.clone().map(harm)).len(), Harm::KINDS);
-    simulate_all(seeds);
+    let scenarios = (0..400).map(|seed| Scenario::draw(seed, None));
+    assert_eq!(BTreeSet::from_iter(scenarios.clone().map(|it| it.harm.name())).len(), Harm::KINDS);
+    simulate_all(scenarios);
 }
 
 #[test]
@@ -57,10 +50,7 @@ fn a_seed_gives_the_same_run_every_time() {
 fn simulate_each_harm(size: usize) {
     let mut seen = BTreeSet::new();
     let scenarios = (0..).map(|seed| Scenario::draw(seed, Some(size)));
-    for scenario in scenarios.filter(|it| seen.insert(it.harm.name())).take(Harm::KINDS) {
-        println!("{size} ranks, seed {}: {}", scenario.seed, scenario.harm.name());
-        simulate(&scenario);
-    }
+    simulate_all(scenarios.filter(|it| seen.insert(it.harm.name())).take(Harm::KINDS));
 }
 
 /// A timeout in a group of this size follows the chain of waiting ranks, and asks no others.
@@ -81,6 +71,6 @@ fn many_random_faults_cost_no_reachable_rank_and_leave_one_group() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
     let (first, jobs) = (setting("SOAK_SEED", 1000), setting("SIMULATED_JOBS", 100_000));
-    simulate_all(first..first + jobs);
+    simulate_all((first..first + jobs).map(|seed| Scenario::draw(seed, None)));
     println!("{jobs} simulated jobs from seed {first}: every check held");
 }

@@ -49,6 +49,8 @@ pub(crate) struct State {
     random: Xoshiro256PlusPlus,
     pub(crate) processes: Vec<Process>,
     cuts: Vec<Cut>,
+    /// A rank whose calls, and calls to which, are refused.
+    pub(crate) barred: Option<usize>,
     pub(crate) connections: u64,
 }
 
@@ -77,6 +79,7 @@ impl Network {
             random: Xoshiro256PlusPlus::seed_from_u64(!scenario.seed),
             processes: (0..scenario.size).map(|_| Process::default()).collect(),
             cuts: Vec::new(),
+            barred: None,
             connections: 0,
         };
         Arc::new(Self {
@@ -143,6 +146,14 @@ impl Network {
     pub(crate) fn is_cut(&self, a: usize, b: usize) -> bool {
         let [a, b] = [a, b].map(|rank| self.scenario.host(rank));
         self.state().cuts.iter().any(|[left, right]| (left[a] && right[b]) || (left[b] && right[a]))
+    }
+
+    pub(crate) fn is_barred(&self, a: usize, b: usize) -> bool {
+        self.state().barred.is_some_and(|barred| barred == a || barred == b)
+    }
+
+    pub(crate) fn connects(&self, a: usize, b: usize) -> bool {
+        !self.is_cut(a, b) && !self.is_barred(a, b)
     }
 
     /// Resets about `share` of a rank's connections. Some of the peers are not told.
@@ -242,13 +253,13 @@ impl Network {
         };
         let has_ended = |rank: usize| self.state().processes[rank].ended.is_some();
         timeout(CONNECT_LIMIT, round_trip()).await.map_err(io::Error::from)?;
-        if has_ended(to) || self.refuses(to) {
+        if has_ended(to) || self.is_barred(from, to) || self.refuses(to) {
             return Err(Failure::Refused(String::new()));
         }
         self.until(|| has_ended(to) || self.state().processes[to].stops == 0).await;
         timeout(LINK_LIMIT, round_trip()).await.map_err(io::Error::from)?;
         let plane = self.state().processes[to].plane.upgrade();
-        let (false, Some(plane)) = (has_ended(to), plane) else {
+        let (false, Some(plane)) = (has_ended(to) || self.is_barred(from, to), plane) else {
             return Err(Failure::Transient(io::ErrorKind::ConnectionReset.into()));
         };
 
@@ -287,7 +298,9 @@ impl Network {
                 self.state().processes[other],
                 Process { stops: 0, refusals: 0, ended: None, .. }
             );
-            is_running && (0..self.scenario.size).all(|third| !self.is_cut(other, third))
+            is_running
+                && !self.is_barred(other, other)
+                && (0..self.scenario.size).all(|third| !self.is_cut(other, third))
         };
         let ends: Vec<_> = self.state().processes[rank].ends.values().cloned().collect();
         let has_witness = ends.iter().any(|(pipe, side)| {
@@ -340,6 +353,7 @@ impl Host for SimulatedHost {
             }
         } else if scenario.has_data_sockets
             && rank.abs_diff(self.rank) == 1
+            && !self.network.is_barred(self.rank, rank)
             && ended.is_none_or(|ended| ended.elapsed() < scenario.round_trip)
         {
             Sign::Attached

@@ -109,7 +109,7 @@ pub(crate) async fn run(job: Arc<Job>, plane: Arc<Plane>, own: usize) {
             job.entered.lock()[own] = seq;
             let partner = (own + distances[seq as usize % distances.len()]) % size;
             let awaited = || {
-                (job.entered.lock()[partner] < seq || job.network.is_cut(own, partner))
+                (job.entered.lock()[partner] < seq || !job.network.connects(own, partner))
                     .then_some(partner)
             };
             sleep(STEP).await;
@@ -166,7 +166,8 @@ impl Rank {
         for step in 0.. {
             let Some(rank) = awaited() else { return group.set_waiting_on(Vec::new()) };
             let job_rank = group.identity.members[rank];
-            let has_ended = network.state().processes[job_rank].ended.is_some();
+            let has_ended = network.state().processes[job_rank].ended.is_some()
+                || network.is_barred(self.world.rank(), job_rank);
             let suspicion = if has_ended && !network.is_cut(self.world.rank(), job_rank) {
                 Suspicion::Severed(rank)
             } else if STEP * step >= DEADLINE {
@@ -252,6 +253,10 @@ impl Surroundings for Rank {
         self.plane.is_gone(rank)
     }
 
+    fn is_barred(&self, rank: usize) -> bool {
+        self.plane.is_barred(rank)
+    }
+
     fn ping(&self, rank: usize) {
         self.plane.ping(rank);
     }
@@ -283,7 +288,7 @@ impl Surroundings for Rank {
             }
             let mut partners =
                 distances(members.len()).map(|distance| (group.rank() + distance) % members.len());
-            partners.find(|&partner| self.job.network.is_cut(own, members[partner]))
+            partners.find(|&partner| !self.job.network.connects(own, members[partner]))
         };
         let mut is_connected = false;
         unless_failed(&failed, async {

@@ -38,6 +38,8 @@ pub(crate) enum Harm {
     Exit(usize),
     /// The rank is stopped until long after the others have gone on.
     Stop(usize),
+    /// The rank's connections are reset, and new ones rejected both ways. It still has the store.
+    Firewall(usize),
     /// The hosts below this one lose the others.
     Split(usize),
     /// These two hosts lose each other.
@@ -45,7 +47,7 @@ pub(crate) enum Harm {
 }
 
 impl Harm {
-    pub(crate) const KINDS: usize = 7;
+    pub(crate) const KINDS: usize = 8;
 
     pub(crate) fn name(&self) -> String {
         format!("{self:?}").split('(').next().unwrap().into()
@@ -118,6 +120,7 @@ impl Scenario {
             4 => Harm::Stop(rank),
             5 => Harm::Split(random.random_range(1..hosts)),
             6 => Harm::CutLink(host, (host + random.random_range(1..hosts)) % hosts),
+            7 if size > 2 && hosts == size => Harm::Firewall(rank),
             _ => Harm::None,
         };
         // The ranks have linked up by then, unless a hiccup is in the way.
@@ -191,6 +194,10 @@ impl Scenario {
                 network.state().processes[rank].stops += 1;
                 stopped = Some(rank);
             }
+            Harm::Firewall(rank) => {
+                network.state().barred = Some(rank);
+                network.reset(rank, 1.0);
+            }
             Harm::Split(first) => network.cut(self.cut(|host| host < first, |host| host >= first)),
             Harm::CutLink(a, b) => network.cut(self.cut(|host| host == a, |host| host == b)),
         }
@@ -216,8 +223,15 @@ impl Scenario {
             all_ended_but(None).await;
         }
 
-        let is_gone = |&rank: &usize| planes.iter().any(|plane| plane.is_gone(rank));
+        let is_gone = |&rank: &usize| {
+            planes.iter().any(|plane| plane.is_gone(rank) && !plane.is_barred(rank))
+        };
         let taken_for_gone = (0..self.size).filter(is_gone).collect();
+
+        // Whatever a barred rank has concluded must do no harm once it is heard again.
+        if network.state().barred.take().is_some() {
+            sleep(Duration::from_secs(2)).await;
+        }
 
         // The ranks finish at about the same time, and none of that may look like a death.
         for plane in &planes {

@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::roll::Survivors;
 use self::roll::{Entry, Roll, decode, encode};
+use crate::backend::LINKS_AT_ONCE;
 use crate::failure::{Cause, Lateness};
 use crate::{Error, Result};
 
@@ -30,7 +31,7 @@ use crate::{Error, Result};
 const GRACE_PERIOD: Duration = Duration::from_secs(1);
 /// How long any other rank has to answer before the link to it counts as cut.
 const LINK_LIMIT: Duration = Duration::from_secs(3);
-/// How long after the deadline a rank that has joined may still report on its links.
+/// How long after the deadline a rank that has joined may still report, for each batch of links.
 const REPORT_LIMIT: Duration = Duration::from_secs(5);
 /// How often a round may follow one that excluded nobody and failed all the same.
 const IDLE_RETRIES: u32 = 2;
@@ -56,9 +57,10 @@ pub trait Surroundings {
 
     /// The time for which this process has been running, from any start.
     fn now(&mut self) -> Duration;
-    /// See [`Control`](crate::backend::Control) for these five.
+    /// See [`Control`](crate::backend::Control) for these six.
     fn allow_for_delay(&self, limit: Duration) -> Duration;
     fn is_gone(&self, rank: usize) -> bool;
+    fn is_barred(&self, rank: usize) -> bool;
     fn ping(&self, rank: usize);
     fn set_choosing(&self, is_choosing: bool);
     async fn check_links(&mut self, ranks: &[usize], limit: Duration) -> Vec<usize>;
@@ -173,7 +175,7 @@ impl Shrink {
         let started = around.now();
         around.append(&joined_key, encode(&Entry::Joined(self.rank))).await?;
         let unreached = self.check_links(around, round).await;
-        let report = Entry::Checked { rank: self.rank, completed: self.completed, unreached };
+        let report = Entry::checked(self.rank, self.completed, unreached);
         around.append(&joined_key, encode(&report)).await?;
 
         let mut pauses = PAUSES;
@@ -220,12 +222,19 @@ impl Shrink {
         roll: &Roll,
         waited: Duration,
     ) -> Option<Survivors> {
-        let living: Vec<usize> =
-            round.candidates.iter().copied().filter(|&rank| !around.is_gone(rank)).collect();
+        let living: Vec<usize> = round
+            .candidates
+            .iter()
+            .copied()
+            .filter(|&rank| !around.is_gone(rank) || around.is_barred(rank))
+            .collect();
         let reported = living.iter().filter(|&&rank| roll.has_reported(rank)).count();
         let grace = around.allow_for_delay(GRACE_PERIOD);
-        let last_call = around.allow_for_delay(self.timeout.saturating_add(REPORT_LIMIT));
-        let patience = |rank: usize| match round.lateness(rank) {
+        let batches = round.candidates.len().div_ceil(LINKS_AT_ONCE) as u32;
+        let last_call = self.timeout.saturating_add(around.allow_for_delay(REPORT_LIMIT) * batches);
+        let lateness =
+            |rank| around.is_barred(rank).then_some(Lateness::Silent).or(round.lateness(rank));
+        let patience = |rank: usize| match lateness(rank) {
             _ if roll.has_joined(rank) => last_call,
             // If most ranks seem silent, it is more likely this side that is cut off. They come when
             // their own calls have timed out.
@@ -252,23 +261,18 @@ impl Shrink {
         let key = self.key(round, "outcome");
         let outcome = parse(&key, &around.propose(&key, encode(proposal)).await?)?;
         let is_own = outcome == *proposal;
-        match (self.finished_round(around).await, outcome) {
-            (Ok(Some(finished)), _) => {
-                if is_own {
-                    self.tidy(around, round).await;
-                }
-                Ok((finished == round).then_some(Outcome::Formed { by: self.rank }))
+        if let Some(finished) = self.finished_round(around).await? {
+            if is_own {
+                self.tidy(around, round).await;
             }
-            // The group is there, and needs no store: the rank that serves it may have finished.
-            (finished, outcome @ Outcome::Formed { .. }) => {
-                let line = encode(&(self.group, round));
-                if is_own && finished.is_ok() && around.append(FINISHED, line).await.is_ok() {
-                    self.tidy(around, round).await;
-                }
-                Ok(Some(outcome))
-            }
-            (finished, outcome) => finished.map(|_| Some(outcome)),
+            return Ok((finished == round).then_some(Outcome::Formed { by: self.rank }));
         }
+        if outcome == (Outcome::Formed { by: self.rank })
+            && around.append(FINISHED, encode(&(self.group, round))).await.is_ok()
+        {
+            self.tidy(around, round).await;
+        }
+        Ok(Some(outcome))
     }
 
     async fn finished_round(&self, around: &mut impl Surroundings) -> Result<Option<u64>> {

@@ -13,12 +13,21 @@ pub type Survivors = BTreeMap<usize, u64>;
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Entry {
     Joined(usize),
-    /// The rank has checked its links, and these ranks did not answer.
+    /// The rank has checked its links, and these ranks did not answer. Every rank reads every entry,
+    /// so they are given as the first and the last of each run.
     Checked {
         rank: usize,
         completed: u64,
-        unreached: Vec<usize>,
+        unreached: Vec<(usize, usize)>,
     },
+}
+
+impl Entry {
+    pub(super) fn checked(rank: usize, completed: u64, mut unreached: Vec<usize>) -> Self {
+        unreached.sort_unstable();
+        let runs = unreached.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1]));
+        Self::Checked { rank, completed, unreached: runs.collect() }
+    }
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
@@ -36,7 +45,7 @@ struct Report {
     /// The report's place in the list.
     place: usize,
     completed: u64,
-    unreached: Vec<usize>,
+    unreached: Vec<(usize, usize)>,
 }
 
 #[derive(Default)]
@@ -74,9 +83,12 @@ impl Roll {
         // Of a pair's two reports the later one counts. The earlier one may be from a time when the
         // other rank was still stopped.
         let cut = reports.iter().flat_map(|(&rank, report)| {
-            let is_earlier =
-                |other: &&usize| reports.get(other).is_some_and(|it| it.place < report.place);
-            report.unreached.iter().filter(is_earlier).map(move |&other| (rank, other))
+            let unreached = report.unreached.iter().flat_map(|&(first, last)| {
+                reports.range(first..).take_while(move |(other, _)| **other <= last)
+            });
+            unreached
+                .filter(|(_, theirs)| theirs.place < report.place)
+                .map(move |(&other, _)| (rank, other))
         });
         let dropped = ranks_to_drop(cut);
         let kept = reports.iter().filter(|(rank, _)| !dropped.contains(rank));
@@ -90,7 +102,7 @@ mod tests {
 
     fn selected(reports: &[(usize, &[usize])]) -> Vec<usize> {
         let entry = |&(rank, unreached): &(usize, &[usize])| {
-            encode(&Entry::Checked { rank, completed: 0, unreached: unreached.to_vec() })
+            encode(&Entry::checked(rank, 0, unreached.to_vec()))
         };
         let bytes: Vec<u8> = reports.iter().flat_map(entry).collect();
         Roll::parse(&bytes).select(&[0, 1, 2]).into_keys().collect()

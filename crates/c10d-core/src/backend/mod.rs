@@ -14,7 +14,7 @@ pub use self::checked::Checked;
 pub use self::credit::allowance;
 pub use self::deadline::{Deadline, MAX_SLEEP, Start};
 pub use self::posted::Posted;
-pub use self::state::{Control, GroupState};
+pub use self::state::{Control, GroupState, LINKS_AT_ONCE};
 use crate::buffer::View;
 use crate::call::{Call, Collective, Message};
 use crate::failure::Fault;

@@ -201,6 +201,10 @@ impl Surroundings for Blocking<'_> {
         self.state().control.is_gone(self.state().identity.members[rank])
     }
 
+    fn is_barred(&self, rank: usize) -> bool {
+        self.state().control.is_barred(self.state().identity.members[rank])
+    }
+
     fn ping(&self, rank: usize) {
         self.state().control.ping(self.state().identity.members[rank]);
     }

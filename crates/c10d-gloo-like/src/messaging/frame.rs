@@ -50,8 +50,8 @@ pub(crate) enum Frame {
     /// The sender of this frame does not have the group open. The frame follows all that was sent
     /// for the group, so nothing more will come.
     Closed(u64),
-    /// The first frame on every socket. It tells how many frames came whole over the sockets that
-    /// broke before it, not counting this kind, and how much credit the peer has.
+    /// The first frame on every link. It tells how many frames came whole over the sockets that
+    /// broke before it, and how much credit the peer has.
     Resume {
         frames: u64,
         credit: usize,
@@ -67,6 +67,13 @@ pub(crate) fn violation(what: &str) -> io::Error {
 }
 
 impl Frame {
+    /// Whether [`Resume`](Self::Resume) counts this frame. Those that do not may be sent before the
+    /// two sides have agreed on the count.
+    #[inline]
+    pub(crate) fn counts(self) -> bool {
+        !matches!(self, Self::Resume { .. } | Self::Nudge)
+    }
+
     #[inline]
     pub(crate) fn encode(self, chunk: usize) -> [u8; HEADER] {
         let envelope = |kind: u64, Envelope { key, stamp: Stamp([a, b, c]), len }, id| {

@@ -48,13 +48,18 @@ struct Writing {
     header: [u8; HEADER],
     chunk: Chunk,
     written: usize,
-    /// Whether it is one of the frames that [`Frame::Resume`] counts.
+    /// See [`Frame::counts`].
     counts: bool,
 }
 
 impl Writing {
     fn header_only(frame: Frame) -> Self {
-        Self { header: frame.encode(0), chunk: Chunk::Kept(Vec::new()), written: 0, counts: true }
+        Self {
+            header: frame.encode(0),
+            chunk: Chunk::Kept(Vec::new()),
+            written: 0,
+            counts: frame.counts(),
+        }
     }
 }
 
@@ -122,10 +127,19 @@ impl Outbound {
         begun
     }
 
-    /// Begins a socket with our [`Frame::Resume`]. Its credit replaces any that was queued.
-    pub(super) fn begin_socket(&mut self, resume: Frame) {
+    /// Begins a link with our [`Frame::Resume`]. Its credit replaces any that was queued.
+    pub(super) fn begin_link(&mut self, resume: Frame) {
         self.control_frames.retain(|frame| matches!(frame, Frame::Probe(_)));
-        self.writing = Some(Writing { counts: false, ..Writing::header_only(resume) });
+        self.writing = Some(Writing::header_only(resume));
+    }
+
+    /// Sends a [`Frame::Nudge`], even while the peer's `Resume` is awaited.
+    pub(super) fn nudge(&mut self) {
+        if self.receipts.is_in_doubt() {
+            self.writing.get_or_insert(Writing::header_only(Frame::Nudge));
+        } else {
+            self.push_control(Frame::Nudge);
+        }
     }
 
     /// Takes the peer's [`Frame::Resume`]. Nothing is sent before it, so that no message can take

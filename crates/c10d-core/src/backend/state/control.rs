@@ -8,6 +8,9 @@ use crate::backend::GroupState;
 use crate::call::CallId;
 use crate::failure::Suspicion;
 
+/// How many links [`Control::check_links`] checks at a time. Each takes a descriptor.
+pub const LINKS_AT_ONCE: usize = 128;
+
 /// One rank's end of its job's control plane. Only `audit` and `shutdown` block.
 pub trait Control: fmt::Debug + Send + Sync {
     /// Starts answering other ranks' questions about a group, and poisons the group when one of its
@@ -34,11 +37,14 @@ pub trait Control: fmt::Debug + Send + Sync {
     /// others have declared it dead.
     fn is_gone(&self, job_rank: usize) -> bool;
 
+    /// Whether a rank only seems gone, and may be alive behind a firewall that bars this rank.
+    fn is_barred(&self, job_rank: usize) -> bool;
+
     /// Finds out in the background whether a rank of the job is gone.
     fn ping(&self, job_rank: usize);
 
-    /// Reports, on the control thread, which ranks of the job neither answer within `limit` nor are
-    /// gone.
+    /// Reports, on the control thread, which ranks of the job do not answer within `limit`. It may
+    /// take that long for every [`LINKS_AT_ONCE`] of them.
     fn check_links(
         &self,
         job_ranks: Vec<usize>,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use c10d_sys::clock::RunningTime;
 use parking_lot::{Condvar, Mutex};
 
-pub use self::control::Control;
+pub use self::control::{Control, LINKS_AT_ONCE};
 use crate::call::{CallId, Signature, Stamp};
 use crate::failure::{Cause, Fault};
 use crate::log::{History, RankStatus};

@@ -27,7 +27,7 @@ impl Endpoint {
         let is_owed = |state: &State, rank: usize| {
             !state.engine.has_delivered(members[rank], group.identity.id)
                 && !group.has_left(rank)
-                && !group.control.is_gone(members[rank])
+                && (!group.control.is_gone(members[rank]) || group.control.is_barred(members[rank]))
         };
         let state = &mut self.enter().state;
         let owed: Vec<usize> = group.others().filter(|&rank| is_owed(state, rank)).collect();

@@ -176,7 +176,11 @@ impl Endpoint {
                 let awaited: Vec<usize> = match request.transfer.peer {
                     Some(peer) => group.rank_of(peer).into_iter().collect(),
                     None => {
-                        others().filter(|&rank| !engine.has_left(members[rank], group_id)).collect()
+                        let has_left = |peer| {
+                            engine.has_left(peer, group_id)
+                                || (engine.is_unlinked(peer) && group.control.is_gone(peer))
+                        };
+                        others().filter(|&rank| !has_left(members[rank])).collect()
                     }
                 };
                 match awaited.first() {

@@ -18,8 +18,9 @@ use super::{Endpoint, Locked, State};
 
 /// The token of the endpoint's waker. A link's token is its peer's rank.
 pub(super) const WAKER: Token = Token(usize::MAX);
-/// A thread that never gets to sleep still checks its deadline after this many rounds.
-const ROUNDS_PER_CHECK: u32 = 256;
+/// A thread that never gets to sleep still checks its deadline after this many rounds. Each may
+/// move a megabyte per link, and a long gap between checks would pass for a suspension.
+const ROUNDS_PER_CHECK: u32 = 16;
 
 /// The most links that one sleep reports. The rest are reported by the next.
 pub(super) const EVENTS: usize = 64;

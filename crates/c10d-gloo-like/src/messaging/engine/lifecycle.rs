@@ -29,6 +29,11 @@ impl Engine {
         self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.state, LinkState::Dialing(_)))
     }
 
+    /// Whether there is no link on which something may still come from a rank.
+    pub(in crate::messaging) fn is_unlinked(&self, rank: usize) -> bool {
+        !self.peers[rank].as_ref().is_some_and(|peer| matches!(peer.state, LinkState::Up { .. }))
+    }
+
     /// Whether to accept a link that `rank` has dialled. If both ranks dial at once, the link that
     /// the lower rank dialled is kept.
     pub(in crate::messaging) fn admits(&mut self, rank: usize) -> bool {
@@ -59,8 +64,9 @@ impl Engine {
         match registered {
             Ok(()) => {
                 let (peer, _) = self.touch(rank);
-                if link.is_socket() {
-                    peer.outbound.begin_socket(peer.inbound.resume());
+                // Rings too, since they may follow a socket that broke.
+                if link.descriptor().is_some() {
+                    peer.outbound.begin_link(peer.inbound.resume());
                 }
                 peer.state = LinkState::Up { link, polls_output: false };
             }
@@ -71,16 +77,11 @@ impl Engine {
         }
     }
 
-    /// Fails the requests that waited for a dial. With no `error` the peer is gone for good. With
-    /// one, the fault is this rank's and may pass, so a later request dials again.
+    /// Fails the requests that waited for a dial: with `error`, or because the peer is gone. Either
+    /// may pass, so a later request dials again.
     pub(in crate::messaging) fn dial_failed(&mut self, rank: usize, error: Option<Error>) {
-        if self.is_dialing(rank) {
-            let may_pass = error.is_some();
-            self.end_link(rank, error);
-            if may_pass {
-                self.touch(rank).0.state = LinkState::Absent;
-            }
-        }
+        self.end_link(rank, error);
+        self.touch(rank).0.state = LinkState::Absent;
     }
 
     /// Handles a link that can be read no further. A socket that broke is dialled again.

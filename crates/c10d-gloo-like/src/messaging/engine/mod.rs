@@ -111,7 +111,8 @@ impl Engine {
         else {
             return None;
         };
-        (!link.is_socket() && !outbound.has_output()).then_some((&mut **link, inbound, outbound))
+        (!link.is_socket() && !outbound.has_output() && !outbound.receipts.is_in_doubt())
+            .then_some((&mut **link, inbound, outbound))
     }
 
     pub(super) fn start(&mut self, transfer: Transfer<'static>, is_posted: bool) -> usize {
@@ -216,7 +217,7 @@ impl Engine {
     /// Makes a rank's host acknowledge without delay, or reset a socket that it has lost.
     pub(super) fn nudge(&mut self, rank: usize) {
         self.connect(rank);
-        self.touch(rank).0.outbound.push_control(Frame::Nudge);
+        self.touch(rank).0.outbound.nudge();
     }
 
     pub(super) fn open_group(&mut self, group: u64) {

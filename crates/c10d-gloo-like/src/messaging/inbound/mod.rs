@@ -129,7 +129,7 @@ impl Inbound {
         begun
     }
 
-    /// The first frame for a new socket. It grants all the credit that is free.
+    /// The first frame for a new link. It grants all the credit that is free.
     pub(super) fn resume(&mut self) -> Frame {
         self.used -= mem::take(&mut self.freed);
         Frame::Resume { frames: self.frames, credit: self.allowance.saturating_sub(self.used) }
@@ -275,7 +275,7 @@ impl Inbound {
                     return Err(violation("more bytes than the message has"));
                 }
                 self.chunk_left = chunk;
-                self.counts_frame = !matches!(frame, Frame::Resume { .. });
+                self.counts_frame = frame.counts();
                 self.advance(0, context);
             } else {
                 return Ok(());
