@@ -61,7 +61,7 @@ pub enum Error {
         message: String,
     },
 
-    /// `rank` died, or left while it was still needed.
+    /// `rank` died or left while it was still needed, or the connection to it lost a message.
     #[error("{message}")]
     #[non_exhaustive]
     PeerLost { rank: usize, message: String },

@@ -226,7 +226,7 @@ impl Communicator {
     /// Fails the group on every rank. The peers must hear of the cause before NCCL's links break.
     pub(crate) fn diagnose(&self, call_id: CallId, fault: &Fault) {
         if matches!(fault, Fault::Local(_)) && self.group.size() > 1 {
-            self.group.await_failure(PROPAGATION_DELAY);
+            self.group.await_failure(self.group.control.allow_for_delay(PROPAGATION_DELAY));
         }
         self.group.diagnose(call_id, fault);
     }

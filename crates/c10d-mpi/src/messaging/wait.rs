@@ -84,7 +84,7 @@ impl DepartureCheck {
         let packets = mailbox.received_from(group.identity.members[rank]);
         match self.quiet {
             Some(quiet) if quiet.packets == packets => {
-                if quiet.since.elapsed() >= QUIET_PERIOD {
+                if quiet.since.elapsed() >= group.control.allow_for_delay(QUIET_PERIOD) {
                     let suspicion =
                         if self.any_will_do { Suspicion::AllGone } else { Suspicion::Gone(rank) };
                     return Err(suspicion.into());
