@@ -1,7 +1,7 @@
 //! Time limits that stand still while the process is suspended.
 //!
 //! No clock of the kernel's leaves out the time between `SIGSTOP` and `SIGCONT`. So each thread
-//! keeps one of its own, which every reading moves on by [`LONGEST_STEP`] at most. A waiting thread
+//! keeps one of its own, which every reading moves on by a second at most. A waiting thread
 //! reads it more often than that, so only a suspension is cut short. All countdowns of a thread
 //! share that clock, so an outer one runs on while the thread waits under an inner one.
 //!
