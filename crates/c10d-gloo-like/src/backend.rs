@@ -53,15 +53,14 @@ impl Backend for CpuBackend {
         let group = &self.group;
         let is_world = deadline.call_id.op == Op::Init;
         let mut formed = self.formed.lock();
-        let (hosts, seat) = formation::form(&mut CallContext {
+        let (hosts, seat) = formation::form(&CallContext::new(
             endpoint,
             group,
             deadline,
-            seat: None,
-            channel: Channel::Setup,
-            stamp: Stamp::default(),
-            unit: 1,
-        })?;
+            Channel::Setup,
+            Stamp::default(),
+            1,
+        ))?;
         if is_world {
             let lifeline = seat.as_ref().map(|seat| seat.share_lifelines(&endpoint.rank));
             endpoint.start_progress(lifeline)?;
@@ -81,16 +80,12 @@ impl Backend for CpuBackend {
             Some(input) => InOut::Apart(input.host().expect(ON_HOST), output),
             None => InOut::InPlace(output),
         };
-        let mut context = CallContext {
-            endpoint: &self.endpoint,
-            group: &self.group,
-            deadline,
-            seat: seat.as_mut(),
-            channel: Channel::Collective,
-            stamp: call.stamp,
-            unit,
-        };
-        runner.run(&mut context, call.collective, data, unit)
+        let Self { endpoint, group, .. } = self;
+        let context =
+            CallContext::new(endpoint, group, deadline, Channel::Collective, call.stamp, unit);
+        context.at_board(seat.as_mut(), |board| {
+            runner.run(&context, board, call.collective, data, unit)
+        })
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {

@@ -1,25 +1,56 @@
 //! The real network and board, as one call's algorithm sees them.
 
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use c10d_core::backend::{Deadline, GroupState};
-use c10d_core::call::{Channel, Payload, Stamp};
+use c10d_core::call::{Channel, Stamp};
 
 use crate::board::Seat;
-use crate::collectives::{Board, Network, Outcome};
-use crate::messaging::{Endpoint, MatchKey, Transfer};
+use crate::collectives::{Board, Network, Outcome, Transfers};
+use crate::messaging::{Endpoint, Flight, MatchKey, Transfer};
 
 pub(crate) struct CallContext<'a> {
     pub(crate) endpoint: &'a Arc<Endpoint>,
     pub(crate) group: &'a Arc<GroupState>,
-    pub(crate) deadline: &'a mut Deadline,
-    /// `None` if this rank shares memory with no other member.
-    #[cfg_attr(not(feature = "shm"), expect(dead_code))]
-    pub(crate) seat: Option<&'a mut Seat>,
-    pub(crate) channel: Channel,
-    pub(crate) stamp: Stamp,
+    pub(crate) deadline: RefCell<&'a mut Deadline>,
+    flight: RefCell<Flight<'a>>,
+    channel: Channel,
+    stamp: Stamp,
     /// The size of an element.
-    pub(crate) unit: usize,
+    unit: usize,
+}
+
+impl<'a> CallContext<'a> {
+    #[inline(always)]
+    pub(crate) fn new(
+        endpoint: &'a Arc<Endpoint>,
+        group: &'a Arc<GroupState>,
+        deadline: &'a mut Deadline,
+        channel: Channel,
+        stamp: Stamp,
+        unit: usize,
+    ) -> Self {
+        let flight = RefCell::new(Flight::new(endpoint, group));
+        Self { endpoint, group, deadline: RefCell::new(deadline), flight, channel, stamp, unit }
+    }
+
+    /// Lends `body` the board at which this rank has its `seat`, if it has one.
+    #[inline(always)]
+    pub(crate) fn at_board<T>(
+        &self,
+        seat: Option<&mut Seat>,
+        body: impl FnOnce(Option<&mut dyn Board>) -> T,
+    ) -> T {
+        #[cfg(feature = "shm")]
+        let mut seated = seat.map(|seat| seated::Seated { seat, call: self });
+        #[cfg(feature = "shm")]
+        return body(seated.as_mut().map(|seated| seated as &mut dyn Board));
+        #[cfg(not(feature = "shm"))]
+        body(seat.and(None))
+    }
 }
 
 impl Network for CallContext<'_> {
@@ -31,28 +62,34 @@ impl Network for CallContext<'_> {
         self.group.size()
     }
 
-    fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome {
+    unsafe fn post(&self, tag: u32, transfers: Transfers<'_, '_>) -> Outcome {
         let Self { stamp, unit, channel, .. } = *self;
         let identity = &self.group.identity;
-        // Collectives need no tag. They run in order, and a message of another call has the wrong
-        // stamp.
-        let key = MatchKey { group: identity.id, channel, tag: 0 };
-        let sends = sends.iter().map(|&(rank, bytes)| (rank, Payload::Send(bytes)));
-        let recvs = recvs.iter_mut().map(|(rank, bytes)| (*rank, Payload::Recv(&mut **bytes)));
-        let transfers = sends.chain(recvs).map(|(rank, payload)| {
+        // All calls use the same tags. They run in order, and a message of another call has the
+        // wrong stamp.
+        let key = MatchKey { group: identity.id, channel, tag };
+        let transfers = transfers.map(|(rank, payload)| {
             let peer = Some(identity.members[rank]);
             Transfer { peer, key, stamp, unit, payload }
         });
-        self.endpoint.run(self.group, self.deadline, transfers, |_, _| {})
+        // SAFETY: the caller keeps the buffers borrowed for as long as the flight needs.
+        unsafe { self.flight.borrow_mut().post(tag, transfers) }
     }
 
-    #[inline]
-    fn board(&mut self) -> Option<&mut dyn Board> {
-        #[cfg(feature = "shm")]
-        if self.seat.is_some() {
-            return Some(self);
-        }
-        None
+    fn is_complete(&self, tag: u32) -> bool {
+        self.flight.borrow().is_complete(tag)
+    }
+
+    fn withdraw(&self, tag: u32) {
+        self.flight.borrow_mut().withdraw(Some(tag));
+    }
+
+    fn progress(&self) {
+        self.flight.borrow_mut().progress();
+    }
+
+    fn wait(&self) -> Outcome {
+        self.flight.borrow_mut().wait(&mut self.deadline.borrow_mut())
     }
 }
 
@@ -60,21 +97,24 @@ impl Network for CallContext<'_> {
 mod seated {
     use c10d_core::failure::{Cause, Fault};
 
-    use super::{Board, CallContext, Outcome};
+    use super::{Board, CallContext, Outcome, Seat};
     use crate::board::capacity;
     use crate::collectives::Inboxes;
 
-    const SEATED: &str = "`board` hands the context out only if it has a seat";
+    pub(super) struct Seated<'a, 'b> {
+        pub(super) seat: &'a mut Seat,
+        pub(super) call: &'a CallContext<'b>,
+    }
 
-    impl Board for CallContext<'_> {
+    impl Board for Seated<'_, '_> {
         #[inline(always)]
         fn seat(&self) -> usize {
-            self.seat.as_ref().expect(SEATED).seat()
+            self.seat.seat()
         }
 
         #[inline(always)]
         fn seats(&self) -> usize {
-            self.seat.as_ref().expect(SEATED).ranks().len()
+            self.seat.ranks().len()
         }
 
         #[inline(always)]
@@ -84,24 +124,24 @@ mod seated {
 
         #[inline(always)]
         fn outbox(&mut self, len: usize) -> Result<&mut [u8], Fault> {
-            self.seat.as_mut().expect(SEATED).outbox(len)
+            self.seat.outbox(len)
         }
 
         fn step(&mut self) -> Outcome {
-            let seat = self.seat.as_mut().expect(SEATED);
-            seat.step(self.stamp, &self.endpoint.rank, self.group, self.deadline)
+            let CallContext { endpoint, group, deadline, stamp, .. } = self.call;
+            self.seat.step(*stamp, &endpoint.rank, group, &mut deadline.borrow_mut())
         }
 
         #[inline(always)]
         fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
-            self.seat.as_mut().expect(SEATED).boxes()
+            self.seat.boxes()
         }
 
         fn length_mismatch(&self, seat: usize, sent: usize, expected: usize) -> Fault {
-            let unit = self.unit.max(1);
-            let sender = (self.seat.as_ref().expect(SEATED).ranks()[seat], sent / unit);
-            let receiver = (self.group.rank(), expected / unit);
-            Cause::length(self.deadline.call_id, sender, receiver).into()
+            let unit = self.call.unit.max(1);
+            let sender = (self.seat.ranks()[seat], sent / unit);
+            let receiver = (self.call.group.rank(), expected / unit);
+            Cause::length(self.call.deadline.borrow().call_id, sender, receiver).into()
         }
     }
 }

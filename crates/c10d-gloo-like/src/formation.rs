@@ -10,7 +10,7 @@ use c10d_core::Error;
 use c10d_core::failure::Fault;
 
 use crate::board::{Attachment, Seat};
-use crate::collectives::{Blocks, Hosts, all_gather, barrier};
+use crate::collectives::{Blocks, Hosts, Lane, all_gather, barrier};
 use crate::context::CallContext;
 use crate::peers::PeerTable;
 
@@ -24,7 +24,7 @@ fn nominate_leaders(peers: &PeerTable, members: &[usize]) -> Vec<usize> {
     members.iter().enumerate().map(leader).collect()
 }
 
-pub(crate) fn form(context: &mut CallContext<'_>) -> Result<(Hosts, Option<Seat>), Fault> {
+pub(crate) fn form(context: &CallContext<'_>) -> Result<(Hosts, Option<Seat>), Fault> {
     let rank_context = &context.endpoint.rank;
     let group = context.group;
     let rank = group.rank();
@@ -35,16 +35,18 @@ pub(crate) fn form(context: &mut CallContext<'_>) -> Result<(Hosts, Option<Seat>
     let mut attachment =
         (seats > 1 && leader == rank).then(|| Attachment::offer(rank_context, group, seats));
     // After this barrier every member has opened the group, and every leader has made its offer.
-    barrier::dissemination::run(context)?;
+    let lane = Lane::new(context);
+    lane.drive(barrier::dissemination::run(lane))?;
     if leaders.iter().enumerate().all(|(rank, &leader)| leader == rank) {
         return Ok((Hosts::new(&leaders), None));
     }
     if leader != rank {
-        attachment = Some(Attachment::fetch(rank_context, group, leader, seats, context.deadline)?);
+        let deadline = &mut context.deadline.borrow_mut();
+        attachment = Some(Attachment::fetch(rank_context, group, leader, seats, deadline)?);
     }
 
     let mut attached = vec![u8::from(matches!(attachment, Some(Ok(_)))); group.size()];
-    all_gather::bruck::run(context, &mut attached, Blocks::equal(1, group.size()))?;
+    lane.drive(all_gather::bruck::run(lane, &mut attached, Blocks::equal(1, group.size())))?;
     // Only now is it certain that a failure to attach was not the leader's death.
     let attachment = match attachment.transpose() {
         Ok(attachment) => attachment,

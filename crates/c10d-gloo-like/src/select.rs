@@ -2,7 +2,9 @@
 //!
 //! The limits in the tables weigh the cost of a step against the bytes that can move in the same
 //! time: about 16 KiB through shared memory and 64 KiB through TCP. These figures come from the
-//! sizes at which the algorithms' times cross, on 2 to 8 ranks.
+//! sizes at which the algorithms' times cross, on 2 to 8 ranks. Between hosts a step costs far more,
+//! so there the fewest steps win. No limit depends on a measurement, since the bits of a reduction
+//! depend on the algorithm.
 
 use std::fmt;
 
@@ -79,6 +81,11 @@ impl Case {
         Self { ranks, bytes, narrow: false }
     }
 
+    /// The case of a call of `bytes`, of which this is a part.
+    pub(crate) fn within(self, bytes: usize) -> Self {
+        Self { bytes: self.bytes.max(bytes), ..self }
+    }
+
     #[inline]
     pub(crate) fn reducing(ranks: usize, bytes: usize, reducer: Reducer) -> Self {
         Self { ranks, bytes, narrow: reducer.rounds() }
@@ -91,11 +98,18 @@ pub(crate) type Limit = fn(&Case) -> Option<usize>;
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const ALWAYS: Option<usize> = Some(usize::MAX);
 
-/// The limit of a direct reduction. With few ranks a connection to each is cheap. For 16-bit floats
-/// more connections are worth it, because a direct reduction needs no widening.
-pub(crate) fn few_ranks(case: &Case) -> Option<usize> {
-    let most = if case.narrow { 32 } else { 8 };
-    if case.ranks <= most { ALWAYS } else { None }
+/// Up to this many ranks, a connection to each costs less than the steps that it saves.
+pub(crate) const FEW: usize = 32;
+
+/// The limit of a direct algorithm. Where many senders meet at one link they overrun its queue, so
+/// once the blocks are long enough to fill a pipeline, a ring or a chain takes over. That is not so
+/// for 16-bit floats, which those would have to widen.
+pub(crate) fn few_ranks(&Case { ranks, narrow, .. }: &Case) -> Option<usize> {
+    match ranks {
+        _ if ranks > FEW => None,
+        _ if ranks <= 8 || narrow => ALWAYS,
+        _ => Some(ranks * 4096 * KIB),
+    }
 }
 
 /// What the choice needs to know of a row in a collective's table.

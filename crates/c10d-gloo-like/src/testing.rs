@@ -30,8 +30,15 @@ pub fn edges(ranks: usize) -> Vec<usize> {
         messaging::frame::CHUNK,
     ]
     .map(|len| len * ranks);
-    let whole =
-        [16 << 10, 64 << 10, capacity, sizes.segment, messaging::frame::CHUNK, sizes.window];
+    let whole = [
+        16 << 10,
+        64 << 10,
+        capacity,
+        sizes.least_block,
+        sizes.segment,
+        messaging::frame::CHUNK,
+        sizes.window,
+    ];
     let limits = Kind::ALL
         .into_iter()
         .flat_map(candidates)

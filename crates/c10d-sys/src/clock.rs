@@ -57,6 +57,11 @@ impl RunningTime {
     /// A longer gap between two updates counts as one step.
     const LONGEST_GAP: Duration = Duration::from_millis(250);
 
+    /// A wait that has lasted `elapsed` by the clock, and `counted` in running time.
+    pub fn at(elapsed: Duration, counted: Duration) -> Self {
+        Self { seen: elapsed, counted: counted.min(elapsed) }
+    }
+
     /// Takes the length of the wait by the clock, and returns its length in running time.
     pub fn update(&mut self, elapsed: Duration) -> Duration {
         let gap = elapsed.saturating_sub(self.seen);

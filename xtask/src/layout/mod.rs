@@ -45,7 +45,11 @@ const LINUX_PATHS: &[&str] = &["\"/proc", "\"/sys"];
 const UNSAFE: &[(&str, &str)] = &[
     ("c10d-cli", "run/children run/supervisor run/worker"),
     ("c10d-core", "backend/posted buffer/mod buffer/view group/posted group/queue"),
-    ("c10d-gloo-like", "messaging/endpoint/mod messaging/endpoint/posted"),
+    ("c10d-gloo-like", "collectives/lane collectives/simulation/network context"),
+    (
+        "c10d-gloo-like",
+        "messaging/endpoint/flight messaging/endpoint/mod messaging/endpoint/posted",
+    ),
     ("c10d-kernels", "copy fold/arithmetic fold/kernel fold/mod"),
     ("c10d-mpi", "native/mod"),
     ("c10d-nccl", "backend buffer communicator cuda/mod gpu resources"),

@@ -82,6 +82,19 @@ impl Deadline {
         self.timeout
     }
 
+    /// The moment from which the deadline counts, if that is not the call's own start.
+    pub fn deferred(&self) -> Option<&Start> {
+        self.deferred.as_ref()
+    }
+
+    /// Tells a deadline that was not being checked how long the process has `run` since the call
+    /// began. The gap would otherwise pass for a suspension.
+    pub fn catch_up(&mut self, run: Duration) {
+        if self.deferred.is_none() {
+            self.running = RunningTime::at(self.started.elapsed(), run);
+        }
+    }
+
     pub(crate) fn forming_from(self, parent: Option<Arc<GroupState>>) -> Self {
         Self { parent, ..self }
     }

@@ -3,6 +3,7 @@
 mod checked;
 mod credit;
 mod deadline;
+mod matching;
 mod posted;
 mod state;
 
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use self::checked::Checked;
 pub use self::credit::allowance;
 pub use self::deadline::{Deadline, MAX_SLEEP, Start};
+pub use self::matching::Matcher;
 pub use self::posted::Posted;
 pub use self::state::{Control, GroupState, LINKS_AT_ONCE};
 use crate::buffer::View;

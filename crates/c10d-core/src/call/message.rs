@@ -15,7 +15,7 @@ pub struct Message<'a> {
 }
 
 /// Messages match only within a channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Channel {
     /// A backend's own messages within a collective.
     Collective,

@@ -19,7 +19,7 @@ pub(super) fn offsets(lens: impl IntoIterator<Item = usize>) -> Offsets {
 
 /// Cuts `0..len` into runs of `step`. An empty range gives one empty run.
 #[inline]
-pub(super) fn windows(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn windows(len: usize, step: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     (0..len.max(1)).step_by(step).map(move |start| start..len.min(start + step))
 }
 
@@ -49,6 +49,11 @@ impl Blocks<'_> {
     /// Divides `total` bytes as evenly as whole elements of `unit` bytes allow.
     pub(super) fn divide(total: usize, unit: usize, ranks: usize) -> Self {
         Self::Even { len: total / unit / ranks * unit, unit, longer: total / unit % ranks, ranks }
+    }
+
+    /// Like [`divide`](Self::divide), among only as many of the `ranks` as then get `least` bytes.
+    pub(super) fn share_out(total: usize, unit: usize, ranks: usize, least: usize) -> Self {
+        Self::divide(total, unit, (total / least).clamp(1, ranks))
     }
 
     pub(super) fn ranks(&self) -> usize {
@@ -87,7 +92,10 @@ impl Blocks<'_> {
     }
 
     /// Windows of `step` bytes that together cover the longest block.
-    pub(super) fn windows(&self, step: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    pub(super) fn windows(
+        &self,
+        step: usize,
+    ) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         windows(self.longest(), step)
     }
 

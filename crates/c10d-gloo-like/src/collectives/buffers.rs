@@ -1,10 +1,11 @@
 //! The memory that an algorithm works on: the caller's, and the group's scratch.
 
+use std::iter;
 use std::ops::Range;
 
 use c10d_kernels::{Source, copy};
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, clip, windows};
 
 /// An input and an output, which may be one buffer.
 #[derive(Debug)]
@@ -54,6 +55,37 @@ impl<'a> InOut<'a> {
             Self::Apart(input, output) => InOut::Apart(&input[range.clone()], &mut output[range]),
             Self::Input(input) => InOut::Input(&input[range]),
         }
+    }
+
+    /// Takes the first `len` bytes off an input and an output that are equally long.
+    fn split_off(&mut self, len: usize) -> Self {
+        const SHORT: &str = "the windows lie within the buffer";
+        match self {
+            Self::InPlace(buffer) => Self::InPlace(buffer.split_off_mut(..len).expect(SHORT)),
+            Self::Apart(input, output) => Self::Apart(
+                input.split_off(..len).expect(SHORT),
+                output.split_off_mut(..len).expect(SHORT),
+            ),
+            Self::Input(input) => Self::Input(input.split_off(..len).expect(SHORT)),
+        }
+    }
+
+    /// Cuts the buffers into windows of `step` bytes. Empty ones give one empty window.
+    pub(super) fn windows(mut self, step: usize) -> impl ExactSizeIterator<Item = Self> {
+        windows(self.len(), step).map(move |window| self.split_off(window.len()))
+    }
+
+    /// The windows of `blocks`, each with its piece of these buffers, which are one of the blocks.
+    pub(super) fn pieces(
+        mut self,
+        blocks: Blocks<'_>,
+        step: usize,
+    ) -> impl ExactSizeIterator<Item = (Range<usize>, Self)> + use<'a> {
+        let len = self.len();
+        blocks.windows(step).map(move |window| {
+            let piece = self.split_off(clip(&window, len).len());
+            (window, piece)
+        })
     }
 
     pub(super) fn keep_output_if(self, keep: bool) -> Self {
@@ -144,14 +176,21 @@ pub(crate) struct Sizes {
     /// The longest message of a pipeline: long enough to hide the cost of a step, and short enough
     /// to be reduced while it is still in the cache.
     pub(crate) segment: usize,
-    /// The most bytes that one layer of an algorithm stages at a time.
+    /// The most bytes that one layer of an algorithm stages at a time in one lane.
     pub(crate) window: usize,
+    /// A direct algorithm leaves ranks without a block rather than cut shorter ones than this.
+    pub(crate) least_block: usize,
+    /// The most windows in flight. With a segment for each, that is what 100 Gbit/s carry in 330 µs.
+    pub(crate) lanes: usize,
+    /// Fewer lanes run if they would take more scratch memory than this.
+    pub(crate) scratch: usize,
 }
 
 impl Sizes {
     pub(crate) fn for_group(ranks: usize) -> Self {
         // A window holds at least one element, widened, for each rank.
-        Self { segment: 512 << 10, window: (2 << 20).max(ranks * 32) }
+        let window = (ranks * (64 << 10)).clamp(512 << 10, 2 << 20).max(ranks * 32);
+        Self { segment: 256 << 10, window, least_block: 4 << 10, lanes: 16, scratch: 16 << 20 }
     }
 
     /// The length of a piece such that `count` of them fit a window: a multiple of 16, and so of
@@ -159,17 +198,50 @@ impl Sizes {
     pub(crate) fn piece(&self, count: usize) -> usize {
         (self.window / count).min(self.segment) / 16 * 16
     }
+
+    /// The `least` to [share out](Blocks::share_out), such that `count` of the blocks fit a window.
+    pub(super) fn least(&self, count: usize) -> usize {
+        self.least_block.min(self.piece(count) / 2)
+    }
 }
 
 /// What is left of the group's scratch memory.
 pub(super) struct Scratch<'a> {
-    pub(super) bytes: &'a mut [u8],
+    /// For the present lane.
+    bytes: &'a mut [u8],
+    /// Equal parts for the further lanes that may run.
+    others: &'a mut [u8],
+    lanes: usize,
     pub(super) sizes: Sizes,
 }
 
 impl<'a> Scratch<'a> {
-    /// What is lent beyond an algorithm's stated need, since [`take`](Self::take) rounds up.
-    pub(super) const PADDING: usize = 8 * 64;
+    /// What a lane is lent beyond an algorithm's stated need, since [`take`](Self::take) rounds up.
+    const PADDING: usize = 8 * 64;
+
+    /// The memory of one lane of an algorithm with this `need`, and how many lanes there are.
+    fn layout(need: usize, sizes: Sizes) -> (usize, usize) {
+        match need {
+            0 => (0, sizes.lanes),
+            _ => (
+                need.next_multiple_of(64) + Self::PADDING,
+                (sizes.scratch / need).clamp(1, sizes.lanes),
+            ),
+        }
+    }
+
+    /// How much memory [`new`](Self::new) takes.
+    pub(super) fn total(need: usize, sizes: Sizes) -> usize {
+        let (each, lanes) = Self::layout(need, sizes);
+        each * lanes
+    }
+
+    /// The scratch memory of an algorithm that takes `need` bytes in each lane.
+    pub(super) fn new(memory: &'a mut [u8], need: usize, sizes: Sizes) -> Self {
+        let (each, lanes) = Self::layout(need, sizes);
+        let (bytes, others) = memory[..each * lanes].split_at_mut(each);
+        Self { bytes, others, lanes, sizes }
+    }
 
     /// Takes `len` bytes that are aligned for any element.
     pub(super) fn take(&mut self, len: usize) -> &'a mut [u8] {
@@ -177,8 +249,26 @@ impl<'a> Scratch<'a> {
         &mut taken.expect("an algorithm states how much scratch memory it takes")[..len]
     }
 
-    /// Lends what is left. Whatever the borrower takes is free again when the borrow ends.
+    /// Lends what is left of this lane's. Whatever the borrower takes is free again when the borrow
+    /// ends.
     pub(super) fn rest(&mut self) -> Scratch<'_> {
-        Scratch { bytes: self.bytes, sizes: self.sizes }
+        Scratch { bytes: self.bytes, others: &mut [], lanes: 1, sizes: self.sizes }
+    }
+
+    pub(super) fn lanes(&self) -> usize {
+        self.lanes
+    }
+
+    /// Each lane's own.
+    pub(super) fn divide(self) -> impl Iterator<Item = Self> {
+        let Self { bytes, mut others, lanes, sizes } = self;
+        let each = others.len().checked_div(lanes - 1).unwrap_or(0);
+        let others = (1..lanes).map_while(move |_| others.split_off_mut(..each));
+        iter::once(bytes).chain(others).map(move |bytes| Self {
+            bytes,
+            others: &mut [],
+            lanes: 1,
+            sizes,
+        })
     }
 }

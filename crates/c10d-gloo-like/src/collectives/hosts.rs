@@ -9,6 +9,7 @@ pub(crate) struct Hosts {
     /// Where each host starts in `ranks`, and where the last ends.
     starts: Vec<usize>,
     host_of: Vec<usize>,
+    smallest: usize,
     largest: usize,
 }
 
@@ -19,15 +20,17 @@ impl Hosts {
         ranks.sort_by_key(|&rank| leaders[rank]);
         let mut starts = vec![0];
         let mut host_of = vec![0; leaders.len()];
+        let mut smallest = leaders.len();
         let mut largest = 0;
         for (host, neighbours) in ranks.chunk_by(|&a, &b| leaders[a] == leaders[b]).enumerate() {
             for &rank in neighbours {
                 host_of[rank] = host;
             }
             starts.push(starts[host] + neighbours.len());
+            smallest = smallest.min(neighbours.len());
             largest = largest.max(neighbours.len());
         }
-        Self { ranks, starts, host_of, largest }
+        Self { ranks, starts, host_of, smallest, largest }
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -62,8 +65,12 @@ impl Hosts {
         self.largest
     }
 
-    /// A host's lowest rank leads it, unless the call's root is there.
-    pub(super) fn leader(&self, host: usize, root: Option<usize>) -> usize {
-        root.filter(|&root| self.host_of[root] == host).unwrap_or(self.ranks_on(host)[0])
+    /// The fewest ranks on one host.
+    pub(super) fn smallest(&self) -> usize {
+        self.smallest
+    }
+
+    pub(super) fn seat_of(&self, rank: usize) -> usize {
+        self.neighbours(rank).partition_point(|&other| other < rank)
     }
 }

@@ -1,8 +1,11 @@
-//! The collectives. Each algorithm works on bytes, through a [`Network`] or a [`Board`].
+//! The collectives. Each algorithm works on bytes, through a [`Lane`] or a [`Board`].
 //!
 //! A collective is a folder. Its `mod.rs` has its arguments and its [`table`], and every other file
 //! is one algorithm. To add one, write its file and give it a row: `C10D_ALGORITHM`, the
 //! `simulation` and the conformance tests all read the tables.
+//!
+//! An algorithm over messages is an `async fn`, so that the steps of one window read in order while
+//! a [`pipeline`] keeps many windows in flight. The calling thread polls it; there is no runtime.
 //!
 //! Costs are for the busiest rank, with P ranks and N bytes in the full buffer, per window of
 //! scratch memory. Every algorithm exchanges something even for an empty buffer, because that is
@@ -24,6 +27,9 @@ mod cells;
 mod cost;
 mod hierarchy;
 mod hosts;
+mod lane;
+mod packing;
+mod pipeline;
 mod runner;
 #[cfg(test)]
 mod simulation;
@@ -37,40 +43,10 @@ use c10d_kernels::{Reducer, Source, copy};
 pub(crate) use self::blocks::Blocks;
 pub(crate) use self::buffers::{InOut, Sizes};
 pub(crate) use self::hosts::Hosts;
+pub(crate) use self::lane::{Lane, Network, Transfers};
 pub(crate) use self::runner::{Runner, candidates};
 
 pub(crate) type Outcome = Result<(), Fault>;
-
-/// Messages between the ranks of a group, in order for each pair.
-pub(crate) trait Network {
-    fn rank(&self) -> usize;
-    fn size(&self) -> usize;
-
-    /// One step: runs all transfers at once, and returns when they are complete.
-    fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome;
-
-    /// The board at which this rank meets the others of its host, unless it is alone there.
-    fn board(&mut self) -> Option<&mut dyn Board>;
-
-    fn send(&mut self, to: usize, bytes: &[u8]) -> Outcome {
-        self.exchange(&[(to, bytes)], &mut [])
-    }
-
-    fn recv(&mut self, from: usize, bytes: &mut [u8]) -> Outcome {
-        self.exchange(&[], &mut [(from, bytes)])
-    }
-
-    /// The rank `distance` after this one, round the group.
-    fn ahead(&self, distance: usize) -> usize {
-        (self.rank() + distance) % self.size()
-    }
-
-    /// The rank `distance` before this one, round the group. `distance` is at most the group's
-    /// size.
-    fn behind(&self, distance: usize) -> usize {
-        self.ahead(self.size() - distance)
-    }
-}
 
 /// Memory that the ranks of one host share. Their seats at it are in rank order.
 ///

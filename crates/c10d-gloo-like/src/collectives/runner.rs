@@ -20,7 +20,7 @@ use super::reduce::{self, Reduce};
 use super::reduce_scatter::{self, ReduceScatter};
 use super::scatter::{self, Scatter};
 use super::table::{Row, Run, Table, pick};
-use super::{Network, Outcome};
+use super::{Board, Lane, Network, Outcome};
 use crate::select::{Candidate, Choices, Kind, Reach};
 
 /// A row of any collective's table, without its code.
@@ -90,20 +90,20 @@ fn blocks<'a>(
     }
 }
 
-/// Lends `len` bytes of the scratch memory, which is mapped first if need be.
-fn lend(memory: &mut Option<MmapMut>, len: usize, sizes: Sizes) -> Result<Scratch<'_>, Error> {
-    let bytes = match memory {
-        None if len == 0 => return Ok(Scratch { bytes: &mut [], sizes }),
+/// Lends the scratch memory for an algorithm with this `need`. It is mapped first if need be.
+fn lend(memory: &mut Option<MmapMut>, need: usize, sizes: Sizes) -> Result<Scratch<'_>, Error> {
+    let bytes: &mut [u8] = match memory {
+        None if need == 0 => &mut [],
         None => {
-            let needs = Kind::ALL.into_iter().flat_map(entries).map(|entry| (entry.scratch)(sizes));
-            let mapped = MmapMut::map_anon(needs.max().unwrap_or(0) + Scratch::PADDING);
-            let mapped =
-                mapped.map_err(|error| Error::io("cannot allocate scratch memory", error))?;
+            let total = |entry: Entry| Scratch::total((entry.scratch)(sizes), sizes);
+            let most = Kind::ALL.into_iter().flat_map(entries).map(total).max().unwrap_or(0);
+            let mapped = MmapMut::map_anon(most)
+                .map_err(|error| Error::io("cannot allocate scratch memory", error))?;
             memory.insert(mapped)
         }
         Some(bytes) => bytes,
     };
-    Ok(Scratch { bytes: &mut bytes[..len + Scratch::PADDING], sizes })
+    Ok(Scratch::new(bytes, need, sizes))
 }
 
 impl Runner {
@@ -124,7 +124,8 @@ impl Runner {
     #[inline(always)]
     pub(crate) fn run(
         &mut self,
-        network: &mut impl Network,
+        network: &impl Network,
+        board: Option<&mut dyn Board>,
         collective: Collective<'_>,
         data: InOut<'_>,
         unit: usize,
@@ -139,38 +140,50 @@ impl Runner {
         }
         let mut storage = Offsets::new();
         match collective {
-            Collective::Barrier => self.dispatch::<Barrier>(network, ()),
+            Collective::Barrier => self.dispatch::<Barrier>(network, board, ()),
             Collective::Broadcast { root } => {
                 let len = data.len();
                 let buffer = data.into_output(0..len);
-                self.dispatch::<Broadcast>(network, broadcast::Args { buffer, root })
+                self.dispatch::<Broadcast>(network, board, broadcast::Args { buffer, root })
             }
             Collective::AllReduce { reducer } => {
-                self.dispatch::<AllReduce>(network, all_reduce::Args { data, reducer })
+                self.dispatch::<AllReduce>(network, board, all_reduce::Args { data, reducer })
             }
             Collective::Reduce { reducer, root } => {
                 let data = data.keep_output_if(rank == root);
                 let ordered = self.choices.is_reproducible();
-                self.dispatch::<Reduce>(network, reduce::Args { data, reducer, root, ordered })
+                self.dispatch::<Reduce>(
+                    network,
+                    board,
+                    reduce::Args { data, reducer, root, ordered },
+                )
             }
             Collective::AllGather { counts } => {
                 let blocks = blocks(counts, unit, size, &mut storage);
-                self.dispatch::<AllGather>(network, all_gather::Args { data, blocks })
+                self.dispatch::<AllGather>(network, board, all_gather::Args { data, blocks })
             }
             Collective::ReduceScatter { reducer, counts } => {
                 let (others, own) = data.split(blocks(counts, unit, size, &mut storage), rank);
                 let args = reduce_scatter::Args { others, own, reducer };
-                self.dispatch::<ReduceScatter>(network, args)
+                self.dispatch::<ReduceScatter>(network, board, args)
             }
             Collective::Gather { counts, root } => {
                 let blocks = blocks(counts, unit, size, &mut storage);
                 let (input, output) = data.into_apart();
-                self.dispatch::<Gather>(network, gather::Args { input, output, blocks, root })
+                self.dispatch::<Gather>(
+                    network,
+                    board,
+                    gather::Args { input, output, blocks, root },
+                )
             }
             Collective::Scatter { counts, root } => {
                 let blocks = blocks(counts, unit, size, &mut storage);
                 let (input, output) = data.into_apart();
-                self.dispatch::<Scatter>(network, scatter::Args { input, output, blocks, root })
+                self.dispatch::<Scatter>(
+                    network,
+                    board,
+                    scatter::Args { input, output, blocks, root },
+                )
             }
             Collective::AllToAll { send, recv } => {
                 let uneven = matches!(send, Counts::Each(_));
@@ -179,27 +192,33 @@ impl Runner {
                 let recv = blocks(recv, unit, size, &mut more_storage);
                 let (input, output) = data.into_apart();
                 let args = all_to_all::Args { input, output, send, recv, uneven };
-                self.dispatch::<AllToAll>(network, args)
+                self.dispatch::<AllToAll>(network, board, args)
             }
         }
     }
 
     #[inline(always)]
-    fn dispatch<T: Table>(&mut self, network: &mut impl Network, args: T::Args<'_>) -> Outcome {
+    fn dispatch<'a, T: Table>(
+        &'a mut self,
+        network: &'a impl Network,
+        board: Option<&mut dyn Board>,
+        args: T::Args<'a>,
+    ) -> Outcome {
         let Self { hosts, reach, choices, sizes, scratch } = self;
         let reaches = [*reach, Reach::Messages];
-        let algorithm = pick::<T, _>(choices, &args, network.size(), |algorithm| {
+        let algorithm = pick::<T, _>(choices, &args, T::case(&args, network.size()), |algorithm| {
             reaches.contains(&algorithm.reach()).then_some(algorithm)
         });
         match algorithm.run {
-            Run::Board(run) => run(network.board().expect("all ranks share memory"), args),
+            Run::Board(run) => run(board.expect("all ranks share memory"), args),
             Run::Hierarchy(run) => {
                 let scratch = lend(scratch, (algorithm.scratch)(*sizes), *sizes)?;
-                run(Hierarchy::new(network, hosts, choices), args, scratch)
+                run(Hierarchy::new(Lane::new(network), board, hosts, choices), args, scratch)
             }
             Run::Messages(run) => {
                 let scratch = lend(scratch, (algorithm.scratch)(*sizes), *sizes)?;
-                run(network, args, scratch)
+                let lane = Lane::new(network);
+                lane.drive(run(lane, args, scratch))
             }
         }
     }
@@ -220,7 +239,7 @@ mod tests {
         let reducer = Reducer::new(DType::F32, ReduceOp::Sum, ranks).unwrap();
         let buffer = vec![0; bytes];
         let args = all_reduce::Args { data: InOut::Input(&buffer), reducer };
-        pick::<AllReduce, _>(choices, &args, ranks, |algorithm| {
+        pick::<AllReduce, _>(choices, &args, AllReduce::case(&args, ranks), |algorithm| {
             [reach, Reach::Messages].contains(&algorithm.reach()).then_some(algorithm.name)
         })
     }

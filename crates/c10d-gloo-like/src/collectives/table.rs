@@ -1,9 +1,11 @@
 //! An algorithm as a value, and the table in which a collective lists its own.
 
+use smallbox::SmallBox;
+
 use super::buffers::{Scratch, Sizes};
 use super::cost::{Cost, Shape};
-use super::hierarchy::Hierarchy;
-use super::{Board, Network, Outcome};
+use super::hierarchy::{Hierarchy, Host, Leaders};
+use super::{Board, Lane, Outcome};
 use crate::select::{Candidate, Case, Choices, Kind, Limit, Reach};
 
 /// A collective: what its algorithms are given, and which there are.
@@ -33,7 +35,7 @@ pub(super) struct Algorithm<T: Table> {
     /// Whether the algorithm is allowed with `C10D_REPRODUCIBLE`: it can fold in rank order, or
     /// folds nothing.
     pub(super) ordered: bool,
-    /// The most bytes of scratch memory that the algorithm takes. It is lent no more.
+    /// The most bytes of scratch memory that the algorithm takes in one lane. It is lent no more.
     pub(super) scratch: fn(Sizes) -> usize,
     pub(super) cost: fn(Shape) -> Cost,
     pub(super) run: Run<T>,
@@ -43,8 +45,22 @@ pub(super) struct Algorithm<T: Table> {
 pub(super) enum Run<T: Table> {
     Board(fn(&mut dyn Board, T::Args<'_>) -> Outcome),
     Hierarchy(fn(Hierarchy<'_>, T::Args<'_>, Scratch<'_>) -> Outcome),
-    Messages(fn(&mut dyn Network, T::Args<'_>, Scratch<'_>) -> Outcome),
+    Messages(for<'a> fn(Lane<'a>, T::Args<'a>, Scratch<'a>) -> Steps<'a>),
 }
+
+/// An algorithm over messages, ready to be polled. It has room inside, so that a call need not
+/// allocate.
+pub(super) type Steps<'a> = SmallBox<dyn Future<Output = Outcome> + 'a, [usize; 768]>;
+
+/// Makes [`Run::Messages`] of an `async fn(Lane, Args, Scratch)`.
+macro_rules! by_messages {
+    ($run:expr) => {
+        $crate::collectives::table::Run::Messages(|lane, args, scratch| {
+            smallbox::smallbox!($run(lane, args, scratch))
+        })
+    };
+}
+pub(super) use by_messages;
 
 impl<T: Table> Algorithm<T> {
     #[inline(always)]
@@ -67,35 +83,36 @@ impl<T: Table> Algorithm<T> {
 pub(super) fn pick<T: Table, R>(
     choices: &Choices,
     args: &T::Args<'_>,
-    ranks: usize,
+    case: Case,
     usable: impl Fn(&'static Algorithm<T>) -> Option<R> + Copy,
 ) -> R {
     let rows = T::rows(args).iter().filter_map(move |(algorithm, limit)| {
         Some((algorithm.candidate(*limit), usable(algorithm)?))
     });
-    choices.pick(T::KIND, &T::case(args, ranks), rows)
+    choices.pick(T::KIND, &case, rows)
 }
 
-/// Runs a collective among the leaders of the hosts, if this rank is one.
-pub(super) fn among_leaders<T: Table>(
-    hierarchy: &mut Hierarchy<'_>,
-    args: T::Args<'_>,
-    scratch: Scratch<'_>,
-) -> Outcome {
-    let choices = hierarchy.choices;
-    let Some(mut leaders) = hierarchy.leaders() else { return Ok(()) };
-    let run = pick::<T, _>(choices, &args, leaders.size(), |algorithm| match algorithm.run {
+/// Runs a collective among the leaders of the hosts. The algorithm is the one for the `call`'s
+/// length, or for that of `args` if they are longer.
+pub(super) fn among_leaders<'a, T: Table>(
+    Leaders { lane, choices }: Leaders<'a>,
+    call: usize,
+    args: T::Args<'a>,
+    scratch: Scratch<'a>,
+) -> Steps<'a> {
+    let case = T::case(&args, lane.size()).within(call);
+    let run = pick::<T, _>(choices, &args, case, |algorithm| match algorithm.run {
         Run::Messages(run) => Some(run),
         Run::Board(_) | Run::Hierarchy(_) => None,
     });
-    run(&mut leaders, args, scratch)
+    run(lane, args, scratch)
 }
 
 /// Runs a collective among the ranks of this host, where this rank must not be alone.
-pub(super) fn within_host<T: Table>(hierarchy: &mut Hierarchy<'_>, args: T::Args<'_>) -> Outcome {
-    let choices = hierarchy.choices;
-    let board = hierarchy.board().expect("a rank with neighbours has a board");
-    let run = pick::<T, _>(choices, &args, board.seats(), |algorithm| match algorithm.run {
+pub(super) fn within_host<T: Table>(host: &mut Host<'_>, args: T::Args<'_>) -> Outcome {
+    let board = host.board.as_deref_mut().expect("a rank with neighbours has a board");
+    let case = T::case(&args, board.seats());
+    let run = pick::<T, _>(host.choices, &args, case, |algorithm| match algorithm.run {
         Run::Board(run) => Some(run),
         Run::Hierarchy(_) | Run::Messages(_) => None,
     });

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use c10d_core::ranks::distances;
 
-use super::Network;
+use super::Lane;
 
 /// A binomial tree. Positions count from the root, so each subtree is a run of positions.
 #[derive(Clone, Copy)]
@@ -15,8 +15,8 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub(super) fn new(network: &dyn Network, root: usize) -> Self {
-        Self { root, size: network.size(), position: network.behind(root) }
+    pub(super) fn new(lane: Lane<'_>, root: usize) -> Self {
+        Self { root, size: lane.size(), position: lane.behind(root) }
     }
 
     pub(super) fn rank_at(&self, position: usize) -> usize {

@@ -3,71 +3,63 @@
 //! An algorithm that folds at every hop would round at every hop. Widened, it moves twice the bytes
 //! and rounds once.
 
+use std::ops::Range;
+
 use c10d_kernels::Reducer;
 
-use super::blocks::{Blocks, clip, offsets, windows};
-use super::buffers::{InOut, Others, Scratch, Sizes};
-use super::{Network, Outcome};
-
-/// What widening takes of the scratch memory, beside the algorithm's own share.
-pub(super) fn scratch(sizes: Sizes) -> usize {
-    sizes.window
-}
+use super::blocks::{Blocks, offsets};
+use super::buffers::{InOut, Others, Scratch};
+use super::{Lane, Outcome};
 
 /// The reducer to run instead of `reducer`, if any. Two ranks fold only once, whatever the algorithm.
-fn wide_reducer(network: &dyn Network, reducer: Reducer) -> Option<Reducer> {
-    if network.size() > 2 { reducer.widened() } else { None }
+pub(super) fn wide_reducer(lane: Lane<'_>, reducer: Reducer) -> Option<Reducer> {
+    if lane.size() > 2 { reducer.widened() } else { None }
 }
 
-/// Runs an all-reduce or a reduce, widened if the reducer needs it.
-pub(super) fn whole(
-    network: &mut dyn Network,
+/// How many bytes of the caller's take `len` bytes when they are folded.
+pub(super) fn fitting(lane: Lane<'_>, reducer: Reducer, len: usize) -> usize {
+    if wide_reducer(lane, reducer).is_some() { len / 2 } else { len }
+}
+
+/// Runs an all-reduce or a reduce of one window, widened into scratch memory if the reducer needs it.
+pub(super) async fn whole(
+    lane: Lane<'_>,
     mut data: InOut<'_>,
     reducer: Reducer,
     mut scratch: Scratch<'_>,
-    run: impl Fn(&mut dyn Network, InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
+    run: impl AsyncFn(Lane<'_>, InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
 ) -> Outcome {
-    let Some(wide) = wide_reducer(network, reducer) else {
-        return run(network, data, reducer, scratch);
+    let Some(wide) = wide_reducer(lane, reducer) else {
+        return run(lane, data, reducer, scratch).await;
     };
-    let staged = scratch.take(scratch.sizes.window);
-    for window in windows(data.len(), staged.len() / 2) {
-        let staged = &mut staged[..2 * window.len()];
-        let mut data = data.slice(window);
-        reducer.widen(staged, data.input());
-        let wide_data = InOut::InPlace(staged).keep_output_if(data.has_output());
-        run(network, wide_data, wide, scratch.rest())?;
-        reducer.narrow(data.output(), staged);
-    }
+    let staged = scratch.take(2 * data.len());
+    reducer.widen(staged, data.input());
+    run(lane, InOut::InPlace(staged).keep_output_if(data.has_output()), wide, scratch).await?;
+    reducer.narrow(data.output(), staged);
     Ok(())
 }
 
-/// Runs a reduce-scatter, widened if the reducer needs it.
-pub(super) fn scattered(
-    network: &mut dyn Network,
+/// Runs a reduce-scatter of one `window`, likewise. `own` is cut to the window.
+pub(super) async fn scattered(
+    lane: Lane<'_>,
     others: Others<'_>,
-    mut own: InOut<'_>,
+    (window, mut own): (Range<usize>, InOut<'_>),
     reducer: Reducer,
     mut scratch: Scratch<'_>,
-    run: impl Fn(&mut dyn Network, Others<'_>, InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
+    run: impl AsyncFn(Lane<'_>, Others<'_>, (Range<usize>, InOut<'_>), Reducer, Scratch<'_>) -> Outcome,
 ) -> Outcome {
-    let Some(wide) = wide_reducer(network, reducer) else {
-        return run(network, others, own, reducer, scratch);
+    let Some(wide) = wide_reducer(lane, reducer) else {
+        return run(lane, others, (window, own), reducer, scratch).await;
     };
-    let rank = network.rank();
-    let size = network.size();
-    let staged = scratch.take(scratch.sizes.window);
-    for window in others.blocks.windows(scratch.sizes.piece(size) / 2) {
-        let mut own = own.slice(clip(&window, own.len()));
-        let offsets = offsets((0..size).map(|rank| 2 * others.blocks.piece(rank, &window).len()));
-        let blocks = Blocks::Uneven(&offsets);
-        for (rank, slot) in blocks.split(staged) {
-            reducer.widen(slot, others.piece_or(&own, rank, &window));
-        }
-        let (wide_others, wide_own) =
-            InOut::InPlace(&mut staged[..blocks.total()]).split(blocks, rank);
-        run(network, wide_others, wide_own, wide, scratch.rest())?;
-        reducer.narrow(own.output(), &staged[blocks.of(rank)]);
+    let offsets =
+        offsets((0..lane.size()).map(|rank| 2 * others.blocks.piece(rank, &window).len()));
+    let blocks = Blocks::Uneven(&offsets);
+    let staged = scratch.take(blocks.total());
+    for (rank, slot) in blocks.split(staged) {
+        reducer.widen(slot, others.piece_or(&own, rank, &window));
     }
+    let (wide_others, wide_own) = InOut::InPlace(staged).split(blocks, lane.rank());
+    run(lane, wide_others, (0..blocks.longest(), wide_own), wide, scratch).await?;
+    reducer.narrow(own.output(), &staged[blocks.of(lane.rank())]);
     Ok(())
 }

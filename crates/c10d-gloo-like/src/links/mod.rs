@@ -43,6 +43,11 @@ pub(crate) trait Link: Send {
         None
     }
 
+    /// Whether a read that stops early may leave input that the poller will not report.
+    fn hides_input(&self) -> bool {
+        false
+    }
+
     /// How many of the bytes written have yet to reach the peer's host.
     fn unacknowledged(&self) -> usize {
         0

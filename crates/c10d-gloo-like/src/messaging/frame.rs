@@ -5,7 +5,7 @@
 //! | 0 | kind (8 bits), channel (2), chunk length (22), tag (32) |
 //! | 1 | group id |
 //! | 2 | message length, or credit |
-//! | 3 | offer id, or number of frames |
+//! | 3 | message id, or number of frames |
 //! | 4 to 6 | stamp |
 
 use std::io;
@@ -13,12 +13,12 @@ use std::io;
 use c10d_core::call::{Channel, Stamp};
 
 pub(crate) const HEADER: usize = 56;
-/// The longest payload of one frame. A sender that gives up on a message must finish the frame it
-/// has begun, and so copies at most this much.
+/// The longest payload of one frame, and so the most that a message sends before others get their
+/// turn. A sender that gives up on a message must finish the frame it has begun, and copies that.
 pub(crate) const CHUNK: usize = 1 << 20;
 
 /// What a receive matches, besides the sender.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct MatchKey {
     pub(crate) group: u64,
     pub(crate) channel: Channel,
@@ -34,15 +34,13 @@ pub(crate) struct Envelope {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {
-    /// A message and its first chunk.
-    Eager(Envelope),
+    /// A message, the sender's id for it, and its first chunk.
+    Eager(Envelope, u64),
     /// A message whose payload stays with the sender until the offer is accepted.
     Offer(Envelope, u64),
     Accept(u64),
-    /// The first chunk of an accepted offer.
-    Body(u64),
-    /// The next chunk. If another message starts instead, the sender has given up on this one.
-    More,
+    /// The next chunk of the message with this id.
+    Data(u64),
     /// The receiver has room for this many more bytes.
     Credit(usize),
     /// Asks whether the peer still has this group open.
@@ -88,17 +86,16 @@ impl Frame {
             ]
         };
         let mut words = match self {
-            Self::Eager(message) => envelope(1, message, 0),
+            Self::Eager(message, id) => envelope(1, message, id),
             Self::Offer(message, id) => envelope(2, message, id),
             Self::Accept(id) => [3, 0, 0, id, 0, 0, 0],
-            Self::Body(id) => [4, 0, 0, id, 0, 0, 0],
-            Self::More => [5, 0, 0, 0, 0, 0, 0],
-            Self::Credit(bytes) => [6, 0, bytes as u64, 0, 0, 0, 0],
-            Self::Probe(group) => [7, group, 0, 0, 0, 0, 0],
-            Self::Closed(group) => [8, group, 0, 0, 0, 0, 0],
-            Self::Resume { frames, credit } => [9, 0, credit as u64, frames, 0, 0, 0],
-            Self::Nudge => [10, 0, 0, 0, 0, 0, 0],
-            Self::Finished => [11, 0, 0, 0, 0, 0, 0],
+            Self::Data(id) => [4, 0, 0, id, 0, 0, 0],
+            Self::Credit(bytes) => [5, 0, bytes as u64, 0, 0, 0, 0],
+            Self::Probe(group) => [6, group, 0, 0, 0, 0, 0],
+            Self::Closed(group) => [7, group, 0, 0, 0, 0, 0],
+            Self::Resume { frames, credit } => [8, 0, credit as u64, frames, 0, 0, 0],
+            Self::Nudge => [9, 0, 0, 0, 0, 0, 0],
+            Self::Finished => [10, 0, 0, 0, 0, 0, 0],
         };
         words[0] |= (chunk as u64) << 10;
         bytemuck::cast(words.map(u64::to_le))
@@ -118,17 +115,16 @@ impl Frame {
             len,
         };
         let (frame, longest) = match first as u8 {
-            1 => (Self::Eager(envelope), CHUNK),
+            1 => (Self::Eager(envelope, id), CHUNK),
             2 => (Self::Offer(envelope, id), 0),
             3 => (Self::Accept(id), 0),
-            4 => (Self::Body(id), CHUNK),
-            5 => (Self::More, CHUNK),
-            6 => (Self::Credit(len), 0),
-            7 => (Self::Probe(group), 0),
-            8 => (Self::Closed(group), 0),
-            9 => (Self::Resume { frames: id, credit: len }, 0),
-            10 => (Self::Nudge, 0),
-            11 => (Self::Finished, 0),
+            4 => (Self::Data(id), CHUNK),
+            5 => (Self::Credit(len), 0),
+            6 => (Self::Probe(group), 0),
+            7 => (Self::Closed(group), 0),
+            8 => (Self::Resume { frames: id, credit: len }, 0),
+            9 => (Self::Nudge, 0),
+            10 => (Self::Finished, 0),
             _ => return Err(violation("an unknown kind of frame")),
         };
         let chunk = first as u32 as usize >> 10;

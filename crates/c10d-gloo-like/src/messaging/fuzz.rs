@@ -44,7 +44,7 @@ mod tests {
         let channel = prop::sample::select(
             &[Channel::Collective, Channel::Setup, Channel::User, Channel::Object][..],
         );
-        (0..11usize, 0..2u64, channel, 0..3u32, len, 0..5u64).prop_map(
+        (0..10usize, 0..2u64, channel, 0..3u32, len, 0..5u64).prop_map(
             |(kind, group, channel, tag, len, id)| {
                 let envelope = Envelope {
                     key: MatchKey { group, channel, tag },
@@ -53,11 +53,10 @@ mod tests {
                 };
                 use Frame::*;
                 [
-                    Eager(envelope),
+                    Eager(envelope, id),
                     Offer(envelope, id),
                     Accept(id),
-                    Body(id),
-                    More,
+                    Data(id),
                     Credit(len),
                     Probe(group),
                     Closed(group),
@@ -74,7 +73,7 @@ mod tests {
 
         #[test]
         fn a_header_decodes_to_what_was_encoded(frame in frame(), chunk in 0..=CHUNK) {
-            let carries_bytes = matches!(frame, Frame::Eager(_) | Frame::Body(_) | Frame::More);
+            let carries_bytes = matches!(frame, Frame::Eager(..) | Frame::Data(_));
             prop_assert_eq!(Frame::decode(frame.encode(chunk)).ok(), (carries_bytes || chunk == 0).then_some((frame, chunk)));
         }
 
@@ -93,7 +92,7 @@ mod tests {
             stamp: Stamp::default(),
             len: 1 << 50,
         };
-        assert_eq!(feed(&Frame::Eager(envelope).encode(0)), 3);
+        assert_eq!(feed(&Frame::Eager(envelope, 1).encode(0)), 3);
         assert_eq!(feed(&Frame::Offer(envelope, 1).encode(0)), 0);
     }
 }

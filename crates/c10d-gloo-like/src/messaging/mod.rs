@@ -7,17 +7,17 @@
 //!
 //! It is sent at once (eagerly) while the receiver has room to hold it. Past that credit, only its
 //! envelope goes, and the payload follows the matching receive. So a link can always be drained,
-//! and no tag or group blocks another.
+//! and no tag or group blocks another. The chunks of different messages take turns.
 //!
 //! ```text
 //!   within the credit               past the credit
 //!
 //!   sender        receiver          sender        receiver
 //!     | -- Eager --> |                | -- Offer --> |
-//!     | -- More ---> |                |              |  a receive matches
+//!     | -- Data ---> |                |              |  a receive matches
 //!     |              |  a receive     | <- Accept -- |
-//!     | <- Credit -- |  takes it      | -- Body ---> |
-//!                                     | -- More ---> |
+//!     | <- Credit -- |  takes it      | -- Data ---> |
+//!                                     | -- Data ---> |
 //! ```
 //!
 //! # A link
@@ -44,16 +44,18 @@
 //! No thread holds it while it sleeps or runs a completion. The control thread never takes it,
 //! and leaves mail instead.
 
+mod credit;
 mod endpoint;
 mod engine;
 pub(crate) mod frame;
 mod fuzz;
 mod inbound;
+mod ledger;
 mod outbound;
 mod receipts;
 mod request;
 
-pub(crate) use self::endpoint::Endpoint;
+pub(crate) use self::endpoint::{Endpoint, Flight};
 pub(crate) use self::frame::MatchKey;
 pub(crate) use self::fuzz::feed;
 pub(crate) use self::request::{ON_HOST, Transfer};

@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use c10d_core::backend::Matcher;
 use c10d_core::call::Stamp;
 
 use super::packet::{Kind, Packet};
 
 /// What a receive takes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct PostedReceive {
     pub(super) transfer: u64,
     pub(super) sender: Option<usize>,
@@ -15,22 +16,15 @@ pub(super) struct PostedReceive {
     pub(super) tag: u32,
 }
 
-impl PostedReceive {
-    fn matches(&self, packet: &Packet) -> bool {
-        self.sender.is_none_or(|sender| sender == packet.sender)
-            && (self.channel, self.tag) == (packet.header.channel, packet.header.tag)
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Mailbox {
     /// How many packets have come from each peer.
     received: HashMap<usize, u64>,
     tokens: VecDeque<Packet>,
-    /// Messages that no receive has matched yet, oldest first.
-    unexpected: VecDeque<Packet>,
-    /// Receives that no message has matched yet, oldest first.
-    posted: VecDeque<PostedReceive>,
+    /// The receives' numbers and the messages, by channel and tag.
+    unmatched: Matcher<(u64, u32), u64, Packet>,
+    /// How many packets have come in all, which orders the messages.
+    arrivals: u64,
     /// The `Eager` or `Rts` packet that has matched a receive, by the receive's number.
     pub(super) matched: HashMap<u64, Packet>,
     /// The numbers of this rank's sends whose `Cts` has come.
@@ -47,14 +41,15 @@ impl Mailbox {
     pub(super) fn deliver(&mut self, packet: Packet) {
         let Packet { sender, header, .. } = packet;
         *self.received.entry(sender).or_default() += 1;
+        self.arrivals += 1;
         match header.kind {
             Kind::Token => self.tokens.push_back(packet),
             Kind::Eager | Kind::Rts => {
-                let index = self.posted.iter().position(|receive| receive.matches(&packet));
-                if let Some(receive) = index.and_then(|index| self.posted.remove(index)) {
-                    self.matched.insert(receive.transfer, packet);
+                let key = (header.channel, header.tag);
+                if let Some(transfer) = self.unmatched.take_receive(key, sender) {
+                    self.matched.insert(transfer, packet);
                 } else {
-                    self.unexpected.push_back(packet);
+                    self.unmatched.hold(key, sender, self.arrivals, packet);
                 }
             }
             Kind::Cts => {
@@ -72,19 +67,18 @@ impl Mailbox {
         self.received.get(&sender).copied().unwrap_or(0)
     }
 
-    pub(super) fn post(&mut self, receive: PostedReceive) {
-        let index = self.unexpected.iter().position(|packet| receive.matches(packet));
-        if let Some(packet) = index.and_then(|index| self.unexpected.remove(index)) {
-            self.matched.insert(receive.transfer, packet);
+    pub(super) fn post(&mut self, PostedReceive { transfer, sender, channel, tag }: PostedReceive) {
+        if let Some((_, packet)) = self.unmatched.take_message((channel, tag), sender) {
+            self.matched.insert(transfer, packet);
         } else {
-            self.posted.push_back(receive);
+            self.unmatched.post((channel, tag), sender, transfer, transfer);
         }
     }
 
     /// Removes a posted receive, unless a message has matched it.
-    pub(super) fn withdraw(&mut self, transfer: u64) -> bool {
-        let index = self.posted.iter().position(|receive| receive.transfer == transfer);
-        index.and_then(|index| self.posted.remove(index)).is_some()
+    pub(super) fn withdraw(&mut self, receive: PostedReceive) -> bool {
+        let PostedReceive { transfer, sender, channel, tag } = receive;
+        self.unmatched.withdraw((channel, tag), sender, transfer).is_some()
     }
 
     pub(crate) fn token_from(&mut self, sender: usize) -> Option<Stamp> {

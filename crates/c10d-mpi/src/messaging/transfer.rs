@@ -29,7 +29,7 @@ enum Stage {
         in_flight: VecDeque<u64>,
     },
     /// A receive waits for a message.
-    Posted,
+    Posted(PostedReceive),
     Receiving {
         status: Status,
         /// The sender's number for the message.
@@ -62,7 +62,7 @@ impl Transfer {
         let (Payload::Send(view), Some(peer)) = (&message.payload, peer) else {
             let receive = PostedReceive { transfer: number, sender: peer, channel, tag };
             state.mailbox(mailbox).post(receive);
-            return Ok(Self { mailbox, number, stage: Stage::Posted });
+            return Ok(Self { mailbox, number, stage: Stage::Posted(receive) });
         };
         let bytes = view.host().expect(ON_HOST);
         let spent = state.mailbox(mailbox).spent.entry(peer).or_default();
@@ -91,7 +91,7 @@ impl Transfer {
 
     /// Ends a receive that no message has matched.
     pub(super) fn withdraw(&self, state: &mut EngineState) -> bool {
-        matches!(self.stage, Stage::Posted) && state.mailbox(self.mailbox).withdraw(self.number)
+        matches!(self.stage, Stage::Posted(receive) if state.mailbox(self.mailbox).withdraw(receive))
     }
 
     fn header(&self, kind: Kind, transfer: u64) -> Header {
@@ -112,7 +112,7 @@ impl Transfer {
         {
             self.stage = Stage::Sending { packed: 0, in_flight: VecDeque::new() };
         }
-        if matches!(self.stage, Stage::Posted)
+        if matches!(self.stage, Stage::Posted(_))
             && let Some(packet) = state.mailbox(self.mailbox).matched.remove(&self.number)
         {
             let status = check_match(group, call_id, &packet, message)?;

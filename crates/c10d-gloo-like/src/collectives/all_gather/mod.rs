@@ -9,7 +9,7 @@ mod shared;
 use super::blocks::Blocks;
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
 
 pub(super) struct AllGather;
 
@@ -25,9 +25,9 @@ impl Table for AllGather {
     const ROWS: &[Row<Self>] = &[
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
-        (bruck::ALGORITHM,        |case| Some(case.ranks * 64 * KIB)),
+        (direct::ALGORITHM,       few_ranks),
+        (bruck::ALGORITHM,        |case| Some(case.ranks * 512 * KIB)),
         (ring::ALGORITHM,         |_| ALWAYS),
-        (direct::ALGORITHM,       |_| None),
     ];
 
     type Args<'a> = Args<'a>;

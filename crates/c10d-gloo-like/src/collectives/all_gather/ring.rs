@@ -1,38 +1,44 @@
 //! P − 1 steps between neighbours.
 
-use super::AllGather;
-use crate::collectives::blocks::{Blocks, disjoint};
-use crate::collectives::buffers::Sizes;
+use std::mem;
+
+use smallvec::SmallVec;
+
+use super::{AllGather, Args};
+use crate::collectives::buffers::Scratch;
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome};
+use crate::collectives::pipeline::pipeline;
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<AllGather> = Algorithm {
     name: "ring",
     ordered: true,
     scratch: |_| 0,
     cost: |shape| Cost { steps: shape.ranks - 1, bytes: shape.share() },
-    run: Run::<AllGather>::Messages(|network, args, scratch| {
-        let (buffer, blocks) = args.into_output(network.rank());
-        run(network, buffer, blocks, scratch.sizes)
-    }),
+    run: by_messages!(run),
 };
 
-/// This rank's block must be in its place in `buffer`.
-pub(in crate::collectives) fn run(
-    network: &mut dyn Network,
-    buffer: &mut [u8],
-    blocks: Blocks<'_>,
-    sizes: Sizes,
-) -> Outcome {
-    let (next, previous) = (network.ahead(1), network.behind(1));
-    for window in blocks.windows(sizes.segment) {
-        for step in 0..network.size() - 1 {
-            let pieces =
-                [step, step + 1].map(|distance| blocks.piece(network.behind(distance), &window));
-            let [outgoing, incoming] = disjoint(buffer, pieces);
-            network.exchange(&[(next, outgoing)], &mut [(previous, incoming)])?;
-        }
+/// A piece of each rank's block.
+type Pieces<'a> = SmallVec<[&'a mut [u8]; 16]>;
+
+async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
+    let (buffer, blocks) = args.into_output(lane.rank());
+    let mut rest: Pieces<'_> = blocks.split(buffer).map(|(_, block)| block).collect();
+    let windows = blocks.windows(scratch.sizes.segment).map(|window| {
+        let pieces =
+            rest.iter_mut().flat_map(|block| block.split_off_mut(..window.len().min(block.len())));
+        pieces.collect()
+    });
+    pipeline(lane, scratch, windows, async |lane, pieces, _| window(lane, pieces).await).await
+}
+
+/// This rank's piece must be in its place.
+pub(in crate::collectives) async fn window(lane: Lane<'_>, mut pieces: Pieces<'_>) -> Outcome {
+    for step in 0..lane.size() - 1 {
+        let outgoing = mem::take(&mut pieces[lane.behind(step)]);
+        let incoming = &mut *pieces[lane.behind(step + 1)];
+        lane.exchange([(lane.ahead(1), &*outgoing)], [(lane.behind(1), incoming)]).await?;
     }
     Ok(())
 }

@@ -1,29 +1,41 @@
 //! Bruck's reduce-scatter and all-gather: 2⌈log₂ P⌉ steps.
 
-use super::{AllReduce, Args, scatter_then_gather};
-use crate::collectives::buffers::Scratch;
+use c10d_kernels::Reducer;
+
+use super::{AllReduce, Args};
+use crate::collectives::blocks::Blocks;
+use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome, all_gather, reduce_scatter, widened};
+use crate::collectives::pipeline::pipeline;
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome, all_gather, reduce_scatter, widened};
 
 pub(super) const ALGORITHM: Algorithm<AllReduce> = Algorithm {
     name: "bruck",
     ordered: false,
-    scratch: |sizes| widened::scratch(sizes) + 2 * sizes.window,
+    scratch: |sizes| 3 * sizes.window,
     cost: |shape| Cost { steps: 2 * shape.log(), bytes: 2 * shape.share() },
-    run: Run::<AllReduce>::Messages(run),
+    run: by_messages!(run),
 };
 
-fn run(network: &mut dyn Network, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
-    let block_len = scratch.sizes.piece(network.size());
-    widened::whole(network, args.data, args.reducer, scratch, |network, data, reducer, scratch| {
-        scatter_then_gather(
-            network,
-            Args { data, reducer },
-            scratch,
-            block_len,
-            reduce_scatter::bruck::run,
-            all_gather::bruck::run,
-        )
+async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
+    let Args { data, reducer } = args;
+    let len = widened::fitting(lane, reducer, lane.size() * scratch.sizes.piece(lane.size()));
+    pipeline(lane, scratch, data.windows(len), async |lane, data, scratch| {
+        widened::whole(lane, data, reducer, scratch, window).await
     })
+    .await
+}
+
+async fn window(
+    lane: Lane<'_>,
+    mut data: InOut<'_>,
+    reducer: Reducer,
+    scratch: Scratch<'_>,
+) -> Outcome {
+    let blocks = Blocks::divide(data.len(), reducer.dtype().size(), lane.size());
+    let (others, own) = data.slice(0..blocks.total()).split(blocks, lane.rank());
+    reduce_scatter::bruck::window(lane, others, (0..blocks.longest(), own), reducer, scratch)
+        .await?;
+    all_gather::bruck::run(lane, data.output(), blocks).await
 }

@@ -1,12 +1,11 @@
-//! Each host reduces into its leader, the leaders all-reduce, and each hands the result out.
+//! Each host reduces into a leader, the leaders all-reduce, and each hands the result out.
 
 use super::{AllReduce, Args};
 use crate::collectives::Outcome;
-use crate::collectives::blocks::windows;
-use crate::collectives::broadcast::hierarchical::broadcast_from_leader;
+use crate::collectives::broadcast::hierarchical::broadcast_from;
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::hierarchy::Hierarchy;
+use crate::collectives::hierarchy::{Hierarchy, Host, Leaders, Phases};
 use crate::collectives::reduce::hierarchical::reduce_to_leader;
 use crate::collectives::table::{Algorithm, Run, among_leaders, most_scratch};
 
@@ -18,15 +17,30 @@ pub(super) const ALGORITHM: Algorithm<AllReduce> = Algorithm {
     run: Run::<AllReduce>::Hierarchy(run),
 };
 
-fn run(mut hierarchy: Hierarchy<'_>, args: Args<'_>, mut scratch: Scratch<'_>) -> Outcome {
-    let Args { mut data, reducer } = args;
-    let (within, between) = reducer.in_two_stages(hierarchy.hosts.largest());
-    for window in windows(data.len(), scratch.sizes.window) {
-        reduce_to_leader(&mut hierarchy, data.slice(window.clone()), within)?;
-        let chunk = &mut data.output()[window];
-        let args = Args { data: InOut::InPlace(chunk), reducer: between };
-        among_leaders::<AllReduce>(&mut hierarchy, args, scratch.rest())?;
-        broadcast_from_leader(&mut hierarchy, chunk)?;
-    }
-    Ok(())
+fn run(hierarchy: Hierarchy<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
+    let Args { data, reducer } = args;
+    let hosts = hierarchy.hosts;
+    let (within, reducer) = reducer.in_two_stages(hosts.largest());
+    let share = data.len() / hosts.smallest();
+    let windows = data.windows(hosts.count() * scratch.sizes.segment);
+    hierarchy.overlap(
+        scratch,
+        windows,
+        Phases {
+            staging: 0,
+            before: |host: &mut Host<'_>, data: &mut InOut<'_>, _: &mut [u8]| {
+                reduce_to_leader(host, data.slice(0..data.len()), within)
+            },
+            between: async |leaders: Leaders<'_>,
+                            data: &mut InOut<'_>,
+                            _: &mut [u8],
+                            scratch: Scratch<'_>| {
+                let args = Args { data: InOut::InPlace(data.output()), reducer };
+                among_leaders::<AllReduce>(leaders, share, args, scratch).await
+            },
+            after: |host: &mut Host<'_>, data: &mut InOut<'_>, _: &mut [u8]| {
+                broadcast_from(host, host.leader, data.output())
+            },
+        },
+    )
 }

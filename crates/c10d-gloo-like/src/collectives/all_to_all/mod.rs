@@ -8,7 +8,7 @@ mod shared;
 
 use super::blocks::Blocks;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind};
+use crate::select::{ALWAYS, Case, FEW, KIB, Kind};
 
 pub(super) struct AllToAll;
 
@@ -26,7 +26,7 @@ impl Table for AllToAll {
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
         (shared::ALGORITHM,   |_| ALWAYS),
-        (bruck::ALGORITHM,    |case| (case.ranks >= 8).then_some(case.ranks * KIB)),
+        (bruck::ALGORITHM,    |case| (case.ranks > FEW).then_some(case.ranks * KIB)),
         (pairwise::ALGORITHM, |_| ALWAYS),
     ];
 

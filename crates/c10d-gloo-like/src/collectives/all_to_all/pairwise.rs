@@ -1,4 +1,4 @@
-//! ⌈(P − 1)/8⌉ steps and N(P − 1)/P bytes, with no copy on the way.
+//! ⌈(P − 1)/32⌉ steps and N(P − 1)/P bytes, with no copy on the way.
 
 use std::mem;
 
@@ -8,38 +8,36 @@ use smallvec::SmallVec;
 use super::{AllToAll, Args};
 use crate::collectives::buffers::Scratch;
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome};
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome};
+use crate::select::FEW;
 
 pub(super) const ALGORITHM: Algorithm<AllToAll> = Algorithm {
     name: "pairwise",
     ordered: true,
     scratch: |_| 0,
     cost: |shape| Cost { steps: (shape.ranks - 1).div_ceil(PEERS_PER_STEP), bytes: shape.share() },
-    run: Run::<AllToAll>::Messages(run),
+    run: by_messages!(run),
 };
 
 /// How many peers a rank exchanges with at once. More would only crowd the links.
-const PEERS_PER_STEP: usize = 8;
+const PEERS_PER_STEP: usize = FEW;
 
-fn run(network: &mut dyn Network, args: Args<'_>, _: Scratch<'_>) -> Outcome {
+async fn run(lane: Lane<'_>, args: Args<'_>, _: Scratch<'_>) -> Outcome {
     let Args { input, output, send, recv, .. } = args;
-    let rank = network.rank();
-    let size = network.size();
+    let rank = lane.rank();
+    let size = lane.size();
     let mut recv_blocks: SmallVec<[_; 32]> = recv.split(output).map(|(_, block)| block).collect();
     copy(recv_blocks[rank], &input[send.of(rank)]);
     for first in (1..size).step_by(PEERS_PER_STEP) {
         let batch = first..size.min(first + PEERS_PER_STEP);
-        let sends: SmallVec<[_; PEERS_PER_STEP]> = batch
-            .clone()
-            .map(|distance| network.ahead(distance))
-            .map(|to| (to, &input[send.of(to)]))
-            .collect();
-        let mut recvs: SmallVec<[_; PEERS_PER_STEP]> = batch
-            .map(|distance| network.behind(distance))
-            .map(|from| (from, mem::take(&mut recv_blocks[from])))
-            .collect();
-        network.exchange(&sends, &mut recvs)?;
+        let sends = batch.clone().map(|distance| lane.ahead(distance));
+        let recvs = batch.map(|distance| lane.behind(distance));
+        lane.exchange(
+            sends.map(|to| (to, &input[send.of(to)])),
+            recvs.map(|from| (from, mem::take(&mut recv_blocks[from]))),
+        )
+        .await?;
     }
     Ok(())
 }

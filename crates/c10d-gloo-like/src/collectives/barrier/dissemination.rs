@@ -4,22 +4,21 @@ use c10d_core::ranks::distances;
 
 use super::Barrier;
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome};
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Barrier> = Algorithm {
     name: "dissemination",
     ordered: true,
     scratch: |_| 0,
     cost: |shape| Cost { steps: shape.log(), bytes: 0 },
-    run: Run::<Barrier>::Messages(|network, (), _| run(network)),
+    run: by_messages!(|lane, (), _| run(lane)),
 };
 
-pub(crate) fn run(network: &mut dyn Network) -> Outcome {
-    for distance in distances(network.size()) {
-        let to = network.ahead(distance);
-        let from = network.behind(distance);
-        network.exchange(&[(to, &[])], &mut [(from, &mut [])])?;
+pub(crate) async fn run(lane: Lane<'_>) -> Outcome {
+    for distance in distances(lane.size()) {
+        lane.exchange([(lane.ahead(distance), &[][..])], [(lane.behind(distance), &mut [][..])])
+            .await?;
     }
     Ok(())
 }

@@ -2,10 +2,9 @@
 
 use super::Barrier;
 use crate::collectives::Outcome;
-use crate::collectives::broadcast::hierarchical::broadcast_from_leader;
 use crate::collectives::buffers::Scratch;
 use crate::collectives::cost::Cost;
-use crate::collectives::hierarchy::Hierarchy;
+use crate::collectives::hierarchy::{Hierarchy, Host, Leaders, Phases};
 use crate::collectives::table::{Algorithm, Run, among_leaders};
 
 pub(super) const ALGORITHM: Algorithm<Barrier> = Algorithm {
@@ -16,10 +15,16 @@ pub(super) const ALGORITHM: Algorithm<Barrier> = Algorithm {
     run: Run::<Barrier>::Hierarchy(run),
 };
 
-fn run(mut hierarchy: Hierarchy<'_>, (): (), scratch: Scratch<'_>) -> Outcome {
-    if let Some(board) = hierarchy.board() {
-        board.step()?;
-    }
-    among_leaders::<Barrier>(&mut hierarchy, (), scratch)?;
-    broadcast_from_leader(&mut hierarchy, &mut [])
+fn run(hierarchy: Hierarchy<'_>, (): (), scratch: Scratch<'_>) -> Outcome {
+    let meet = |host: &mut Host<'_>, (): &mut (), _: &mut [u8]| {
+        host.board.as_mut().map_or(Ok(()), |board| board.step())
+    };
+    let between = async |leaders: Leaders<'_>, (): &mut (), _: &mut [u8], scratch: Scratch<'_>| {
+        among_leaders::<Barrier>(leaders, 0, (), scratch).await
+    };
+    hierarchy.overlap(
+        scratch,
+        [()].into_iter(),
+        Phases { staging: 0, before: meet, between, after: meet },
+    )
 }

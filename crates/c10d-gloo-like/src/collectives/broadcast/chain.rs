@@ -1,37 +1,31 @@
-//! From rank to rank in a pipeline: P − 2 steps more than there are segments, and N bytes.
+//! From rank to rank: P − 1 steps, and N bytes.
 
 use super::{Args, Broadcast};
-use crate::collectives::blocks::windows;
-use crate::collectives::buffers::Scratch;
+use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome};
+use crate::collectives::pipeline::pipeline;
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Broadcast> = Algorithm {
     name: "chain",
     ordered: true,
     scratch: |_| 0,
     cost: |shape| Cost { steps: shape.ranks - 1, bytes: shape.bytes },
-    run: Run::<Broadcast>::Messages(run),
+    run: by_messages!(run),
 };
 
-fn run(network: &mut dyn Network, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
+async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
     let Args { buffer, root } = args;
-    let (previous, next) = (network.behind(1), network.ahead(1));
-    let mut received: Option<&[u8]> = None;
-    let mut rest = buffer;
-    for window in windows(rest.len(), scratch.sizes.segment) {
-        let segment = rest.split_off_mut(..window.len()).unwrap_or_default();
-        if network.rank() == root {
-            network.send(next, segment)?;
-        } else {
-            let forward = received.map(|bytes| (next, bytes));
-            network.exchange(forward.as_slice(), &mut [(previous, segment)])?;
-            received = (next != root).then_some(segment);
+    let segments = InOut::InPlace(buffer).windows(scratch.sizes.segment);
+    pipeline(lane, scratch, segments, async |lane, mut segment, _| {
+        if lane.rank() != root {
+            lane.recv(lane.behind(1), segment.output()).await?;
         }
-    }
-    if let Some(last) = received {
-        network.send(next, last)?;
-    }
-    Ok(())
+        if lane.ahead(1) != root {
+            lane.send(lane.ahead(1), segment.input()).await?;
+        }
+        Ok(())
+    })
+    .await
 }

@@ -1,12 +1,13 @@
 //! Broadcast.
 
 mod chain;
+mod direct;
 pub(super) mod hierarchical;
 mod shared;
 mod tree;
 
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
 
 pub(super) struct Broadcast;
 
@@ -21,6 +22,7 @@ impl Table for Broadcast {
     const ROWS: &[Row<Self>] = &[
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
+        (direct::ALGORITHM,       few_ranks),
         (tree::ALGORITHM,         |case| Some(case.ranks * 256 * KIB)),
         (chain::ALGORITHM,        |_| ALWAYS),
     ];

@@ -6,23 +6,23 @@ use smallvec::SmallVec;
 use super::{Args, Gather};
 use crate::collectives::buffers::Scratch;
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome};
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Gather> = Algorithm {
     name: "direct",
     ordered: true,
     scratch: |_| 0,
     cost: |shape| Cost { steps: 1, bytes: shape.share() },
-    run: Run::<Gather>::Messages(run),
+    run: by_messages!(run),
 };
 
-fn run(network: &mut dyn Network, args: Args<'_>, _: Scratch<'_>) -> Outcome {
+async fn run(lane: Lane<'_>, args: Args<'_>, _: Scratch<'_>) -> Outcome {
     let Args { input, output, blocks, root } = args;
-    if network.rank() != root {
-        return network.send(root, input);
+    if lane.rank() != root {
+        return lane.send(root, input).await;
     }
     let mut recvs: SmallVec<[_; 32]> = blocks.split(output).collect();
     copy(recvs.remove(root).1, input);
-    network.exchange(&[], &mut recvs)
+    lane.exchange(None, recvs.drain(..)).await
 }

@@ -8,7 +8,7 @@ mod tree;
 
 use super::blocks::Blocks;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind};
+use crate::select::{ALWAYS, Case, FEW, KIB, Kind};
 
 pub(super) struct Gather;
 
@@ -24,7 +24,7 @@ impl Table for Gather {
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
         (shared::ALGORITHM, |_| ALWAYS),
-        (tree::ALGORITHM,   |case| Some(case.ranks * 4 * KIB)),
+        (tree::ALGORITHM,   |case| (case.ranks > FEW).then_some(case.ranks * 4 * KIB)),
         (direct::ALGORITHM, |_| ALWAYS),
     ];
 

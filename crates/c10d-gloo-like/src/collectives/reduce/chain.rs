@@ -1,96 +1,63 @@
-//! From rank to rank in a pipeline: at most P − 1 steps more than there are segments, and N bytes.
-
-use std::mem;
+//! From rank to rank: P − 1 steps, or one more if the fold is in rank order, and N bytes.
 
 use c10d_kernels::Reducer;
 use c10d_kernels::Source::{Bytes, Output};
-use smallvec::SmallVec;
 
 use super::{Args, Reduce};
-use crate::collectives::blocks::{clip, windows};
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome, widened};
+use crate::collectives::pipeline::pipeline;
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome, widened};
 
 pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
     name: "chain",
     ordered: true,
-    scratch: |sizes| widened::scratch(sizes) + 3 * sizes.segment,
+    scratch: |sizes| 2 * sizes.segment,
     cost: |shape| Cost { steps: shape.ranks - 1, bytes: shape.bytes },
-    run: Run::<Reduce>::Messages(run),
+    run: by_messages!(run),
 };
 
-fn run(network: &mut dyn Network, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
+async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
     let Args { data, reducer, root, ordered } = args;
-    let first = if ordered { 0 } else { (root + 1) % network.size() };
-    widened::whole(network, data, reducer, scratch, |network, data, reducer, scratch| {
-        pipeline(network, data, reducer, first, root, scratch)
+    let last = if ordered { lane.size() - 1 } else { root };
+    let len = widened::fitting(lane, reducer, scratch.sizes.segment);
+    pipeline(lane, scratch, data.windows(len), async |lane, data, scratch| {
+        widened::whole(lane, data, reducer, scratch, async |lane, data, reducer, scratch| {
+            window(lane, data, reducer, last, root, scratch).await
+        })
+        .await
     })
+    .await
 }
 
-/// The fold starts at rank `first` and goes round the group. Unless it ends at the root, the last
-/// rank forwards the result there.
-fn pipeline(
-    network: &mut dyn Network,
+/// The fold goes round the group and ends at rank `last`, which forwards the result to the root.
+async fn window(
+    lane: Lane<'_>,
     mut data: InOut<'_>,
     reducer: Reducer,
-    first: usize,
+    last: usize,
     root: usize,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let rank = network.rank();
-    let size = network.size();
-    let segment = scratch.sizes.segment;
-    let len = data.len();
-    let position = network.behind(first);
-    let last = (first + size - 1) % size;
-    let next = if rank == last { root } else { network.ahead(1) };
-    let mut partial = scratch.take(segment);
-    let mut received = scratch.take(segment);
-    let result = scratch.take(segment);
-    let count = windows(len, segment).count();
-
-    for step in 0..count + size {
-        // The segment that leaves a position in this step.
-        let leaving = |position: usize| {
-            let index = step.checked_sub(position).filter(|&index| index < count)?;
-            Some(clip(&(index * segment..(index + 1) * segment), len))
-        };
-        let outgoing = leaving(position).filter(|_| next != rank);
-        let incoming = position.checked_sub(1).and_then(leaving);
-        let finished = leaving(size - 1).filter(|_| rank == root && rank != last);
-
-        let send = outgoing.map(|range| {
-            (next, if position == 0 { &data.input()[range] } else { &partial[..range.len()] })
-        });
-        let mut recvs = SmallVec::<[_; 2]>::new();
-        if let Some(range) = &incoming {
-            recvs.push((network.behind(1), &mut received[..range.len()]));
+    let rank = lane.rank();
+    if lane.behind(1) == last {
+        lane.send(lane.ahead(1), data.input()).await?;
+    } else {
+        let partial = scratch.take(data.len());
+        lane.recv(lane.behind(1), partial).await?;
+        if rank == last && rank == root {
+            let (output, input) = data.parts();
+            reducer.fold(output, [Bytes(partial), input]);
+            return Ok(());
         }
-        if let Some(range) = &finished {
-            recvs.push((last, &mut result[..range.len()]));
-        }
-        if send.is_some() || !recvs.is_empty() {
-            network.exchange(send.as_slice(), &mut recvs)?;
-        }
-        drop(recvs);
-
-        if let Some(range) = incoming {
-            let arrived = &mut received[..range.len()];
-            let mut data = data.slice(range);
-            if next == rank {
-                let (output, input) = data.parts();
-                reducer.fold(output, [Bytes(arrived), input]);
-            } else {
-                let reducer = if rank == last { reducer } else { reducer.partial() };
-                reducer.fold(arrived, [Output, Bytes(data.input())]);
-                mem::swap(&mut partial, &mut received);
-            }
-        }
-        if let Some(range) = finished {
-            data.output()[range.clone()].copy_from_slice(&result[..range.len()]);
-        }
+        let (reducer, next) =
+            if rank == last { (reducer, root) } else { (reducer.partial(), lane.ahead(1)) };
+        reducer.fold(partial, [Output, Bytes(data.input())]);
+        lane.send(next, partial).await?;
+    }
+    if rank == root {
+        lane.recv(last, data.output()).await?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Reduce.
 
 mod chain;
+mod direct;
 pub(super) mod hierarchical;
 pub(super) mod one_shot;
 mod tree;
@@ -10,7 +11,7 @@ use c10d_kernels::Reducer;
 
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
 
 pub(super) struct Reduce;
 
@@ -30,6 +31,7 @@ impl Table for Reduce {
         (one_shot::ALGORITHM,     |case| if case.ranks <= 3 { ALWAYS } else { Some(32 * KIB / case.ranks) }),
         (two_shot::ALGORITHM,     |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
+        (direct::ALGORITHM,       few_ranks),
         (tree::ALGORITHM,         |case| Some(case.ranks * 256 * KIB)),
         (chain::ALGORITHM,        |_| ALWAYS),
     ];

@@ -29,7 +29,7 @@ impl Table for ReduceScatter {
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),
-        (bruck::ALGORITHM,        |case| Some(case.ranks * 64 * KIB)),
+        (bruck::ALGORITHM,        |case| Some(case.ranks * 512 * KIB)),
         (ring::ALGORITHM,         |_| ALWAYS),
     ];
 

@@ -1,59 +1,88 @@
 //! P − 1 steps between neighbours. Block r is folded from rank r + 1 round to rank r.
+//!
+//! It widens one piece at a time, so that its messages are as long for many ranks as for few.
 
 use std::mem;
+use std::ops::Range;
 
 use c10d_kernels::Reducer;
 use c10d_kernels::Source::{Bytes, Output};
 
 use super::{Args, ReduceScatter};
-use crate::collectives::blocks::clip;
 use crate::collectives::buffers::{InOut, Others, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome, widened};
+use crate::collectives::pipeline::pipeline;
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome, widened};
 
 pub(super) const ALGORITHM: Algorithm<ReduceScatter> = Algorithm {
     name: "ring",
     ordered: false,
-    scratch: |sizes| widened::scratch(sizes) + 2 * sizes.segment,
+    scratch: |sizes| 3 * sizes.segment,
     cost: |shape| Cost { steps: shape.ranks - 1, bytes: shape.share() },
-    run: Run::<ReduceScatter>::Messages(|network, args, scratch| {
-        let Args { others, own, reducer } = args;
-        widened::scattered(network, others, own, reducer, scratch, run)
-    }),
+    run: by_messages!(run),
 };
 
-pub(in crate::collectives) fn run(
-    network: &mut dyn Network,
+async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
+    let Args { others, own, reducer } = args;
+    let len = widened::fitting(lane, reducer, scratch.sizes.segment);
+    pipeline(lane, scratch, own.pieces(others.blocks, len), async |lane, piece, scratch| {
+        window(lane, others, piece, reducer, scratch).await
+    })
+    .await
+}
+
+pub(in crate::collectives) async fn window(
+    lane: Lane<'_>,
     others: Others<'_>,
-    mut own: InOut<'_>,
+    (window, mut own): (Range<usize>, InOut<'_>),
     reducer: Reducer,
     mut scratch: Scratch<'_>,
 ) -> Outcome {
-    let next = network.ahead(1);
-    let previous = network.behind(1);
-    let size = network.size();
-    let piece = scratch.sizes.segment;
-    let mut partial = scratch.take(piece);
-    let mut incoming = scratch.take(piece);
-    for window in others.blocks.windows(piece) {
-        let mut own = own.slice(clip(&window, own.len()));
-        for step in 1..size {
-            let [sent, received] = [step, step + 1].map(|distance| network.behind(distance));
-            let [sent_len, len] =
-                [sent, received].map(|block| others.blocks.piece(block, &window).len());
-            let outgoing =
-                if step == 1 { others.piece(sent, &window) } else { &partial[..sent_len] };
-            network.exchange(&[(next, outgoing)], &mut [(previous, &mut incoming[..len])])?;
-            if step + 1 < size {
-                let own_share = Bytes(others.piece(received, &window));
-                reducer.partial().fold(&mut incoming[..len], [Output, own_share]);
-                mem::swap(&mut partial, &mut incoming);
-            } else {
-                let (output, input) = own.parts();
-                reducer.fold(output, [Bytes(&incoming[..len]), input]);
-            }
+    let (next, previous) = (lane.ahead(1), lane.behind(1));
+    let wide = widened::wide_reducer(lane, reducer);
+    let widening = if wide.is_some() { 2 } else { 1 };
+    let [mut partial, mut incoming, staged] =
+        [(); 3].map(|()| scratch.take(widening * window.len()));
+    for step in 1..lane.size() {
+        let [sent, received] = [step, step + 1].map(|distance| lane.behind(distance));
+        let [sent_len, len] =
+            [sent, received].map(|block| widening * others.blocks.piece(block, &window).len());
+        let outgoing = match step {
+            1 => as_folded(wide, reducer, others.piece(sent, &window), staged),
+            _ => &partial[..sent_len],
+        };
+        let arrived = &mut incoming[..len];
+        lane.exchange([(next, outgoing)], [(previous, &mut *arrived)]).await?;
+        if step + 1 < lane.size() {
+            let share = as_folded(wide, reducer, others.piece(received, &window), staged);
+            wide.unwrap_or(reducer).partial().fold(arrived, [Output, Bytes(share)]);
+            mem::swap(&mut partial, &mut incoming);
+        } else if let Some(wide) = wide {
+            wide.fold(
+                arrived,
+                [Output, Bytes(as_folded(Some(wide), reducer, own.input(), staged))],
+            );
+            reducer.narrow(own.output(), arrived);
+        } else {
+            let (output, input) = own.parts();
+            reducer.fold(output, [Bytes(arrived), input]);
         }
     }
     Ok(())
+}
+
+/// A piece of the input, widened into `staged` if there is a `wide` reducer.
+fn as_folded<'a>(
+    wide: Option<Reducer>,
+    reducer: Reducer,
+    piece: &'a [u8],
+    staged: &'a mut [u8],
+) -> &'a [u8] {
+    if wide.is_none() {
+        return piece;
+    }
+    let staged = &mut staged[..2 * piece.len()];
+    reducer.widen(staged, piece);
+    staged
 }

@@ -1,30 +1,27 @@
 //! One step, with no copy on the way.
 
 use c10d_kernels::copy;
-use smallvec::SmallVec;
 
 use super::{Args, Scatter};
 use crate::collectives::buffers::Scratch;
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Network, Outcome};
+use crate::collectives::table::{Algorithm, by_messages};
+use crate::collectives::{Lane, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Scatter> = Algorithm {
     name: "direct",
     ordered: true,
     scratch: |_| 0,
     cost: |shape| Cost { steps: 1, bytes: shape.share() },
-    run: Run::<Scatter>::Messages(run),
+    run: by_messages!(run),
 };
 
-fn run(network: &mut dyn Network, args: Args<'_>, _: Scratch<'_>) -> Outcome {
+async fn run(lane: Lane<'_>, args: Args<'_>, _: Scratch<'_>) -> Outcome {
     let Args { input, output, blocks, root } = args;
-    if network.rank() != root {
-        return network.recv(root, output);
+    if lane.rank() != root {
+        return lane.recv(root, output).await;
     }
-    let peers = (1..network.size()).map(|distance| network.ahead(distance));
-    let sends: SmallVec<[_; 32]> = peers.map(|peer| (peer, &input[blocks.of(peer)])).collect();
-    network.exchange(&sends, &mut [])?;
+    lane.exchange(lane.others().map(|peer| (peer, &input[blocks.of(peer)])), None).await?;
     copy(output, &input[blocks.of(root)]);
     Ok(())
 }

@@ -6,22 +6,22 @@ use super::{Args, Scatter};
 use crate::collectives::blocks::{Blocks, clip};
 use crate::collectives::buffers::Scratch;
 use crate::collectives::cost::Cost;
-use crate::collectives::table::{Algorithm, Run};
+use crate::collectives::table::{Algorithm, by_messages};
 use crate::collectives::tree::Tree;
-use crate::collectives::{Network, Outcome};
+use crate::collectives::{Lane, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Scatter> = Algorithm {
     name: "tree",
     ordered: true,
     scratch: |sizes| sizes.window,
     cost: |shape| Cost { steps: shape.log(), bytes: shape.share() },
-    run: Run::<Scatter>::Messages(run),
+    run: by_messages!(run),
 };
 
-fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> Outcome {
+async fn run(lane: Lane<'_>, args: Args<'_>, mut scratch: Scratch<'_>) -> Outcome {
     let Args { input, output, blocks, root } = args;
-    let tree = Tree::new(network, root);
-    let piece = scratch.sizes.piece(network.size());
+    let tree = Tree::new(lane, root);
+    let piece = scratch.sizes.piece(lane.size());
     let staged = scratch.take(tree.size * piece);
     for window in blocks.windows(piece) {
         let offsets = blocks.packed((0..tree.size).map(|position| tree.rank_at(position)), &window);
@@ -29,7 +29,7 @@ fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> O
         match tree.parent() {
             Some(parent) => {
                 let subtree = positions.span(tree.subtree(tree.position));
-                network.recv(parent, &mut staged[subtree])?;
+                lane.recv(parent, &mut staged[subtree]).await?;
             }
             None => {
                 for (position, slot) in positions.split(staged) {
@@ -39,7 +39,7 @@ fn run(network: &mut dyn Network, args: Args<'_>, mut scratch: Scratch<'_>) -> O
         }
         for child in tree.children().rev() {
             let subtree = positions.span(tree.subtree(child));
-            network.send(tree.rank_at(child), &staged[subtree])?;
+            lane.send(tree.rank_at(child), &staged[subtree]).await?;
         }
         let own = clip(&window, output.len());
         output[own].copy_from_slice(&staged[positions.of(tree.position)]);

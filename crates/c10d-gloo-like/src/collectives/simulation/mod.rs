@@ -27,6 +27,10 @@ struct Trial {
     cell: usize,
 }
 
+fn sizes(segment: usize, window: usize) -> Sizes {
+    Sizes { segment, window, least_block: 1, lanes: 3, scratch: usize::MAX }
+}
+
 impl Trial {
     /// Sizes at which everything fits one window.
     fn new(kind: Kind, algorithm: Entry, ranks: usize) -> Self {
@@ -37,7 +41,7 @@ impl Trial {
             Reach::Hierarchy | Reach::Messages => rank,
         };
         let leaders = (0..ranks).map(leader).collect();
-        let sizes = Sizes { segment: ranks * 64, window: ranks * 256 };
+        let sizes = sizes(ranks * 64, ranks * 256);
         Self {
             kind,
             algorithm,
@@ -94,7 +98,7 @@ impl Trial {
             range.map(move |index| self.value(rank, index))
         };
 
-        simulate(&self.leaders, self.cell, |network| {
+        simulate(&self.leaders, self.cell, |network, board| {
             let rank = network.rank();
             let (outgoing, incoming): (Vec<_>, Vec<_>) =
                 (0..size).map(|peer| (len(rank, peer), len(peer, rank))).unzip();
@@ -146,7 +150,7 @@ impl Trial {
                 InOut::Apart(bytemuck::cast_slice(&input), bytes)
             };
             Runner::new(Hosts::new(&self.leaders), choices.clone(), self.sizes)
-                .run(network, collective, data, 2)
+                .run(network, board, collective, data, 2)
                 .unwrap();
             assert!(output == expected, "rank {rank} in {self:?}");
         })
@@ -203,13 +207,7 @@ fn every_algorithm_is_right_across_windows_and_with_uneven_blocks() {
     for ranks in [2, 3, 5, 9] {
         for trial in trials(ranks) {
             for (count, uneven) in cases {
-                Trial {
-                    count,
-                    uneven,
-                    sizes: Sizes { segment: 48, window: ranks * 32 },
-                    ..trial.clone()
-                }
-                .run();
+                Trial { count, uneven, sizes: sizes(48, ranks * 32), ..trial.clone() }.run();
             }
         }
     }
@@ -222,13 +220,7 @@ fn sixteen_bit_floats_are_not_rounded_at_every_hop() {
             matches!(trial.kind, Kind::AllReduce | Kind::Reduce | Kind::ReduceScatter)
         };
         for trial in trials(ranks).filter(|trial| reduces(trial) && !trial.is_hierarchical()) {
-            Trial {
-                dtype: DType::Bf16,
-                count: 21,
-                sizes: Sizes { segment: 48, window: ranks * 32 },
-                ..trial
-            }
-            .run();
+            Trial { dtype: DType::Bf16, count: 21, sizes: sizes(48, ranks * 32), ..trial }.run();
         }
     }
 }
@@ -236,7 +228,7 @@ fn sixteen_bit_floats_are_not_rounded_at_every_hop() {
 #[test]
 fn a_chain_in_rank_order_forwards_to_the_root() {
     for ranks in [2, 4, 7] {
-        let sizes = Sizes { segment: 16, window: 256 };
+        let sizes = Sizes { lanes: 8, ..sizes(16, 256) };
         let Measured { steps, .. } =
             Trial { reproducible: true, count: 8, sizes, ..trial(Kind::Reduce, "chain", ranks) }
                 .run();
@@ -245,13 +237,63 @@ fn a_chain_in_rank_order_forwards_to_the_root() {
 }
 
 #[test]
-fn between_two_hosts_an_all_reduce_sends_the_buffer_once() {
+fn small_buffers_are_right_with_fewer_blocks_than_ranks() {
+    for ranks in [2, 3, 5, 9] {
+        for trial in trials(ranks).filter(|trial| trial.algorithm.candidate.name == "direct") {
+            for count in [0, 1, 3, 7, 33] {
+                let sizes = Sizes { least_block: 16, ..sizes(48, ranks * 32) };
+                Trial { count, sizes, ..trial.clone() }.run();
+            }
+        }
+    }
+}
+
+#[test]
+fn ranks_take_turns_to_lead_on_hosts_of_any_sizes() {
+    for leaders in [&[0, 0, 2, 2][..], &[0, 1, 0, 1, 0], &[0, 0, 0, 3, 3, 3, 3, 7, 7, 7]] {
+        for trial in trials(leaders.len()).filter(Trial::is_hierarchical) {
+            for (count, uneven, lanes) in
+                [(1, false, 3), (100, true, 3), (333, false, 2), (50, false, 1)]
+            {
+                let sizes = Sizes { lanes, ..sizes(48, leaders.len() * 32) };
+                Trial { leaders: leaders.into(), count, uneven, sizes, ..trial.clone() }.run();
+            }
+        }
+    }
+}
+
+#[test]
+fn a_window_for_each_lane_takes_no_more_steps_than_one() {
+    let pipelined = [
+        (Kind::AllReduce, &["doubling", "direct", "bruck", "ring"][..]),
+        (Kind::ReduceScatter, &["direct", "bruck", "ring"]),
+        (Kind::AllGather, &["ring"]),
+        (Kind::Broadcast, &["direct", "tree", "chain"]),
+        (Kind::Reduce, &["direct", "tree", "chain"]),
+    ];
+    for (kind, name) in
+        pipelined.iter().flat_map(|&(kind, all)| all.iter().map(move |name| (kind, name)))
+    {
+        let with = |lanes| Trial {
+            count: 64,
+            sizes: Sizes { lanes, ..sizes(32, 128) },
+            ..trial(kind, name, 4)
+        };
+        let stated = with(1).stated_cost().steps;
+        assert_eq!(with(16).run().steps, stated, "{kind:?} by {name}");
+        assert!(with(1).run().steps > stated, "{kind:?} by {name}");
+    }
+}
+
+#[test]
+fn between_two_hosts_each_rank_sends_its_share_of_an_all_reduce_once() {
+    let bytes = 4 << 20;
     let trial = Trial {
         leaders: vec![0, 0, 2, 2],
-        count: 100_000,
+        count: bytes / 2 / 4,
         sizes: Sizes::for_group(4),
         cell: 4096,
         ..trial(Kind::AllReduce, "hierarchical", 4)
     };
-    assert_eq!(trial.run().sent, 2 * 4 * 100_000);
+    assert_eq!(trial.run().sent, bytes / 2);
 }

@@ -2,17 +2,23 @@
 //!
 //! A send completes only once it is received, so an algorithm that counts on buffering hangs.
 
+#![allow(unsafe_code)]
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Barrier, Mutex};
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
+use c10d_core::call::Payload;
 use c10d_core::failure::Fault;
 
-use crate::collectives::{Board, Hosts, Inboxes, Network, Outcome};
+use crate::collectives::{Board, Hosts, Inboxes, Network, Outcome, Transfers};
 
 struct Message {
     from: usize,
+    tag: u32,
     bytes: Vec<u8>,
     /// The number of steps that led up to the send.
     steps: usize,
@@ -20,8 +26,16 @@ struct Message {
 
 enum Event {
     Message(Message),
-    /// A peer has received one of this rank's messages.
-    Received,
+    /// A peer has received one of this rank's messages with this tag.
+    Received(u32),
+}
+
+/// The transfers of one tag that are not complete.
+#[derive(Default)]
+struct Step {
+    unreceived: usize,
+    /// Not really `'static`: see [`Network::post`].
+    recvs: Vec<(usize, &'static mut [u8])>,
 }
 
 /// What a seat has published.
@@ -45,14 +59,44 @@ pub(super) struct Measured {
 
 pub(super) struct Simulated<'a> {
     rank: usize,
-    seat: usize,
     peers: &'a [Sender<Event>],
     inbox: Receiver<Event>,
-    early: Vec<Message>,
+    early: RefCell<Vec<Message>>,
+    open: RefCell<BTreeMap<u32, Step>>,
+    /// The number of steps that each tag has behind it. A new one starts at the rank's.
+    steps: RefCell<BTreeMap<u32, usize>>,
+    measured: Cell<Measured>,
+}
+
+struct Seated<'a> {
+    network: &'a Simulated<'a>,
+    seat: usize,
     board: &'a (Barrier, Mutex<Slots>),
     outbox: Vec<u8>,
     last_step: Slots,
-    measured: Measured,
+}
+
+impl Simulated<'_> {
+    fn count(&self, more: Measured) {
+        let Measured { steps, sent, received } = self.measured.get();
+        self.measured.set(Measured {
+            steps: steps.max(more.steps),
+            sent: sent + more.sent,
+            received: received + more.received,
+        });
+    }
+
+    /// Puts a message into its receive's buffer, if that has been posted.
+    fn deliver(&self, message: &Message) -> Option<()> {
+        let mut open = self.open.borrow_mut();
+        let recvs = &mut open.get_mut(&message.tag)?.recvs;
+        let (_, buffer) = recvs.remove(recvs.iter().position(|recv| recv.0 == message.from)?);
+        buffer.copy_from_slice(&message.bytes);
+        self.steps.borrow_mut().entry(message.tag).and_modify(|it| *it = message.steps.max(*it));
+        self.count(Measured { received: buffer.len(), ..Measured::default() });
+        self.peers[message.from].send(Event::Received(message.tag)).unwrap();
+        Some(())
+    }
 }
 
 impl Network for Simulated<'_> {
@@ -64,41 +108,58 @@ impl Network for Simulated<'_> {
         self.peers.len()
     }
 
-    fn exchange(&mut self, sends: &[(usize, &[u8])], recvs: &mut [(usize, &mut [u8])]) -> Outcome {
-        for &(to, bytes) in sends {
-            self.measured.sent += bytes.len();
-            let message =
-                Message { from: self.rank, bytes: bytes.to_vec(), steps: self.measured.steps };
-            self.peers[to].send(Event::Message(message)).unwrap();
+    unsafe fn post(&self, tag: u32, transfers: Transfers<'_, '_>) -> Outcome {
+        let steps = *self.steps.borrow_mut().entry(tag).or_insert(self.measured.get().steps);
+        let mut step = Step::default();
+        for (peer, payload) in transfers {
+            match payload {
+                Payload::Send(bytes) => {
+                    step.unreceived += 1;
+                    self.count(Measured { sent: bytes.len(), ..Measured::default() });
+                    let message = Message { from: self.rank, tag, bytes: bytes.to_vec(), steps };
+                    self.peers[peer].send(Event::Message(message)).unwrap();
+                }
+                Payload::Recv(buffer) | Payload::RecvUpTo(buffer) => {
+                    // SAFETY: the caller keeps the buffer borrowed for as long as the step is open.
+                    let buffer = unsafe { mem::transmute::<&mut [u8], &'static mut [u8]>(buffer) };
+                    step.recvs.push((peer, buffer));
+                }
+            }
         }
-        let mut unreceived = sends.len();
-        let mut open: Vec<_> = recvs.iter_mut().collect();
-        let mut backlog = std::mem::take(&mut self.early).into_iter();
-        while unreceived > 0 || !open.is_empty() || backlog.len() > 0 {
-            let event = match backlog.next() {
-                Some(message) => Event::Message(message),
-                None => self.inbox.recv_timeout(Duration::from_secs(60)).expect("deadlock"),
-            };
-            let Event::Message(message) = event else {
-                unreceived -= 1;
-                continue;
-            };
-            let Some(index) = open.iter().position(|(peer, _)| *peer == message.from) else {
-                self.early.push(message);
-                continue;
-            };
-            let (_, buffer) = open.remove(index);
-            buffer.copy_from_slice(&message.bytes);
-            self.measured.steps = self.measured.steps.max(message.steps);
-            self.measured.received += message.bytes.len();
-            self.peers[message.from].send(Event::Received).unwrap();
+        if step.unreceived > 0 || !step.recvs.is_empty() {
+            assert!(self.open.borrow_mut().insert(tag, step).is_none(), "two steps in one lane");
         }
-        self.measured.steps += 1;
+        self.early.borrow_mut().retain(|message| self.deliver(message).is_none());
         Ok(())
     }
 
-    fn board(&mut self) -> Option<&mut dyn Board> {
-        if self.seats() > 1 { Some(self) } else { None }
+    fn is_complete(&self, tag: u32) -> bool {
+        !self.open.borrow().contains_key(&tag)
+    }
+
+    fn withdraw(&self, tag: u32) {
+        self.open.borrow_mut().remove(&tag);
+    }
+
+    fn progress(&self) {}
+
+    fn wait(&self) -> Outcome {
+        loop {
+            let is_done = |_: &u32, step: &mut Step| step.unreceived == 0 && step.recvs.is_empty();
+            if let Some((tag, _)) = self.open.borrow_mut().extract_if(.., is_done).next() {
+                let steps =
+                    *self.steps.borrow_mut().entry(tag).and_modify(|it| *it += 1).or_default();
+                self.count(Measured { steps, ..Measured::default() });
+                return Ok(());
+            }
+            match self.inbox.recv_timeout(Duration::from_secs(60)).expect("deadlock") {
+                Event::Received(tag) => {
+                    self.open.borrow_mut().get_mut(&tag).unwrap().unreceived -= 1
+                }
+                Event::Message(message) if self.deliver(&message).is_some() => {}
+                Event::Message(message) => self.early.borrow_mut().push(message),
+            }
+        }
     }
 }
 
@@ -108,7 +169,7 @@ impl Inboxes for Slots {
     }
 }
 
-impl Board for Simulated<'_> {
+impl Board for Seated<'_> {
     fn seat(&self) -> usize {
         self.seat
     }
@@ -129,12 +190,13 @@ impl Board for Simulated<'_> {
         let (barrier, slots) = self.board;
         // Nothing may rely on what an outbox held before.
         let garbage = vec![0xee; self.outbox.len()];
-        let bytes = Arc::new(std::mem::replace(&mut self.outbox, garbage));
-        slots.lock().unwrap()[self.seat] = Slot { bytes, steps: self.measured.steps };
+        let bytes = Arc::new(mem::replace(&mut self.outbox, garbage));
+        slots.lock().unwrap()[self.seat] = Slot { bytes, steps: self.network.measured.get().steps };
         barrier.wait();
         self.last_step = slots.lock().unwrap().clone();
         barrier.wait();
-        self.measured.steps = self.last_step.iter().map(|slot| slot.steps + 1).max().unwrap();
+        let steps = self.last_step.iter().map(|slot| slot.steps + 1).max().unwrap();
+        self.network.count(Measured { steps, ..Measured::default() });
         Ok(())
     }
 
@@ -152,7 +214,7 @@ impl Board for Simulated<'_> {
 pub(super) fn simulate(
     leaders: &[usize],
     cell: usize,
-    body: impl Fn(&mut Simulated<'_>) + Sync,
+    body: impl Fn(&Simulated<'_>, Option<&mut dyn Board>) + Sync,
 ) -> Measured {
     let hosts = Hosts::new(leaders);
     let (peers, inboxes): (Vec<_>, Vec<_>) = leaders.iter().map(|_| channel()).unzip();
@@ -162,29 +224,26 @@ pub(super) fn simulate(
         .collect();
     thread::scope(|scope| {
         let start = |(rank, inbox)| {
-            let seat = hosts.neighbours(rank).partition_point(|&other| other < rank);
-            let last_step = empty(rank);
-            let board = &boards[leaders[rank]];
-            let outbox = vec![0; cell * last_step.len()];
-            let mut network = Simulated {
-                rank,
-                seat,
-                peers: &peers,
-                inbox,
-                early: Vec::new(),
-                board,
-                outbox,
-                last_step,
-                measured: Measured::default(),
-            };
-            let body = &body;
+            let (seat, last_step) = (hosts.seat_of(rank), empty(rank));
+            let (board, peers, body) = (&boards[leaders[rank]], &peers, &body);
             scope.spawn(move || {
-                body(&mut network);
+                let network = &Simulated {
+                    rank,
+                    peers,
+                    inbox,
+                    early: RefCell::default(),
+                    open: RefCell::default(),
+                    steps: RefCell::default(),
+                    measured: Cell::default(),
+                };
+                let outbox = vec![0; cell * last_step.len()];
+                let mut seated = Seated { network, seat, board, outbox, last_step };
+                body(network, (seated.seats() > 1).then_some(&mut seated));
                 assert!(
-                    network.early.is_empty(),
+                    network.early.borrow().is_empty(),
                     "rank {rank} was sent a message that it never received"
                 );
-                network.measured
+                network.measured.get()
             })
         };
         let ranks: Vec<_> = inboxes.into_iter().enumerate().map(start).collect();

@@ -32,7 +32,7 @@ impl Endpoint {
             return None;
         }
         state.entries += 1;
-        let (link, inbound, outbound) = state.engine.idle_ring(rank, transfer.key.group)?;
+        let (link, inbound, outbound) = state.engine.idle_ring(rank, transfer.key)?;
         if transfer.is_send() {
             return outbound.express(link, transfer);
         }

@@ -5,10 +5,12 @@
 mod close;
 mod dial;
 mod express;
+mod flight;
 mod mail;
 mod posted;
 mod progress;
 mod wait;
+mod watch;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,9 +26,11 @@ use mio::{Events, Poll, Waker};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
+pub(crate) use self::flight::Flight;
 use self::mail::{Mail, Mailbox};
 use self::posted::Pending;
 use self::wait::{EVENTS, Poller, WAKER};
+use self::watch::Watch;
 use super::engine::Engine;
 use super::request::Transfer;
 use crate::rank::RankContext;
@@ -43,6 +47,7 @@ pub(crate) struct Endpoint {
 struct State {
     engine: Engine,
     posted: HashMap<Ticket, Pending>,
+    watch: Watch,
     /// Completions to run once the lock is released.
     finished: Vec<(Posted, Result<Status, Fault>)>,
     /// When the posted transfers' deadlines must next be checked.
@@ -89,6 +94,7 @@ impl Endpoint {
         let state = State {
             engine: Engine::new(credentials.rank, credentials.world_size, registry),
             posted: HashMap::new(),
+            watch: Watch::new(),
             finished: Vec::new(),
             next_deadline_check: None,
             callers: 0,

@@ -10,6 +10,7 @@ use c10d_core::Status;
 use c10d_core::backend::{Deadline, GroupState, MAX_SLEEP, Posted, Ticket};
 use c10d_core::failure::Fault;
 
+use super::watch::Line;
 use super::{Endpoint, State};
 use crate::messaging::request::Transfer;
 
@@ -21,6 +22,9 @@ pub(super) struct Pending {
     posted: Posted,
     group: Arc<GroupState>,
     deadline: Deadline,
+    line: Line,
+    /// When it was posted, in the watch's running time.
+    since: Duration,
 }
 
 impl State {
@@ -33,6 +37,7 @@ impl State {
         }
         // Only now, so that a panic in the engine cannot free the buffer under its request.
         if let Some(pending) = self.posted.remove(&ticket) {
+            self.watch.remove(pending.line, ticket);
             self.finished.push((pending.posted, outcome));
         }
         self.engine.ledger.changed = true;
@@ -72,8 +77,7 @@ impl State {
     }
 
     pub(super) fn fail_posted(&mut self, group: u64) {
-        let of_group = self.posted.iter().filter(|(_, pending)| pending.group.identity.id == group);
-        let tickets: Vec<_> = of_group.map(|(&ticket, _)| ticket).collect();
+        let tickets: Vec<_> = self.watch.of_group(group).collect();
         for ticket in tickets {
             self.finish(ticket, Err(Fault::Poisoned));
         }
@@ -95,7 +99,8 @@ impl Endpoint {
             state.finished.push((posted, Err(Fault::Poisoned)));
             return state.engine.ledger.tick();
         }
-        let due = Instant::now() + deadline.remaining().min(MAX_SLEEP);
+        let now = Instant::now();
+        let due = now + deadline.remaining().min(MAX_SLEEP);
         // A panic in the engine must leak the buffer, and not free it under the request.
         let mut posted = ManuallyDrop::new(posted);
         let transfer = Transfer::of(group, posted.message());
@@ -103,10 +108,14 @@ impl Endpoint {
         // `posted.message()` is not called again, so the request has the only borrow of the buffer.
         // `State::finish` removes the request before it gives `posted` up.
         let transfer = unsafe { mem::transmute::<Transfer<'_>, Transfer<'static>>(transfer) };
+        let line = Line::of(&transfer, &deadline);
         let id = state.engine.start(transfer, true);
         let ticket = state.engine.ledger.requests[id].time;
         let posted = ManuallyDrop::into_inner(posted);
-        let pending = Pending { request: Some(id), posted, group: group.clone(), deadline };
+        state.watch.add(line, ticket, &deadline);
+        let since = state.watch.running_time(now);
+        let pending =
+            Pending { request: Some(id), posted, group: group.clone(), deadline, line, since };
         state.posted.insert(ticket, pending);
         state.next_deadline_check =
             Some(state.next_deadline_check.map_or(due, |next| next.min(due)));
@@ -122,8 +131,11 @@ impl Endpoint {
         if state.next_deadline_check.is_some_and(|due| due <= now) {
             let mut limit = MAX_SLEEP;
             let mut faults = Vec::new();
-            for (&ticket, pending) in &mut state.posted {
+            let running_time = state.watch.running_time(now);
+            for ticket in state.watch.due() {
+                let Some(pending) = state.posted.get_mut(&ticket) else { continue };
                 let Some(id) = pending.request else { continue };
+                pending.deadline.catch_up(running_time - pending.since);
                 match self.check(&mut state.engine, &pending.group, &mut pending.deadline, &[id]) {
                     Ok(allowed) => limit = limit.min(allowed),
                     Err(fault) => faults.push((ticket, fault)),
@@ -132,7 +144,7 @@ impl Endpoint {
             for (ticket, fault) in faults {
                 state.report(ticket, &fault);
             }
-            // Every check visits all transfers, so one at each transfer's own deadline would take
+            // Every check visits all lines, so one at each line's own deadline would take
             // quadratic work. So checks are at least a tenth of `MAX_SLEEP` apart.
             state.next_deadline_check =
                 (!state.posted.is_empty()).then(|| now + limit.max(MAX_SLEEP / 10));
@@ -156,12 +168,7 @@ impl Endpoint {
     }
 
     pub(crate) fn flush(self: &Arc<Self>, group: u64, limit: Duration) {
-        let is_sending = |state: &State| {
-            state
-                .posted
-                .values()
-                .any(|pending| pending.posted.is_send() && pending.group.identity.id == group)
-        };
+        let is_sending = |state: &State| state.watch.has_sends(group);
         self.drive_while(Instant::now().checked_add(limit), is_sending);
     }
 

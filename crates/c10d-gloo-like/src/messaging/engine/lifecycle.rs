@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use super::{Engine, LinkState, Peer};
 use crate::links::Link;
 use crate::messaging::frame::Frame;
-use crate::messaging::request::Ending;
+use crate::messaging::request::{Ending, Request, Stage};
 
 impl Engine {
     /// Asks the endpoint to dial a peer that has no link yet. A receiver dials too, so that it
@@ -95,15 +95,14 @@ impl Engine {
             return self.end_link(rank, None);
         }
         self.drop_link(rank, LinkState::Absent);
-        let (Peer { inbound, outbound, .. }, ledger) = self.touch(rank);
-        let begun = [outbound.break_off(), inbound.break_off(outbound)].concat();
-        let groups: Vec<u64> = begun.iter().map(|&id| ledger.transfer(id).key.group).collect();
-        for id in begun {
-            ledger.end(id, Ending::Severed(rank));
+        let has_begun = |it: &Request| !matches!(it.stage, Stage::Queued | Stage::Unmatched);
+        for group in self.end_requests(rank, &Ending::Severed(rank), has_begun) {
+            self.ledger.sever(group, rank);
         }
-        for group in groups {
-            ledger.sever(group, rank);
-        }
+        self.lose_unfinished(rank, None);
+        let (peer, _) = self.touch(rank);
+        peer.outbound.break_off();
+        peer.inbound.break_off();
         self.connect(rank);
     }
 

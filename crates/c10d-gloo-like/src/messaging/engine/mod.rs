@@ -3,16 +3,18 @@
 mod lifecycle;
 mod poll;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
+use std::mem;
 
 use c10d_core::backend::allowance;
 use mio::Registry;
 use tokio::sync::oneshot;
 
-use super::frame::Frame;
+use super::frame::{Frame, MatchKey};
 use super::inbound::{Context, Inbound};
+use super::ledger::{Body, Ledger};
 use super::outbound::Outbound;
-use super::request::{Ending, Ledger, Request, Transfer};
+use super::request::{Ending, Request, Stage, Transfer};
 use crate::links::{Link, Loopback};
 
 /// The state of the link to a peer; see the picture in [`messaging`](super).
@@ -83,7 +85,7 @@ impl Engine {
                 may_be_reading: false,
             })
         });
-        if !std::mem::replace(&mut peer.is_active, true) {
+        if !mem::replace(&mut peer.is_active, true) {
             self.active.push(rank);
         }
         self.ledger.changed = true;
@@ -96,14 +98,18 @@ impl Engine {
             || self.ledger.groups.get(&group).is_some_and(|closed| closed.contains(&rank))
     }
 
-    /// The link to a rank, if it is a ring on which no request or frame is waiting its turn.
+    /// The link for a transfer, if it is a ring on which no request, frame or early message is
+    /// waiting its turn.
     #[inline]
     pub(super) fn idle_ring(
         &mut self,
         rank: usize,
-        group: u64,
+        key: MatchKey,
     ) -> Option<(&mut dyn Link, &mut Inbound, &mut Outbound)> {
-        if self.has_left(rank, group) || self.ledger.has_faulted(group) {
+        if self.has_left(rank, key.group)
+            || self.ledger.has_faulted(key.group)
+            || self.ledger.unmatched.holds(key, rank)
+        {
             return None;
         }
         let Peer { state: LinkState::Up { link, .. }, inbound, outbound, .. } =
@@ -120,31 +126,31 @@ impl Engine {
         let is_send = transfer.is_send();
         let named_peer = transfer.peer;
         let time = self.ledger.tick();
-        let id = self.ledger.requests.insert(Request { transfer, time, is_posted, ending: None });
-        let earliest =
-            |&rank: &usize| Some((self.peers[rank].as_ref()?.inbound.earliest(key)?, rank));
-        let earliest_sender = || self.known.iter().filter_map(earliest).min().map(|(_, rank)| rank);
-        let Some(rank) = named_peer.or_else(earliest_sender) else {
-            self.ledger.any.push_back(id);
+        let request = Request { transfer, time, is_posted, stage: Stage::Idle, ending: None };
+        let id = self.ledger.requests.insert(request);
+        if !is_send && let Some((rank, early)) = self.ledger.unmatched.take_message(key, named_peer)
+        {
+            let (Peer { inbound, outbound, .. }, ledger) = self.touch(rank);
+            inbound.claim(id, early, &mut Context { peer: rank, ledger, outbound });
+            return id;
+        }
+        match named_peer {
+            Some(rank) if self.has_left(rank, key.group) => self.ledger.end(id, Ending::Gone(rank)),
+            Some(rank) if is_send => {
+                let (peer, ledger) = self.touch(rank);
+                peer.outbound.push(id, ledger);
+            }
+            _ => {
+                self.ledger.requests[id].stage = Stage::Unmatched;
+                self.ledger.unmatched.post(key, named_peer, time, id);
+            }
+        }
+        match named_peer {
+            Some(rank) => self.connect(rank),
             // Wake the progress thread. It may be asleep with no time limit, and must now check
             // this request's deadline.
-            self.ledger.changed = true;
-            return id;
-        };
-        let has_left = self.has_left(rank, key.group);
-        let (peer, ledger) = self.touch(rank);
-        let mut context = Context { peer: rank, ledger, outbound: &mut peer.outbound };
-        if !is_send && peer.inbound.claim(id, &mut context) {
-            return id;
+            None => self.ledger.changed = true,
         }
-        if has_left {
-            ledger.end(id, Ending::Gone(rank));
-        } else if is_send {
-            peer.outbound.push(id);
-        } else {
-            peer.inbound.post(id);
-        }
-        self.connect(rank);
         id
     }
 
@@ -162,21 +168,21 @@ impl Engine {
     }
 
     fn withdraw(&mut self, id: usize) {
-        self.ledger.any.retain(|&any| any != id);
-        if let Some(rank) = self.ledger.transfer(id).peer
-            && let Some(peer) = &mut self.peers[rank]
-        {
-            peer.inbound.withdraw(id);
-            peer.outbound.withdraw(id, &self.ledger);
+        let request = &mut self.ledger.requests[id];
+        let (rank, key, time) = (request.transfer.peer, request.transfer.key, request.time);
+        let peer = rank.and_then(|rank| self.peers[rank].as_mut());
+        match (mem::replace(&mut request.stage, Stage::Idle), peer) {
+            (Stage::Unmatched, _) => drop(self.ledger.unmatched.withdraw(key, rank, time)),
+            (Stage::Receiving(message), Some(peer)) => peer.inbound.withdraw(id, message),
+            (Stage::Idle, _) | (_, None) => {}
+            (_, Some(peer)) => peer.outbound.withdraw(id, &self.ledger),
         }
     }
 
     /// Takes a receive out if no message has matched it, and tells whether it did. The group stays
     /// usable.
     pub(super) fn cancel(&mut self, id: usize) -> bool {
-        let peer = self.ledger.transfer(id).peer.and_then(|rank| self.peers[rank].as_ref());
-        let is_unmatched =
-            self.ledger.any.contains(&id) || peer.is_some_and(|peer| peer.inbound.is_unmatched(id));
+        let is_unmatched = self.ledger.requests[id].stage == Stage::Unmatched;
         if is_unmatched {
             self.withdraw(id);
             self.ledger.requests.remove(id);
@@ -184,18 +190,43 @@ impl Engine {
         is_unmatched
     }
 
-    /// Ends the requests that involve a rank, in one group or in all.
-    fn fail(&mut self, rank: usize, group: Option<u64>, ending: &Ending) {
-        let (peer, ledger) = self.touch(rank);
-        peer.inbound.forget_unfinished(group, &mut peer.outbound);
-        let concerned =
-            |&id: &usize| group.is_none_or(|group| ledger.transfer(id).key.group == group);
-        let requests = peer.inbound.requests().chain(peer.outbound.requests());
-        let ids: Vec<_> = requests.filter(concerned).collect();
-        for id in ids {
+    /// Ends the requests with a rank that are `concerned`, and returns their groups.
+    fn end_requests(
+        &mut self,
+        rank: usize,
+        ending: &Ending,
+        concerned: impl Fn(&Request) -> bool,
+    ) -> BTreeSet<u64> {
+        let is_open = |it: &Request| it.transfer.peer == Some(rank) && it.stage != Stage::Idle;
+        let requests = self.ledger.requests.iter().filter(|(_, it)| is_open(it) && concerned(it));
+        let ids: Vec<usize> = requests.map(|(id, _)| id).collect();
+        for &id in &ids {
             self.withdraw(id);
             self.ledger.end(id, ending.clone());
         }
+        ids.into_iter().map(|id| self.ledger.transfer(id).key.group).collect()
+    }
+
+    /// Gives up on the early messages that a rank has yet to finish, in one group or in all.
+    fn lose_unfinished(&mut self, rank: usize, group: Option<u64>) {
+        let (peer, ledger) = self.touch(rank);
+        peer.inbound.forget_unfinished(group, &mut peer.outbound);
+        ledger.unmatched.retain_messages(|sender, early| {
+            let is_concerned =
+                sender == rank && group.is_none_or(|it| it == early.envelope.key.group);
+            if is_concerned && !matches!(early.body, Body::Held(_)) {
+                early.body = Body::Lost;
+            }
+            true
+        });
+    }
+
+    /// Ends all that involves a rank, in one group or in all.
+    fn fail(&mut self, rank: usize, group: Option<u64>, ending: &Ending) {
+        self.lose_unfinished(rank, group);
+        self.end_requests(rank, ending, |it| {
+            group.is_none_or(|group| it.transfer.key.group == group)
+        });
     }
 
     /// Asks a rank whether it still has the group open.
@@ -228,8 +259,17 @@ impl Engine {
     pub(super) fn close_group(&mut self, group: u64, recipients: &[usize]) {
         self.ledger.groups.remove(&group);
         self.ledger.faulted.remove(&group);
+        self.ledger.unmatched.retain_messages(|sender, early| {
+            let is_kept = early.envelope.key.group != group;
+            if let (false, Body::Held(_), Some(peer)) =
+                (is_kept, &early.body, &mut self.peers[sender])
+            {
+                peer.inbound.free(early.envelope.len, &mut peer.outbound);
+            }
+            is_kept
+        });
         for peer in self.peers.iter_mut().flatten() {
-            peer.inbound.forget_group(group, &mut peer.outbound);
+            peer.inbound.forget_unfinished(Some(group), &mut peer.outbound);
             peer.outbound.receipts.forget(group);
         }
         for &rank in recipients {

@@ -8,7 +8,8 @@ use mio::{Interest, Token};
 
 use super::{Engine, LinkState, Peer};
 use crate::messaging::inbound::Context;
-use crate::messaging::request::{Ending, Ledger};
+use crate::messaging::ledger::Ledger;
+use crate::messaging::request::Ending;
 
 impl Engine {
     /// Moves what can be moved on one link, and tells whether anything was.
@@ -46,7 +47,7 @@ impl Engine {
 
     /// Serves the links that a request is waiting for.
     pub(in crate::messaging) fn progress(&mut self) -> bool {
-        if !self.ledger.any.is_empty() {
+        if self.ledger.unmatched.awaits(None) {
             for index in 0..self.known.len() {
                 self.activate(self.known[index]);
             }
@@ -56,7 +57,7 @@ impl Engine {
         while let Some(&rank) = self.active.get(index) {
             moved |= self.serve(rank, false);
             match self.peers[rank].as_deref_mut() {
-                Some(peer) if !peer.has_work(&self.ledger) => {
+                Some(peer) if !peer.has_work(rank, &self.ledger) => {
                     peer.is_active = false;
                     self.active.swap_remove(index);
                 }
@@ -132,9 +133,9 @@ impl Engine {
 }
 
 impl Peer {
-    fn has_work(&self, ledger: &Ledger) -> bool {
+    fn has_work(&self, rank: usize, ledger: &Ledger) -> bool {
         matches!(self.state, LinkState::Up { .. })
-            && (self.inbound.is_awaited()
+            && (self.inbound.is_awaited(rank, ledger)
                 || self.outbound.has_output()
                 || self.outbound.needs_input(ledger))
     }

@@ -1,182 +1,169 @@
-//! Pairing messages with receives, whichever comes first.
+//! Binding a link's messages to receives, or holding them until one comes.
 
-use std::collections::VecDeque;
+use std::{io, mem};
 
-use super::{AcceptedOffer, Arriving, Body, Context, Early, Inbound, Sink};
-use crate::messaging::frame::{Envelope, Frame, MatchKey};
+use c10d_core::call::Channel;
+
+use super::{Arriving, Context, Inbound, Sink};
+use crate::messaging::frame::{Envelope, Frame, violation};
+use crate::messaging::ledger::{Body, Early};
 use crate::messaging::outbound::Outbound;
-use crate::messaging::request::{Ending, Ledger};
+use crate::messaging::request::{Ending, Stage};
+
+impl Context<'_> {
+    /// Binds a receive to this peer, and tells whether the message fits. If not, the receive ends.
+    fn bind(&mut self, request: usize, envelope: Envelope, message: u64) -> bool {
+        let receive = &mut self.ledger.requests[request];
+        receive.transfer.peer = Some(self.peer);
+        receive.stage = Stage::Receiving(message);
+        let fits = receive.transfer.fits(&envelope);
+        if !fits {
+            self.ledger.end(request, Ending::Differs(self.peer, envelope));
+        }
+        fits
+    }
+
+    /// Binds a receive to a message whose first `filled` bytes are `held`, and copies those.
+    fn bind_held(
+        &mut self,
+        request: usize,
+        (envelope, message): (Envelope, u64),
+        held: Vec<u8>,
+        filled: usize,
+    ) -> bool {
+        let fits = self.bind(request, envelope, message);
+        if fits {
+            let buffer = self.ledger.requests[request].transfer.payload.landing();
+            buffer[..filled].copy_from_slice(&held[..filled]);
+        }
+        self.ledger.recycle(held);
+        fits
+    }
+
+    /// Keeps a message that no receive has matched, and returns its time. If no receive ever will,
+    /// the peer is told so instead.
+    fn hold(&mut self, envelope: Envelope, body: Body) -> Option<u64> {
+        let key = envelope.key;
+        (key.channel == Channel::Setup || self.confirm_open(key.group)).then(|| {
+            let time = self.ledger.tick();
+            self.ledger.unmatched.hold(key, self.peer, time, Early { envelope, body });
+            time
+        })
+    }
+
+    /// Whether a group is open here. If not, the peer is sent [`Frame::Closed`].
+    pub(super) fn confirm_open(&mut self, group: u64) -> bool {
+        let is_open = self.ledger.groups.contains_key(&group);
+        if !is_open {
+            self.outbound.push_control(Frame::Closed(group));
+        }
+        is_open
+    }
+}
 
 impl Inbound {
-    /// When the oldest early message for `key` came, if there is one.
-    pub(in crate::messaging) fn earliest(&self, key: MatchKey) -> Option<u64> {
-        let held = self.arriving.as_ref().and_then(Arriving::held);
-        let is_arriving = held.is_some_and(|envelope| envelope.key == key);
-        self.early
-            .iter()
-            .find(|early| early.envelope.key == key)
-            .map(|early| early.time)
-            .or(is_arriving.then_some(u64::MAX))
-    }
-
-    /// Matches a receive with an early message, and tells whether there was one.
-    pub(in crate::messaging) fn claim(&mut self, id: usize, context: &mut Context<'_>) -> bool {
-        let key = context.ledger.transfer(id).key;
-        let index = self.early.iter().position(|early| early.envelope.key == key);
-        let early = index.and_then(|index| self.early.remove(index));
-        if let Some(Early { envelope, body, .. }) = early {
-            match body {
-                Body::Offered(offer) => self.take_offer(id, envelope, offer, context),
-                Body::Lost => context.ledger.end(id, Ending::Gone(context.peer)),
-                Body::Held(bytes) => {
-                    if self.take_held(id, envelope, bytes, envelope.len, context) {
-                        let ending = Ending::Done { peer: context.peer, len: envelope.len };
-                        context.ledger.end(id, ending);
-                    }
-                }
-            }
-            return true;
-        }
-        let is_wanted =
-            |arriving: &mut Arriving| arriving.held().is_some_and(|envelope| envelope.key == key);
-        let Some(Arriving { len, filled, sink: Sink::Held(envelope, bytes) }) =
-            self.arriving.take_if(is_wanted)
-        else {
-            return false;
-        };
-        let sink = if self.take_held(id, envelope, bytes, filled, context) {
-            Sink::Request(id)
-        } else {
-            Sink::Discard
-        };
-        self.arriving = Some(Arriving { len, filled, sink });
-        true
-    }
-
-    pub(in crate::messaging) fn post(&mut self, id: usize) {
-        self.posted.push_back(id);
-    }
-
-    /// Binds a receive to this peer, and tells whether the message fits. If not, the receive ends.
-    pub(super) fn check(id: usize, envelope: Envelope, context: &mut Context<'_>) -> bool {
-        let transfer = &mut context.ledger.requests[id].transfer;
-        transfer.peer = Some(context.peer);
-        let fits = transfer.fits(&envelope);
-        if !fits {
-            context.ledger.end(id, Ending::Differs(context.peer, envelope));
-        }
-        fits
-    }
-
-    fn take_held(
+    pub(super) fn on_eager(
         &mut self,
-        id: usize,
         envelope: Envelope,
-        bytes: Vec<u8>,
-        filled: usize,
+        id: u64,
         context: &mut Context<'_>,
-    ) -> bool {
-        let fits = Self::check(id, envelope, context);
-        if fits {
-            let buffer = context.ledger.requests[id].transfer.payload.landing();
-            buffer[..filled].copy_from_slice(&bytes[..filled]);
+    ) -> io::Result<()> {
+        let Envelope { key, len, .. } = envelope;
+        if !self.account.spend(len) {
+            return Err(violation("more bytes than it has credit for"));
         }
-        context.ledger.recycle(bytes);
-        self.free(envelope.len, context.outbound);
-        fits
+        let sink = match context.ledger.unmatched.take_receive(key, context.peer) {
+            Some(request) if context.bind(request, envelope, id) => Sink::Request(request),
+            Some(_) => Sink::Discard,
+            None => match context.hold(envelope, Body::Arriving(id)) {
+                Some(time) => Sink::Held { envelope, time, bytes: context.ledger.spare(len) },
+                None => Sink::Discard,
+            },
+        };
+        if !matches!(sink, Sink::Held { .. }) {
+            self.free(len, context.outbound);
+        }
+        self.current = Some(Arriving { id, len, filled: 0, sink });
+        Ok(())
     }
 
-    pub(super) fn take_offer(
+    pub(super) fn on_offer(&mut self, envelope: Envelope, id: u64, context: &mut Context<'_>) {
+        match context.ledger.unmatched.take_receive(envelope.key, context.peer) {
+            Some(request) => self.accept(request, envelope, id, context),
+            None => drop(context.hold(envelope, Body::Offered(id))),
+        }
+    }
+
+    fn accept(&mut self, request: usize, envelope: Envelope, id: u64, context: &mut Context<'_>) {
+        if context.bind(request, envelope, id) {
+            let len = envelope.len;
+            self.paused.insert(id, Arriving { id, len, filled: 0, sink: Sink::Request(request) });
+            context.outbound.push_control(Frame::Accept(id));
+            if let Some(credit) = self.account.grow(len, &mut context.ledger.reserve) {
+                context.outbound.push_control(Frame::Credit(credit));
+            }
+        }
+    }
+
+    /// Gives a receive the early message that it has matched.
+    pub(in crate::messaging) fn claim(
         &mut self,
-        id: usize,
-        envelope: Envelope,
-        offer: u64,
+        request: usize,
+        Early { envelope, body }: Early,
         context: &mut Context<'_>,
     ) {
-        if Self::check(id, envelope, context) {
-            self.accepted.push(AcceptedOffer { offer, request: id, len: envelope.len });
-            context.outbound.push_control(Frame::Accept(offer));
-        }
-    }
-
-    /// Takes the oldest receive that wants a message for `key` from this peer.
-    pub(super) fn match_receive(
-        &mut self,
-        key: MatchKey,
-        context: &mut Context<'_>,
-    ) -> Option<usize> {
-        let Ledger { requests, any, .. } = &mut *context.ledger;
-        let first = |queue: &VecDeque<usize>| {
-            queue
-                .iter()
-                .position(|&id| requests[id].transfer.key == key)
-                .map(|index| (requests[queue[index]].time, index))
-        };
-        match (first(&self.posted), first(any)) {
-            (Some(own), Some(anyone)) if anyone < own => any.remove(anyone.1),
-            (Some((_, index)), _) => self.posted.remove(index),
-            (None, anyone) => any.remove(anyone?.1),
-        }
-    }
-
-    /// Every request that is not complete, the unmatched ones first.
-    pub(in crate::messaging) fn requests(&self) -> impl Iterator<Item = usize> {
-        let filling = self.arriving.as_ref().and_then(|arriving| {
-            if let Sink::Request(id) = arriving.sink { Some(id) } else { None }
-        });
-        let accepted = self.accepted.iter().map(|accepted| accepted.request);
-        self.posted.iter().copied().chain(accepted).chain(filling)
-    }
-
-    pub(in crate::messaging) fn is_unmatched(&self, id: usize) -> bool {
-        self.posted.contains(&id)
-    }
-
-    /// Lets go of a request and its buffer. What is left of its message will be discarded.
-    pub(in crate::messaging) fn withdraw(&mut self, id: usize) {
-        self.posted.retain(|&posted| posted != id);
-        self.accepted.retain(|accepted| accepted.request != id);
-        if let Some(arriving) = &mut self.arriving
-            && matches!(arriving.sink, Sink::Request(filling) if filling == id)
-        {
-            arriving.sink = Sink::Discard;
-        }
-    }
-
-    /// Drops the early messages of a group that is closed here.
-    pub(in crate::messaging) fn forget_group(&mut self, group: u64, outbound: &mut Outbound) {
-        let (dropped, kept): (VecDeque<_>, _) =
-            self.early.drain(..).partition(|early| early.envelope.key.group == group);
-        self.early = kept;
-        for early in dropped {
-            if matches!(early.body, Body::Held(_)) {
-                self.free(early.envelope.len, outbound);
+        let peer = context.peer;
+        match body {
+            Body::Offered(id) => return self.accept(request, envelope, id, context),
+            Body::Lost => return context.ledger.end(request, Ending::Gone(peer)),
+            Body::Held(bytes) => {
+                if context.bind_held(request, (envelope, 0), bytes, envelope.len) {
+                    context.ledger.end(request, Ending::Done { peer, len: envelope.len });
+                }
+            }
+            Body::Arriving(id) => {
+                let is_it = |arriving: &&mut Arriving| arriving.held() == Some(&envelope);
+                // Only a peer that uses an id twice makes this fail.
+                let Some(arriving) = self.arriving(id).find(is_it) else {
+                    return context.ledger.end(request, Ending::Gone(peer));
+                };
+                if let Sink::Held { bytes, .. } = mem::replace(&mut arriving.sink, Sink::Discard)
+                    && context.bind_held(request, (envelope, id), bytes, arriving.filled)
+                {
+                    arriving.sink = Sink::Request(request);
+                }
             }
         }
-        if let Some(arriving) = &mut self.arriving
-            && arriving.held().is_some_and(|envelope| envelope.key.group == group)
-        {
-            arriving.sink = Sink::Discard;
-            let len = arriving.len;
-            self.free(len, outbound);
+        self.free(envelope.len, context.outbound);
+    }
+
+    fn arriving(&mut self, id: u64) -> impl Iterator<Item = &mut Arriving> {
+        self.current.iter_mut().filter(move |it| it.id == id).chain(self.paused.get_mut(&id))
+    }
+
+    /// Lets go of the buffer that message `id` is filling. What is left of it will be discarded.
+    pub(in crate::messaging) fn withdraw(&mut self, request: usize, id: u64) {
+        let fills = |it: &Arriving| matches!(it.sink, Sink::Request(filled) if filled == request);
+        self.current.take_if(|current| fills(current));
+        if self.paused.get(&id).is_some_and(fills) {
+            self.paused.remove(&id);
         }
     }
 
-    /// Drops what can no longer be completed now that the peer has left the group, or all groups.
+    /// Discards the early messages that are still arriving, in one group or in all.
     pub(in crate::messaging) fn forget_unfinished(
         &mut self,
         group: Option<u64>,
         outbound: &mut Outbound,
     ) {
-        let concerns = |envelope: &Envelope| group.is_none_or(|group| group == envelope.key.group);
-        for early in &mut self.early {
-            if matches!(early.body, Body::Offered(_)) && concerns(&early.envelope) {
-                early.body = Body::Lost;
-            }
-        }
-        let unfinished = self.arriving.take_if(|arriving| arriving.held().is_some_and(concerns));
-        if let Some(arriving) = unfinished {
-            self.free(arriving.len, outbound);
+        let concerns = |arriving: &mut Arriving| {
+            arriving.held().is_some_and(|held| group.is_none_or(|group| group == held.key.group))
+        };
+        let paused = self.paused.extract_if(.., |_, it| concerns(it)).map(|(_, it)| it);
+        let lens: Vec<usize> =
+            paused.chain(self.current.take_if(concerns)).map(|it| it.len).collect();
+        for len in lens {
+            self.free(len, outbound);
         }
     }
 }

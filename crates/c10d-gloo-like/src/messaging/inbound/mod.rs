@@ -2,15 +2,15 @@
 
 mod matching;
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::{hint, io, mem};
 
-use c10d_core::call::Channel;
-
-use super::frame::{Envelope, Frame, HEADER, MatchKey, violation};
-use super::outbound::{BUDGET, Outbound, charge};
-use super::request::{Ending, Ledger, Transfer};
+use super::credit::Account;
+use super::frame::{Envelope, Frame, HEADER, violation};
+use super::ledger::{Body, Ledger};
+use super::outbound::{BUDGET, Outbound};
+use super::request::{Ending, Transfer};
 use crate::links::{Link, ready};
 
 /// How much is read along with a header, so that a small message takes one system call.
@@ -18,37 +18,11 @@ const READ_AHEAD: usize = 4096;
 /// The longest message that takes the express path. Longer ones gain nothing, and a message of this
 /// length fits the read-ahead buffer together with its header.
 pub(super) const EXPRESS_LIMIT: usize = 2048;
-/// Stands for the offer of a receive whose sender gave up halfway. Real offers count from 1.
-const NO_OFFER: u64 = 0;
 
-/// A message that came before its receive.
-#[derive(Debug)]
-struct Early {
-    envelope: Envelope,
-    time: u64,
-    body: Body,
-}
-
-#[derive(Debug)]
-enum Body {
-    Held(Vec<u8>),
-    Offered(u64),
-    /// Offered by a peer that has since left, or on a socket that broke. The entry stays in the queue so that its receive
-    /// fails, instead of matching the next message.
-    Lost,
-}
-
-/// An offer that a receive has matched, and whose body has yet to arrive.
-#[derive(Debug)]
-struct AcceptedOffer {
-    offer: u64,
-    request: usize,
-    len: usize,
-}
-
-/// The message whose chunks are arriving.
+/// A message whose payload has yet to come in full.
 #[derive(Debug)]
 struct Arriving {
+    id: u64,
     len: usize,
     filled: usize,
     sink: Sink,
@@ -57,7 +31,12 @@ struct Arriving {
 #[derive(Debug)]
 enum Sink {
     Request(usize),
-    Held(Envelope, Vec<u8>),
+    /// The buffer of the early message that came at this `time`.
+    Held {
+        envelope: Envelope,
+        time: u64,
+        bytes: Vec<u8>,
+    },
     Discard,
 }
 
@@ -73,20 +52,14 @@ pub(super) struct Inbound {
     ahead: Vec<u8>,
     unparsed: Range<usize>,
     chunk_left: usize,
-    arriving: Option<Arriving>,
-    /// Unmatched receives, oldest first.
-    posted: VecDeque<usize>,
-    early: VecDeque<Early>,
-    accepted: Vec<AcceptedOffer>,
-    /// The peer's credit in all.
-    allowance: usize,
-    /// The part of `allowance` that the peer has spent and has not been granted again.
-    used: usize,
-    /// The part of `used` that is free again, and will be granted in the next batch.
-    freed: usize,
-    /// A sweep began to read the arriving message, so its sender is probably blocked on it.
+    /// The message whose chunk is being read. With none, the chunk is discarded.
+    current: Option<Arriving>,
+    /// The messages that await their next chunk, by id.
+    paused: BTreeMap<u64, Arriving>,
+    account: Account,
+    /// A sweep began to read the current message, so its sender is probably blocked on it.
     draining: bool,
-    /// The last read stopped at [`BUDGET`], so input may be left in the link.
+    /// The last read left input in the link that the poller may not report.
     is_cut_short: bool,
     /// The frames that [`Frame::Resume`] counts, once their chunks are read too.
     frames: u64,
@@ -102,13 +75,9 @@ impl Inbound {
             ahead: vec![0; READ_AHEAD],
             unparsed: 0..0,
             chunk_left: 0,
-            arriving: None,
-            posted: VecDeque::new(),
-            early: VecDeque::new(),
-            accepted: Vec::new(),
-            allowance,
-            used: 0,
-            freed: 0,
+            current: None,
+            paused: BTreeMap::new(),
+            account: Account::new(allowance),
             draining: false,
             is_cut_short: false,
             frames: 0,
@@ -117,33 +86,29 @@ impl Inbound {
         }
     }
 
-    /// Forgets a socket that broke, and returns the receives whose messages had begun on it.
-    pub(super) fn break_off(&mut self, outbound: &mut Outbound) -> Vec<usize> {
-        self.forget_unfinished(None, outbound);
-        let begun = self.requests().skip(self.posted.len()).collect();
-        self.accepted.clear();
-        self.arriving = None;
+    /// Forgets a socket that broke. The receives that had begun on it must have been withdrawn,
+    /// and its unfinished early messages forgotten.
+    pub(super) fn break_off(&mut self) {
+        self.current = None;
+        self.paused.clear();
         self.unparsed = 0..0;
         self.chunk_left = 0;
         self.counts_frame = false;
-        begun
     }
 
     /// The first frame for a new link. It grants all the credit that is free.
     pub(super) fn resume(&mut self) -> Frame {
-        self.used -= mem::take(&mut self.freed);
-        Frame::Resume { frames: self.frames, credit: self.allowance.saturating_sub(self.used) }
+        Frame::Resume { frames: self.frames, credit: self.account.settle() }
     }
 
     /// Whether a receive is waiting for this link. If none is, the input is best left in the link,
     /// from where a later receive copies it straight into its buffer.
-    pub(super) fn is_awaited(&self) -> bool {
-        !self.posted.is_empty()
-            || !self.accepted.is_empty()
-            || self
-                .arriving
-                .as_ref()
-                .is_some_and(|arriving| self.draining || matches!(arriving.sink, Sink::Request(_)))
+    pub(super) fn is_awaited(&self, peer: usize, ledger: &Ledger) -> bool {
+        let is_wanted =
+            |current: &Arriving| self.draining || matches!(current.sink, Sink::Request(_));
+        ledger.unmatched.awaits(Some(peer))
+            || !self.paused.is_empty()
+            || self.current.as_ref().is_some_and(is_wanted)
     }
 
     /// Whether the link must be read again although the poller reports nothing. The poller is
@@ -153,18 +118,15 @@ impl Inbound {
     }
 
     /// Returns a message's credit, in batches.
-    fn free(&mut self, len: usize, outbound: &mut Outbound) {
-        self.freed += charge(len);
-        if self.freed >= self.allowance / 8 {
-            outbound.push_control(Frame::Credit(self.freed));
-            self.used -= self.freed;
-            self.freed = 0;
+    pub(super) fn free(&mut self, len: usize, outbound: &mut Outbound) {
+        if let Some(credit) = self.account.free(len) {
+            outbound.push_control(Frame::Credit(credit));
         }
     }
 
     /// Receives a whole message with no request, if it is the next thing to come within `polls`
     /// reads. Anything else that was read is left for `pump`, which the transfer's request then
-    /// calls.
+    /// calls. No early message may match the transfer.
     #[inline]
     pub(super) fn express(
         &mut self,
@@ -174,8 +136,7 @@ impl Inbound {
         polls: u32,
     ) -> Option<usize> {
         const { assert!(HEADER + EXPRESS_LIMIT <= READ_AHEAD) };
-        let is_idle = self.unparsed.is_empty() && self.chunk_left == 0 && self.arriving.is_none();
-        if !is_idle || !self.early.is_empty() {
+        if !self.unparsed.is_empty() || self.chunk_left > 0 {
             return None;
         }
         let room = &mut self.ahead[..HEADER + transfer.payload.bytes().len()];
@@ -189,15 +150,14 @@ impl Inbound {
         self.unparsed = 0..read;
 
         let (&header, payload) = room[..read].split_first_chunk()?;
-        let Ok((Frame::Eager(envelope), chunk)) = Frame::decode(header) else { return None };
-        let used = self.used + charge(payload.len());
-        let is_whole = chunk == payload.len() && chunk == envelope.len && used <= self.allowance;
-        if !is_whole || envelope.key != transfer.key || !transfer.fits(&envelope) {
+        let Ok((Frame::Eager(envelope, _), chunk)) = Frame::decode(header) else { return None };
+        let is_whole = chunk == payload.len() && chunk == envelope.len;
+        let is_wanted = is_whole && envelope.key == transfer.key && transfer.fits(&envelope);
+        if !is_wanted || !self.account.spend(chunk) {
             return None;
         }
         transfer.payload.landing()[..chunk].copy_from_slice(payload);
         self.unparsed = 0..0;
-        self.used = used;
         // This may queue a `Credit` frame. The link is then no longer idle, so the next transfer
         // takes the ordinary path, which sends the frame.
         self.free(chunk, outbound);
@@ -216,8 +176,11 @@ impl Inbound {
         let mut moved = 0;
         loop {
             self.parse(context, closed)?;
-            let is_wanted = drain || self.is_awaited() || !context.ledger.any.is_empty();
+            let is_wanted = drain
+                || self.is_awaited(context.peer, context.ledger)
+                || context.ledger.unmatched.awaits(None);
             if !is_wanted {
+                self.is_cut_short |= moved > 0 && link.hides_input();
                 break;
             }
             if moved >= BUDGET {
@@ -225,12 +188,8 @@ impl Inbound {
                 break;
             }
             let chunk_left = self.chunk_left;
-            let destination = match &mut self.arriving {
-                Some(arriving) if chunk_left > 0 => {
-                    arriving.destination(context.ledger, chunk_left)
-                }
-                _ => None,
-            };
+            let destination =
+                self.current.as_mut().and_then(|it| it.destination(context.ledger, chunk_left));
             let is_direct = destination.is_some();
             let outcome = match destination {
                 Some(destination) => link.read(destination),
@@ -247,7 +206,7 @@ impl Inbound {
             moved += len;
             if is_direct { self.advance(len, context) } else { self.unparsed.end += len }
         }
-        self.draining = self.arriving.is_some() && (self.draining || drain);
+        self.draining = self.current.is_some() && (self.draining || drain);
         Ok(moved > 0)
     }
 
@@ -258,7 +217,7 @@ impl Inbound {
             let bytes = &self.ahead[self.unparsed.clone()];
             if self.chunk_left > 0 && !bytes.is_empty() {
                 let len = self.chunk_left.min(bytes.len());
-                if let Some(arriving) = &mut self.arriving
+                if let Some(arriving) = &mut self.current
                     && let Some(destination) = arriving.destination(context.ledger, len)
                 {
                     destination.copy_from_slice(&bytes[..len]);
@@ -269,7 +228,7 @@ impl Inbound {
                 self.unparsed.start += HEADER;
                 let (frame, chunk) = Frame::decode(header)?;
                 self.on_frame(frame, context, closed)?;
-                if let Some(arriving) = &self.arriving
+                if let Some(arriving) = &self.current
                     && chunk > arriving.len - arriving.filled
                 {
                     return Err(violation("more bytes than the message has"));
@@ -289,65 +248,16 @@ impl Inbound {
         context: &mut Context<'_>,
         closed: &mut Vec<u64>,
     ) -> io::Result<()> {
-        // If a message starts while another is arriving, the sender has given up on the earlier
-        // one. Its receive keeps waiting, because the group's failure must follow.
-        if matches!(frame, Frame::Eager(_) | Frame::Offer(..) | Frame::Body(_)) {
-            match self.arriving.take() {
-                Some(Arriving { len, sink: Sink::Held(..), .. }) => {
-                    self.free(len, context.outbound)
-                }
-                Some(Arriving { len, sink: Sink::Request(id), .. }) => {
-                    self.accepted.push(AcceptedOffer { offer: NO_OFFER, request: id, len });
-                }
-                _ => {}
-            }
-        }
         match frame {
-            Frame::Eager(envelope) => {
-                self.used = self.used.saturating_add(charge(envelope.len));
-                if self.used > self.allowance {
-                    return Err(violation("more bytes than it has credit for"));
-                }
-                let sink = match self.match_receive(envelope.key, context) {
-                    Some(id) if Self::check(id, envelope, context) => Sink::Request(id),
-                    None if Self::is_open(envelope.key, context) => {
-                        Sink::Held(envelope, context.ledger.spare(envelope.len))
-                    }
-                    _ => Sink::Discard,
-                };
-                if !matches!(sink, Sink::Held(..)) {
-                    self.free(envelope.len, context.outbound);
-                }
-                self.arriving = Some(Arriving { len: envelope.len, filled: 0, sink });
+            Frame::Eager(envelope, id) => self.on_eager(envelope, id, context)?,
+            Frame::Offer(envelope, id) => self.on_offer(envelope, id, context),
+            Frame::Data(id) => {
+                self.current = self.paused.remove(&id);
+                self.draining = true;
             }
-            Frame::Offer(envelope, offer) => match self.match_receive(envelope.key, context) {
-                Some(id) => self.take_offer(id, envelope, offer, context),
-                None if Self::is_open(envelope.key, context) => {
-                    self.early.push_back(Early {
-                        envelope,
-                        time: context.ledger.tick(),
-                        body: Body::Offered(offer),
-                    });
-                }
-                None => {}
-            },
-            // With no arriving message, as after a withdrawal, chunks are discarded.
-            Frame::Body(offer) => {
-                let is_match =
-                    |accepted: &mut AcceptedOffer| accepted.offer == offer && offer != NO_OFFER;
-                let accepted = self.accepted.extract_if(.., is_match).next();
-                self.arriving = accepted.map(|accepted| Arriving {
-                    len: accepted.len,
-                    filled: 0,
-                    sink: Sink::Request(accepted.request),
-                });
-            }
-            Frame::More => {}
-            Frame::Accept(offer) => context.outbound.accept(offer),
+            Frame::Accept(offer) => context.outbound.accept(offer, context.ledger),
             Frame::Credit(credit) => context.outbound.grant(credit),
-            Frame::Probe(group) => {
-                Self::is_open(MatchKey { group, channel: Channel::User, tag: 0 }, context);
-            }
+            Frame::Probe(group) => drop(context.confirm_open(group)),
             Frame::Closed(group) => closed.push(group),
             Frame::Resume { frames, credit } => {
                 context.outbound.resume(frames, credit, context.peer, context.ledger)
@@ -358,36 +268,24 @@ impl Inbound {
         Ok(())
     }
 
-    /// Whether a receive on this rank may yet want a message with this key. If not, the peer is
-    /// sent [`Frame::Closed`].
-    fn is_open(key: MatchKey, context: &mut Context<'_>) -> bool {
-        let is_open =
-            key.channel == Channel::Setup || context.ledger.groups.contains_key(&key.group);
-        if !is_open {
-            context.outbound.push_control(Frame::Closed(key.group));
-        }
-        is_open
-    }
-
     /// Counts `len` bytes of the chunk as delivered, and finishes the message if they were its
     /// last.
     fn advance(&mut self, len: usize, context: &mut Context<'_>) {
         self.chunk_left -= len;
         self.frames += u64::from(self.chunk_left == 0 && mem::take(&mut self.counts_frame));
-        let Some(arriving) = &mut self.arriving else { return };
-        arriving.filled += len;
-        match self.arriving.take_if(|arriving| arriving.filled == arriving.len) {
-            Some(Arriving { len, sink: Sink::Request(id), .. }) => {
-                context.ledger.end(id, Ending::Done { peer: context.peer, len })
+        let Some(current) = &mut self.current else { return };
+        current.filled += len;
+        let Some(arriving) = self.current.take_if(|_| self.chunk_left == 0) else { return };
+        let Context { peer, ledger, .. } = context;
+        match arriving.sink {
+            Sink::Discard => {}
+            _ if arriving.filled < arriving.len => drop(self.paused.insert(arriving.id, arriving)),
+            Sink::Request(id) => ledger.end(id, Ending::Done { peer: *peer, len: arriving.len }),
+            Sink::Held { envelope, time, bytes } => {
+                if let Some(early) = ledger.unmatched.message_mut(envelope.key, *peer, time) {
+                    early.body = Body::Held(bytes);
+                }
             }
-            Some(Arriving { sink: Sink::Held(envelope, bytes), .. }) => {
-                self.early.push_back(Early {
-                    envelope,
-                    time: context.ledger.tick(),
-                    body: Body::Held(bytes),
-                });
-            }
-            _ => {}
         }
     }
 }
@@ -395,7 +293,7 @@ impl Inbound {
 impl Arriving {
     /// The message's envelope, if no receive has matched the message yet.
     fn held(&self) -> Option<&Envelope> {
-        if let Sink::Held(envelope, _) = &self.sink { Some(envelope) } else { None }
+        if let Sink::Held { envelope, .. } = &self.sink { Some(envelope) } else { None }
     }
 
     /// Where the next `len` bytes go, or `None` if they are discarded.
@@ -403,7 +301,7 @@ impl Arriving {
         let range = self.filled..self.filled + len;
         match &mut self.sink {
             Sink::Request(id) => Some(&mut ledger.requests[*id].transfer.payload.landing()[range]),
-            Sink::Held(_, bytes) => Some(&mut bytes[range]),
+            Sink::Held { bytes, .. } => Some(&mut bytes[range]),
             Sink::Discard => None,
         }
     }

@@ -1,31 +1,21 @@
 //! The sending half of a link.
 
-use std::collections::VecDeque;
+mod turns;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::io::IoSlice;
 use std::ops::Range;
 
+use self::turns::Turns;
+use super::credit::charge;
 use super::frame::{CHUNK, Frame, HEADER};
+use super::ledger::Ledger;
 use super::receipts::Receipts;
-use super::request::{Ending, Ledger, Transfer};
+use super::request::{Ending, Request, Stage, Transfer};
 use crate::links::{Link, ready};
 
 /// The most bytes moved on one link in one direction before others get a turn.
 pub(super) const BUDGET: usize = 1 << 20;
-
-/// What a message costs its receiver to hold.
-pub(super) fn charge(len: usize) -> usize {
-    len.saturating_add(256)
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Stage {
-    /// Nothing has been sent.
-    Fresh,
-    /// The peer has accepted the offer with this id.
-    Accepted(u64),
-    /// Sent up to this offset.
-    Begun(usize),
-}
 
 #[derive(Debug)]
 enum Chunk {
@@ -33,13 +23,6 @@ enum Chunk {
     Of { request: usize, range: Range<usize> },
     /// Nothing, or the rest of a frame whose request was withdrawn.
     Kept(Vec<u8>),
-}
-
-/// An offer that the peer has not accepted yet.
-#[derive(Debug)]
-struct PendingOffer {
-    offer: u64,
-    request: usize,
 }
 
 /// The frame that is being written.
@@ -67,9 +50,10 @@ impl Writing {
 pub(super) struct Outbound {
     /// Frames without payload, which overtake messages.
     control_frames: VecDeque<Frame>,
-    queue: VecDeque<(usize, Stage)>,
+    turns: Turns,
     writing: Option<Writing>,
-    offered: Vec<PendingOffer>,
+    /// The requests whose offers the peer has yet to accept, by their messages' ids.
+    offered: BTreeMap<u64, usize>,
     credit: usize,
     /// A write has failed. The peer's last messages may still be there to read.
     closed: bool,
@@ -80,17 +64,18 @@ impl Outbound {
     pub(super) fn new(credit: usize) -> Self {
         Self {
             control_frames: VecDeque::new(),
-            queue: VecDeque::new(),
+            turns: Turns::default(),
             writing: None,
-            offered: Vec::new(),
+            offered: BTreeMap::new(),
             credit,
             closed: false,
             receipts: Receipts::default(),
         }
     }
 
-    pub(super) fn push(&mut self, id: usize) {
-        self.queue.push_back((id, Stage::Fresh));
+    pub(super) fn push(&mut self, id: usize, ledger: &mut Ledger) {
+        ledger.requests[id].stage = Stage::Queued;
+        self.turns.push(id, ledger);
     }
 
     pub(super) fn push_control(&mut self, frame: Frame) {
@@ -107,24 +92,18 @@ impl Outbound {
     }
 
     /// Queues the body of an offer that the peer has accepted, unless it was withdrawn meanwhile.
-    pub(super) fn accept(&mut self, offer: u64) {
-        if let Some(index) = self.offered.iter().position(|pending| pending.offer == offer) {
-            let PendingOffer { request, .. } = self.offered.remove(index);
-            self.queue.push_back((request, Stage::Accepted(offer)));
+    pub(super) fn accept(&mut self, offer: u64, ledger: &mut Ledger) {
+        if let Some(id) = self.offered.remove(&offer) {
+            ledger.requests[id].stage = Stage::Sending(0);
+            self.turns.push(id, ledger);
         }
     }
 
-    /// Forgets a socket that broke, and returns the sends that had begun on it. The rest stay.
-    pub(super) fn break_off(&mut self) -> Vec<usize> {
-        let (fresh, others) = self.queue.drain(..).partition(|it| matches!(it.1, Stage::Fresh));
-        self.queue = others;
-        let begun = self.requests().collect();
-        self.queue = fresh;
-        self.offered.clear();
+    /// Forgets a socket that broke. The sends that had begun on it must have been withdrawn.
+    pub(super) fn break_off(&mut self) {
         self.writing = None;
         self.closed = false;
         self.receipts.note_break();
-        begun
     }
 
     /// Begins a link with our [`Frame::Resume`]. Its credit replaces any that was queued.
@@ -154,38 +133,26 @@ impl Outbound {
     }
 
     pub(super) fn has_output(&self) -> bool {
-        let has_queued = || !self.control_frames.is_empty() || !self.queue.is_empty();
+        let has_queued = || !self.control_frames.is_empty() || !self.turns.is_empty();
         !self.closed && (self.writing.is_some() || (has_queued() && !self.receipts.is_in_doubt()))
     }
 
     /// Whether a send depends on what the peer says: an answer to an offer, credit that may be
     /// waiting to be read, what it read of a broken socket, or the end of the link.
     pub(super) fn needs_input(&self, ledger: &Ledger) -> bool {
-        let is_short = |&(id, stage): &(usize, Stage)| {
-            matches!(stage, Stage::Fresh)
-                && charge(ledger.transfer(id).envelope().len) > self.credit
+        let is_short = |send: &Request| {
+            send.stage == Stage::Queued && charge(send.transfer.envelope().len) > self.credit
         };
         self.closed
             || self.receipts.is_in_doubt()
             || !self.offered.is_empty()
-            || self.queue.front().is_some_and(is_short)
-    }
-
-    /// Every request that is not complete.
-    pub(super) fn requests(&self) -> impl Iterator<Item = usize> {
-        let writing = match self.writing {
-            Some(Writing { chunk: Chunk::Of { request, .. }, .. }) => Some(request),
-            _ => None,
-        };
-        let queued = self.queue.iter().map(|&(id, _)| id);
-        let offered = self.offered.iter().map(|pending| pending.request);
-        queued.chain(offered).chain(writing)
+            || self.turns.peek(ledger).is_some_and(is_short)
     }
 
     /// Lets go of a request and its buffer. The peer never completes the message.
     pub(super) fn withdraw(&mut self, id: usize, ledger: &Ledger) {
-        self.queue.retain(|&(queued, _)| queued != id);
-        self.offered.retain(|pending| pending.request != id);
+        self.turns.release(id, ledger);
+        self.offered.remove(&ledger.requests[id].time);
         if let Some(writing) = &mut self.writing
             && let Chunk::Of { request, range } = &writing.chunk
             && *request == id
@@ -207,7 +174,8 @@ impl Outbound {
         if self.closed || !link.has_room(HEADER + payload.len()) {
             return None;
         }
-        let header = Frame::Eager(transfer.envelope()).encode(payload.len());
+        // A message of one frame needs no id.
+        let header = Frame::Eager(transfer.envelope(), 0).encode(payload.len());
         link.write(&[IoSlice::new(&header), IoSlice::new(payload)]).ok()?;
         self.credit = left;
         Some(payload.len())
@@ -255,36 +223,39 @@ impl Outbound {
                     if link.is_socket() {
                         self.receipts.end_message(ledger.transfer(id).key.group);
                     }
+                    self.turns.release(id, ledger);
                     ledger.end(id, Ending::Done { peer, len: range.end });
                 } else {
-                    self.queue.push_front((id, Stage::Begun(range.end)));
+                    self.turns.push_again(id, ledger);
                 }
             }
         }
         moved > 0
     }
 
-    fn next_frame(&mut self, ledger: &Ledger) -> Option<Writing> {
+    fn next_frame(&mut self, ledger: &mut Ledger) -> Option<Writing> {
         if let Some(frame) = self.control_frames.pop_front() {
             return Some(Writing::header_only(frame));
         }
-        let (id, stage) = std::iter::from_fn(|| self.queue.pop_front())
-            .find(|&(id, _)| !ledger.is_faulted(id))?;
-        let envelope = ledger.transfer(id).envelope();
-        let (frame, start) = match stage {
-            Stage::Fresh if charge(envelope.len) > self.credit => {
-                let offer = ledger.requests[id].time;
-                self.offered.push(PendingOffer { offer, request: id });
-                return Some(Writing::header_only(Frame::Offer(envelope, offer)));
-            }
-            Stage::Fresh => {
+        let id = self.turns.pop(ledger)?;
+        let Request { transfer, time, stage, .. } = &mut ledger.requests[id];
+        let envelope = transfer.envelope();
+        let (frame, start) = match *stage {
+            Stage::Sending(offset) => (Frame::Data(*time), offset),
+            _ if charge(envelope.len) <= self.credit => {
                 self.credit -= charge(envelope.len);
-                (Frame::Eager(envelope), 0)
+                (Frame::Eager(envelope, *time), 0)
             }
-            Stage::Accepted(offer) => (Frame::Body(offer), 0),
-            Stage::Begun(offset) => (Frame::More, offset),
+            _ => {
+                *stage = Stage::Offered;
+                self.offered.insert(*time, id);
+                let offer = Frame::Offer(envelope, *time);
+                self.turns.release(id, ledger);
+                return Some(Writing::header_only(offer));
+            }
         };
         let range = start..envelope.len.min(start + CHUNK);
+        *stage = Stage::Sending(range.end);
         let header = frame.encode(range.len());
         Some(Writing { header, chunk: Chunk::Of { request: id, range }, written: 0, counts: true })
     }
