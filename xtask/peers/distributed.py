@@ -1,10 +1,11 @@
 """`torch.distributed`, timed by the method of `c10d bench`.
 
-Usage: distributed.py BACKEND WORK... Each work is a number of bytes to all-reduce, or `ddp` for a
-training step. Prints microseconds per call, a line for each.
+Usage: distributed.py BACKEND WORK... Each work is a collective and its bytes, as in
+`all_reduce:1024`, or `ddp` for a training step. Prints microseconds per call, a line for each.
 """
 
 import importlib
+import itertools
 import os
 import statistics
 import sys
@@ -37,12 +38,33 @@ def measure(prepare: Callable[[], object], call: Callable[[], object]) -> float:
     return statistics.median(batch(calls) for _ in range(BATCHES))
 
 
-def all_reduce(size: int) -> float:
+def collective(name: str, size: int) -> float:
+    """Every rank's input is its rank plus one, and `expected` is what each block then holds."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    tensor = torch.empty(size // 4)
-    seconds = measure(lambda: tensor.fill_(rank + 1), lambda: dist.all_reduce(tensor))
-    if not tensor.eq(ranks * (ranks + 1) // 2).all():
-        sys.exit("the sum is wrong")
+    each = torch.arange(1, ranks + 1)
+    whole = torch.empty(size // 4)
+    block = torch.empty(size // 4 // ranks)
+    other = torch.empty_like(whole if name == "all_to_all" else block)
+    roots = itertools.cycle(range(ranks))
+    root = 0
+
+    def broadcast() -> None:
+        nonlocal root
+        root = next(roots)
+        dist.broadcast(whole, root)
+
+    calls: dict[str, tuple[torch.Tensor, torch.Tensor, Callable[[], object]]] = {
+        "all_reduce": (whole, whole, lambda: dist.all_reduce(whole)),
+        "broadcast": (whole, whole, broadcast),
+        "all_gather": (block, whole, lambda: dist.all_gather_into_tensor(whole, block)),
+        "reduce_scatter": (whole, block, lambda: dist.reduce_scatter_tensor(block, whole)),
+        "all_to_all": (whole, other, lambda: dist.all_to_all_single(other, whole)),
+    }
+    source, result, call = calls[name]
+    seconds = measure(lambda: source.fill_(rank + 1), call)
+    expected = each.sum() if "reduce" in name else each[root] if name == "broadcast" else each
+    if not result.view(expected.numel(), -1).eq(expected.view(-1, 1)).all():
+        sys.exit(f"the result of {name} is wrong")
     return seconds
 
 
@@ -68,7 +90,8 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group(backend)
     for work in works:
-        seconds = ddp() if work == "ddp" else all_reduce(int(work))
+        name, _, size = work.partition(":")
+        seconds = ddp() if name == "ddp" else collective(name, int(size))
         if dist.get_rank() == 0:
             print(seconds * 1e6)
     dist.destroy_process_group()

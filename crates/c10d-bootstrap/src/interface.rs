@@ -8,14 +8,15 @@ use c10d_sys::process::CloseOnFork;
 
 use crate::launch::{Launch, Method};
 
-/// The address of the first of a comma-separated list of interfaces that has one.
-pub fn interface_address(names: &str) -> Result<IpAddr> {
+/// The address of each of a comma-separated list of interfaces that has one, of which there must
+/// be one at least.
+pub fn interface_addresses(names: &str) -> Result<Vec<IpAddr>> {
     let known = net::interfaces()
         .map_err(|error| Error::io("cannot list the network interfaces", error))?;
-    let found =
-        names.split(',').find_map(|name| known.iter().find(|known| known.name == name.trim()));
-    if let Some(interface) = found {
-        return Ok(interface.address);
+    let address = |name: &str| Some(known.iter().find(|known| known.name == name.trim())?.address);
+    let found: Vec<IpAddr> = names.split(',').filter_map(address).collect();
+    if !found.is_empty() {
+        return Ok(found);
     }
     let known: Vec<_> =
         known.iter().map(|known| format!("{} ({})", known.name, known.address)).collect();
@@ -33,21 +34,22 @@ pub fn listen(ip: IpAddr) -> Result<(SocketAddr, CloseOnFork<TcpListener>)> {
     listener.map_err(|error| Error::io(format!("init: cannot listen on {ip}"), error))
 }
 
-/// Where a rank should listen, given its `route` to the store and the `interface` that the user named.
-pub fn listening_address(
+/// Where a rank should listen, given its `route` to the store and the interfaces that the user
+/// `named`.
+pub fn listening_addresses(
     launch: &Launch,
     method: &Method,
     route: Option<Route>,
-    interface: Option<IpAddr>,
-) -> IpAddr {
+    named: Option<Vec<IpAddr>>,
+) -> Vec<IpAddr> {
     let local = route.map(|route| route.local);
     if launch.one_host {
-        return local.filter(IpAddr::is_loopback).unwrap_or(Ipv4Addr::LOCALHOST.into());
+        return vec![local.filter(IpAddr::is_loopback).unwrap_or(Ipv4Addr::LOCALHOST.into())];
     }
-    match (interface, local, method) {
-        (Some(interface), ..) => interface,
-        (None, Some(local), Method::Tcp(master)) => reachable(local, &master.host),
-        (None, local, _) => local.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+    match (named, local, method) {
+        (Some(named), ..) => named,
+        (None, Some(local), Method::Tcp(master)) => vec![reachable(local, &master.host)],
+        (None, local, _) => vec![local.unwrap_or(Ipv4Addr::LOCALHOST.into())],
     }
 }
 

@@ -3,9 +3,12 @@
 //! Rank 0 announces a fresh generation. The others append an entry with a fresh nonce to that
 //! generation's list, and rank 0 closes the list with a cutoff. A rank that read a stale
 //! announcement finds its nonce in no closed list, and so waits for the next announcement.
-//! Each rank makes a constant number of requests, plus a few each second while it waits.
+//!
+//! The load on the store grows linearly with the job. Only a few ranks read the list there, and
+//! the others get it through a [`Relay`]. Waiting ranks look less often the more there are.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -16,11 +19,15 @@ use c10d_sys::wait_notice::WaitNotice;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::relay::{self, Relay};
+
 /// The version of the entries, and of the records in them.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const ANNOUNCEMENT: &str = "c10d/generation";
-/// How often a waiting rank looks for a newer announcement, or rank 0 at the list.
+/// How often a waiting rank looks for a newer announcement, or rank 0 at the list, for every
+/// [`RANKS_PER_POLL`] in the job.
 const POLL: Duration = Duration::from_millis(250);
+const RANKS_PER_POLL: usize = 250;
 /// How long rank 0 stays after a failure, so that a store it hosts can pass on the cutoff.
 /// A rank needs up to a dozen round trips to read it. Rank 0 leaves as soon as all have.
 const LINGER_LIMIT: Duration = Duration::from_secs(3);
@@ -30,6 +37,8 @@ const LINGER_LIMIT: Duration = Duration::from_secs(3);
 pub struct Roster<R> {
     pub generation: u128,
     pub records: Vec<R>,
+    /// The closed list, if other ranks will fetch it from this one.
+    pub relayed: Option<Arc<[u8]>>,
 }
 
 /// The layout of this struct never changes, so that any two versions can tell that they differ.
@@ -57,6 +66,10 @@ pub fn prefix(generation: u128) -> String {
 
 fn key(generation: u128, name: &str) -> String {
     format!("{}/{name}", prefix(generation))
+}
+
+fn relay_key(generation: u128, parent: usize) -> String {
+    key(generation, &format!("relay/{parent}"))
 }
 
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
@@ -116,6 +129,7 @@ pub fn meet<R>(
     store: &dyn Store,
     Participant { words, rank, world_size, nonce }: Participant,
     record: &R,
+    relay: Option<&dyn Relay>,
     timeout: Duration,
     is_still_on: impl Fn() -> Result<()>,
 ) -> Result<Roster<R>>
@@ -123,8 +137,8 @@ where
     R: Serialize + DeserializeOwned,
 {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: encode(record)? };
-    let meeting = Meeting { store, words, own, countdown: Countdown::start(timeout) };
-    let (generation, entries) =
+    let meeting = Meeting { store, words, own, relay, countdown: Countdown::start(timeout) };
+    let Closed { generation, list, entries } =
         if rank == 0 { meeting.lead(is_still_on)? } else { meeting.follow(is_still_on)? };
     let decode = |entry: Entry| {
         postcard::from_bytes(&entry.record).map_err(|_| {
@@ -134,7 +148,8 @@ where
             ))
         })
     };
-    Ok(Roster { generation, records: entries.into_iter().map(decode).collect::<Result<_>>()? })
+    let records = entries.into_iter().map(decode).collect::<Result<_>>()?;
+    Ok(Roster { generation, records, relayed: meeting.is_parent().then_some(list) })
 }
 
 /// Withdraws a participant from the meeting under way, so that another process can take its rank.
@@ -143,7 +158,8 @@ pub fn withdraw(
     Participant { words, rank, world_size, nonce }: Participant,
 ) -> Result<()> {
     let own = Entry { version: VERSION, nonce, rank, world_size, record: Vec::new() };
-    let meeting = Meeting { store, words, own, countdown: Countdown::start(Duration::ZERO) };
+    let meeting =
+        Meeting { store, words, own, relay: None, countdown: Countdown::start(Duration::ZERO) };
     if let Some(generation) = meeting.announced()? {
         meeting.join(generation)?;
     }
@@ -166,7 +182,10 @@ pub fn linger(store: &dyn Store, generation: u128, ranks: usize) {
 }
 
 /// Removes a meeting's keys. For rank 0, once it knows that all ranks have the roster.
-pub fn tidy(store: &dyn Store, generation: u128) -> Result<()> {
+pub fn tidy(store: &dyn Store, generation: u128, world_size: usize) -> Result<()> {
+    for parent in relay::parents(world_size) {
+        store.delete(&relay_key(generation, parent))?;
+    }
     for name in ["entries", "count", "full", "verdict", "told"] {
         store.delete(&key(generation, name))?;
     }
@@ -177,7 +196,16 @@ struct Meeting<'a> {
     store: &'a dyn Store,
     words: &'static Words,
     own: Entry,
+    relay: Option<&'a dyn Relay>,
     countdown: Countdown,
+}
+
+/// A list that makes a job.
+struct Closed {
+    generation: u128,
+    list: Arc<[u8]>,
+    /// In rank order.
+    entries: Vec<Entry>,
 }
 
 impl Meeting<'_> {
@@ -190,12 +218,39 @@ impl Meeting<'_> {
         Ok(bytes.and_then(|bytes| bytes.try_into().ok()).map(u128::from_le_bytes))
     }
 
-    fn list(&self, generation: u128) -> Result<Vec<Entry>> {
-        let bytes = self.store.get(&key(generation, "entries"))?.unwrap_or_default();
-        Ok(entries(&bytes))
+    /// The longest wait before this rank looks at the store again.
+    fn pause(&self) -> Duration {
+        self.time_left().min(POLL * self.own.world_size.div_ceil(RANKS_PER_POLL) as u32)
+    }
+
+    fn is_parent(&self) -> bool {
+        self.relay.is_some() && relay::parents(self.own.world_size).contains(&self.own.rank)
+    }
+
+    /// The relay and the rank that this one gets the list from, unless that is the store.
+    fn parent(&self) -> Option<(&dyn Relay, usize)> {
+        self.relay.zip(relay::parent(self.own.rank))
+    }
+
+    fn list(&self, generation: u128) -> Result<Arc<[u8]>> {
+        Ok(self.store.get(&key(generation, "entries"))?.unwrap_or_default().into())
+    }
+
+    /// A list that is closed. If the parent cannot give it, the store still can.
+    fn closed_list(&self, generation: u128) -> Result<Arc<[u8]>> {
+        if let Some((relay, parent)) = self.parent()
+            && let Some(address) = self.store.get(&relay_key(generation, parent))?
+            && let Some(list) = relay.fetch(generation, parent, &address)
+        {
+            return Ok(list);
+        }
+        self.list(generation)
     }
 
     fn join(&self, generation: u128) -> Result<()> {
+        if let Some(relay) = self.relay.filter(|_| self.is_parent()) {
+            self.store.set(&relay_key(generation, self.own.rank), &relay.address())?;
+        }
         self.store.append(&key(generation, "entries"), &encode(&self.own)?)?;
         if self.store.add(&key(generation, "count"), 1)? >= self.own.world_size as i64 {
             self.store.set(&key(generation, "full"), b"")?;
@@ -203,15 +258,14 @@ impl Meeting<'_> {
         Ok(())
     }
 
-    fn lead(&self, is_still_on: impl Fn() -> Result<()>) -> Result<(u128, Vec<Entry>)> {
+    fn lead(&self, is_still_on: impl Fn() -> Result<()>) -> Result<Closed> {
         let generation = self.own.nonce;
         self.join(generation)?;
         self.store.set(ANNOUNCEMENT, &generation.to_le_bytes())?;
         let mut notice = WaitNotice::start();
         let (mut cutoff, outcome) = loop {
             is_still_on()?;
-            let seems_full =
-                self.store.wait(&[&key(generation, "full")], self.time_left().min(POLL))?;
+            let seems_full = self.store.wait(&[&key(generation, "full")], self.pause())?;
             let announced = self.announced()?;
             if announced != Some(generation) {
                 // Another process claims rank 0. A second entry for rank 0 on its list shows the
@@ -221,21 +275,22 @@ impl Meeting<'_> {
                 }
                 return Err(self.claimed_twice(0));
             }
-            let list = self.list(generation)?;
+            let bytes = self.list(generation)?;
+            let list = entries(&bytes);
             notice.tick(|| self.names(&self.absent(&list)));
             let cutoff = Cutoff { entries: list.len() };
             if let Some(outcome) = self.validate(list, self.time_left().is_zero()).transpose() {
-                break (cutoff, outcome);
+                break (cutoff, outcome.map(|entries| Closed { generation, list: bytes, entries }));
             }
             if seems_full {
-                thread::sleep(self.time_left().min(POLL / 10));
+                thread::sleep(self.pause() / 10);
             }
         };
         if matches!(outcome, Err(Error::Config { .. })) {
             // Ranks that followed another rank 0, or are just arriving, should learn the cause too.
             // The faulty entry comes before theirs, so they do not change the outcome.
             thread::sleep(self.time_left().min(POLL * 4));
-            cutoff.entries = self.list(generation)?.len();
+            cutoff.entries = entries(&self.list(generation)?).len();
         }
         // The announcement goes before the cutoff is set, so that a rank that goes straight on to
         // another `init` waits for a new announcement.
@@ -244,19 +299,21 @@ impl Meeting<'_> {
         if outcome.is_err() {
             linger(self.store, generation, cutoff.entries);
         }
-        outcome.map(|entries| (generation, entries))
+        outcome
     }
 
-    fn follow(&self, is_still_on: impl Fn() -> Result<()>) -> Result<(u128, Vec<Entry>)> {
+    fn follow(&self, is_still_on: impl Fn() -> Result<()>) -> Result<Closed> {
         let mut joined = None;
         let mut notice = WaitNotice::start();
         loop {
-            notice.tick(|| {
-                let list = joined.and_then(|generation| self.list(generation).ok());
-                let absent =
-                    list.map(|list| self.absent(&list)).filter(|absent| !absent.is_empty());
-                self.names(&absent.unwrap_or(vec![0]))
-            });
+            // Naming the absent takes the list, so in a large job only a few ranks do that.
+            if joined.is_none() || self.parent().is_none() {
+                notice.tick(|| {
+                    let list = joined.and_then(|generation| self.list(generation).ok());
+                    let absent = list.map(|list| self.absent(&entries(&list)));
+                    self.names(&absent.filter(|absent| !absent.is_empty()).unwrap_or(vec![0]))
+                });
+            }
             is_still_on()?;
             let expired = self.time_left().is_zero();
             if let Some(generation) = self.announced()?
@@ -269,33 +326,34 @@ impl Meeting<'_> {
                 if expired {
                     return Err(self.missing(vec![0]));
                 }
-                if self.store.wait(&[ANNOUNCEMENT], self.time_left().min(POLL * 4))?
+                if self.store.wait(&[ANNOUNCEMENT], self.time_left().min(self.pause() * 4))?
                     && self.announced()?.is_none()
                 {
-                    thread::sleep(self.time_left().min(POLL / 10));
+                    thread::sleep(self.pause() / 10);
                 }
                 continue;
             };
             let cutoff_key = key(generation, "verdict");
-            if self.store.wait(&[&cutoff_key], self.time_left().min(POLL))? {
+            if self.store.wait(&[&cutoff_key], self.pause())? {
                 let cutoff = self
                     .store
                     .get(&cutoff_key)?
                     .and_then(|bytes| postcard::from_bytes::<Cutoff>(&bytes).ok());
-                let mut list = self.list(generation)?;
+                let bytes = self.closed_list(generation)?;
+                let mut list = entries(&bytes);
                 list.truncate(cutoff.as_ref().map_or(0, |cutoff| cutoff.entries));
                 if list.iter().any(|entry| entry.nonce == self.own.nonce) {
                     // Errors are ignored: rank 0 may close its store as soon as it sees the count.
                     let _ = self.store.add(&key(generation, "told"), 1);
                     let entries = self.validate(list, true)?.unwrap_or_default();
-                    return Ok((generation, entries));
+                    return Ok(Closed { generation, list: bytes, entries });
                 }
                 if expired {
                     return Err(self.missing(vec![0]));
                 }
-                thread::sleep(self.time_left().min(POLL / 10));
+                thread::sleep(self.pause() / 10);
             } else if expired {
-                self.validate(self.list(generation)?, true)?;
+                self.validate(entries(&self.list(generation)?), true)?;
                 // Every rank is listed, so the fault is that rank 0 has not closed the list.
                 return Err(self.missing(vec![0]));
             }
@@ -392,6 +450,7 @@ mod tests {
             store: &MemoryStore::new(),
             words: RANKS,
             own: entry(0, 0, VERSION),
+            relay: None,
             countdown: Countdown::start(Duration::ZERO),
         };
         meeting.validate(list, true)

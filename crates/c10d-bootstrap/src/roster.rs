@@ -13,9 +13,10 @@ pub struct RankRecord {
     pub backend: String,
     pub checked: bool,
     pub reproducible: bool,
+    pub tls: bool,
     pub place: Place,
-    /// `None` in a job of one. An unspecified address means "wherever you reach the store".
-    pub address: Option<SocketAddr>,
+    /// Empty in a job of one. An unspecified address means "wherever you reach the store".
+    pub addresses: Vec<SocketAddr>,
     /// What the rank's backend tells its peers, in that backend's encoding.
     pub peer_info: Vec<u8>,
 }
@@ -45,17 +46,18 @@ pub fn place(host_id: Option<String>) -> Place {
     }
 }
 
-/// Where each rank listens, for a rank that has this `route` to the store. Empty in a job of one.
-pub fn addresses(records: &[RankRecord], route: Option<Route>) -> Vec<SocketAddr> {
-    let store_host = route.map_or(Ipv4Addr::LOCALHOST.into(), |route| route.remote);
-    let complete = |address: SocketAddr| {
-        if address.ip().is_unspecified() {
-            SocketAddr::new(store_host, address.port())
-        } else {
-            address
-        }
-    };
-    records.iter().filter_map(|record| record.address).map(complete).collect()
+/// Where a published `address` is, for a rank that has this `route` to the store.
+pub fn complete(address: SocketAddr, route: Option<Route>) -> SocketAddr {
+    if !address.ip().is_unspecified() {
+        return address;
+    }
+    SocketAddr::new(route.map_or(Ipv4Addr::LOCALHOST.into(), |route| route.remote), address.port())
+}
+
+/// Where each rank listens, likewise.
+pub fn addresses(records: &[RankRecord], route: Option<Route>) -> Vec<Vec<SocketAddr>> {
+    let of = |record: &RankRecord| record.addresses.iter().map(|&it| complete(it, route)).collect();
+    records.iter().map(of).collect()
 }
 
 /// Fails, alike on every rank, if the ranks' settings differ or they cannot all reach each other.
@@ -73,7 +75,13 @@ fn check_agreement(records: &[RankRecord]) -> Result<()> {
                 "init: rank {rank} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
             )));
         }
-        if record.address.is_none() && records.len() > 1 {
+        if record.tls != records[0].tls {
+            let (with, without) = if record.tls { (rank, 0) } else { (0, rank) };
+            return Err(Error::config(format!(
+                "init: rank {with} demands TLS, but rank {without} has no certificate; set C10D_TLS_CA, C10D_TLS_CERT and C10D_TLS_KEY on all ranks"
+            )));
+        }
+        if record.addresses.is_empty() && records.len() > 1 {
             return Err(Error::config(format!("init: the record of rank {rank} is damaged")));
         }
     }
@@ -83,7 +91,7 @@ fn check_agreement(records: &[RankRecord]) -> Result<()> {
 /// A rank on loopback would otherwise look dead to those that have another loopback.
 fn check_loopback(records: &[RankRecord]) -> Result<()> {
     let is_on_loopback =
-        |record: &RankRecord| record.address.is_some_and(|address| address.ip().is_loopback());
+        |record: &RankRecord| record.addresses.iter().any(|address| address.ip().is_loopback());
     let Some(rank) = records.iter().position(is_on_loopback) else { return Ok(()) };
     let network = |record: &RankRecord| record.place.boot_id.clone().zip(record.place.network);
     let Some(own) = network(&records[rank]) else { return Ok(()) };

@@ -40,7 +40,8 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
     Descriptors::raise()?;
     let options = TcpStoreOptions::default()
         .capacity(args.capacity)
-        .secret(launch::text("C10D_SECRET")?.unwrap_or_default());
+        .secret(launch::text("C10D_SECRET")?.unwrap_or_default())
+        .tls_files(launch::tls_files(launch::TLS_VARIABLES)?);
     let server = TcpStoreServer::bind(SocketAddr::new(args.bind, args.port), &options)?;
     writeln!(io::stdout(), "{}", server.local_addr())?;
     stopping.wait()?;

@@ -13,12 +13,13 @@ use std::io;
 
 use c10d_sys::secret;
 use c10d_sys::secret::{Proof, Secret};
+use c10d_sys::tls::Tls;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const MAGIC: [u8; 4] = *b"c10d";
 /// The version of this handshake and of all that follows it. Only the preamble never changes.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 /// A hello is padded to this length, so that a stranger cannot make us wait for or reserve more.
 const HELLO_LEN: usize = 80;
 
@@ -30,16 +31,31 @@ pub struct Credentials {
     pub rank: usize,
     pub world_size: usize,
     pub secret: Secret,
+    /// If set, TLS comes before this handshake on every TCP connection.
+    pub tls: Option<Tls>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
     /// A link between the two control planes.
     Control,
-    /// A backend's link.
-    Data,
+    /// A backend's link over shared memory.
+    Rings,
+    /// One of the TCP connections of a backend's link.
+    Data(Stripe),
+    /// A request for the job's roster.
+    Roster,
     /// A request for the shared segment of the group with this id.
     Segment(u64),
+}
+
+/// A connection's place among those that make up one link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stripe {
+    /// Grows with each link that the caller dials.
+    pub link: u64,
+    pub index: u8,
+    pub count: u8,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -186,7 +202,13 @@ mod tests {
     use super::*;
 
     fn credentials(job: u128, rank: usize, secret: &str) -> Credentials {
-        Credentials { job, rank, world_size: 65_536, secret: Secret::new(secret.as_bytes()) }
+        Credentials {
+            job,
+            rank,
+            world_size: 65_536,
+            secret: Secret::new(secret.as_bytes()),
+            tls: None,
+        }
     }
 
     async fn handshake(
@@ -249,7 +271,7 @@ mod tests {
     #[tokio::test]
     async fn a_caller_that_knows_the_job_but_not_the_secret_is_refused() {
         let mut hello = [0; HELLO_LEN];
-        let greeting = Hello { job: 1, from: 0, to: 1, purpose: Purpose::Data, nonce: 0 };
+        let greeting = Hello { job: 1, from: 0, to: 1, purpose: Purpose::Rings, nonce: 0 };
         postcard::to_slice(&greeting, &mut hello).unwrap();
         let error =
             answer_to(&[&MAGIC[..], &[VERSION], &hello, &[0; 32]].concat()).await.unwrap_err();

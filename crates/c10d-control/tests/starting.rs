@@ -25,9 +25,12 @@ fn two_ranks() -> [Rank; 2] {
     let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
     listeners.map(|listener| {
         let rank = usize::from(listener.local_addr().unwrap() == addresses[1]);
-        let credentials = Credentials { job, rank, world_size: 2, secret: Secret::new(b"") };
+        let credentials =
+            Credentials { job, rank, world_size: 2, secret: Secret::new(b""), tls: None };
         listener.set_nonblocking(true).unwrap();
-        let node = Node::start(credentials, addresses.to_vec(), 1 << 20).unwrap();
+        let node =
+            Node::start(credentials, addresses.map(|address| vec![address]).into(), None, 1 << 20)
+                .unwrap();
         let identity = Identity { id: 0, name: String::new(), rank, members: vec![0, 1] };
         let world = GroupState::new(identity, node.plane.clone());
         (node, CloseOnFork::new(listener), world)

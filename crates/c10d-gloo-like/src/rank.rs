@@ -16,6 +16,8 @@ pub(crate) struct RankContext {
     pub(crate) node: Arc<Node>,
     pub(crate) peers: PeerTable,
     pub(crate) choices: Choices,
+    /// How many TCP connections make up each link that this rank dials.
+    pub(crate) sockets: u8,
     pub(crate) wait_policy: WaitPolicy,
     pub(crate) stack_size: usize,
     pub(crate) offers: Arc<Offers>,
@@ -28,6 +30,7 @@ impl RankContext {
         node: Arc<Node>,
         peers: PeerTable,
         choices: Choices,
+        sockets: u8,
         stack_size: usize,
     ) -> Self {
         Self {
@@ -37,6 +40,7 @@ impl RankContext {
             node,
             peers,
             choices,
+            sockets,
             stack_size,
         }
     }

@@ -22,6 +22,7 @@ use crate::select::Choices;
 #[derive(Debug)]
 pub struct Setup {
     choices: Choices,
+    sockets: u8,
     info: PeerInfo,
     listener: Option<local::Listener>,
 }
@@ -32,6 +33,7 @@ impl Setup {
         transport: Transport,
         algorithms: &str,
         reproducible: bool,
+        sockets: u8,
         world_size: usize,
     ) -> Result<Self> {
         let choices = Choices::parse(algorithms, reproducible, candidates)?;
@@ -55,7 +57,7 @@ impl Setup {
             shm_address: listener.as_ref().map(local::Listener::address),
             cpus: runs(&host::allowed_cpus().unwrap_or_default()),
         };
-        Ok(Self { choices, info, listener })
+        Ok(Self { choices, sockets, info, listener })
     }
 
     pub fn peer_info(&self) -> PeerInfo {
@@ -63,24 +65,28 @@ impl Setup {
     }
 
     /// Starts accepting connections, waits for at most `limit` for the control plane's links, and
-    /// gives the backend of the job's first group. A job of one has no `listener`.
+    /// gives the backend of the job's first group. A job of one has no `listeners`.
     pub fn finish(
         self,
         node: &Arc<Node>,
-        listener: Option<CloseOnFork<TcpListener>>,
+        listeners: Vec<CloseOnFork<TcpListener>>,
         peers: PeerTable,
         world: Arc<GroupState>,
         stack_size: usize,
         limit: Duration,
     ) -> Result<Box<dyn Backend>> {
-        let rank = RankContext::new(node.clone(), peers, self.choices, stack_size);
+        let rank = RankContext::new(node.clone(), peers, self.choices, self.sockets, stack_size);
         let endpoint = Endpoint::new(rank)?;
         if let Some(listener) = self.listener {
             listener.serve(node, endpoint.rank.offers.clone(), endpoint.mailbox.clone());
         }
-        if let Some(listener) = listener {
-            let acceptor = endpoint.mailbox.clone();
-            node.open(listener, move |stream, rank| tcp::accept(&acceptor, stream, rank), limit)?;
+        if !listeners.is_empty() {
+            let assembly = tcp::Assembly::new(endpoint.mailbox.clone());
+            node.open(
+                listeners,
+                move |stream, rank, stripe| assembly.add(stream, rank, stripe),
+                limit,
+            )?;
         }
         Ok(CpuBackend::boxed(endpoint, world))
     }

@@ -1,12 +1,14 @@
 //! The group that the Python class wraps.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Once, mpsc};
 use std::time::Duration;
 
 use c10d::{Error, ProcessGroup};
+use c10d_bootstrap::launch;
 use c10d_core::backend::Start;
-use c10d_sys::process;
 use c10d_sys::process::DEFAULT_STACK_SIZE;
+use c10d_sys::tls::Files;
+use c10d_sys::{process, wait_notice};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -37,6 +39,24 @@ fn peer_and_tag(pg: &ProcessGroup, peer: i64, tag: i64) -> PyResult<(usize, u32)
             Err(PyValueError::new_err(format!("the tag is {tag}, but must be from 0 to 2^32 - 1")))
         }
     }
+}
+
+/// The files of our TLS variables, or else of Gloo's if it is told to use TLS.
+fn tls_files() -> c10d::Result<Option<Files>> {
+    const GLOO: [&str; 3] = [
+        "GLOO_DEVICE_TRANSPORT_TCP_TLS_CA_FILE",
+        "GLOO_DEVICE_TRANSPORT_TCP_TLS_CERT",
+        "GLOO_DEVICE_TRANSPORT_TCP_TLS_PKEY",
+    ];
+    let ours = launch::tls_files(launch::TLS_VARIABLES)?;
+    let transport = launch::text("GLOO_DEVICE_TRANSPORT")?;
+    if ours.is_some() || !transport.is_some_and(|name| name.eq_ignore_ascii_case("TCP_TLS")) {
+        return Ok(ours);
+    }
+    let unset = || {
+        Error::config(format!("GLOO_DEVICE_TRANSPORT is TCP_TLS, which needs {}", GLOO.join(", ")))
+    };
+    launch::tls_files(GLOO)?.ok_or_else(unset).map(Some)
 }
 
 impl Group {
@@ -84,6 +104,17 @@ impl Group {
     ) -> PyResult<Self> {
         let store = Arc::new(store);
         let builder = c10d::builder().backend("gloo").rank(rank).world_size(size).timeout(timeout);
+        let files = tls_files().map_err(raise)?;
+        if rank == 0 && files.is_some() {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                wait_notice::warn("the store is PyTorch's, so TLS does not protect it")
+            });
+        }
+        let builder = match files {
+            Some(Files { authority, certificate, key }) => builder.tls(authority, certificate, key),
+            None => builder,
+        };
         let init = || builder.store(TorchStore::new(&store, server)).init();
         signals::block(py, None, init).map(Self::of)
     }

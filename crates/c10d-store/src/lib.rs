@@ -14,6 +14,6 @@ pub use c10d_core::{Route, Store};
 pub use file::FileStore;
 pub use memory::MemoryStore;
 pub use prefix::PrefixStore;
-#[doc(hidden)]
-pub use tcp::parse_requests;
 pub use tcp::{TcpStore, TcpStoreOptions, TcpStoreServer};
+#[doc(hidden)]
+pub use tcp::{load_tls, parse_requests};

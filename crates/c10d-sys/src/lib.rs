@@ -17,6 +17,10 @@ pub mod process;
 #[cfg(feature = "net")]
 pub mod secret;
 #[cfg(feature = "net")]
+pub mod stream;
+#[cfg(feature = "net")]
 pub mod tcp;
+#[cfg(feature = "net")]
+pub mod tls;
 pub mod wait;
 pub mod wait_notice;

@@ -14,6 +14,7 @@ use std::{env, fmt, io, thread};
 
 use tempfile::TempDir;
 
+use crate::Authority;
 use crate::network::{self, Hosts, Link, Network};
 use crate::rank::{self, Rank};
 
@@ -48,6 +49,7 @@ pub struct Job {
     launcher: Option<Launcher>,
     launcher_host: Option<usize>,
     mpirun: Option<Vec<String>>,
+    has_tls: bool,
 }
 
 impl Job {
@@ -65,6 +67,7 @@ impl Job {
             launcher: None,
             launcher_host: None,
             mpirun: None,
+            has_tls: false,
         }
     }
 
@@ -78,6 +81,12 @@ impl Job {
     pub fn rank_env(mut self, rank: usize, name: &str, value: impl ToString) -> Self {
         self.variables.push((Some(rank), name.into(), value.to_string()));
         self
+    }
+
+    /// Gives all ranks, and a launcher [on a host](Self::launcher_on_host), the variables of a fresh
+    /// certificate.
+    pub fn with_tls(self) -> Self {
+        Self { has_tls: true, ..self }
     }
 
     /// Starts a rank through a command such as `taskset -c 0`.
@@ -216,6 +225,7 @@ impl Job {
         number: usize,
         hosts: Option<&Hosts>,
         outcome: &Outcome,
+        common: &Variables,
     ) -> io::Result<(Box<dyn Any>, Variables)> {
         struct Process(Child);
         impl Drop for Process {
@@ -228,7 +238,7 @@ impl Job {
             return Ok(self.launcher.map_or((Box::new(()), Vec::new()), |start| start()));
         }
         assert!(hosts.is_some(), "only a job on hosts can put its launcher on one");
-        let mut process = Process(self.start(number, LAUNCHER, hosts, outcome, &Vec::new())?);
+        let mut process = Process(self.start(number, LAUNCHER, hosts, outcome, common)?);
         let started = Instant::now();
         loop {
             if let Some(lines) = outcome.posted::<String>("launcher") {
@@ -297,7 +307,10 @@ impl Job {
 
     fn supervise(&self, number: usize, hosts: Option<&Hosts>) -> io::Result<Outcome> {
         let mut outcome = Outcome { directory: TempDir::new()?, statuses: vec![None; self.size] };
-        let (_launcher, common) = self.start_launcher(number, hosts, &outcome)?;
+        let certify = || Authority::new(outcome.directory(), "authority", 1).issue("rank", 1);
+        let mut common = self.has_tls.then(certify).unwrap_or_default();
+        let (_launcher, variables) = self.start_launcher(number, hosts, &outcome, &common)?;
+        common.extend(variables);
         if self.mpirun.is_some() {
             let status = self.start(number, 0, hosts, &outcome, &common)?.wait()?;
             outcome.statuses = vec![Some(status)];

@@ -6,6 +6,7 @@
 
 #![allow(clippy::missing_errors_doc, reason = "only tests call it")]
 
+mod certificates;
 pub mod conformance;
 mod job;
 mod network;
@@ -14,6 +15,7 @@ mod rank;
 
 use std::io::Write;
 
+pub use certificates::Authority;
 pub use job::{Job, Outcome, Variables};
 pub use network::{Connection, Link, Network};
 pub use rank::Rank;

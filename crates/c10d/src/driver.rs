@@ -31,7 +31,7 @@ pub(crate) trait Driver {
 pub(crate) struct StartContext<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) node: &'a Arc<Node>,
-    pub(crate) listener: Option<CloseOnFork<TcpListener>>,
+    pub(crate) listeners: Vec<CloseOnFork<TcpListener>>,
     pub(crate) world: Arc<GroupState>,
     pub(crate) places: &'a [Place],
     pub(crate) topology: &'a Topology,

@@ -150,6 +150,7 @@ pub fn init() -> Result<ProcessGroup> {
 ///     .timeout(std::time::Duration::from_secs(60))
 ///     .transport(c10d::Transport::Tcp)
 ///     .socket_ifname("lo")
+///     .sockets(4)
 ///     .host_id("rack-1")
 ///     .algorithm("all_reduce=direct")
 ///     .reproducible(true)

@@ -1,11 +1,12 @@
 //! The settings of a group, once each has its value.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fmt};
 
-use c10d_bootstrap::launch::{Launch, Method, text};
+use c10d_bootstrap::launch::{Launch, Method};
 use c10d_core::Transport;
+use c10d_sys::tls::{self, Tls};
 
 pub(crate) const NCCL_LIBRARY: &str = "C10D_NCCL_LIBRARY";
 
@@ -26,12 +27,15 @@ pub(crate) struct Settings {
     pub(crate) timeout: Duration,
     pub(crate) transport: Transport,
     pub(crate) socket_ifname: Option<String>,
+    pub(crate) sockets: u8,
     pub(crate) host_id: Option<String>,
     pub(crate) algorithm: String,
     pub(crate) reproducible: bool,
     pub(crate) checked: bool,
     pub(crate) trace_dir: Option<PathBuf>,
     pub(crate) secret: Redacted,
+    pub(crate) tls_files: Option<tls::Files>,
+    pub(crate) tls: Option<Tls>,
     #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
     pub(crate) device: Option<usize>,
     #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
@@ -40,12 +44,4 @@ pub(crate) struct Settings {
     pub(crate) gpu: Option<std::sync::Arc<dyn c10d_nccl::gpu::Gpu>>,
     pub(crate) object_limit: usize,
     pub(crate) stack_size: usize,
-}
-
-/// Reads a variable that holds a path, which need not be UTF-8.
-pub(crate) fn path(name: &str) -> Option<PathBuf> {
-    match text(name) {
-        Ok(path) => path.map(PathBuf::from),
-        Err(_) => env::var_os(name).map(PathBuf::from),
-    }
 }

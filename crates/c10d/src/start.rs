@@ -6,49 +6,52 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use c10d_bootstrap::launch::{Launch, Method};
+use c10d_bootstrap::relay::Relay;
 use c10d_bootstrap::rendezvous::{Participant, RANKS, Roster};
 use c10d_bootstrap::roster::{self, RankRecord};
 use c10d_bootstrap::{interface, rendezvous};
 use c10d_control::handshake::Credentials;
-use c10d_control::node::Node;
+use c10d_control::node::{Node, relay};
 use c10d_core::backend::{Checked, GroupState};
 use c10d_core::log::Recorder;
 use c10d_core::ranks::Identity;
 use c10d_core::topology::Place;
-use c10d_core::{Error, Job, ProcessGroup, Result, Store, Topology};
+use c10d_core::{Error, Job, ProcessGroup, Result, Route, Store, Topology};
 use c10d_store::{PrefixStore, TcpStoreOptions};
-use c10d_sys::countdown::Countdown;
+use c10d_sys::countdown::{Countdown, count_in_full};
 use c10d_sys::process::CloseOnFork;
-use c10d_sys::secret;
 use c10d_sys::secret::Secret;
+use c10d_sys::{secret, wait_notice};
 
-use crate::driver::{Driver, StartContext};
+use crate::driver::{Driver, StartContext, encode};
 use crate::settings::Settings;
 
 /// What meeting the other ranks yields.
 pub(crate) struct Rendezvous {
     pub(crate) store: Arc<dyn Store>,
-    pub(crate) listener: Option<CloseOnFork<TcpListener>>,
+    pub(crate) listeners: Vec<CloseOnFork<TcpListener>>,
     pub(crate) roster: Roster<RankRecord>,
 }
 
-/// This rank's record, with the listener on `ip` that it names.
+/// This rank's record, with the listeners that it names: one on each of `ips` that a socket needs.
 pub(crate) fn own_record(
     settings: &Settings,
     driver: &dyn Driver,
-    ip: IpAddr,
-) -> Result<(RankRecord, Option<CloseOnFork<TcpListener>>)> {
-    let has_peers = settings.launch.world_size > 1;
-    let (address, listener) = has_peers.then(|| interface::listen(ip)).transpose()?.unzip();
+    ips: &[IpAddr],
+) -> Result<(RankRecord, Vec<CloseOnFork<TcpListener>>)> {
+    let needed = if settings.launch.world_size > 1 { settings.sockets.into() } else { 0 };
+    let listening = ips.iter().take(needed).map(|&ip| interface::listen(ip));
+    let (addresses, listeners) = listening.collect::<Result<_>>()?;
     let record = RankRecord {
         backend: settings.backend.clone(),
         checked: settings.checked,
         reproducible: settings.reproducible,
+        tls: settings.tls.is_some(),
         place: roster::place(settings.host_id.clone()),
-        address,
+        addresses,
         peer_info: driver.peer_info(),
     };
-    Ok((record, listener))
+    Ok((record, listeners))
 }
 
 pub(crate) fn nonce() -> Result<u128> {
@@ -66,7 +69,8 @@ pub(crate) fn init(settings: &Settings, driver: Box<dyn Driver>) -> Result<Proce
     if settings.launch.rank == 0 {
         if outcome.is_err() {
             rendezvous::linger(&*store, generation, settings.launch.world_size);
-        } else if let Err(error) = rendezvous::tidy(&*store, generation) {
+        } else if let Err(error) = rendezvous::tidy(&*store, generation, settings.launch.world_size)
+        {
             tracing::debug!("cannot remove the keys of this init from the store: {error}");
         }
     }
@@ -80,8 +84,13 @@ pub(crate) fn start(
     time_left: impl Fn() -> Duration,
 ) -> Result<ProcessGroup> {
     let &Settings { launch: Launch { rank, world_size, .. }, stack_size, .. } = settings;
-    let Rendezvous { store, listener, roster: Roster { generation, records } } = rendezvous;
+    let Rendezvous { store, listeners, roster: Roster { generation, records, relayed } } =
+        rendezvous;
     roster::check(&records)?;
+    if rank == 0 && settings.tls.is_some() && settings.backend != "gloo" {
+        let backend = &settings.backend;
+        wait_notice::warn(&format!("TLS does not protect what the {backend} library itself sends"));
+    }
 
     let addresses = roster::addresses(&records, store.route());
     let (mut places, peer_infos): (Vec<Place>, Vec<_>) =
@@ -89,9 +98,7 @@ pub(crate) fn start(
     driver.assign_devices(&peer_infos, &mut places)?;
     let topology = Topology::new(&places);
 
-    let credentials =
-        Credentials { job: generation, rank, world_size, secret: Secret::new(&settings.secret.0) };
-    let node = Node::start(credentials, addresses, stack_size)?;
+    let node = Node::start(credentials(settings, generation), addresses, relayed, stack_size)?;
     let host_name = places[rank].host_name.clone();
     let recorder =
         Recorder::new(generation, rank, world_size, host_name, settings.trace_dir.clone());
@@ -103,7 +110,7 @@ pub(crate) fn start(
     let context = StartContext {
         settings,
         node: &node,
-        listener,
+        listeners,
         world: world.clone(),
         places: &places,
         topology: &topology,
@@ -118,28 +125,74 @@ pub(crate) fn start(
     ProcessGroup::start(job, world, backend, topology, settings.timeout, connect_limit)
 }
 
+fn credentials(settings: &Settings, job: u128) -> Credentials {
+    let Launch { rank, world_size, .. } = settings.launch;
+    Credentials {
+        job,
+        rank,
+        world_size,
+        secret: Secret::new(&settings.secret.0),
+        tls: settings.tls.clone(),
+    }
+}
+
+/// Fetches the roster from another rank's control thread.
+struct TcpRelay<'a> {
+    settings: &'a Settings,
+    record: &'a RankRecord,
+    route: Option<Route>,
+    time_left: &'a dyn Fn() -> Duration,
+}
+
+impl Relay for TcpRelay<'_> {
+    fn address(&self) -> Vec<u8> {
+        encode(&self.record.addresses[0])
+    }
+
+    fn fetch(&self, generation: u128, parent: usize, address: &[u8]) -> Option<Arc<[u8]>> {
+        /// A parent that takes longer may be stopped, and the store has the roster too.
+        const LIMIT: Duration = Duration::from_secs(10);
+        let address = roster::complete(postcard::from_bytes(address).ok()?, self.route);
+        let credentials = credentials(self.settings, generation);
+        let limit = LIMIT.min((self.time_left)() / 2);
+        count_in_full(|| {
+            relay::fetch(credentials, parent, address, limit, self.settings.stack_size)
+        })
+        .inspect_err(|error| tracing::debug!("{error}"))
+        .ok()
+        .map(Arc::from)
+    }
+}
+
 fn meet_through_store(
     settings: &Settings,
     driver: &dyn Driver,
     time_left: impl Fn() -> Duration,
 ) -> Result<Rendezvous> {
     let Launch { rank, world_size, .. } = settings.launch;
-    let named = settings.socket_ifname.as_deref().map(interface::interface_address).transpose()?;
-    let options =
-        TcpStoreOptions::default().secret(&settings.secret.0).stack_size(settings.stack_size);
+    let named =
+        settings.socket_ifname.as_deref().map(interface::interface_addresses).transpose()?;
+    let options = TcpStoreOptions::default()
+        .secret(&settings.secret.0)
+        .tls_files(settings.tls_files.clone())
+        .stack_size(settings.stack_size);
     let connect = || settings.method.open(&settings.launch, &options.clone().timeout(time_left()));
     let mut store = connect()?;
-    let ip = interface::listening_address(&settings.launch, &settings.method, store.route(), named);
-    let (record, listener) = own_record(settings, driver, ip)?;
+    let ips =
+        interface::listening_addresses(&settings.launch, &settings.method, store.route(), named);
+    let (record, listeners) = own_record(settings, driver, &ips)?;
     let nonce = nonce()?;
     let may_retry =
         || rank != 0 && matches!(settings.method, Method::Tcp(_)) && !time_left().is_zero();
     let participant = Participant { words: RANKS, rank, world_size, nonce };
     loop {
-        match rendezvous::meet(&*store, participant, &record, time_left(), || Ok(())) {
+        let relay =
+            TcpRelay { settings, record: &record, route: store.route(), time_left: &time_left };
+        match rendezvous::meet(&*store, participant, &record, Some(&relay), time_left(), || Ok(()))
+        {
             // The store may have been rank 0's from an earlier `init`, which was shutting down.
             Err(Error::Unavailable { .. }) if may_retry() => store = connect()?,
-            outcome => return outcome.map(|roster| Rendezvous { store, listener, roster }),
+            outcome => return outcome.map(|roster| Rendezvous { store, listeners, roster }),
         }
     }
 }

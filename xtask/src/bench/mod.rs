@@ -10,6 +10,8 @@ mod report;
 mod startup;
 mod store;
 
+use std::process::Command;
+
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
@@ -38,6 +40,14 @@ enum Suite {
     Collectives,
     /// Host-aware beside flat, and `enqueue` beside a blocking call
     Scenes,
+    /// The share of a delayed link that each collective fills, beside Gloo and Open MPI
+    Links,
+    /// The default algorithms on 16 hosts beside the forced ones
+    Hosts,
+    /// Several sockets, TLS, and small calls behind a long message
+    Sockets,
+    /// 50,000 transfers at once, and the start of 10,000 ranks
+    Scale,
     /// The PyTorch backend beside Gloo, from Python
     Pytorch,
     /// The streams of `shm-transport` beside `UnixStream`
@@ -62,11 +72,28 @@ pub(crate) fn main(args: &Args) -> Result<()> {
         let table = match suite {
             Suite::Collectives => collectives::main(&ours, args)?,
             Suite::Scenes => {
-                let scenes =
-                    "test --release --package c10d --bench scenes -- --nocapture --test-threads=1";
-                let rows = output(&mut cargo(scenes))?;
+                let rows = output(&mut in_tests("scenes", ""))?;
                 Table::printed(&rows, &["Scene", "Milliseconds", "Milliseconds", "Ratio"])
             }
+            Suite::Links => {
+                let home = std::env::current_dir()?.display().to_string();
+                let gloo =
+                    format!("{home}/{}/bin/python {home}/xtask/peers/distributed.py", python::HOME);
+                let mpi = mpi::Mpi::OPEN.build("collectives")?;
+                let programs = [("BENCH_C10D", &ours), ("BENCH_GLOO", &gloo), ("BENCH_MPI", &mpi)];
+                let rows = output(in_tests("links", "rate::").envs(programs))?;
+                let layout = ["Hosts x ranks", "Delay", "Bare socket, Mbit/s"];
+                let collectives =
+                    ["All-reduce", "Broadcast", "All-gather", "Reduce-scatter", "All-to-all"];
+                Table::printed(&rows, &[&layout[..], &collectives].concat())
+            }
+            Suite::Hosts => {
+                let rows = output(&mut in_tests("links", "choice::"))?;
+                let sizes = ["8 B", "1 KiB", "16 KiB", "256 KiB", "2 MiB", "16 MiB"];
+                Table::printed(&rows, &[&["Collective", "Delay"][..], &sizes].concat())
+            }
+            Suite::Sockets => Table::printed(&output(&mut in_tests("links", "sockets::"))?, PAIRS),
+            Suite::Scale => Table::printed(&output(&mut in_tests("scale", ""))?, PAIRS),
             Suite::Pytorch => pytorch::main(&ours, args)?,
             Suite::Streams => {
                 let streams = "bench --package shm-transport --features tokio --bench stream";
@@ -79,6 +106,16 @@ pub(crate) fn main(args: &Args) -> Result<()> {
         table.publish(suite.to_possible_value().unwrap_or_default().get_name())?;
     }
     Ok(())
+}
+
+/// The headings of a table that compares two figures in each row.
+const PAIRS: &[&str] = &["Scene", "First", "Second", "Ratio"];
+
+/// Runs the benchmarks of the facade's `target` that match a `filter`. They are written as tests.
+fn in_tests(target: &str, filter: &str) -> Command {
+    cargo(&format!(
+        "test --release --package c10d --features tls --bench {target} -- --nocapture --test-threads=1 {filter}"
+    ))
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {

@@ -28,7 +28,7 @@ fn figures(launcher: &str, site: Option<&Path>, works: &str) -> Result<Vec<f64>>
 }
 
 fn all_sizes() -> String {
-    SIZES.map(|(_, size)| size.to_string()).join(" ")
+    SIZES.map(|(_, size)| format!("all_reduce:{size}")).join(" ")
 }
 
 /// Microseconds for an all-reduce of each size.

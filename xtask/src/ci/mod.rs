@@ -26,6 +26,7 @@ const NEEDS: &[Need] = &[
     Need("mpicc.openmpi", "libopenmpi-dev", "the MPI backend"),
     Need("libclang", "libclang-dev", "the MPI backend"),
     Need("mpirun.mpich", "mpich libmpich-dev", "the tests under MPICH"),
+    Need("openssl", "openssl", "the tests of TLS"),
     Need("git", "git", "the downstream check"),
     Need("strace", "strace", "the test of system calls"),
 ];

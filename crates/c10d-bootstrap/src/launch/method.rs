@@ -96,7 +96,13 @@ impl Method {
                 let store = FileStore::open_within(path, options.time_limit())?;
                 Arc::new(store.remove_after(launch.world_size))
             }
-            Self::Tcp(master) => Arc::new(open_tcp_store(master, launch, options)?),
+            Self::Tcp(master) => {
+                let store = open_tcp_store(master, launch, options)?;
+                if launch.rank == 0 {
+                    store.warn_if_exposed();
+                }
+                Arc::new(store)
+            }
         };
         Ok(match &launch.job_id {
             Some(id) => Arc::new(PrefixStore::new(format!("c10d/job/{id}"), store)),

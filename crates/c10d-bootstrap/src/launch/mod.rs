@@ -5,9 +5,11 @@ mod master;
 mod method;
 mod scratch;
 mod slurm;
+mod tls;
 mod variables;
 
 pub use self::launcher::{Launch, Launcher};
 pub use self::master::Master;
 pub use self::method::Method;
-pub use self::variables::{TIMES, flag, number, parse_time, text, variable};
+pub use self::tls::{TLS_VARIABLES, tls_files};
+pub use self::variables::{TIMES, flag, number, parse_time, path, text, variable};

@@ -1,6 +1,7 @@
 //! Reading variables as people type them.
 
 use std::env::{self, VarError};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -28,6 +29,14 @@ pub fn variable<T>(
 
 pub fn text(name: &str) -> Result<Option<String>> {
     variable(name, "text", |value| Some(value.to_owned()))
+}
+
+/// Reads a variable that holds a path, which need not be UTF-8.
+pub fn path(name: &str) -> Option<PathBuf> {
+    match text(name) {
+        Ok(path) => path.map(PathBuf::from),
+        Err(_) => env::var_os(name).map(PathBuf::from),
+    }
 }
 
 pub fn number<T: FromStr>(name: &str, accepts: &str) -> Result<Option<T>> {

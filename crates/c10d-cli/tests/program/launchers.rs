@@ -157,3 +157,23 @@ fn bench_and_doctor_run_on_the_mpi_backend() {
         assert_has(&err, &["start the job with the mpirun of Open MPI"]);
     });
 }
+
+#[test]
+#[cfg(feature = "tls")]
+fn with_tls_our_store_refuses_pytorch_and_jobs_start_under_either_launcher() {
+    let Some(python) = python() else { return };
+    Job::new(1).on_hosts(&[0]).with_tls().run(|_| {
+        let (code, report, errors) = run(c10d("run -n 2").args([C10D, "doctor"]));
+        assert_eq!((code, &*errors), (0, ""), "{report}");
+
+        let mut torchrun = torchrun(&python, "--nproc-per-node 2 --standalone");
+        let (code, report, errors) = run(torchrun.args([C10D, "doctor"]).env("C10D_TRANSPORT", "tcp"));
+        assert_eq!(code, 0, "{report}\n{errors}");
+        assert_eq!(errors.matches("is PyTorch's, so TLS does not protect it").count(), 1, "{errors}");
+
+        let script = "import datetime, os, torch.distributed as dist; \
+            dist.TCPStore('127.0.0.1', int(os.environ['MASTER_PORT']), timeout=datetime.timedelta(seconds=1))";
+        let (code, _, errors) = run(c10d("run -n 1").args(["--no-python", &python, "-c", script]));
+        assert!(code != 0 && errors.contains("Ping failed"), "{errors}");
+    });
+}

@@ -6,56 +6,42 @@ use std::time::Duration;
 
 use c10d_sys::accept::{self, Listener, Service};
 use c10d_sys::process::CloseOnFork;
-use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::Node;
-use crate::handshake::Purpose;
 
 impl Node {
-    /// Takes connections for ever, and hands those from ranks of this job to `serve`, with the
-    /// caller's rank. `prepare` sees each socket first, and may refuse it.
-    pub async fn accept<L, F>(
+    /// Takes connections for ever. `greet` must run the handshake on each, and then hand it to a
+    /// task of its own.
+    pub async fn accept<L: Listener, F>(
         self: Arc<Self>,
         listener: CloseOnFork<L>,
-        prepare: fn(&L::Stream) -> io::Result<()>,
-        serve: impl Fn(CloseOnFork<L::Stream>, usize, Purpose) -> F + Clone + Send + 'static,
+        greet: impl Fn(CloseOnFork<L::Stream>) -> F + Send,
     ) where
-        L: Listener<Stream: AsyncRead + AsyncWrite + Unpin>,
-        F: Future<Output = ()> + Send + 'static,
+        F: Future<Output = io::Result<()>> + Send + 'static,
     {
-        accept::serve(listener, RankService { node: self, prepare, serve }).await;
+        accept::serve(listener, RankService { node: self, greet }).await;
     }
 }
 
 /// Lets in the ranks of this job.
-struct RankService<S, V> {
+struct RankService<G> {
     node: Arc<Node>,
-    prepare: fn(&S) -> io::Result<()>,
-    serve: V,
+    greet: G,
 }
 
-impl<S, V, F> Service<S> for RankService<S, V>
+impl<S, G, F> Service<S> for RankService<G>
 where
-    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    V: Fn(CloseOnFork<S>, usize, Purpose) -> F + Clone + Send + 'static,
-    F: Future<Output = ()> + Send + 'static,
+    G: Fn(CloseOnFork<S>) -> F + Send,
+    F: Future<Output = io::Result<()>> + Send + 'static,
 {
     const LOBBY: usize = 128;
     const SHORTAGE_LIMIT: Duration = Duration::from_millis(300);
 
     fn greet(
         &mut self,
-        mut stream: CloseOnFork<S>,
-    ) -> impl Future<Output = io::Result<()>> + Send + 'static + use<S, V, F> {
-        let node = self.node.clone();
-        let prepare = self.prepare;
-        let serve = self.serve.clone();
-        async move {
-            prepare(&stream)?;
-            let (rank, purpose) = node.credentials().answer(&mut *stream).await?;
-            tokio::spawn(serve(stream, rank, purpose));
-            Ok(())
-        }
+        stream: CloseOnFork<S>,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static + use<S, G, F> {
+        (self.greet)(stream)
     }
 
     async fn starve(&mut self, error: &io::Error) {

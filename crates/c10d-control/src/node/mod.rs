@@ -1,6 +1,7 @@
 //! One rank's control thread. It runs the control plane, and opens the data plane's connections.
 
 mod accept;
+pub mod relay;
 mod sockets;
 
 use std::net::SocketAddr;
@@ -11,6 +12,8 @@ use std::{fmt, io};
 use c10d_core::backend::Control;
 use c10d_core::{Error, Result};
 use c10d_sys::process::CloseOnFork;
+use c10d_sys::stream::AsyncStream;
+use c10d_sys::tls::Side;
 use c10d_sys::wait::Pauses;
 use c10d_sys::{process, tcp};
 use tokio::net::{TcpListener, TcpStream};
@@ -18,12 +21,14 @@ use tokio::time::sleep;
 
 pub use self::sockets::DataSocket;
 use self::sockets::Sockets;
-use crate::handshake::{Credentials, Failure, Purpose};
+use crate::handshake::{Credentials, Failure, Purpose, Stripe};
 use crate::plane::{Host, Plane, Sign};
 
 pub struct Node {
     pub plane: Arc<Plane>,
     sockets: Arc<Sockets>,
+    /// Kept only by a rank that others fetch it from.
+    roster: Option<Arc<[u8]>>,
 }
 
 /// Repeats an attempt until it succeeds, is refused, or fails for good.
@@ -40,15 +45,17 @@ pub async fn persist<T, F: Future<Output = Result<T, Failure>>>(
 }
 
 impl Node {
-    /// Starts the thread. `addresses` holds each rank's listener, and is empty for a job of one.
+    /// Starts the thread. `addresses` holds each rank's listeners, and the first of them serves the control
+    /// plane. The `roster` is handed to the ranks that ask.
     pub fn start(
         credentials: Credentials,
-        addresses: Vec<SocketAddr>,
+        addresses: Vec<Vec<SocketAddr>>,
+        roster: Option<Arc<[u8]>>,
         stack_size: usize,
     ) -> Result<Arc<Self>> {
         let Credentials { rank, world_size, .. } = credentials;
         let sockets = Sockets::start(credentials, addresses, stack_size)?;
-        Ok(Arc::new(Self { plane: Plane::new(rank, world_size, sockets.clone()), sockets }))
+        Ok(Arc::new(Self { plane: Plane::new(rank, world_size, sockets.clone()), sockets, roster }))
     }
 
     pub fn credentials(&self) -> &Credentials {
@@ -60,28 +67,18 @@ impl Node {
     /// Data connections go to `on_data` with the caller's rank, on the control thread.
     pub fn open(
         self: &Arc<Self>,
-        listener: CloseOnFork<std::net::TcpListener>,
-        on_data: impl Fn(CloseOnFork<TcpStream>, usize) + Send + Sync + 'static,
+        listeners: Vec<CloseOnFork<std::net::TcpListener>>,
+        on_data: impl Fn(AsyncStream, usize, Stripe) + Send + Sync + 'static,
         limit: Duration,
     ) -> Result<()> {
         let node = self.clone();
         let on_data = Arc::new(on_data);
-        let serve = move |stream, rank, purpose| {
-            match purpose {
-                Purpose::Control => {
-                    node.plane.accept(rank, node.sockets.clone().carry(rank, stream))
-                }
-                Purpose::Data => on_data(stream, rank),
-                Purpose::Segment(_) => {}
-            }
-            async {}
-        };
-        let node = self.clone();
         let opening = |plane: Arc<Plane>| async move {
-            let listener = listener.try_map(TcpListener::from_std)?;
-            // A link works without the tuning, only less well.
-            let tune = |stream: &TcpStream| tcp::tune(stream).or(Ok(()));
-            tokio::spawn(node.accept(listener, tune, serve));
+            for listener in listeners {
+                let (owner, on_data) = (node.clone(), on_data.clone());
+                let greet = move |socket| owner.clone().answer(socket, on_data.clone());
+                tokio::spawn(node.clone().accept(listener.try_map(TcpListener::from_std)?, greet));
+            }
             plane.link_neighbours().await.map_err(|error| match error.raw_os_error() {
                 Some(code) => io::Error::from_raw_os_error(code),
                 None => io::Error::new(error.kind(), error),
@@ -94,14 +91,39 @@ impl Node {
             .map_err(|error| Error::io("init: cannot connect to the other ranks", error))
     }
 
+    async fn answer(
+        self: Arc<Self>,
+        socket: CloseOnFork<TcpStream>,
+        on_data: Arc<impl Fn(AsyncStream, usize, Stripe)>,
+    ) -> io::Result<()> {
+        // A link works without the tuning, only less well.
+        let _ = tcp::tune(&*socket);
+        let credentials = self.credentials();
+        let stream = AsyncStream::open(socket, credentials.tls.as_ref(), Side::Callee).await?;
+        match credentials.answer(&mut &stream).await? {
+            (rank, Purpose::Control) => {
+                self.plane.accept(rank, self.sockets.clone().carry(rank, stream))
+            }
+            (rank, Purpose::Data(stripe)) => on_data(stream, rank, stripe),
+            (_, Purpose::Roster) => {
+                if let Some(roster) = &self.roster {
+                    tokio::spawn(relay::serve(stream, roster.clone()));
+                }
+            }
+            (_, Purpose::Rings | Purpose::Segment(_)) => {}
+        }
+        Ok(())
+    }
+
     /// Runs a task on the control thread. The task must never block.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.sockets.spawn(Box::pin(task));
     }
 
-    /// One attempt to open a data connection to a rank of the job over TCP.
-    pub async fn dial(&self, rank: usize) -> Result<CloseOnFork<TcpStream>, Failure> {
-        self.sockets.connect(rank, Purpose::Data).await
+    /// One attempt to open a data connection to a rank of the job over TCP. The connections of a
+    /// link go to the rank's addresses in turn.
+    pub async fn dial(&self, rank: usize, stripe: Stripe) -> Result<AsyncStream, Failure> {
+        self.sockets.connect(rank, stripe.index.into(), Purpose::Data(stripe)).await
     }
 
     /// Repeats an attempt to reach a rank until it succeeds or fails for good. Returns `None` once
@@ -127,9 +149,9 @@ impl Node {
         }
     }
 
-    /// Counts a data connection as a sign of its peer's life, and helps it through outages.
-    pub fn watch(&self, rank: usize, socket: &Arc<DataSocket>) {
-        self.sockets.watch(rank, socket);
+    /// Counts a link's connections as a sign of its peer's life, and helps them through outages.
+    pub fn watch(&self, rank: usize, sockets: &[Arc<DataSocket>]) {
+        self.sockets.watch(rank, sockets);
     }
 
     /// Gives the control plane the lifelines of the ranks on this host. `sign_of` must not block.

@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use c10d_core::Result;
 use c10d_sys::host::SILENCE_LIMIT;
-use c10d_sys::process::CloseOnFork;
+use c10d_sys::stream::{AsyncStream, StdStream};
+use c10d_sys::tls::Side;
 use c10d_sys::{net, process, tcp};
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
 use tokio::runtime::{self, Handle};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
@@ -32,17 +33,17 @@ const OUTAGE_CHECK: Duration = Duration::from_secs(1);
 const LONGEST_ROUND_TRIP: Duration = Duration::from_secs(2);
 
 /// A data connection, which the control thread looks at but never reads or writes.
-pub type DataSocket = CloseOnFork<std::net::TcpStream>;
+pub type DataSocket = StdStream;
 type Lifelines = Box<dyn Fn(usize) -> Sign + Send + Sync>;
 
 pub(super) struct Sockets {
     pub(super) credentials: Credentials,
     pub(super) lifelines: OnceLock<Lifelines>,
-    addresses: Vec<SocketAddr>,
+    addresses: Vec<Vec<SocketAddr>>,
     runtime: Handle,
     running: Mutex<Option<Running>>,
     round_trips: Mutex<RoundTrips>,
-    data: Mutex<BTreeMap<usize, Weak<DataSocket>>>,
+    data: Mutex<BTreeMap<usize, Vec<Weak<DataSocket>>>>,
     this: Weak<Self>,
 }
 
@@ -62,7 +63,7 @@ impl Sockets {
     /// Starts the thread.
     pub(super) fn start(
         credentials: Credentials,
-        addresses: Vec<SocketAddr>,
+        addresses: Vec<Vec<SocketAddr>>,
         stack_size: usize,
     ) -> Result<Arc<Self>> {
         let (stop, stopped) = oneshot::channel::<Task>();
@@ -87,22 +88,26 @@ impl Sockets {
         }))
     }
 
+    /// Calls a rank at its address of this `index`, counted round and round.
     pub(super) async fn connect(
         &self,
         rank: usize,
+        index: usize,
         purpose: Purpose,
-    ) -> Result<CloseOnFork<TcpStream>, Failure> {
-        let connected = timeout(CONNECT_LIMIT, net::connect(self.addresses[rank])).await;
-        let mut stream = connected.map_err(io::Error::from)??;
-        tcp::tune(&*stream)?;
-        self.note_round_trip(rank, &stream);
+    ) -> Result<AsyncStream, Failure> {
+        let addresses = &self.addresses[rank];
+        let connecting = net::connect(addresses[index % addresses.len()]);
+        let socket = timeout(CONNECT_LIMIT, connecting).await.map_err(io::Error::from)??;
+        tcp::tune(&*socket)?;
+        self.note_round_trip(rank, &*socket);
         // No limit holds for a rank that is stopped, since its host acknowledges the greeting.
-        tcp::set_outage_limit(&*stream, Some(LINK_LIMIT))?;
-        self.credentials.call(&mut *stream, rank, purpose).await?;
+        tcp::set_outage_limit(&*socket, Some(LINK_LIMIT))?;
+        let stream = AsyncStream::open(socket, self.credentials.tls.as_ref(), Side::Caller).await?;
+        self.credentials.call(&mut &stream, rank, purpose).await?;
         Ok(stream)
     }
 
-    fn note_round_trip(&self, rank: usize, stream: &TcpStream) {
+    fn note_round_trip(&self, rank: usize, stream: &impl AsFd) {
         if let Ok(condition) = tcp::condition(stream) {
             let length = condition.round_trip.min(LONGEST_ROUND_TRIP);
             let RoundTrips { by_rank, by_length } = &mut *self.round_trips.lock();
@@ -114,17 +119,13 @@ impl Sockets {
     }
 
     /// Starts moving messages over a stream whose handshake is done.
-    pub(super) fn carry(
-        self: Arc<Self>,
-        rank: usize,
-        mut stream: CloseOnFork<TcpStream>,
-    ) -> Connection {
+    pub(super) fn carry(self: Arc<Self>, rank: usize, stream: AsyncStream) -> Connection {
         let (outbox, mut outgoing) = mpsc::unbounded_channel();
         let (incoming, inbox) = mpsc::unbounded_channel();
         // A link works without this, only less well.
-        let _ = tcp::set_outage_limit(&*stream, Some(LINK_LIMIT));
+        let _ = tcp::set_outage_limit(&stream, Some(LINK_LIMIT));
         tokio::spawn(async move {
-            let (reader, mut writer) = stream.split();
+            let mut writer = &stream;
             // Only the first call after a reset is told of it. If that is a write, the read finds
             // an ordinary end.
             let was_reset = OnceLock::new();
@@ -140,9 +141,9 @@ impl Sockets {
                 }
             };
             let read = async {
-                let mut reader = BufReader::with_capacity(512, reader);
+                let mut reader = BufReader::with_capacity(512, &stream);
                 let error = loop {
-                    self.note_round_trip(rank, reader.get_ref().as_ref());
+                    self.note_round_trip(rank, &stream);
                     match wire::read(&mut reader).await {
                         Ok(message) => drop(incoming.send(Ok(message))),
                         Err(error) => break error,
@@ -162,14 +163,16 @@ impl Sockets {
         Connection { outbox, inbox }
     }
 
-    /// Takes note of the data connection to a rank, for as long as its owner keeps it.
-    pub(super) fn watch(self: &Arc<Self>, rank: usize, socket: &Arc<DataSocket>) {
-        let _ = tcp::set_outage_limit(&***socket, None);
+    /// Takes note of the data connections to a rank, for as long as their owner keeps them.
+    pub(super) fn watch(self: &Arc<Self>, rank: usize, sockets: &[Arc<DataSocket>]) {
+        for socket in sockets {
+            let _ = tcp::set_outage_limit(socket, None);
+        }
         let mut data = self.data.lock();
         if data.is_empty() {
             self.runtime.spawn(self.clone().watch_for_outages());
         }
-        data.insert(rank, Arc::downgrade(socket));
+        data.insert(rank, sockets.iter().map(Arc::downgrade).collect());
     }
 
     /// Makes data connections retry often during an outage, and give up at [`SILENCE_LIMIT`]. At other
@@ -179,12 +182,15 @@ impl Sockets {
         loop {
             sleep(OUTAGE_CHECK).await;
             let data = self.data.lock().clone();
-            for (rank, socket) in data {
+            let each = data.iter().flat_map(|(&rank, sockets)| {
+                (0..).zip(sockets).map(move |(index, socket)| ((rank, index), socket))
+            });
+            for (key, socket) in each {
                 if let Some(socket) = socket.upgrade()
-                    && let Ok(tcp::Condition { is_in_outage, .. }) = tcp::condition(&**socket)
-                    && (in_outage.insert(rank, is_in_outage) == Some(true) || is_in_outage)
+                    && let Ok(tcp::Condition { is_in_outage, .. }) = tcp::condition(&socket)
+                    && (in_outage.insert(key, is_in_outage) == Some(true) || is_in_outage)
                 {
-                    let _ = tcp::set_outage_limit(&**socket, is_in_outage.then_some(SILENCE_LIMIT));
+                    let _ = tcp::set_outage_limit(&socket, is_in_outage.then_some(SILENCE_LIMIT));
                 }
             }
         }
@@ -195,7 +201,7 @@ impl Host for Sockets {
     fn dial(&self, rank: usize) -> Task<Result<Connection, Failure>> {
         let this = self.this.upgrade().expect("the plane owns its host");
         Box::pin(async move {
-            let stream = this.connect(rank, Purpose::Control).await?;
+            let stream = this.connect(rank, 0, Purpose::Control).await?;
             Ok(this.carry(rank, stream))
         })
     }
@@ -206,8 +212,8 @@ impl Host for Sockets {
 
     fn sign_of(&self, rank: usize) -> Sign {
         let is_attached = || {
-            let socket = self.data.lock().get(&rank).and_then(Weak::upgrade);
-            socket.is_some_and(|socket| tcp::condition(&**socket).is_ok_and(|it| it.is_established))
+            let socket = self.data.lock().get(&rank).and_then(|sockets| sockets.first()?.upgrade());
+            socket.is_some_and(|socket| tcp::condition(&socket).is_ok_and(|it| it.is_established))
         };
         match self.lifelines.get().map_or(Sign::None, |sign_of| sign_of(rank)) {
             Sign::None if is_attached() => Sign::Attached,

@@ -1,8 +1,7 @@
 //! A rank's link to itself.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, Read};
-use std::os::fd::BorrowedFd;
+use std::io::{self, Read};
 
 use super::Link;
 
@@ -19,9 +18,9 @@ impl Link for Loopback {
         if self.0.is_empty() { Err(io::ErrorKind::WouldBlock.into()) } else { self.0.read(buffer) }
     }
 
-    fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write(&mut self, frame: [&[u8]; 2]) -> io::Result<usize> {
         let before = self.0.len();
-        for slice in slices {
+        for slice in frame {
             self.0.extend(&slice[..slice.len().min(Self::CAPACITY - self.0.len())]);
         }
         if self.0.len() == before {
@@ -29,10 +28,6 @@ impl Link for Loopback {
         } else {
             Ok(self.0.len() - before)
         }
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
     }
 
     fn arm_wakeup(&mut self, for_room: bool) -> bool {

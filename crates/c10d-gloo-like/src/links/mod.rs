@@ -1,6 +1,6 @@
 //! Byte streams to peers, and how they are opened.
 //!
-//! A link is a TCP connection, a pair of shared-memory rings, or a rank's loop back to itself.
+//! A link is one or more TCP connections, a pair of shared-memory rings, or a rank's loop back to itself.
 //! Links are dialled and accepted on the control thread. After the handshake the accepting rank
 //! answers with an [`Admission`], so that two ranks that dial each other at once keep the same
 //! link.
@@ -11,7 +11,7 @@ mod loopback;
 pub(crate) mod tcp;
 
 use std::io::{self, IoSlice};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 
 use c10d_control::node::DataSocket;
@@ -23,24 +23,34 @@ pub(crate) use self::loopback::Loopback;
 /// A stream that never blocks: reads and writes fail with `WouldBlock` instead.
 pub(crate) trait Link: Send {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize>;
-    fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Writes the start of a frame's header and payload. If it writes nothing, the next write must
+    /// be of the same bytes.
+    fn write(&mut self, frame: [&[u8]; 2]) -> io::Result<usize>;
 
     /// Whether a write of `len` bytes is certain to be taken whole.
     fn has_room(&mut self, _len: usize) -> bool {
         false
     }
 
-    /// What to poll while asleep.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
-
-    /// Whether the bytes pass through the descriptor, so that the poller reports all input. Other
-    /// links are read after every sleep, and must be armed before it.
-    fn is_socket(&self) -> bool {
-        self.socket().is_some()
+    /// What the peer wakes this rank through, if the bytes pass through no socket.
+    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
+        None
     }
 
-    fn socket(&self) -> Option<&Arc<DataSocket>> {
-        None
+    fn sockets(&self) -> &[Arc<DataSocket>] {
+        &[]
+    }
+
+    /// Whether the bytes pass through sockets, so that the poller reports their arrival. Other
+    /// links are read after every sleep, and must be armed before it.
+    fn is_socket(&self) -> bool {
+        !self.sockets().is_empty()
+    }
+
+    /// Which of the sockets the next write goes to.
+    fn writing_socket(&self) -> usize {
+        0
     }
 
     /// Whether a read that stops early may leave input that the poller will not report.
@@ -62,11 +72,19 @@ pub(crate) trait Link: Send {
     /// Undoes [`arm_wakeup`](Self::arm_wakeup) after the sleep.
     fn disarm_wakeup(&mut self) {}
 
-    /// Consumes what made the descriptor ready, unless that is the bytes themselves.
+    /// Consumes what made a descriptor ready, unless that is the bytes themselves.
     fn acknowledge(&mut self) {}
 
     /// Tells the peer that nothing more will come.
     fn finish(&mut self) {}
+}
+
+impl dyn Link + '_ {
+    /// What to poll while asleep.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let sockets = self.sockets().iter().map(|socket| socket.as_fd());
+        sockets.chain(self.doorbell()).map(|descriptor| descriptor.as_raw_fd())
+    }
 }
 
 /// The accepting rank's one-byte answer to a rank that dials it for a link.
@@ -84,10 +102,14 @@ impl Admission {
         Ok(if is_taken { Self::Taken } else { Self::Crossed })
     }
 
-    /// Sends the answer on the socket of the dialled link.
+    /// Sends the answer on each connection of the dialled link.
     pub(crate) fn write(self, link: &dyn Link) -> io::Result<()> {
-        let socket = link.descriptor().ok_or(io::ErrorKind::NotConnected)?;
-        net::send(&socket, &[IoSlice::new(&[self as u8])]).map(drop)
+        let answer = [self as u8];
+        let answer = [IoSlice::new(&answer)];
+        if let Some(doorbell) = link.doorbell() {
+            net::send(&doorbell, &answer)?;
+        }
+        link.sockets().iter().try_for_each(|socket| socket.send(&answer).map(drop))
     }
 }
 

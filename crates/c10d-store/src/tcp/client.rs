@@ -6,15 +6,16 @@ use std::time::Duration;
 use std::{fmt, io, thread};
 
 use c10d_core::{Error, Result, Route, Store};
+use c10d_sys::countdown::{Countdown, count_in_full};
 use c10d_sys::wait::Pauses;
+use c10d_sys::wait_notice;
 
 use super::connection::Connection;
 use super::dial::{ATTEMPT_LIMIT, MIN_REPLY_TIMEOUT, Server, is_final};
 use super::pool::Pool;
 use super::protocol::{PROBE, READY, op, put_bytes};
-use super::{TcpStoreOptions, TcpStoreServer};
+use super::{Access, TcpStoreOptions, TcpStoreServer};
 use crate::table::{check_pairs, check_request, user_keys};
-use c10d_sys::countdown::{Countdown, count_in_full};
 
 /// The pauses between attempts.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(500));
@@ -55,12 +56,12 @@ impl TcpStore {
     /// # Errors
     ///
     /// [`Error::Unavailable`] if the timeout passes, and [`Error::Io`] if the server refuses this
-    /// client or no descriptor is left.
+    /// client or no descriptor is left. [`Error::Config`] names a TLS file that will not do.
     pub fn connect(
         address: impl ToSocketAddrs + fmt::Debug,
         options: &TcpStoreOptions,
     ) -> Result<Self> {
-        Self::connect_noting(address, options, |_| {})
+        Self::connect_noting(address, options, |_| {}).inspect(Self::warn_if_exposed)
     }
 
     /// Like [`connect`](Self::connect), and shows `note` each attempt that failed.
@@ -71,12 +72,14 @@ impl TcpStore {
         mut note: impl FnMut(&io::Error),
     ) -> Result<Self> {
         let countdown = Countdown::start(options.timeout);
+        let access = options.access()?;
         let mut pauses = PAUSES;
         loop {
             let left = countdown.left();
             let error = match Self::try_connect(
                 &address,
                 options,
+                &access,
                 left.clamp(MIN_REPLY_TIMEOUT, ATTEMPT_LIMIT),
             ) {
                 Ok(store) => return Ok(store),
@@ -96,6 +99,18 @@ impl TcpStore {
         }
     }
 
+    /// Says so on standard error if TLS was asked for, and the server is PyTorch's.
+    #[doc(hidden)]
+    pub fn warn_if_exposed(&self) {
+        let server = &self.pool.server;
+        if server.declines_tls() {
+            let address = server.address;
+            wait_notice::warn(&format!(
+                "the store at {address} is PyTorch's, so TLS does not protect it"
+            ));
+        }
+    }
+
     #[doc(hidden)]
     pub fn with_options(mut self, options: &TcpStoreOptions) -> Self {
         self.pool.options = options.clone();
@@ -112,11 +127,12 @@ impl TcpStore {
     fn try_connect(
         address: &impl ToSocketAddrs,
         options: &TcpStoreOptions,
+        access: &Access,
         limit: Duration,
     ) -> io::Result<Self> {
         let mut failure = None;
         for address in count_in_full(|| address.to_socket_addrs())? {
-            match Server::meet(address, &options.secret, limit) {
+            match Server::meet(address, access, limit) {
                 Ok((server, connection)) => {
                     let route = Route::new(
                         connection.local_addr()?.ip().to_canonical(),

@@ -1,20 +1,22 @@
 //! A client's connection: the greeting, and reads and writes under a time limit.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+use c10d_sys::countdown::Countdown;
 use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::process::CloseOnFork;
-use c10d_sys::secret::Secret;
+use c10d_sys::stream::StdStream;
 use c10d_sys::tcp;
+use c10d_sys::tls::{Side, Tls};
 use socket2::{Domain, SockRef, Socket, Type};
 
+use super::Access;
 use super::protocol::{
     CANCELLED, CHALLENGE, HELLO, MAGIC, PROOF_LABEL, REFUSAL, Ticket, WELCOME, is_answered,
     is_change, op,
 };
-use c10d_sys::countdown::Countdown;
 
 /// Follows a request that has no reply. Its echo proves that the request was applied.
 const PING: [u8; 5] = [op::PING, b'p', b'i', b'n', b'g'];
@@ -31,7 +33,7 @@ pub(super) struct Welcome {
 /// A connection between two requests.
 #[derive(Debug)]
 pub(super) struct Idle {
-    stream: CloseOnFork<TcpStream>,
+    stream: StdStream,
     welcome: Option<Welcome>,
     /// How many changes have been sent on it.
     changes: u64,
@@ -40,10 +42,11 @@ pub(super) struct Idle {
 impl Idle {
     /// Whether nothing has come since the last reply: no reset, no end and no byte.
     pub(super) fn is_sound(&self) -> bool {
+        let socket = self.stream.socket();
         let peek = || {
-            self.stream.set_nonblocking(true)?;
-            let peeked = self.stream.peek(&mut [0]);
-            self.stream.set_nonblocking(false).and(peeked)
+            socket.set_nonblocking(true)?;
+            let peeked = socket.peek(&mut [0]);
+            socket.set_nonblocking(false).and(peeked)
         };
         peek().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
@@ -74,22 +77,55 @@ fn closed() -> io::Error {
 }
 
 impl Connection {
-    pub(super) fn open(address: SocketAddr, secret: &Secret, limit: Duration) -> io::Result<Self> {
+    /// Connects. With TLS, it tries again without if the server hangs up, as PyTorch's does.
+    pub(super) fn open(address: SocketAddr, access: &Access, limit: Duration) -> io::Result<Self> {
+        let mut connection = Self::dial(address, access.tls.as_ref(), limit)?;
+        let handshake = connection.retry_in_time(&mut |stream, left| {
+            stream.socket().set_write_timeout(left)?;
+            stream.socket().set_read_timeout(left)?;
+            stream.try_handshake().map(|()| 0)
+        });
+        match handshake {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+                ) =>
+            {
+                connection = Self::dial(address, None, limit)?;
+            }
+            outcome => drop(outcome?),
+        }
+        connection.idle.welcome = connection.greet(access)?;
+        Ok(connection)
+    }
+
+    /// Connects without TLS, to a server that is known not to be ours.
+    pub(super) fn open_plain(
+        address: SocketAddr,
+        access: &Access,
+        limit: Duration,
+    ) -> io::Result<Self> {
+        let mut connection = Self::dial(address, None, limit)?;
+        connection.idle.welcome = connection.greet(access)?;
+        Ok(connection)
+    }
+
+    fn dial(address: SocketAddr, tls: Option<&Tls>, limit: Duration) -> io::Result<Self> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        let stream = CloseOnFork::new(TcpStream::from(socket));
-        tcp::tune(&*stream)?;
-        tcp::set_outage_limit(&*stream, Some(SILENCE_LIMIT))?;
-        let mut connection = Idle { stream, welcome: None, changes: 0 }.engage(limit);
-        match SockRef::from(&*connection.idle.stream).connect_timeout(&address.into(), SLICE) {
+        let stream = StdStream::new(CloseOnFork::new(TcpStream::from(socket)), tls, Side::Caller)?;
+        tcp::tune(&stream)?;
+        tcp::set_outage_limit(&stream, Some(SILENCE_LIMIT))?;
+        let connection = Idle { stream, welcome: None, changes: 0 }.engage(limit);
+        match SockRef::from(&connection.idle.stream).connect_timeout(&address.into(), SLICE) {
             // The kernel goes on connecting, and the first write waits for that.
             Err(error) if is_late(&error) => {}
             outcome => outcome?,
         }
-        connection.idle.welcome = connection.greet(secret)?;
         Ok(connection)
     }
 
-    fn greet(&mut self, secret: &Secret) -> io::Result<Option<Welcome>> {
+    fn greet(&mut self, Access { secret, tls }: &Access) -> io::Result<Option<Welcome>> {
         // In one write: PyTorch's server drops a client whose `VALIDATE` arrives in pieces.
         let greeting = [&[op::VALIDATE][..], &MAGIC.to_ne_bytes(), &[op::PING], &HELLO].concat();
         let mut reply = self.write(&greeting)?.array()?;
@@ -99,6 +135,17 @@ impl Connection {
                 format!("it refused this client: {reason}"),
             ))
         };
+        if tls.is_some() && !self.idle.stream.is_encrypted() {
+            match reply {
+                // It does have TLS, and the first try broke for another reason.
+                REFUSAL => return Err(closed()),
+                CHALLENGE | WELCOME => {
+                    let problem = "it has no TLS, which this process demands; give both C10D_TLS_CA, C10D_TLS_CERT and C10D_TLS_KEY";
+                    return Err(io::Error::new(ErrorKind::PermissionDenied, problem));
+                }
+                _ => {}
+            }
+        }
         if reply == CHALLENGE {
             if !secret.is_set() {
                 return refused("it has a C10D_SECRET and this process has none");
@@ -126,7 +173,7 @@ impl Connection {
     }
 
     pub(super) fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.idle.stream.local_addr()
+        self.idle.stream.socket().local_addr()
     }
 
     /// The ticket for the next change, if the server keeps a ledger.
@@ -138,7 +185,7 @@ impl Connection {
     /// Repeats `step` across signals until it succeeds or time is up.
     fn retry_in_time(
         &self,
-        step: &mut dyn FnMut(&TcpStream, Option<Duration>) -> io::Result<usize>,
+        step: &mut dyn FnMut(&StdStream, Option<Duration>) -> io::Result<usize>,
     ) -> io::Result<usize> {
         loop {
             let left = self.countdown.left();
@@ -155,8 +202,9 @@ impl Connection {
 
     fn write(&mut self, mut bytes: &[u8]) -> io::Result<&mut Self> {
         while !bytes.is_empty() {
-            let sent = self.retry_in_time(&mut |mut stream, left| {
-                stream.set_write_timeout(left).and_then(|()| stream.write(bytes))
+            let sent = self.retry_in_time(&mut |stream, left| {
+                stream.socket().set_write_timeout(left)?;
+                stream.send(&[IoSlice::new(bytes)])
             })?;
             bytes = &bytes[sent..];
         }
@@ -240,8 +288,9 @@ impl Connection {
 impl Read for Connection {
     /// Only replies are read, so the end of the stream is an error.
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.retry_in_time(&mut |mut stream, left| {
-            stream.set_read_timeout(left).and_then(|()| stream.read(buffer))
+        let len = self.retry_in_time(&mut |stream, left| {
+            stream.socket().set_read_timeout(left)?;
+            stream.recv(buffer)
         })?;
         if len == 0 && !buffer.is_empty() { Err(closed()) } else { Ok(len) }
     }

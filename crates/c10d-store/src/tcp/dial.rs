@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::Duration;
 
+use c10d_sys::countdown::Countdown;
 use c10d_sys::process;
-use c10d_sys::secret::{self, Secret};
+use c10d_sys::secret;
 use c10d_sys::wait::Pauses;
 
+use super::Access;
 use super::connection::{Connection, Idle};
 use super::protocol::{PROBE, op, put_bytes};
-use c10d_sys::countdown::Countdown;
 
 /// How long one attempt to connect may take, so that a dead address does not hide the next.
 pub(super) const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
@@ -33,6 +34,7 @@ const MARK: &[u8] = b"c10d/mark";
 pub(super) struct Server {
     pub(super) address: SocketAddr,
     identity: Identity,
+    access: Access,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -67,14 +69,14 @@ impl Server {
     /// One attempt at a client's first connection.
     pub(super) fn meet(
         address: SocketAddr,
-        secret: &Secret,
+        access: &Access,
         limit: Duration,
     ) -> io::Result<(Self, Connection)> {
         let mut count_worker = vec![op::ADD];
         put_bytes(&mut count_worker, WORKER_COUNT);
         count_worker.extend(1i64.to_ne_bytes());
 
-        let mut connection = Connection::open(address, secret, limit)?;
+        let mut connection = Connection::open(address, access, limit)?;
         let identity = match connection.welcome() {
             Some(welcome) => {
                 connection.send(&count_worker)?;
@@ -86,7 +88,7 @@ impl Server {
             }
         };
         connection.integer()?;
-        Ok((Self { address, identity }, connection))
+        Ok((Self { address, identity, access: access.clone() }, connection))
     }
 
     /// Whether it can tell what became of a request whose connection broke.
@@ -94,15 +96,20 @@ impl Server {
         matches!(self.identity, Identity::Id(_))
     }
 
+    /// Whether TLS was asked for, but the server is PyTorch's.
+    pub(super) fn declines_tls(&self) -> bool {
+        self.access.tls.is_some() && !self.keeps_ledger()
+    }
+
     /// Connects again. It keeps trying for `patience` while the host is silent, and for
     /// [`REFUSAL_LIMIT`] while connections are turned away.
-    pub(super) fn redial(&self, secret: &Secret, patience: Duration) -> io::Result<Idle> {
+    pub(super) fn redial(&self, patience: Duration) -> io::Result<Idle> {
         let silence = Countdown::start(patience);
         let mut refusals = None;
         let mut pauses = PAUSES;
         loop {
             let limit = silence.left().clamp(MIN_REPLY_TIMEOUT, ATTEMPT_LIMIT);
-            match self.identify(secret, limit) {
+            match self.identify(limit) {
                 Ok((identity, idle)) if identity == self.identity => return Ok(idle),
                 Ok(_) => {
                     return Err(io::Error::other(
@@ -128,8 +135,9 @@ impl Server {
     }
 
     /// Connects to whatever server is at the address now, and changes nothing in it.
-    fn identify(&self, secret: &Secret, limit: Duration) -> io::Result<(Identity, Idle)> {
-        let mut connection = Connection::open(self.address, secret, limit)?;
+    fn identify(&self, limit: Duration) -> io::Result<(Identity, Idle)> {
+        let open = if self.keeps_ledger() { Connection::open } else { Connection::open_plain };
+        let mut connection = open(self.address, &self.access, limit)?;
         let identity = match connection.welcome() {
             Some(welcome) => Identity::Id(welcome.server),
             None => Identity::Mark(connection.send(&compare_set_mark(PROBE, PROBE))?.value()?),

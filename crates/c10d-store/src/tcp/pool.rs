@@ -19,7 +19,7 @@ const BLIND_TRIES: usize = 5;
 
 #[derive(Debug)]
 pub(super) struct Pool {
-    server: Server,
+    pub(super) server: Server,
     pub(super) options: TcpStoreOptions,
     idle: Mutex<Vec<Idle>>,
 }
@@ -126,7 +126,7 @@ impl Pool {
     }
 
     fn redial(&self, patience: Duration) -> io::Result<Idle> {
-        self.server.redial(&self.options.secret, patience.min(SILENCE_LIMIT))
+        self.server.redial(patience.min(SILENCE_LIMIT))
     }
 
     /// An idle connection that is still sound, or else a new one, for which it tries for `patience`.

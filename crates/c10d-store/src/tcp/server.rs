@@ -12,15 +12,16 @@ use c10d_sys::accept::{self, Service};
 use c10d_sys::host::SILENCE_LIMIT;
 use c10d_sys::process::{CloseOnFork, ForkEpoch};
 use c10d_sys::secret::{Proof, Secret};
-use c10d_sys::tcp;
-use c10d_sys::{net, process, secret};
+use c10d_sys::stream::AsyncStream;
+use c10d_sys::tls::{self, Side, Tls};
+use c10d_sys::{net, process, secret, tcp};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 
-use super::TcpStoreOptions;
 use super::protocol::{CHALLENGE, MAGIC, PROOF_LABEL, REFUSAL, op, put_bytes};
 use super::session::{self, Shared};
+use super::{Access, TcpStoreOptions};
 use crate::table::KeyValues;
 
 /// A running store server. It stops when dropped.
@@ -45,7 +46,7 @@ impl TcpStoreServer {
     /// # Errors
     ///
     /// [`Error::Io`] if the address is taken or not this host's, and [`Error::Config`] if the
-    /// stack is too small.
+    /// stack is too small or a TLS file will not do.
     pub fn bind(address: SocketAddr, options: &TcpStoreOptions) -> Result<Self> {
         Self::start(address, false, None, options)
     }
@@ -59,6 +60,7 @@ impl TcpStoreServer {
         owner: Option<(&str, &str)>,
         options: &TcpStoreOptions,
     ) -> Result<Self> {
+        let access = options.access()?;
         let context = |error| Error::io(format!("cannot serve the store on {address}"), error);
         let listener = net::listen(address).map_err(context)?;
         let address = listener.local_addr().map_err(context)?;
@@ -77,14 +79,14 @@ impl TcpStoreServer {
         }
 
         let (stop, stopped) = oneshot::channel::<()>();
-        let (secret, shared) = (options.secret.clone(), Shared::new(table).map_err(context)?);
+        let shared = Shared::new(table).map_err(context)?;
         let ((), thread) = process::spawn_prepared("c10d-store", options.stack_size, move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             for listener in listeners {
                 let listener =
                     runtime.block_on(async { listener.try_map(TcpListener::from_std) })?;
                 let service = ClientService {
-                    secret: secret.clone(),
+                    access: access.clone(),
                     shared: shared.clone(),
                     spare: spare_descriptor(),
                     shortage: None,
@@ -122,7 +124,7 @@ impl Drop for TcpStoreServer {
 
 /// Lets in the clients of one listener.
 struct ClientService {
-    secret: Secret,
+    access: Access,
     shared: Arc<Shared>,
     /// Given up when descriptors run out, to accept a client just long enough to tell it so.
     spare: Option<File>,
@@ -154,11 +156,12 @@ impl Service<TcpStream> for ClientService {
             }
             None => Some(stream),
         };
-        let secret = self.secret.clone();
+        let Access { secret, tls } = self.access.clone();
         let shared = self.shared.clone();
         async move {
-            if let Some(mut stream) = client {
-                let ping = handshake(&mut stream, &secret).await?;
+            if let Some(socket) = client {
+                let stream = secure(socket, tls.as_ref()).await?;
+                let ping = handshake(&stream, &secret).await?;
                 tokio::spawn(session::serve(stream, ping, shared));
             }
             Ok(())
@@ -180,11 +183,29 @@ fn refusal(reason: &str) -> Vec<u8> {
     message
 }
 
+/// Runs the handshake of TLS, if the server has that. A client that does not begin one is told why
+/// it is refused, in the clear.
+async fn secure(mut socket: CloseOnFork<TcpStream>, tls: Option<&Tls>) -> io::Result<AsyncStream> {
+    tcp::tune(&*socket)?;
+    tcp::set_outage_limit(&*socket, Some(SILENCE_LIMIT))?;
+    let mut greeting = [0; 16];
+    if tls.is_some()
+        && socket.peek(&mut greeting).await? > 0
+        && greeting[0] != tls::HANDSHAKE_RECORD
+    {
+        // Closing with the greeting unread would reset the connection.
+        let _len = socket.read(&mut greeting).await?;
+        let reason = "it demands TLS, with a certificate of its authority; set C10D_TLS_CA, C10D_TLS_CERT and C10D_TLS_KEY";
+        socket.write_all(&refusal(reason)).await?;
+        let problem = "a client of the store has no certificate, and does not use TLS";
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
+    }
+    AsyncStream::open(socket, tls, Side::Callee).await
+}
+
 /// Lets through a connection that speaks the protocol and knows the secret. If it had to read the
 /// client's ping for that, it returns the ping, which is still to be answered.
-async fn handshake(stream: &mut TcpStream, secret: &Secret) -> io::Result<Option<[u8; 4]>> {
-    tcp::tune(stream)?;
-    tcp::set_outage_limit(stream, Some(SILENCE_LIMIT))?;
+async fn handshake(mut stream: &AsyncStream, secret: &Secret) -> io::Result<Option<[u8; 4]>> {
     let mut opening = [0; 5];
     stream.read_exact(&mut opening).await?;
     if opening[0] != op::VALIDATE || opening[1..] != MAGIC.to_ne_bytes() {

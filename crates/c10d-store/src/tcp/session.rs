@@ -3,12 +3,10 @@
 use std::io;
 use std::sync::Arc;
 
-use c10d_sys::process::CloseOnFork;
 use c10d_sys::secret;
+use c10d_sys::stream::AsyncStream;
 use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, BufWriter};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::oneshot;
 
 use super::contents::{Contents, Reply, Wait};
@@ -38,7 +36,7 @@ impl Shared {
 
 struct Session<'a> {
     shared: &'a Shared,
-    writer: BufWriter<WriteHalf<'a>>,
+    writer: BufWriter<&'a AsyncStream>,
     pending: Option<Wait>,
     /// The connection's number in the ledger, once its client has said hello.
     number: Option<u64>,
@@ -47,16 +45,11 @@ struct Session<'a> {
 }
 
 /// Serves a connection until it ends. `ping` is one that the handshake has read and not answered.
-pub(super) async fn serve(
-    mut stream: CloseOnFork<TcpStream>,
-    ping: Option<[u8; 4]>,
-    shared: Arc<Shared>,
-) {
-    let (reader, writer) = stream.split();
+pub(super) async fn serve(stream: AsyncStream, ping: Option<[u8; 4]>, shared: Arc<Shared>) {
     let (open, settled) = oneshot::channel();
     let mut session = Session {
         shared: &shared,
-        writer: BufWriter::with_capacity(BUFFER, writer),
+        writer: BufWriter::with_capacity(BUFFER, &stream),
         pending: None,
         number: None,
         open: Some(open),
@@ -66,7 +59,7 @@ pub(super) async fn serve(
     let ending = tokio::select! {
         biased;
         _ = settled => return,
-        ending = session.run(BufReader::with_capacity(BUFFER, reader), ping) => ending,
+        ending = session.run(BufReader::with_capacity(BUFFER, &stream), ping) => ending,
     };
     let refusal = ending.err().filter(|error| error.kind() == io::ErrorKind::InvalidData);
     if let Some(error) = &refusal {
@@ -80,7 +73,7 @@ pub(super) async fn serve(
 impl Session<'_> {
     async fn run(
         &mut self,
-        mut reader: BufReader<ReadHalf<'_>>,
+        mut reader: BufReader<&AsyncStream>,
         ping: Option<[u8; 4]>,
     ) -> io::Result<()> {
         if let Some(ping) = ping {

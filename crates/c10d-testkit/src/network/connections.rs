@@ -16,6 +16,8 @@ pub struct Connection {
     pub peer: SocketAddr,
     /// The bytes that it has carried, in both directions together.
     pub bytes: u64,
+    /// How many segments with data this end has sent.
+    pub segments_sent: u64,
 }
 
 impl Connection {
@@ -38,7 +40,9 @@ impl Connection {
         let number = |name| details.iter().find_map(|word| word.strip_prefix(name)?.parse().ok());
         // A count of zero is left out.
         let bytes = ["bytes_acked:", "bytes_received:"].into_iter().filter_map(number).sum();
-        let connection = Self { local: local.parse().ok()?, peer: peer.parse().ok()?, bytes };
+        let segments_sent = number("data_segs_out:").unwrap_or(0);
+        let connection =
+            Self { local: local.parse().ok()?, peer: peer.parse().ok()?, bytes, segments_sent };
         Some((number("ino:")?, connection))
     }
 }

@@ -10,6 +10,7 @@ use super::packet::Packet;
 #[must_use]
 pub struct Link {
     bits_per_second: f64,
+    flow_bits_per_second: Option<f64>,
     round_trip: Duration,
     queue: Duration,
 }
@@ -18,6 +19,7 @@ impl Default for Link {
     fn default() -> Self {
         Self {
             bits_per_second: f64::INFINITY,
+            flow_bits_per_second: None,
             round_trip: Duration::ZERO,
             queue: Duration::from_millis(100),
         }
@@ -29,6 +31,18 @@ impl Link {
     pub fn mbit_per_s(self, rate: f64) -> Self {
         assert!(rate > 0.0);
         Self { bits_per_second: rate * 1e6, ..self }
+    }
+
+    /// What one TCP connection can send, as clouds limit it.
+    pub fn flow_mbit_per_s(self, rate: f64) -> Self {
+        assert!(rate > 0.0);
+        Self { flow_bits_per_second: Some(rate * 1e6), ..self }
+    }
+
+    /// The lane that one connection's packets pass before their host's, if flows are limited.
+    pub(super) fn of_flow(self) -> Option<Lane> {
+        let bits_per_second = self.flow_bits_per_second?;
+        Some(Lane::new(Self { bits_per_second, round_trip: Duration::ZERO, ..self }))
     }
 
     /// The time to another host and back, on an idle link.

@@ -14,6 +14,8 @@ pub(super) struct Packet {
     pub(super) wire_len: usize,
     /// Whether it asks for a new TCP connection.
     pub(super) is_syn: bool,
+    /// The source and destination ports, if it is TCP.
+    pub(super) ports: (u16, u16),
     pub(super) frame: Vec<u8>,
 }
 
@@ -29,8 +31,10 @@ impl Packet {
         })?;
         let mut wire_len = ip.len();
         let mut is_syn = false;
+        let mut ports = (0, 0);
         if let Some(TransportSlice::Tcp(tcp)) = transport {
             is_syn = tcp.syn() && !tcp.ack();
+            ports = (tcp.source_port(), tcp.destination_port());
             // The header's `gso_size`, which is zero in a frame of one segment.
             let segment = usize::from(u16::from_ne_bytes([header[4], header[5]]));
             let payload = tcp.payload().len();
@@ -38,7 +42,7 @@ impl Packet {
                 wire_len = payload + payload.div_ceil(segment) * (ip.len() - payload);
             }
         }
-        Some(Self { from, to, wire_len, is_syn, frame })
+        Some(Self { from, to, wire_len, is_syn, ports, frame })
     }
 
     /// The reset with which a host refuses this SYN.

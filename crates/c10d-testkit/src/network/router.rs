@@ -1,5 +1,6 @@
 //! The thread that carries packets between the hosts.
 
+use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::fd::AsFd;
 use std::thread::{self, JoinHandle};
@@ -26,8 +27,14 @@ impl RouterThread {
     /// Host `h` is behind `devices[h]`.
     pub(super) fn start(devices: Vec<Tun>, link: Link) -> io::Result<Self> {
         let lanes = || devices.iter().map(|_| Lane::new(link)).collect();
-        let router =
-            Router { outgoing: lanes(), incoming: lanes(), faults: Faults::default(), syns: 0 };
+        let router = Router {
+            link,
+            flows: HashMap::new(),
+            outgoing: lanes(),
+            incoming: lanes(),
+            faults: Faults::default(),
+            syns: 0,
+        };
         let (stopped, stop) = io::pipe()?;
         let thread = thread::Builder::new().name("router".into());
         Ok(Self { stop, thread: Some(thread.spawn(move || router.run(&devices, &stopped))?) })
@@ -43,6 +50,9 @@ impl Drop for RouterThread {
 
 /// A packet passes its sender's outgoing lane, and then its receiver's incoming one.
 struct Router {
+    link: Link,
+    /// If flows are limited, a lane before those, by hosts and ports, for as long as it has packets.
+    flows: HashMap<(usize, usize, (u16, u16)), Lane>,
     outgoing: Vec<Lane>,
     incoming: Vec<Lane>,
     faults: Faults,
@@ -56,7 +66,8 @@ impl Router {
             files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
         let mut buffer = vec![0; Tun::LARGEST_FRAME];
         loop {
-            let due = self.outgoing.iter().chain(&self.incoming).filter_map(Lane::due).min();
+            let lanes = self.outgoing.iter().chain(&self.incoming).chain(self.flows.values());
+            let due = lanes.filter_map(Lane::due).min();
             let pause = due.map(|due| due.saturating_duration_since(Instant::now()));
             let pause = pause.and_then(|pause| Timespec::try_from(pause).ok());
             rustix::io::retry_on_intr(|| poll(&mut files, pause.as_ref())).unwrap();
@@ -86,20 +97,24 @@ impl Router {
                 sender.give(&answer.frame);
             }
         } else if packet.to < self.incoming.len() && !self.faults.loses(&packet) {
-            self.outgoing[packet.from].push(Instant::now(), packet);
+            let lane = match self.link.of_flow() {
+                Some(new) => {
+                    self.flows.entry((packet.from, packet.to, packet.ports)).or_insert(new)
+                }
+                None => &mut self.outgoing[packet.from],
+            };
+            lane.push(Instant::now(), packet);
         }
     }
 
     /// Moves on every packet that is due. Each keeps its own time, so waking late costs no rate.
     fn forward(&mut self, devices: &[Tun]) {
         let now = Instant::now();
-        // The earliest goes first, so that hosts which send to the same one share its link fairly.
-        while let Some((at, packet)) = self
-            .outgoing
-            .iter_mut()
-            .min_by_key(|lane| lane.due().map_or((true, now), |due| (false, due)))
-            .and_then(|lane| lane.pop(now))
-        {
+        while let Some((at, packet)) = pop_earliest(self.flows.values_mut(), now) {
+            self.outgoing[packet.from].push(at, packet);
+        }
+        self.flows.retain(|_, lane| lane.due().is_some());
+        while let Some((at, packet)) = pop_earliest(self.outgoing.iter_mut(), now) {
             self.incoming[packet.to].push(at, packet);
         }
         for (lane, device) in self.incoming.iter_mut().zip(devices) {
@@ -116,4 +131,12 @@ impl Router {
             }
         }
     }
+}
+
+/// The earliest goes first, so that lanes which lead into the same one share it fairly.
+fn pop_earliest<'a>(
+    lanes: impl Iterator<Item = &'a mut Lane>,
+    now: Instant,
+) -> Option<(Instant, Packet)> {
+    lanes.filter(|lane| lane.due().is_some()).min_by_key(|lane| lane.due())?.pop(now)
 }

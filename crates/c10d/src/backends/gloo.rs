@@ -12,6 +12,7 @@ pub(super) fn setup(settings: &Settings) -> Result<Setup> {
         settings.transport,
         &settings.algorithm,
         settings.reproducible,
+        settings.sockets,
         settings.launch.world_size,
     )
 }
@@ -22,9 +23,9 @@ impl Driver for Setup {
     }
 
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
-        let StartContext { settings, node, listener, world, places, topology, .. } = context;
+        let StartContext { settings, node, listeners, world, places, topology, .. } = context;
         let infos = decode(&context.peer_infos)?;
         let peers = PeerTable::new(settings.launch.rank, places, topology, &infos)?;
-        self.finish(node, listener, peers, world, settings.stack_size, context.time_left)
+        self.finish(node, listeners, peers, world, settings.stack_size, context.time_left)
     }
 }

@@ -28,8 +28,9 @@ pub(crate) fn init(
     let interface = settings
         .socket_ifname
         .as_deref()
-        .map(c10d_bootstrap::interface::interface_address)
-        .transpose()?;
+        .map(c10d_bootstrap::interface::interface_addresses)
+        .transpose()?
+        .map(|addresses| addresses[0]);
     let assembly = Assembly::meet(theirs, settings.timeout, settings.stack_size)?;
     let (rank, size) = (assembly.rank(), assembly.size());
     let launch = &mut settings.launch;
@@ -78,10 +79,10 @@ fn exchange_records(
         1 if settings.host_id.is_none() => Ipv4Addr::LOCALHOST.into(),
         _ => interface.unwrap_or_else(net::outward_address),
     };
-    let (record, listener) = start::own_record(settings, driver, address)?;
+    let (record, listeners) = start::own_record(settings, driver, &[address])?;
     let records = decode(&driver.assembly.all_gather(&encode(&record))?)?;
-    let roster = Roster { generation: nonces[0], records };
-    Ok(Rendezvous { store: Arc::new(MemoryStore::new()), listener, roster })
+    let roster = Roster { generation: nonces[0], records, relayed: None };
+    Ok(Rendezvous { store: Arc::new(MemoryStore::new()), listeners, roster })
 }
 
 struct Setup {
@@ -94,8 +95,8 @@ impl Driver for Setup {
     }
 
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
-        if let Some(listener) = context.listener {
-            context.node.open(listener, |_, _| {}, context.time_left)?;
+        if !context.listeners.is_empty() {
+            context.node.open(context.listeners, |_, _, _| {}, context.time_left)?;
         }
         let Settings { reproducible, stack_size, .. } = *context.settings;
         let job_id = context.node.credentials().job as u64;

@@ -15,7 +15,7 @@ use crate::settings::{self, Settings};
 
 /// The library, if it loads, and the problem, if there is one.
 pub(super) fn probe() -> (Option<String>, Option<String>) {
-    let (library, gpu) = setup::load(settings::path(settings::NCCL_LIBRARY).as_deref());
+    let (library, gpu) = setup::load(launch::path(settings::NCCL_LIBRARY).as_deref());
     (library, gpu.err().map(|error| error.to_string()))
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use c10d_core::{ProcessGroup, Result, Store, Transport};
+use c10d_sys::tls;
 
 use crate::backends;
 use crate::settings::Redacted;
@@ -45,12 +46,14 @@ pub struct Builder {
     timeout: Option<Duration>,
     transport: Option<Transport>,
     socket_ifname: Option<String>,
+    sockets: Option<usize>,
     host_id: Option<String>,
     algorithm: Option<String>,
     reproducible: Option<bool>,
     checked: Option<bool>,
     trace_dir: Option<PathBuf>,
     secret: Option<Redacted>,
+    tls: Option<tls::Files>,
     device: Option<usize>,
     nccl_library: Option<PathBuf>,
     #[cfg(feature = "nccl")]
@@ -106,9 +109,17 @@ impl Builder {
     }
 
     /// The network interface on which other hosts reach this rank (`C10D_SOCKET_IFNAME`, or
-    /// `GLOO_SOCKET_IFNAME`). The default is the one that leads to the store.
+    /// `GLOO_SOCKET_IFNAME`). The default is the one that leads to the store. Of a comma-separated
+    /// list, the rank uses the first that has an address, and one more for each further
+    /// [socket](Self::sockets).
     pub fn socket_ifname(self, name: impl Into<String>) -> Self {
         Self { socket_ifname: Some(name.into()), ..self }
+    }
+
+    /// How many TCP connections the CPU backend opens to each peer, from 1 to 64 (`C10D_SOCKETS`).
+    /// More than the default of one help where the network caps each flow, as clouds do.
+    pub fn sockets(self, count: usize) -> Self {
+        Self { sockets: Some(count), ..self }
     }
 
     /// Makes the ranks with this id, and no others, count as one host (`C10D_HOST_ID`).
@@ -138,9 +149,34 @@ impl Builder {
         Self { trace_dir: Some(directory.into()), ..self }
     }
 
-    /// A key that every connection must prove it knows (`C10D_SECRET`). Nothing is encrypted.
+    /// A key that every connection must prove it knows (`C10D_SECRET`). It encrypts nothing;
+    /// [`tls`](Self::tls) does.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
         Self { secret: Some(Redacted(secret.as_ref().to_vec())), ..self }
+    }
+
+    /// Mutual TLS on the store's, the control plane's and the CPU backend's TCP connections, with the
+    /// PEM files of the authority, and of this rank's certificate and key (`C10D_TLS_CA`,
+    /// `C10D_TLS_CERT` and `C10D_TLS_KEY`). It needs the cargo feature `tls`.
+    ///
+    /// Any certificate of the authority is accepted, whatever its names, so use a dedicated one.
+    ///
+    /// ```no_run
+    /// let pg = c10d::builder().tls("ca.pem", "rank.pem", "rank.key").init()?;
+    /// # Ok::<(), c10d::Error>(())
+    /// ```
+    pub fn tls(
+        self,
+        authority: impl Into<PathBuf>,
+        certificate: impl Into<PathBuf>,
+        key: impl Into<PathBuf>,
+    ) -> Self {
+        let files = tls::Files {
+            authority: authority.into(),
+            certificate: certificate.into(),
+            key: key.into(),
+        };
+        Self { tls: Some(files), ..self }
     }
 
     /// The ordinal of the GPU that the `nccl` backend drives. The default is the local rank, or 0

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use c10d_bootstrap::launch::{self, Launch, Method, flag, text, variable};
+use c10d_bootstrap::launch::{self, Launch, Method, TLS_VARIABLES, flag, path, text, variable};
 use c10d_core::{Error, Result, Transport};
 use c10d_sys::process::{DEFAULT_STACK_SIZE, check_stack_size};
 
 use super::Builder;
-use crate::settings::{NCCL_LIBRARY, Redacted, Settings, path};
+use crate::settings::{NCCL_LIBRARY, Redacted, Settings};
 
 /// The value that is `set`, or else the one from `read`, which is not called otherwise.
 fn or<T>(set: Option<T>, read: impl FnOnce() -> Result<Option<T>>) -> Result<Option<T>> {
@@ -19,6 +19,15 @@ fn parse_transport(text: &str) -> Option<Transport> {
         .into_iter()
         .find(|(name, _)| text.eq_ignore_ascii_case(name))
         .map(|(_, transport)| transport)
+}
+
+const MOST_SOCKETS: u8 = 64;
+
+fn sockets(set: Option<usize>) -> Result<u8> {
+    let accepts = format!("a number from 1 to {MOST_SOCKETS}");
+    let count = or(set, || launch::number("C10D_SOCKETS", &accepts))?.unwrap_or(1);
+    let valid = u8::try_from(count).ok().filter(|count| (1..=MOST_SOCKETS).contains(count));
+    valid.ok_or_else(|| Error::config(format!("C10D_SOCKETS is {count}, but must be {accepts}")))
 }
 
 fn debug_level(name: &str) -> Result<Option<bool>> {
@@ -70,6 +79,8 @@ impl Builder {
             Some(secret) => secret,
             None => Redacted(text("C10D_SECRET")?.unwrap_or_default().into_bytes()),
         };
+        let tls_files = or(self.tls, || launch::tls_files(TLS_VARIABLES))?;
+        let tls = tls_files.as_ref().map(c10d_store::load_tls).transpose()?;
         Ok(Settings {
             backend,
             method,
@@ -77,6 +88,7 @@ impl Builder {
             timeout: timeout.unwrap_or(Duration::from_secs(600)),
             transport: transport.unwrap_or(Transport::Auto),
             socket_ifname,
+            sockets: sockets(self.sockets)?,
             host_id,
             algorithm: algorithm.unwrap_or_default(),
             reproducible: reproducible.unwrap_or(false),
@@ -87,6 +99,8 @@ impl Builder {
             #[cfg(feature = "nccl")]
             gpu: self.gpu,
             secret,
+            tls_files,
+            tls,
             object_limit: self.object_limit.unwrap_or(1 << 30),
             stack_size,
         })

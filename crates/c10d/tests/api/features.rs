@@ -26,3 +26,24 @@ fn shared_memory_that_is_switched_off_names_its_feature() {
         c10d::builder().transport(c10d::Transport::Shm).rank(0).world_size(1).init().unwrap_err();
     assert!(error.to_string().contains("feature `shm`"), "{error}");
 }
+
+#[test]
+#[cfg(not(feature = "tls"))]
+fn tls_that_is_switched_off_names_its_feature_and_nothing_runs_in_the_clear() {
+    use c10d::store::{TcpStoreOptions, TcpStoreServer};
+
+    let options = TcpStoreOptions::default().tls("ca.pem", "rank.pem", "rank.key");
+    let errors = [
+        c10d::builder()
+            .tls("ca.pem", "rank.pem", "rank.key")
+            .rank(0)
+            .world_size(1)
+            .init()
+            .unwrap_err(),
+        TcpStoreServer::bind(([127, 0, 0, 1], 0).into(), &options).unwrap_err(),
+    ];
+    for error in errors {
+        assert!(matches!(error, c10d::Error::Unavailable { .. }), "{error}");
+        assert!(error.to_string().contains("feature `tls`"), "{error}");
+    }
+}

@@ -48,6 +48,13 @@ fn the_suite_passes_across_hosts() {
 }
 
 #[test]
+fn the_suite_passes_with_several_sockets_and_with_tls() {
+    for wiring in &Wiring::ALL[1..] {
+        wiring.apply(job_on_hosts(&[0, 1, 1])).run(|_| whole_suite(&c10d::init().unwrap()));
+    }
+}
+
+#[test]
 fn every_algorithm_chosen_by_name_gives_right_results() {
     for &layout in LAYOUTS {
         for size in [2, 3, 4, 5, 8] {

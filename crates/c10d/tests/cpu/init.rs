@@ -32,6 +32,8 @@ fn a_bad_setting_is_named_with_what_it_accepts() {
         ("C10D_REPRODUCIBLE", "maybe", "true"),
         ("C10D_DEBUG", "loud", "detail"),
         ("C10D_INIT_METHOD", "node:1", "file://path"),
+        ("C10D_SOCKETS", "0", "from 1 to 64"),
+        ("C10D_SOCKETS", "many", "from 1 to 64"),
         ("C10D_SOCKET_IFNAME", "nope0", "lo (127.0.0.1)"),
     ];
     for (name, value, accepts) in cases {
@@ -43,6 +45,9 @@ fn a_bad_setting_is_named_with_what_it_accepts() {
             }
         });
     }
+    Job::new(1)
+        .env("C10D_TLS_CERT", "rank.pem")
+        .run(|_| assert_says(&failure(c10d::init), "TLS also needs C10D_TLS_CA and C10D_TLS_KEY"));
     Job::new(1)
         .env("WORLD_SIZE", 2)
         .run(|_| assert_says(&failure(c10d::init), "MASTER_ADDR is not set"));

@@ -10,7 +10,9 @@ mod data;
 mod departure;
 mod groups;
 mod init;
+mod large_jobs;
 mod lateness;
+mod links;
 mod messages;
 mod mismatch;
 mod network;
@@ -23,4 +25,6 @@ mod startup;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "tls")]
+mod tls;
 mod work;

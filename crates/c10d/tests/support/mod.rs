@@ -31,6 +31,35 @@ pub(crate) fn serve_store() -> TcpStoreServer {
     TcpStoreServer::bind((Ipv4Addr::LOCALHOST, 0).into(), &TcpStoreOptions::default()).unwrap()
 }
 
+/// Options with the job's certificate, if it is [`with_tls`](Job::with_tls).
+pub(crate) fn store_options() -> TcpStoreOptions {
+    let files = c10d_bootstrap::launch::tls_files(c10d_bootstrap::launch::TLS_VARIABLES);
+    TcpStoreOptions::default().tls_files(files.unwrap())
+}
+
+/// How ranks are joined over TCP.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wiring {
+    pub(crate) sockets: usize,
+    /// It has an effect only with the `tls` feature.
+    pub(crate) tls: bool,
+}
+
+impl Wiring {
+    pub(crate) const PLAIN: Self = Self { sockets: 1, tls: false };
+    pub(crate) const ALL: [Self; 4] = [
+        Self::PLAIN,
+        Self { sockets: 3, tls: false },
+        Self { sockets: 1, tls: true },
+        Self { sockets: 2, tls: true },
+    ];
+
+    pub(crate) fn apply(self, job: Job) -> Job {
+        let job = job.env("C10D_SOCKETS", self.sockets);
+        if self.tls && cfg!(feature = "tls") { job.with_tls() } else { job }
+    }
+}
+
 fn launcher() -> (Box<dyn Any>, Variables) {
     let server = serve_store();
     let variables = [

@@ -125,7 +125,8 @@ impl Cluster {
         };
         let options = TcpStoreOptions::default()
             .timeout(args.node_timeout)
-            .secret(launch::text("C10D_SECRET")?.unwrap_or_default());
+            .secret(launch::text("C10D_SECRET")?.unwrap_or_default())
+            .tls_files(launch::tls_files(launch::TLS_VARIABLES)?);
 
         let mut server = None;
         let may_serve = if is_static { args.node_rank.unwrap_or(0) == 0 } else { master.is_here() };
@@ -145,6 +146,7 @@ impl Cluster {
         }
         let served_by = if is_static { "node 0" } else { "its host" };
         let client = Arc::new(master.connect(Some(&run_id), served_by, &options)?);
+        client.warn_if_exposed();
         let store: Arc<dyn Store> = match args.nnodes {
             1 => Arc::new(MemoryStore::new()),
             _ => Arc::new(PrefixStore::new(format!("{KEYS}/{run_id}"), client.clone())),
@@ -211,7 +213,7 @@ impl Cluster {
             _ => Ok(()),
         };
         let roster =
-            rendezvous::meet(&*self.store, participant, &record, node_timeout, is_still_on)?;
+            rendezvous::meet(&*self.store, participant, &record, None, node_timeout, is_still_on)?;
         let records = roster.records;
         let generation = roster.generation;
 

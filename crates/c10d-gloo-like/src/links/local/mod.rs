@@ -37,18 +37,25 @@ impl Listener {
     /// Accepts connections on the control thread for as long as it runs.
     pub(crate) fn serve(self, node: &Arc<Node>, offers: Arc<Offers>, acceptor: impl Acceptor) {
         let owner = node.clone();
-        let serve = move |stream, rank, purpose| {
+        let greet = move |mut stream: CloseOnFork<UnixStream>| {
             let node = owner.clone();
             let offers = offers.clone();
             let acceptor = acceptor.clone();
             async move {
-                match accept(&acceptor, &offers, stream, rank, purpose).await {
-                    Err(error) if process::is_out_of_descriptors(&error) => {
-                        node.give_up(&error).await
+                check_user(&*stream)?;
+                let (rank, purpose) = node.credentials().answer(&mut *stream).await?;
+                tokio::spawn(async move {
+                    match accept(&acceptor, &offers, stream, rank, purpose).await {
+                        Err(error) if process::is_out_of_descriptors(&error) => {
+                            node.give_up(&error).await
+                        }
+                        Err(error) => {
+                            tracing::debug!("cannot share memory with rank {rank}: {error}")
+                        }
+                        Ok(()) => {}
                     }
-                    Err(error) => tracing::debug!("cannot share memory with rank {rank}: {error}"),
-                    Ok(()) => {}
-                }
+                });
+                Ok(())
             }
         };
         let owner = node.clone();
@@ -56,7 +63,7 @@ impl Listener {
             // If this fails the listener closes, and peers fall back to TCP.
             let listener = self.0.try_map(|listener| UnixListener::from_std(listener.into()));
             if let Ok(listener) = listener {
-                owner.accept(listener, check_user, serve).await;
+                owner.accept(listener, greet).await;
             }
         });
     }
@@ -70,7 +77,7 @@ async fn accept(
     purpose: Purpose,
 ) -> io::Result<()> {
     match purpose {
-        Purpose::Data => {
+        Purpose::Rings => {
             let rings =
                 stream.async_io(Interest::READABLE, || Connection::accept(&*stream)).await?;
             acceptor.admit(rank, into_link(stream, rings)?);
@@ -81,7 +88,7 @@ async fn accept(
                 Segment::send(&*stream, &segment)?;
             }
         }
-        Purpose::Control => {}
+        Purpose::Control | Purpose::Data(_) | Purpose::Roster => {}
     }
     Ok(())
 }
@@ -111,7 +118,7 @@ pub(crate) async fn dial(
     rank: usize,
     address: &str,
 ) -> Result<Option<Box<dyn Link>>, Failure> {
-    let mut stream = open(node, rank, address, Purpose::Data).await?;
+    let mut stream = open(node, rank, address, Purpose::Rings).await?;
     let rings = Connection::offer(&*stream).map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Failure::Transient(error),
         _ => Failure::Fatal(error),
@@ -139,15 +146,15 @@ impl Link for CloseOnFork<Connection> {
         Connection::read(self, buffer)
     }
 
-    fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        Connection::write(self, slices)
+    fn write(&mut self, frame: [&[u8]; 2]) -> io::Result<usize> {
+        Connection::write(self, &frame.map(IoSlice::new))
     }
 
     fn has_room(&mut self, len: usize) -> bool {
         Connection::has_room(self, len)
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    fn doorbell(&self) -> Option<BorrowedFd<'_>> {
         Some(self.as_fd())
     }
 

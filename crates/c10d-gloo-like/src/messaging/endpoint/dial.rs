@@ -32,7 +32,7 @@ impl Endpoint {
 }
 
 async fn attempt(
-    RankContext { node, peers, .. }: &RankContext,
+    RankContext { node, peers, sockets, .. }: &RankContext,
     rank: usize,
     shm_failures: &AtomicU32,
 ) -> Result<Box<dyn Link>, Failure> {
@@ -54,5 +54,5 @@ async fn attempt(
             }
         }
     }
-    tcp::dial(node, rank).await?.ok_or_else(crossed)
+    tcp::dial(node, rank, *sockets).await?.ok_or_else(crossed)
 }

@@ -102,8 +102,8 @@ impl Endpoint {
     }
 
     fn install(&self, state: &mut State, rank: usize, link: Box<dyn Link>) {
-        if let Some(socket) = link.socket() {
-            self.rank.node.watch(rank, socket);
+        if link.is_socket() {
+            self.rank.node.watch(rank, link.sockets());
         }
         state.engine.install(rank, link);
     }

@@ -1,6 +1,5 @@
 //! The life of a link: dialling, accepting and ending it.
 
-use std::os::fd::AsRawFd;
 use std::{io, mem};
 
 use c10d_core::Error;
@@ -53,19 +52,15 @@ impl Engine {
     }
 
     pub(in crate::messaging) fn install(&mut self, rank: usize, link: Box<dyn Link>) {
-        let registered = match link.descriptor() {
-            Some(descriptor) => self.registry.register(
-                &mut SourceFd(&descriptor.as_raw_fd()),
-                Token(rank),
-                Interest::READABLE,
-            ),
-            None => Ok(()),
+        let register = |descriptor| {
+            self.registry.register(&mut SourceFd(&descriptor), Token(rank), Interest::READABLE)
         };
+        let registered = link.descriptors().try_for_each(register);
         match registered {
             Ok(()) => {
                 let (peer, _) = self.touch(rank);
                 // Rings too, since they may follow a socket that broke.
-                if link.descriptor().is_some() {
+                if link.descriptors().next().is_some() {
                     peer.outbound.begin_link(peer.inbound.resume());
                 }
                 peer.state = LinkState::Up { link, polls_output: false };
@@ -114,12 +109,12 @@ impl Engine {
 
     fn drop_link(&mut self, rank: usize, next: LinkState) {
         let before = mem::replace(&mut self.touch(rank).0.state, next);
-        if let LinkState::Up { link, .. } = before
-            && let Some(descriptor) = link.descriptor()
-        {
-            // Closing the socket would not deregister it while a process that is about to `exec`
+        if let LinkState::Up { link, .. } = before {
+            // Closing a socket would not deregister it while a process that is about to `exec`
             // shares the socket.
-            let _ = self.registry.deregister(&mut SourceFd(&descriptor.as_raw_fd()));
+            for descriptor in link.descriptors() {
+                let _ = self.registry.deregister(&mut SourceFd(&descriptor));
+            }
         }
     }
 

@@ -1,7 +1,6 @@
 //! Moving bytes on the links that are up, and sleeping until there are more.
 
 use std::mem;
-use std::os::fd::AsRawFd;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
@@ -89,17 +88,15 @@ impl Engine {
                 continue;
             };
             let has_output = outbound.has_output();
-            if link.is_socket()
-                && (has_output || *polls_output)
-                && let Some(socket) = link.descriptor()
-            {
-                let interest = if has_output {
-                    Interest::READABLE | Interest::WRITABLE
-                } else {
-                    Interest::READABLE
+            if link.is_socket() && (has_output || *polls_output) {
+                let register = |(index, socket)| {
+                    let interest = match has_output && index == link.writing_socket() {
+                        true => Interest::READABLE | Interest::WRITABLE,
+                        false => Interest::READABLE,
+                    };
+                    self.registry.reregister(&mut SourceFd(&socket), Token(rank), interest)
                 };
-                let source = &mut SourceFd(&socket.as_raw_fd());
-                if self.registry.reregister(source, Token(rank), interest).is_err() {
+                if link.descriptors().enumerate().try_for_each(register).is_err() {
                     return false;
                 }
                 *polls_output = has_output;

@@ -98,6 +98,8 @@ impl Inbound {
 
     /// The first frame for a new link. It grants all the credit that is free.
     pub(super) fn resume(&mut self) -> Frame {
+        // TLS may have taken input off the socket during the handshake.
+        self.is_cut_short = true;
         Frame::Resume { frames: self.frames, credit: self.account.settle() }
     }
 

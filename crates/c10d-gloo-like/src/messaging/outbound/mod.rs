@@ -3,7 +3,6 @@
 mod turns;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::IoSlice;
 use std::ops::Range;
 
 use self::turns::Turns;
@@ -176,7 +175,7 @@ impl Outbound {
         }
         // A message of one frame needs no id.
         let header = Frame::Eager(transfer.envelope(), 0).encode(payload.len());
-        link.write(&[IoSlice::new(&header), IoSlice::new(payload)]).ok()?;
+        link.write([&header, payload]).ok()?;
         self.credit = left;
         Some(payload.len())
     }
@@ -195,11 +194,9 @@ impl Outbound {
                 }
                 Chunk::Kept(bytes) => bytes,
             };
-            let slices = [
-                IoSlice::new(&header[HEADER.min(*written)..]),
-                IoSlice::new(&payload[written.saturating_sub(HEADER)..]),
-            ];
-            let len = match ready(link.write(&slices)) {
+            let rest =
+                [&header[HEADER.min(*written)..], &payload[written.saturating_sub(HEADER)..]];
+            let len = match ready(link.write(rest)) {
                 Ok(Some(len)) => len,
                 Ok(None) => break,
                 Err(_) => {

@@ -4,18 +4,21 @@ use std::any::Any;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use c10d::store::{TcpStoreOptions, TcpStoreServer};
+use c10d::store::TcpStoreServer;
 use c10d::{Error, ProcessGroup, Result};
 use c10d_testkit::{Connection, Job, Rank, Variables};
 
+use crate::support::store_options;
+
 /// A port that is free, since the store's host is new.
 const STORE_PORT: u16 = 29500;
-/// [`start`] sends this much each way between all ranks. No other connection carries a quarter.
+/// [`start`] sends this much each way on each socket between ranks. No other connection carries a
+/// quarter.
 const WARM_UP: usize = 128 << 10;
 
 fn launcher() -> (Box<dyn Any>, Variables) {
     let address = (Ipv4Addr::UNSPECIFIED, STORE_PORT).into();
-    (Box::new(TcpStoreServer::bind(address, &TcpStoreOptions::default()).unwrap()), Vec::new())
+    (Box::new(TcpStoreServer::bind(address, &store_options()).unwrap()), Vec::new())
 }
 
 /// A job with rank `r` on host `hosts[r]`, and the store on the host after the last of those.
@@ -38,7 +41,8 @@ pub(crate) fn spread_job(size: usize) -> Job {
 /// Joins the job, and returns once all ranks have used all their data connections.
 pub(crate) fn start(rank: &Rank) -> ProcessGroup {
     let pg = c10d::init().unwrap();
-    exchange(&pg, WARM_UP).unwrap();
+    let sockets = std::env::var("C10D_SOCKETS").map_or(1, |count| count.parse().unwrap());
+    exchange(&pg, sockets * WARM_UP).unwrap();
     rank.meet("started", 0..rank.size);
     pg
 }

@@ -41,6 +41,7 @@ pub(super) struct Trial {
     /// The host of each rank.
     hosts: Vec<usize>,
     round_trip: Duration,
+    wiring: Wiring,
     /// The two sides of a partition. Other faults strike the first host on the left, and a data
     /// reset its connections to the first on the right.
     sides: [Vec<usize>; 2],
@@ -84,6 +85,7 @@ impl Trial {
         Self {
             fault,
             round_trip: Duration::from_micros(random.random_range(round_trips)),
+            wiring: Wiring::ALL[random.random_range(0..Wiring::ALL.len())],
             sides,
             delay: Duration::from_micros(random.random_range(0..30_000)),
             length: Duration::from_millis(random.random_range(10..400)),
@@ -187,7 +189,10 @@ impl Trial {
     pub(super) fn run(&self) -> Duration {
         let job =
             job_with_store_apart(&self.hosts).link(Link::default().round_trip(self.round_trip));
-        let job = self.victim.into_iter().fold(job, |job, victim| job.expendable(victim));
+        let job = self
+            .victim
+            .into_iter()
+            .fold(self.wiring.apply(job), |job, victim| job.expendable(victim));
         let mut micros = 0;
         job.run_and_check(
             |rank| self.run_rank(&rank),

@@ -25,6 +25,7 @@ pub(super) enum Fault {
 pub(super) struct Trial {
     pub(super) fault: Fault,
     layout: Layout,
+    wiring: Wiring,
     size: usize,
     culprit: usize,
     /// How long after the start the culprit is killed or stopped.
@@ -44,6 +45,7 @@ impl Trial {
                 _ => Fault::Mismatch,
             },
             layout: LAYOUTS[random.random_range(0..LAYOUTS.len())],
+            wiring: Wiring::ALL[random.random_range(0..Wiring::ALL.len())],
             size,
             culprit: random.random_range(0..size),
             delay: Duration::from_micros(random.random_range(0..30_000)),
@@ -110,7 +112,10 @@ impl Trial {
         // The async runtime may keep a few descriptors for the life of the process.
         drop(c10d::builder().rank(0).world_size(1).init().unwrap());
         let before = usage();
-        let pg = c10d::init().unwrap();
+        // The launcher's store has no certificate.
+        let file = format!("file://{}/store", rank.directory().display());
+        let pg = c10d::builder().init_method(if self.wiring.tls { &file } else { "env://" });
+        let pg = pg.init().unwrap();
         rank.meet("formed", 0..self.size);
         if self.fault != Fault::Mismatch && rank.rank == self.culprit {
             let rank = rank.clone();
@@ -143,7 +148,8 @@ impl Trial {
     /// The time from the fault to the last survivor's error. A hang, a wrong result, a crash, a
     /// leak or a wrong name fails the job.
     pub(super) fn run(self) -> Duration {
-        let mut job = job(self.size, self.layout).deadline(Duration::from_secs(30));
+        let mut job =
+            self.wiring.apply(job(self.size, self.layout)).deadline(Duration::from_secs(30));
         let mut delay = 0;
         if self.fault != Fault::Mismatch {
             job = job.expendable(self.culprit);

@@ -1,0 +1,109 @@
+//! Several sockets under a cap on each flow, sharing a link, and the cost of TLS.
+
+use std::env;
+use std::time::Instant;
+
+use c10d::{ProcessGroup, ReduceOp};
+use c10d_testkit::{Authority, Job, Rank};
+
+use crate::support::job_on_hosts;
+use crate::{DELAYS_MS, gigabit, row, run, time};
+
+/// The Mbit/s of each group's all-reduce of `bytes`: the median of three alternating rounds.
+fn compare(rank: &Rank, scene: &str, groups: [ProcessGroup; 2], bytes: usize) {
+    let mut buffer = vec![1f32; bytes / 4];
+    let rounds = [(); 3].map(|()| {
+        groups
+            .each_ref()
+            .map(|pg| time(pg, 3, || pg.all_reduce(&mut buffer, ReduceOp::Max).unwrap()))
+    });
+    let [first, second] = [0, 1].map(|index| {
+        let mut times = rounds.map(|times| times[index]);
+        bytes as f64 * 8e-6 / *times.select_nth_unstable_by(1, f64::total_cmp).1
+    });
+    row(
+        rank,
+        &[
+            scene.into(),
+            format!("{first:.0} Mbit/s"),
+            format!("{second:.0} Mbit/s"),
+            format!("{:.2}", second / first),
+        ],
+    );
+}
+
+#[test]
+fn capped_flows() {
+    for delay in DELAYS_MS {
+        run(job_on_hosts(&[0, 1]).link(gigabit(delay).flow_mbit_per_s(200.0)), |rank| {
+            let groups = [1, 4].map(|sockets| c10d::builder().sockets(sockets).init().unwrap());
+            compare(
+                &rank,
+                &format!("Flows capped at 200 Mbit/s, {delay} ms: 1 socket, then 4"),
+                groups,
+                32 << 20,
+            );
+        });
+    }
+}
+
+#[test]
+fn encryption() {
+    let jobs = [
+        ("1 Gbit/s, 10 ms", job_on_hosts(&[0, 1]).link(gigabit(10)), 32 << 20),
+        ("Loopback", Job::new(2).env("C10D_TRANSPORT", "tcp"), 128 << 20),
+    ];
+    for (name, job, bytes) in jobs {
+        run(job, |rank| {
+            let directory = rank.directory();
+            if rank.rank == 0 {
+                Authority::new(directory, "authority", 1).issue("rank", 1);
+            }
+            rank.meet("certified", 0..2);
+            env::set_current_dir(directory).unwrap();
+            let builder = |store| {
+                c10d::builder().init_method(format!("file://{}/{store}", directory.display()))
+            };
+            let builders =
+                [builder("plain"), builder("tls").tls("authority.pem", "rank.pem", "rank.key")];
+            let interface = if name == "Loopback" { "lo" } else { "eth0" };
+            let groups = builders.map(|builder| builder.socket_ifname(interface).init().unwrap());
+            compare(&rank, &format!("{name}: in the clear, then TLS"), groups, bytes);
+        });
+    }
+}
+
+#[test]
+fn small_calls_behind_a_long_message() {
+    const LEN: usize = 1 << 30;
+    for delay in DELAYS_MS {
+        run(job_on_hosts(&[0, 1]).link(gigabit(delay)), |rank| {
+            let pg = c10d::init().unwrap();
+            let other = pg.split(Some(0), 0).unwrap().unwrap();
+            let small_call = |is_over: bool| {
+                let (started, mut is_over) = (Instant::now(), [u8::from(is_over)]);
+                other.all_reduce(&mut is_over, ReduceOp::Max).unwrap();
+                (is_over == [0]).then(|| started.elapsed().as_secs_f64() * 1e3)
+            };
+            let buffer = vec![1u8; LEN];
+            let idle = time(&other, 21, || assert!(small_call(false).is_some())) * 1e3;
+            let is_finished: Box<dyn Fn() -> bool> = if rank.rank == 0 {
+                let sending = pg.isend(buffer, 1, 0);
+                Box::new(move || sending.is_completed())
+            } else {
+                let receiving = pg.irecv(buffer, 0, 0);
+                Box::new(move || receiving.is_completed())
+            };
+            let mut worst = [std::iter::from_fn(|| small_call(is_finished())).fold(0.0, f64::max)];
+            other.all_reduce(&mut worst, ReduceOp::Max).unwrap();
+            let scene = format!(
+                "A call of 1 B, {delay} ms: on an idle link, then the slowest behind another group's 1 GiB `isend`"
+            );
+            row(
+                &rank,
+                &[scene, format!("{idle:.1} ms"), format!("{:.1} ms", worst[0]), String::new()],
+            );
+            pg.close().unwrap();
+        });
+    }
+}
