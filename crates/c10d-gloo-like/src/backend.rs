@@ -65,8 +65,11 @@ impl Backend for CpuBackend {
             let lifeline = seat.as_ref().map(|seat| seat.share_lifelines(&endpoint.rank));
             endpoint.start_progress(lifeline)?;
         }
-        let runner =
-            Runner::new(hosts, endpoint.rank.choices.clone(), Sizes::for_group(group.size()));
+        let sizes = match endpoint.rank.peers.are_on_one_host(&group.identity.members) {
+            true => Sizes::on_one_host(group.size()),
+            false => Sizes::across_hosts(group.size()),
+        };
+        let runner = Runner::new(hosts, endpoint.rank.choices.clone(), sizes);
         *formed = Some(Formed { seat, runner });
         Ok(())
     }

@@ -5,6 +5,7 @@
 //! not attach is reached by messages.
 
 use std::collections::HashMap;
+use std::pin::pin;
 
 use c10d_core::Error;
 use c10d_core::failure::Fault;
@@ -36,7 +37,7 @@ pub(crate) fn form(context: &CallContext<'_>) -> Result<(Hosts, Option<Seat>), F
         (seats > 1 && leader == rank).then(|| Attachment::offer(rank_context, group, seats));
     // After this barrier every member has opened the group, and every leader has made its offer.
     let lane = Lane::new(context);
-    lane.drive(barrier::dissemination::run(lane))?;
+    lane.drive(pin!(barrier::dissemination::run(lane)))?;
     if leaders.iter().enumerate().all(|(rank, &leader)| leader == rank) {
         return Ok((Hosts::new(&leaders), None));
     }
@@ -46,7 +47,7 @@ pub(crate) fn form(context: &CallContext<'_>) -> Result<(Hosts, Option<Seat>), F
     }
 
     let mut attached = vec![u8::from(matches!(attachment, Some(Ok(_)))); group.size()];
-    lane.drive(all_gather::bruck::run(lane, &mut attached, Blocks::equal(1, group.size())))?;
+    lane.drive(pin!(all_gather::bruck::run(lane, &mut attached, Blocks::equal(1, group.size()))))?;
     // Only now is it certain that a failure to attach was not the leader's death.
     let attachment = match attachment.transpose() {
         Ok(attachment) => attachment,

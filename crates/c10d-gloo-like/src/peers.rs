@@ -33,6 +33,8 @@ pub struct PeerTable {
     pub(crate) requires_shm: bool,
     /// Whether the ranks on this machine outnumber the CPUs that they have between them.
     pub(crate) oversubscribed: bool,
+    /// Each rank's host in the job's topology.
+    places: Vec<usize>,
     /// Each rank's listener for neighbours, or `None` if that rank cannot share memory.
     listeners: Vec<Option<LocalListener>>,
 }
@@ -70,6 +72,7 @@ impl PeerTable {
         let peers = Self {
             requires_shm: infos[rank].requires_shm,
             oversubscribed: is_oversubscribed(rank, places, infos),
+            places: topology.ranks().iter().map(|rank| rank.host).collect(),
             listeners: (0..infos.len()).map(listener).collect(),
         };
 
@@ -87,6 +90,11 @@ impl PeerTable {
     /// Ranks that have the same host here should be able to share memory.
     pub(crate) fn host(&self, rank: usize) -> Option<usize> {
         self.listeners[rank].as_ref().map(|listener| listener.host)
+    }
+
+    /// Whether no link between these ranks leaves their host, even if it is over TCP.
+    pub(crate) fn are_on_one_host(&self, ranks: &[usize]) -> bool {
+        ranks.iter().all(|&rank| self.places[rank] == self.places[ranks[0]])
     }
 
     pub(crate) fn are_neighbours(&self, a: usize, b: usize) -> bool {

@@ -18,9 +18,9 @@ pub fn force_each_algorithm() -> Vec<String> {
     lists.values().map(|items| items.join(",")).collect()
 }
 
-/// The buffer sizes at which a group of `ranks` changes algorithm or starts another chunk.
-pub fn edges(ranks: usize) -> Vec<usize> {
-    let sizes = Sizes::for_group(ranks);
+/// The buffer sizes at which a group of `ranks` on `hosts` changes algorithm or starts another chunk.
+pub fn edges(ranks: usize, hosts: usize) -> Vec<usize> {
+    let sizes = if hosts == 1 { Sizes::on_one_host(ranks) } else { Sizes::across_hosts(ranks) };
     let capacity = board::capacity(ranks);
     let per_rank = [
         capacity / ranks / 64 * 64,

@@ -4,7 +4,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
-use std::{io, mem};
+use std::{fs, io, mem};
 
 use nix::errno::Errno;
 use socket2::{SockRef, TcpKeepalive};
@@ -28,6 +28,27 @@ pub fn tune(socket: &impl AsFd) -> io::Result<()> {
     let socket = SockRef::from(socket);
     socket.set_tcp_keepalive(&keepalive)?;
     socket.set_tcp_nodelay(true)
+}
+
+/// Lets a connection have twice the usual 4 MiB in flight, where the system allows that, but only
+/// 1 MiB waiting to be sent, which is what a later message must wait behind.
+///
+/// When both ends send, acknowledgements queue behind the other end's data. A connection that is
+/// held back by its buffer then leaves a long link idle for a fifth of the time.
+pub fn deepen(socket: &impl AsFd) -> io::Result<()> {
+    const BUFFER: usize = 8 << 20;
+    const UNSENT: u32 = 1 << 20;
+    let setting = |name: &str| {
+        let values = fs::read_to_string(format!("/proc/sys/net/{name}")).ok()?;
+        values.split_whitespace().last()?.parse::<usize>().ok()
+    };
+    let socket = SockRef::from(socket);
+    // The kernel doubles what is asked for, and from then on no longer grows the buffer by itself.
+    let allowed = setting("core/wmem_max").is_some_and(|most| 2 * most >= BUFFER);
+    if allowed && setting("ipv4/tcp_wmem").is_some_and(|grown| grown < BUFFER) {
+        socket.set_send_buffer_size(BUFFER / 2)?;
+    }
+    socket.set_tcp_notsent_lowat(UNSENT)
 }
 
 /// A connection's state at one moment.

@@ -187,10 +187,17 @@ pub(crate) struct Sizes {
 }
 
 impl Sizes {
-    pub(crate) fn for_group(ranks: usize) -> Self {
+    /// For a group on several hosts.
+    pub(crate) fn across_hosts(ranks: usize) -> Self {
         // A window holds at least one element, widened, for each rank.
         let window = (ranks * (64 << 10)).clamp(512 << 10, 2 << 20).max(ranks * 32);
         Self { segment: 256 << 10, window, least_block: 4 << 10, lanes: 16, scratch: 16 << 20 }
+    }
+
+    /// Within a host there is no latency to hide, and more in flight only falls out of the cache.
+    pub(crate) fn on_one_host(ranks: usize) -> Self {
+        let across = Self::across_hosts(ranks);
+        Self { segment: 512 << 10, window: across.window.max(2 << 20), lanes: 1, ..across }
     }
 
     /// The length of a piece such that `count` of them fit a window: a multiple of 16, and so of

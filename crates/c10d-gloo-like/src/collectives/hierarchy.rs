@@ -14,7 +14,7 @@
 //! ```
 
 use std::collections::VecDeque;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::Poll;
 
 use c10d_core::failure::Fault;
@@ -121,7 +121,7 @@ impl<'a> Hierarchy<'a> {
             for mut window in windows {
                 before(&mut host, &mut window, staged)?;
                 if seat == host.leader {
-                    lane.drive(between(leaders(0), &mut window, staged, scratch.rest()))?;
+                    lane.drive(pin!(between(leaders(0), &mut window, staged, scratch.rest())))?;
                 }
                 after(&mut host, &mut window, staged)?;
             }

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use c10d_core::call::{HostPayload, Payload};
@@ -136,8 +136,7 @@ impl<'a> Lane<'a> {
 
     /// Runs an algorithm on this lane's network, and blocks until it ends.
     #[inline]
-    pub(crate) fn drive(self, algorithm: impl Future<Output = Outcome>) -> Outcome {
-        let mut algorithm = pin!(algorithm);
+    pub(crate) fn drive(self, mut algorithm: Pin<&mut impl Future<Output = Outcome>>) -> Outcome {
         loop {
             match poll(algorithm.as_mut()) {
                 Poll::Ready(outcome) => return outcome,

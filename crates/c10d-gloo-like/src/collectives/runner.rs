@@ -1,5 +1,7 @@
 //! From a call to the algorithm that its table picks.
 
+use std::pin::pin;
+
 use c10d_core::Error;
 use c10d_core::call::{Collective, Counts};
 use c10d_kernels::copy;
@@ -218,7 +220,7 @@ impl Runner {
             Run::Messages(run) => {
                 let scratch = lend(scratch, (algorithm.scratch)(*sizes), *sizes)?;
                 let lane = Lane::new(network);
-                lane.drive(run(lane, args, scratch))
+                lane.drive(pin!(run(lane, args, scratch)))
             }
         }
     }

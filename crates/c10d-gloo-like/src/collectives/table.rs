@@ -48,9 +48,9 @@ pub(super) enum Run<T: Table> {
     Messages(for<'a> fn(Lane<'a>, T::Args<'a>, Scratch<'a>) -> Steps<'a>),
 }
 
-/// An algorithm over messages, ready to be polled. It has room inside, so that a call need not
-/// allocate.
-pub(super) type Steps<'a> = SmallBox<dyn Future<Output = Outcome> + 'a, [usize; 768]>;
+/// An algorithm over messages, ready to be polled. It has room inside for all but the reductions
+/// by `bruck`, so that a small call need not allocate.
+pub(super) type Steps<'a> = SmallBox<dyn Future<Output = Outcome> + 'a, [usize; 384]>;
 
 /// Makes [`Run::Messages`] of an `async fn(Lane, Args, Scratch)`.
 macro_rules! by_messages {

@@ -1,6 +1,7 @@
 //! A client's connection: the greeting, and reads and writes under a time limit.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
+use std::mem;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
@@ -77,38 +78,52 @@ fn closed() -> io::Error {
 }
 
 impl Connection {
-    /// Connects. With TLS, it tries again without if the server hangs up, as PyTorch's does.
-    pub(super) fn open(address: SocketAddr, access: &Access, limit: Duration) -> io::Result<Self> {
+    /// Connects to a server that may be anyone's. PyTorch's has no TLS, and meets a handshake with
+    /// silence or hangs up. So in those cases this asks in the clear who is there.
+    pub(super) fn open_unknown(
+        address: SocketAddr,
+        access: &Access,
+        limit: Duration,
+    ) -> io::Result<Self> {
+        use ErrorKind::*;
         let mut connection = Self::dial(address, access.tls.as_ref(), limit)?;
-        let handshake = connection.retry_in_time(&mut |stream, left| {
-            stream.socket().set_write_timeout(left)?;
-            stream.socket().set_read_timeout(left)?;
-            stream.try_handshake().map(|()| 0)
-        });
+        let countdown = mem::replace(&mut connection.countdown, Countdown::start(SLICE));
+        let handshake = connection.handshake();
+        connection.countdown = countdown;
         match handshake {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
-                ) =>
-            {
-                connection = Self::dial(address, None, limit)?;
+            Err(error) if matches!(error.kind(), TimedOut | UnexpectedEof | ConnectionReset) => {
+                match Self::open(address, access, None, countdown.left()) {
+                    Err(error) if error.kind() != PermissionDenied => connection.handshake()?,
+                    plain => return plain,
+                }
             }
-            outcome => drop(outcome?),
+            outcome => outcome?,
         }
         connection.idle.welcome = connection.greet(access)?;
         Ok(connection)
     }
 
-    /// Connects without TLS, to a server that is known not to be ours.
-    pub(super) fn open_plain(
+    pub(super) fn open(
         address: SocketAddr,
         access: &Access,
+        tls: Option<&Tls>,
         limit: Duration,
     ) -> io::Result<Self> {
-        let mut connection = Self::dial(address, None, limit)?;
+        let mut connection = Self::dial(address, tls, limit)?;
+        connection.handshake()?;
         connection.idle.welcome = connection.greet(access)?;
         Ok(connection)
+    }
+
+    fn handshake(&self) -> io::Result<()> {
+        if self.idle.stream.is_encrypted() {
+            self.retry_in_time(&mut |stream, left| {
+                stream.socket().set_write_timeout(left)?;
+                stream.socket().set_read_timeout(left)?;
+                stream.try_handshake().map(|()| 0)
+            })?;
+        }
+        Ok(())
     }
 
     fn dial(address: SocketAddr, tls: Option<&Tls>, limit: Duration) -> io::Result<Self> {
@@ -137,7 +152,7 @@ impl Connection {
         };
         if tls.is_some() && !self.idle.stream.is_encrypted() {
             match reply {
-                // It does have TLS, and the first try broke for another reason.
+                // It does have TLS, and was only slow to show it.
                 REFUSAL => return Err(closed()),
                 CHALLENGE | WELCOME => {
                     let problem = "it has no TLS, which this process demands; give both C10D_TLS_CA, C10D_TLS_CERT and C10D_TLS_KEY";
@@ -267,7 +282,7 @@ impl Connection {
     /// Awaits a reply that may never come, and cancels its request when `countdown` is over. Tells
     /// whether the reply came.
     pub(super) fn await_reply(&mut self, countdown: Countdown) -> io::Result<bool> {
-        if !std::mem::take(&mut self.has_cancelled) {
+        if !mem::take(&mut self.has_cancelled) {
             self.countdown = countdown;
             let reply = self.array::<1>();
             self.countdown = Countdown::start(self.limit);

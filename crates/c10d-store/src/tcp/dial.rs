@@ -76,7 +76,7 @@ impl Server {
         put_bytes(&mut count_worker, WORKER_COUNT);
         count_worker.extend(1i64.to_ne_bytes());
 
-        let mut connection = Connection::open(address, access, limit)?;
+        let mut connection = Connection::open_unknown(address, access, limit)?;
         let identity = match connection.welcome() {
             Some(welcome) => {
                 connection.send(&count_worker)?;
@@ -136,8 +136,8 @@ impl Server {
 
     /// Connects to whatever server is at the address now, and changes nothing in it.
     fn identify(&self, limit: Duration) -> io::Result<(Identity, Idle)> {
-        let open = if self.keeps_ledger() { Connection::open } else { Connection::open_plain };
-        let mut connection = open(self.address, &self.access, limit)?;
+        let tls = self.access.tls.as_ref().filter(|_| self.keeps_ledger());
+        let mut connection = Connection::open(self.address, &self.access, tls, limit)?;
         let identity = match connection.welcome() {
             Some(welcome) => Identity::Id(welcome.server),
             None => Identity::Mark(connection.send(&compare_set_mark(PROBE, PROBE))?.value()?),

@@ -73,37 +73,40 @@ fn encryption() {
     }
 }
 
+/// The milliseconds of the slowest of the small calls that `other` makes while `pg` carries 1 GiB.
+fn slowest_call_meanwhile(pg: &ProcessGroup, other: &ProcessGroup) -> f64 {
+    let buffer = vec![1u8; 1 << 30];
+    other.barrier().unwrap();
+    let is_completed: Box<dyn Fn() -> bool> = if pg.rank() == 0 {
+        let sending = pg.isend(buffer, 1, 0);
+        Box::new(move || sending.is_completed())
+    } else {
+        let receiving = pg.irecv(buffer, 0, 0);
+        Box::new(move || receiving.is_completed())
+    };
+    let (mut slowest, mut is_over) = ([0.0f64], [false]);
+    while is_over == [false] {
+        let started = Instant::now();
+        is_over = [is_completed()];
+        other.all_reduce(&mut is_over, ReduceOp::Min).unwrap();
+        slowest[0] = slowest[0].max(started.elapsed().as_secs_f64() * 1e3);
+    }
+    other.all_reduce(&mut slowest, ReduceOp::Max).unwrap();
+    slowest[0]
+}
+
 #[test]
 fn small_calls_behind_a_long_message() {
-    const LEN: usize = 1 << 30;
     for delay in DELAYS_MS {
         run(job_on_hosts(&[0, 1]).link(gigabit(delay)), |rank| {
             let pg = c10d::init().unwrap();
             let other = pg.split(Some(0), 0).unwrap().unwrap();
-            let small_call = |is_over: bool| {
-                let (started, mut is_over) = (Instant::now(), [u8::from(is_over)]);
-                other.all_reduce(&mut is_over, ReduceOp::Max).unwrap();
-                (is_over == [0]).then(|| started.elapsed().as_secs_f64() * 1e3)
-            };
-            let buffer = vec![1u8; LEN];
-            let idle = time(&other, 21, || assert!(small_call(false).is_some())) * 1e3;
-            let is_finished: Box<dyn Fn() -> bool> = if rank.rank == 0 {
-                let sending = pg.isend(buffer, 1, 0);
-                Box::new(move || sending.is_completed())
-            } else {
-                let receiving = pg.irecv(buffer, 0, 0);
-                Box::new(move || receiving.is_completed())
-            };
-            let mut worst = [std::iter::from_fn(|| small_call(is_finished())).fold(0.0, f64::max)];
-            other.all_reduce(&mut worst, ReduceOp::Max).unwrap();
+            let [first, second] =
+                [(); 2].map(|()| format!("{:.0} ms", slowest_call_meanwhile(&pg, &other)));
             let scene = format!(
-                "A call of 1 B, {delay} ms: on an idle link, then the slowest behind another group's 1 GiB `isend`"
+                "The slowest small call behind another group's 1 GiB `isend`, {delay} ms: on a new connection, then again"
             );
-            row(
-                &rank,
-                &[scene, format!("{idle:.1} ms"), format!("{:.1} ms", worst[0]), String::new()],
-            );
-            pg.close().unwrap();
+            row(&rank, &[scene, first, second, String::new()]);
         });
     }
 }

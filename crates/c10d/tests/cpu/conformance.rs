@@ -8,7 +8,7 @@ use c10d_testkit::conformance;
 use crate::support::*;
 
 fn whole_suite(pg: &ProcessGroup) {
-    conformance::all(pg, &edges(pg.world_size()));
+    conformance::all(pg, &edges(pg.world_size(), pg.topology().host_count()));
 }
 
 #[test]

@@ -291,7 +291,7 @@ fn between_two_hosts_each_rank_sends_its_share_of_an_all_reduce_once() {
     let trial = Trial {
         leaders: vec![0, 0, 2, 2],
         count: bytes / 2 / 4,
-        sizes: Sizes::for_group(4),
+        sizes: Sizes::across_hosts(4),
         cell: 4096,
         ..trial(Kind::AllReduce, "hierarchical", 4)
     };
