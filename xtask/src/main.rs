@@ -94,7 +94,7 @@ fn perform() -> anyhow::Result<()> {
             );
             run(simulation.env("SOAK_SEED", seed.to_string()))?;
             let mut tests = cargo(
-                "test --release --package c10d --test cpu -- --ignored --nocapture --test-threads=1",
+                "test --release --package c10d --features tls --test cpu -- --ignored --nocapture --test-threads=1",
             );
             run(tests.env("SOAK_SEED", seed.to_string()).env("SOAK_FAULTS", faults.to_string()))?;
             if !software::is_installed("mpicc") {

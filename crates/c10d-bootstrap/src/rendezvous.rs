@@ -57,6 +57,8 @@ struct Entry {
 #[derive(Debug, Serialize, Deserialize)]
 struct Cutoff {
     entries: usize,
+    /// If they make no job, no rank will start, and so none relays the list.
+    is_job: bool,
 }
 
 /// The prefix of a generation's keys.
@@ -278,8 +280,9 @@ impl Meeting<'_> {
             let bytes = self.list(generation)?;
             let list = entries(&bytes);
             notice.tick(|| self.names(&self.absent(&list)));
-            let cutoff = Cutoff { entries: list.len() };
+            let count = list.len();
             if let Some(outcome) = self.validate(list, self.time_left().is_zero()).transpose() {
+                let cutoff = Cutoff { entries: count, is_job: outcome.is_ok() };
                 break (cutoff, outcome.map(|entries| Closed { generation, list: bytes, entries }));
             }
             if seems_full {
@@ -339,7 +342,9 @@ impl Meeting<'_> {
                     .store
                     .get(&cutoff_key)?
                     .and_then(|bytes| postcard::from_bytes::<Cutoff>(&bytes).ok());
-                let bytes = self.closed_list(generation)?;
+                let is_job = cutoff.as_ref().is_some_and(|cutoff| cutoff.is_job);
+                let bytes =
+                    if is_job { self.closed_list(generation) } else { self.list(generation) }?;
                 let mut list = entries(&bytes);
                 list.truncate(cutoff.as_ref().map_or(0, |cutoff| cutoff.entries));
                 if list.iter().any(|entry| entry.nonce == self.own.nonce) {

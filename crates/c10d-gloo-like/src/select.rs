@@ -9,7 +9,6 @@
 use std::fmt;
 
 use c10d_core::{Error, Result};
-use c10d_kernels::Reducer;
 
 /// A collective with its uneven, in-place and out-of-place forms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,25 +69,17 @@ pub(crate) struct Case {
     pub(crate) ranks: usize,
     /// The length of the full buffer.
     bytes: usize,
-    /// Whether the elements would have to be widened to be folded more than once.
-    narrow: bool,
 }
 
 impl Case {
-    /// A call that only moves bytes.
     #[inline]
-    pub(crate) fn moving(ranks: usize, bytes: usize) -> Self {
-        Self { ranks, bytes, narrow: false }
+    pub(crate) fn new(ranks: usize, bytes: usize) -> Self {
+        Self { ranks, bytes }
     }
 
     /// The case of a call of `bytes`, of which this is a part.
     pub(crate) fn within(self, bytes: usize) -> Self {
         Self { bytes: self.bytes.max(bytes), ..self }
-    }
-
-    #[inline]
-    pub(crate) fn reducing(ranks: usize, bytes: usize, reducer: Reducer) -> Self {
-        Self { ranks, bytes, narrow: reducer.rounds() }
     }
 }
 
@@ -101,14 +92,16 @@ pub(crate) const ALWAYS: Option<usize> = Some(usize::MAX);
 /// Up to this many ranks, a connection to each costs less than the steps that it saves.
 pub(crate) const FEW: usize = 32;
 
-/// The limit of a direct algorithm. Where many senders meet at one link they overrun its queue, so
-/// once the blocks are long enough to fill a pipeline, a ring or a chain takes over. That is not so
-/// for 16-bit floats, which those would have to widen.
-pub(crate) fn few_ranks(&Case { ranks, narrow, .. }: &Case) -> Option<usize> {
+/// The longest block that a rank sends to all of [`FEW`] others at once. Many flows that share a
+/// link for longer get small packets, and overrun its queue.
+pub(crate) const BRIEF: usize = 32 * KIB;
+
+/// The limit of a direct algorithm.
+pub(crate) fn few_ranks(&Case { ranks, .. }: &Case) -> Option<usize> {
     match ranks {
-        _ if ranks > FEW => None,
-        _ if ranks <= 8 || narrow => ALWAYS,
-        _ => Some(ranks * 4096 * KIB),
+        ..=8 => ALWAYS,
+        9..=FEW => Some(ranks * BRIEF),
+        _ => None,
     }
 }
 

@@ -42,7 +42,7 @@ pub fn edges(ranks: usize, hosts: usize) -> Vec<usize> {
     let limits = Kind::ALL
         .into_iter()
         .flat_map(candidates)
-        .filter_map(|candidate| (candidate.limit)(&Case::moving(ranks, 0)));
+        .filter_map(|candidate| (candidate.limit)(&Case::new(ranks, 0)));
     let all = limits.chain(per_rank).chain(whole);
     let edges: BTreeSet<_> = all.filter(|&edge| edge > 0 && edge < usize::MAX).collect();
     edges.into_iter().collect()

@@ -29,6 +29,7 @@
 //! | `gloo` | yes | The CPU backend, over TCP |
 //! | `shm` | yes | Shared memory between the ranks of a host |
 //! | `named-segments` | no | Shared memory through `/dev/shm` where `memfd_create` is denied |
+//! | `tls` | no | Mutual TLS on TCP connections; see [`Builder::tls`]. It needs a C compiler to build |
 //! | `nccl` | no | NVIDIA GPUs, and the module `nccl`. It needs no CUDA to build |
 //! | `mpi` | no | The system's MPI, and the module `mpi`. It needs MPI and libclang to build |
 //!

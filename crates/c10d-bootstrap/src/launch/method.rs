@@ -135,7 +135,7 @@ fn open_tcp_store(
         })?;
         return Ok(master.connect(Some(job), "this rank", options)?.hosting(server));
     }
-    master.connect(Some(job), "rank 0", options).map_err(|error| match error {
+    let store = master.connect(Some(job), "rank 0", options).map_err(|error| match error {
         Error::Unavailable { .. } => {
             let message = format!(
                 "init timed out waiting for rank 0, which serves the store: {error}; \
@@ -144,7 +144,13 @@ fn open_tcp_store(
             Error::timeout(vec![0], message)
         }
         error => error,
-    })
+    })?;
+    if store.is_exposed() {
+        return Err(Error::config(format!(
+            "the store at {master} has no TLS, so it is not rank 0's; check MASTER_ADDR and MASTER_PORT"
+        )));
+    }
+    Ok(store)
 }
 
 #[cfg(test)]

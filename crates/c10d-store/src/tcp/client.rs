@@ -99,12 +99,17 @@ impl TcpStore {
         }
     }
 
-    /// Says so on standard error if TLS was asked for, and the server is PyTorch's.
+    /// Whether TLS was asked for, but the server is PyTorch's.
+    #[doc(hidden)]
+    pub fn is_exposed(&self) -> bool {
+        self.pool.server.declines_tls()
+    }
+
+    /// Says so on standard error.
     #[doc(hidden)]
     pub fn warn_if_exposed(&self) {
-        let server = &self.pool.server;
-        if server.declines_tls() {
-            let address = server.address;
+        if self.is_exposed() {
+            let address = self.pool.server.address;
             wait_notice::warn(&format!(
                 "the store at {address} is PyTorch's, so TLS does not protect it"
             ));

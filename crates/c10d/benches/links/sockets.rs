@@ -1,6 +1,7 @@
 //! Several sockets under a cap on each flow, sharing a link, and the cost of TLS.
 
 use std::env;
+use std::process::Command;
 use std::time::Instant;
 
 use c10d::{ProcessGroup, ReduceOp};
@@ -73,8 +74,8 @@ fn encryption() {
     }
 }
 
-/// The milliseconds of the slowest of the small calls that `other` makes while `pg` carries 1 GiB.
-fn slowest_call_meanwhile(pg: &ProcessGroup, other: &ProcessGroup) -> f64 {
+/// The sorted milliseconds of the small calls that `other` makes while `pg` carries 1 GiB.
+fn calls_meanwhile(pg: &ProcessGroup, other: &ProcessGroup) -> Vec<f64> {
     let buffer = vec![1u8; 1 << 30];
     other.barrier().unwrap();
     let is_completed: Box<dyn Fn() -> bool> = if pg.rank() == 0 {
@@ -84,29 +85,37 @@ fn slowest_call_meanwhile(pg: &ProcessGroup, other: &ProcessGroup) -> f64 {
         let receiving = pg.irecv(buffer, 0, 0);
         Box::new(move || receiving.is_completed())
     };
-    let (mut slowest, mut is_over) = ([0.0f64], [false]);
+    let (mut times, mut is_over) = (Vec::new(), [false]);
     while is_over == [false] {
         let started = Instant::now();
         is_over = [is_completed()];
         other.all_reduce(&mut is_over, ReduceOp::Min).unwrap();
-        slowest[0] = slowest[0].max(started.elapsed().as_secs_f64() * 1e3);
+        times.push(started.elapsed().as_secs_f64() * 1e3);
     }
-    other.all_reduce(&mut slowest, ReduceOp::Max).unwrap();
-    slowest[0]
+    other.all_reduce(&mut times, ReduceOp::Max).unwrap();
+    times.sort_by(f64::total_cmp);
+    times
 }
 
 #[test]
 fn small_calls_behind_a_long_message() {
-    for delay in DELAYS_MS {
+    for (control, delay) in [("bbr", 2), ("bbr", 10), ("cubic", 10)] {
         run(job_on_hosts(&[0, 1]).link(gigabit(delay)), |rank| {
+            let route =
+                format!("route add {} dev eth0 congctl {control}", Job::address(1 - rank.rank));
+            assert!(Command::new("ip").args(route.split(' ')).status().unwrap().success());
+            rank.meet("routed", 0..2);
             let pg = c10d::init().unwrap();
             let other = pg.split(Some(0), 0).unwrap().unwrap();
-            let [first, second] =
-                [(); 2].map(|()| format!("{:.0} ms", slowest_call_meanwhile(&pg, &other)));
+            // A new connection's slow start is not the long message's doing.
+            pg.all_reduce(&mut vec![0u8; 32 << 20], ReduceOp::Max).unwrap();
+            let times = calls_meanwhile(&pg, &other);
+            let [high, worst] = [99, 100]
+                .map(|percent| format!("{:.0} ms", times[(times.len() - 1) * percent / 100]));
             let scene = format!(
-                "The slowest small call behind another group's 1 GiB `isend`, {delay} ms: on a new connection, then again"
+                "Small calls behind another group's 1 GiB `isend`, {delay} ms, `{control}`: 99th percentile, then worst"
             );
-            row(&rank, &[scene, first, second, String::new()]);
+            row(&rank, &[scene, high, worst, String::new()]);
         });
     }
 }

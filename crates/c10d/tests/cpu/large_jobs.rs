@@ -74,3 +74,21 @@ fn ranks_whose_parent_gives_up_still_learn_why() {
         }
     });
 }
+
+#[test]
+fn all_ranks_learn_why_rank_zero_refused_the_list_before_its_store_goes() {
+    Job::new(1).on_hosts(&[0]).run(|_| {
+        thread::scope(|threads| {
+            for rank in 0..RANKS {
+                let builder = c10d::builder().init_method("tcp://127.0.0.1:29500").rank(rank);
+                threads.spawn(move || {
+                    // The odd one comes last, so that all are on the list.
+                    sleep_ms(if rank == 50 { 2000 } else { 0 });
+                    let builder = builder.world_size(RANKS + usize::from(rank == 50));
+                    let error = builder.timeout(PROMPTLY * 2).init().unwrap_err();
+                    assert_says(&error, "rank 50 has world size 71");
+                });
+            }
+        });
+    });
+}

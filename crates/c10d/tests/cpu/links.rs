@@ -142,3 +142,15 @@ fn what_was_sent_over_several_sockets_arrives_after_the_sender_has_gone() {
         }
     });
 }
+
+#[test]
+fn many_peers_may_dial_many_sockets_at_once() {
+    let link = Link::default().round_trip(Duration::from_millis(20));
+    spread_job(6).link(link).env("C10D_SOCKETS", 64).run(|rank| {
+        let pg = c10d::init().unwrap();
+        let mut ranks = [0; 6];
+        pg.all_gather(&[rank.rank as u8], &mut ranks).unwrap();
+        assert_eq!(ranks, [0, 1, 2, 3, 4, 5]);
+        pg.close().unwrap();
+    });
+}

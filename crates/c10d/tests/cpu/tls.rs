@@ -191,3 +191,17 @@ fn every_listener_of_a_job_demands_a_certificate_and_the_job_goes_on() {
         pg.close().unwrap();
     });
 }
+
+#[test]
+fn a_rank_takes_no_pytorch_store_for_that_of_rank_zero() {
+    let Some(python) = c10d_testkit::python() else { return };
+    c10d_testkit::Job::new(1).on_hosts(&[0]).with_tls().run(|_| {
+        let script = "import sys, torch.distributed as dist; \
+            store = dist.TCPStore('127.0.0.1', 29500, is_master=True); sys.stdin.read()";
+        let mut server =
+            Command::new(python).args(["-c", script]).stdin(Stdio::piped()).spawn().unwrap();
+        let builder = c10d::builder().init_method("tcp://127.0.0.1:29500").rank(1).world_size(2);
+        assert_says(&builder.init().unwrap_err(), "has no TLS, so it is not rank 0's");
+        server.wait().unwrap();
+    });
+}

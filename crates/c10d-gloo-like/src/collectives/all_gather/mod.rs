@@ -34,7 +34,7 @@ impl Table for AllGather {
 
     #[inline(always)]
     fn case(args: &Args<'_>, ranks: usize) -> Case {
-        Case::moving(ranks, args.blocks.total())
+        Case::new(ranks, args.blocks.total())
     }
 }
 

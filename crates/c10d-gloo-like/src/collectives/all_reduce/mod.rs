@@ -38,6 +38,6 @@ impl Table for AllReduce {
 
     #[inline(always)]
     fn case(args: &Args<'_>, ranks: usize) -> Case {
-        Case::reducing(ranks, args.data.len(), args.reducer)
+        Case::new(ranks, args.data.len())
     }
 }

@@ -34,7 +34,7 @@ impl Table for AllToAll {
 
     #[inline(always)]
     fn case(args: &Args<'_>, ranks: usize) -> Case {
-        Case::moving(ranks, if args.uneven { 0 } else { args.input.len() })
+        Case::new(ranks, if args.uneven { 0 } else { args.input.len() })
     }
 
     fn rows(args: &Args<'_>) -> &'static [Row<Self>] {

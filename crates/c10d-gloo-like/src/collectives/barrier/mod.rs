@@ -22,6 +22,6 @@ impl Table for Barrier {
 
     #[inline(always)]
     fn case(_: &(), ranks: usize) -> Case {
-        Case::moving(ranks, 0)
+        Case::new(ranks, 0)
     }
 }

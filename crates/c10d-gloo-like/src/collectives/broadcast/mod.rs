@@ -23,7 +23,7 @@ impl Table for Broadcast {
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),
-        (tree::ALGORITHM,         |case| Some(case.ranks * 256 * KIB)),
+        (tree::ALGORITHM,         |case| Some(case.ranks * 192 * KIB)),
         (chain::ALGORITHM,        |_| ALWAYS),
     ];
 
@@ -31,6 +31,6 @@ impl Table for Broadcast {
 
     #[inline(always)]
     fn case(args: &Args<'_>, ranks: usize) -> Case {
-        Case::moving(ranks, args.buffer.len())
+        Case::new(ranks, args.buffer.len())
     }
 }

@@ -32,6 +32,6 @@ impl Table for Gather {
 
     #[inline(always)]
     fn case(args: &Args<'_>, ranks: usize) -> Case {
-        Case::moving(ranks, args.blocks.total())
+        Case::new(ranks, args.blocks.total())
     }
 }

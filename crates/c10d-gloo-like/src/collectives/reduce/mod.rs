@@ -32,7 +32,7 @@ impl Table for Reduce {
         (two_shot::ALGORITHM,     |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),
-        (tree::ALGORITHM,         |case| Some(case.ranks * 256 * KIB)),
+        (tree::ALGORITHM,         |case| Some(case.ranks * 192 * KIB)),
         (chain::ALGORITHM,        |_| ALWAYS),
     ];
 
@@ -40,6 +40,6 @@ impl Table for Reduce {
 
     #[inline(always)]
     fn case(args: &Args<'_>, ranks: usize) -> Case {
-        Case::reducing(ranks, args.data.len(), args.reducer)
+        Case::new(ranks, args.data.len())
     }
 }

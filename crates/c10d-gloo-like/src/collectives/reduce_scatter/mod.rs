@@ -37,6 +37,6 @@ impl Table for ReduceScatter {
 
     #[inline(always)]
     fn case(args: &Args<'_>, ranks: usize) -> Case {
-        Case::reducing(ranks, args.others.blocks.total(), args.reducer)
+        Case::new(ranks, args.others.blocks.total())
     }
 }

@@ -10,6 +10,7 @@ use c10d_control::node::Node;
 use c10d_sys::stream::AsyncStream;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 use self::striped::Striped;
 use super::{Acceptor, Admission, Link};
@@ -23,8 +24,12 @@ pub(crate) async fn dial(
 ) -> Result<Option<Box<dyn Link>>, Failure> {
     static LINKS: AtomicU64 = AtomicU64::new(0);
     let link = LINKS.fetch_add(1, Ordering::Relaxed);
+    // A rank that many peers dial at once would drop handshakes beyond a hundred or so.
+    let handshakes = Semaphore::new(4);
     let connect = async |index| {
+        let turn = handshakes.acquire().await;
         let stream = node.dial(rank, Stripe { link, index, count }).await?;
+        drop(turn);
         let admission = Admission::read(&mut &stream).await?;
         Ok::<_, Failure>((admission == Admission::Taken).then_some(stream))
     };

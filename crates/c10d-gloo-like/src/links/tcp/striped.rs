@@ -23,6 +23,8 @@ pub(super) struct Striped {
     written: u64,
     /// A connection has failed, which need not be the one whose turn it is to be read.
     is_broken: bool,
+    /// This end is shut, so a write fails although the peer may still send.
+    is_finished: bool,
 }
 
 /// The connection that carries the byte at `offset`, and how many bytes of its stripe are left.
@@ -50,7 +52,7 @@ impl Striped {
         }
         let sockets = streams.into_iter().map(|stream| stream.into_std().map(Arc::new));
         let sockets = sockets.collect::<io::Result<_>>()?;
-        Ok(Box::new(Self { sockets, read: 0, written: 0, is_broken: false }))
+        Ok(Box::new(Self { sockets, read: 0, written: 0, is_broken: false, is_finished: false }))
     }
 }
 
@@ -71,7 +73,9 @@ impl Link for Striped {
         let outcome = self.sockets[index].send(&[header, payload].map(IoSlice::new));
         match &outcome {
             Ok(len) => self.written += *len as u64,
-            Err(error) => self.is_broken |= error.kind() != io::ErrorKind::WouldBlock,
+            Err(error) => {
+                self.is_broken |= !self.is_finished && error.kind() != io::ErrorKind::WouldBlock
+            }
         }
         outcome
     }
@@ -107,6 +111,7 @@ impl Link for Striped {
     }
 
     fn finish(&mut self) {
+        self.is_finished = true;
         for stream in &self.sockets {
             // It fails only if the connection is gone already.
             let _ = stream.socket().shutdown(Shutdown::Write);

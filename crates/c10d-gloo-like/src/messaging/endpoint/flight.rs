@@ -44,15 +44,16 @@ impl<'a> Flight<'a> {
         if state.stopped || self.group.failure().is_some() {
             return Err(Fault::Poisoned);
         }
-        let before = self.requests.len();
         for transfer in transfers {
             // SAFETY: only the lifetime changes. The engine uses the buffer only while it has the
             // request, and each of the events that end the caller's borrow removes that.
             let transfer = unsafe { mem::transmute::<Transfer<'b>, Transfer<'static>>(transfer) };
             self.requests.push(state.engine.start(transfer, false));
-        }
-        if self.requests.len() > before {
-            self.steps.push((tag, self.requests.len() - before));
+            // At once, so that the request is withdrawn even if the iterator panics.
+            match self.steps.last_mut() {
+                Some((open, count)) if *open == tag => *count += 1,
+                _ => self.steps.push((tag, 1)),
+            }
         }
         Ok(())
     }
