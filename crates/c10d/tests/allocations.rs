@@ -1,4 +1,5 @@
-//! Once a group is warm, a blocking call allocates nothing.
+//! Once a group is warm, a blocking call allocates nothing. Only a call between hosts that has
+//! several windows allocates, once for its lanes.
 
 #![cfg(feature = "gloo")]
 #![allow(unsafe_code)]
