@@ -14,12 +14,10 @@ use std::{env, fmt, io, thread};
 
 use tempfile::TempDir;
 
-use crate::Authority;
+use crate::Variables;
+use crate::certificates::Authority;
 use crate::network::{self, Hosts, Link, Network};
 use crate::rank::{self, Rank};
-
-/// Environment variables with their values.
-pub type Variables = Vec<(String, String)>;
 
 type Launcher = fn() -> (Box<dyn Any>, Variables);
 

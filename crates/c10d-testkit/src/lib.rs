@@ -16,9 +16,12 @@ mod rank;
 use std::io::Write;
 
 pub use certificates::Authority;
-pub use job::{Job, Outcome, Variables};
+pub use job::{Job, Outcome};
 pub use network::{Connection, Link, Network};
 pub use rank::Rank;
+
+/// Environment variables with their values.
+pub type Variables = Vec<(String, String)>;
 
 /// Says that the current test cannot run here, and why. With `CI=true` that is a failure.
 pub fn skip(reason: &str) {

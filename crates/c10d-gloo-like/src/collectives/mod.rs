@@ -25,6 +25,7 @@ mod blocks;
 mod buffers;
 mod cells;
 mod cost;
+mod fan_in;
 mod hierarchy;
 mod hosts;
 mod lane;

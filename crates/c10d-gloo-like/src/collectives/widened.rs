@@ -9,6 +9,7 @@ use c10d_kernels::Reducer;
 
 use super::blocks::{Blocks, offsets};
 use super::buffers::{InOut, Others, Scratch};
+use super::pipeline::pipeline;
 use super::{Lane, Outcome};
 
 /// The reducer to run instead of `reducer`, if any. Two ranks fold only once, whatever the algorithm.
@@ -21,25 +22,31 @@ pub(super) fn fitting(lane: Lane<'_>, reducer: Reducer, len: usize) -> usize {
     if wide_reducer(lane, reducer).is_some() { len / 2 } else { len }
 }
 
-/// Runs an all-reduce or a reduce of one window, widened into scratch memory if the reducer needs it.
+/// Runs an all-reduce or a reduce as a pipeline, on windows of `len` bytes as they are folded. Each
+/// is widened into scratch memory if the reducer needs it.
 pub(super) async fn whole(
     lane: Lane<'_>,
-    mut data: InOut<'_>,
+    data: InOut<'_>,
     reducer: Reducer,
-    mut scratch: Scratch<'_>,
+    len: usize,
+    scratch: Scratch<'_>,
     run: impl AsyncFn(Lane<'_>, InOut<'_>, Reducer, Scratch<'_>) -> Outcome,
 ) -> Outcome {
-    let Some(wide) = wide_reducer(lane, reducer) else {
-        return run(lane, data, reducer, scratch).await;
-    };
-    let staged = scratch.take(2 * data.len());
-    reducer.widen(staged, data.input());
-    run(lane, InOut::InPlace(staged).keep_output_if(data.has_output()), wide, scratch).await?;
-    reducer.narrow(data.output(), staged);
-    Ok(())
+    let windows = data.windows(fitting(lane, reducer, len));
+    pipeline(lane, scratch, windows, async |lane, mut data, mut scratch| {
+        let Some(wide) = wide_reducer(lane, reducer) else {
+            return run(lane, data, reducer, scratch).await;
+        };
+        let staged = scratch.take(2 * data.len());
+        reducer.widen(staged, data.input());
+        run(lane, InOut::InPlace(staged).keep_output_if(data.has_output()), wide, scratch).await?;
+        reducer.narrow(data.output(), staged);
+        Ok(())
+    })
+    .await
 }
 
-/// Runs a reduce-scatter of one `window`, likewise. `own` is cut to the window.
+/// Runs a reduce-scatter of one `window`, widened likewise. `own` is cut to the window.
 pub(super) async fn scattered(
     lane: Lane<'_>,
     others: Others<'_>,

@@ -6,7 +6,6 @@ use super::{AllReduce, Args};
 use crate::collectives::blocks::Blocks;
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::pipeline::pipeline;
 use crate::collectives::table::{Algorithm, by_messages};
 use crate::collectives::{Lane, Outcome, all_gather, reduce_scatter, widened};
 
@@ -20,11 +19,8 @@ pub(super) const ALGORITHM: Algorithm<AllReduce> = Algorithm {
 
 async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
     let Args { data, reducer } = args;
-    let len = widened::fitting(lane, reducer, lane.size() * scratch.sizes.piece(lane.size()));
-    pipeline(lane, scratch, data.windows(len), async |lane, data, scratch| {
-        widened::whole(lane, data, reducer, scratch, window).await
-    })
-    .await
+    let len = lane.size() * scratch.sizes.piece(lane.size());
+    widened::whole(lane, data, reducer, len, scratch, window).await
 }
 
 async fn window(

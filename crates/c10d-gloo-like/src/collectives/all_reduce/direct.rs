@@ -7,9 +7,10 @@ use super::{AllReduce, Args};
 use crate::collectives::blocks::Blocks;
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
+use crate::collectives::fan_in::fold_all;
 use crate::collectives::pipeline::pipeline;
 use crate::collectives::table::{Algorithm, by_messages};
-use crate::collectives::{Lane, Outcome, all_gather, reduce_scatter};
+use crate::collectives::{Lane, Outcome, all_gather};
 
 pub(super) const ALGORITHM: Algorithm<AllReduce> = Algorithm {
     name: "direct",
@@ -49,6 +50,6 @@ async fn window(
     }
     let (others, own) = data.slice(0..blocks.total()).split(blocks, rank);
     let sends = owners().map(|owner| (owner, others.piece(owner, &(0..blocks.longest()))));
-    reduce_scatter::direct::fold_all(lane, sends, own, reducer, scratch).await?;
+    fold_all(lane, sends, own, reducer, scratch).await?;
     all_gather::direct::run(lane, data.output(), blocks).await
 }

@@ -10,7 +10,6 @@ use c10d_kernels::Source::{Bytes, Output};
 use super::{AllReduce, Args};
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::pipeline::pipeline;
 use crate::collectives::table::{Algorithm, by_messages};
 use crate::collectives::{Lane, Outcome, widened};
 use crate::select::{Case, FEW, KIB};
@@ -40,11 +39,8 @@ pub(super) fn limit(&Case { ranks, .. }: &Case) -> Option<usize> {
 
 async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
     let Args { data, reducer } = args;
-    let len = widened::fitting(lane, reducer, scratch.sizes.segment);
-    pipeline(lane, scratch, data.windows(len), async |lane, data, scratch| {
-        widened::whole(lane, data, reducer, scratch, window).await
-    })
-    .await
+    let len = scratch.sizes.segment;
+    widened::whole(lane, data, reducer, len, scratch, window).await
 }
 
 async fn window(

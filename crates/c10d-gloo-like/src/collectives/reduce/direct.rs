@@ -7,9 +7,10 @@ use super::{Args, Reduce};
 use crate::collectives::blocks::Blocks;
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
+use crate::collectives::fan_in::fold_all;
 use crate::collectives::pipeline::pipeline;
 use crate::collectives::table::{Algorithm, by_messages};
-use crate::collectives::{Lane, Outcome, reduce_scatter};
+use crate::collectives::{Lane, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
     name: "direct",
@@ -29,9 +30,7 @@ async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
     let windows = data.windows((lane.size() - 1) * piece);
     pipeline(lane, scratch, windows, async |lane, data, scratch| match lane.rank() == root {
         _ if is_shared_out => share_out(lane, data, reducer, root, scratch).await,
-        true => {
-            reduce_scatter::direct::fold_all(lane, None.into_iter(), data, reducer, scratch).await
-        }
+        true => fold_all(lane, None.into_iter(), data, reducer, scratch).await,
         false => lane.send(root, data.input()).await,
     })
     .await
@@ -55,7 +54,7 @@ async fn share_out(
     if let Some(own) = own {
         let result = scratch.take(blocks.of(own).len());
         let own = InOut::Apart(&input[blocks.of(own)], result);
-        reduce_scatter::direct::fold_all(lane, sends, own, reducer, scratch).await?;
+        fold_all(lane, sends, own, reducer, scratch).await?;
         return lane.send(root, result).await;
     }
     lane.exchange(sends, None).await?;

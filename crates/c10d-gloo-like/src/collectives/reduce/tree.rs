@@ -6,7 +6,6 @@ use c10d_kernels::Source::{Bytes, Output};
 use super::{Args, Reduce};
 use crate::collectives::buffers::{InOut, Scratch};
 use crate::collectives::cost::Cost;
-use crate::collectives::pipeline::pipeline;
 use crate::collectives::table::{Algorithm, by_messages};
 use crate::collectives::tree::Tree;
 use crate::collectives::{Lane, Outcome, widened};
@@ -22,12 +21,9 @@ pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
 async fn run(lane: Lane<'_>, args: Args<'_>, scratch: Scratch<'_>) -> Outcome {
     let Args { data, reducer, root, .. } = args;
     let tree = Tree::new(lane, root);
-    let len = widened::fitting(lane, reducer, scratch.sizes.segment);
-    pipeline(lane, scratch, data.windows(len), async |lane, data, scratch| {
-        widened::whole(lane, data, reducer, scratch, async |lane, data, reducer, scratch| {
-            window(lane, tree, data, reducer, scratch).await
-        })
-        .await
+    let len = scratch.sizes.segment;
+    widened::whole(lane, data, reducer, len, scratch, async |lane, data, reducer, scratch| {
+        window(lane, tree, data, reducer, scratch).await
     })
     .await
 }

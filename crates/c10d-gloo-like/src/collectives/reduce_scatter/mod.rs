@@ -2,7 +2,7 @@
 //! rank's block.
 
 pub(super) mod bruck;
-pub(super) mod direct;
+mod direct;
 mod hierarchical;
 pub(super) mod ring;
 mod shared;
