@@ -43,12 +43,12 @@ fn a_slow_caller_learns_why_its_neighbour_left() {
     let cause = Cause::Aborted { rank: 1, reason: "it cannot start".into() };
     quick_world.diagnose(Op::Init.into(), &cause.clone().into());
     let leaving = thread::spawn(move || {
-        quick.open(quick_listener, |_, _| {}, LONG).unwrap();
+        quick.open(vec![quick_listener], |_, _, _| {}, LONG).unwrap();
         quick.plane.shutdown();
     });
     // Longer than a leaving rank waits for its peers to hear its goodbye.
     thread::sleep(Duration::from_millis(700));
-    slow.open(slow_listener, |_, _| {}, LONG).unwrap();
+    slow.open(vec![slow_listener], |_, _, _| {}, LONG).unwrap();
     leaving.join().unwrap();
     assert_eq!(slow_world.await_failure(LONG), Some(&cause));
     slow.plane.shutdown();
@@ -59,7 +59,7 @@ fn a_caller_that_is_gone_is_not_waited_for() {
     let [(caller, its_listener, _), (callee, listener, _)] = two_ranks();
     caller.plane.shutdown();
     drop(its_listener);
-    callee.open(listener, |_, _| {}, LONG).unwrap();
+    callee.open(vec![listener], |_, _, _| {}, LONG).unwrap();
     assert!(callee.plane.is_gone(0));
     callee.plane.shutdown();
 }
