@@ -1,6 +1,6 @@
 //! The tree down which the ranks of a large job pass the roster.
 //!
-//! The store is its root, and serves the first [`FAN_OUT`] ranks. Rank 0 serves the next as many,
+//! The store is its root, and serves the first `FAN_OUT` ranks. Rank 0 serves the next as many,
 //! then rank 1, and so on.
 
 use std::ops::Range;
