@@ -86,6 +86,14 @@ fn busy_connections(rank: &Rank) -> Vec<Connection> {
     rank.network().connections().into_iter().filter(|it| it.bytes > 1 << 20).collect()
 }
 
+/// The sockets that this process has open, by their inodes.
+fn open_sockets() -> BTreeSet<String> {
+    let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let targets =
+        open.filter_map(|entry| Some(entry.path().read_link().ok()?.display().to_string()));
+    targets.filter(|target| target.starts_with("socket:")).collect()
+}
+
 #[test]
 fn sockets_share_the_bytes_and_go_to_the_listed_interfaces_in_turn() {
     for (sockets, addresses) in [(1, 1), (4, 2)] {
@@ -110,12 +118,17 @@ fn a_reset_of_any_one_socket_that_loses_nothing_goes_unnoticed() {
         let pg = start(&rank);
         for round in 0..3 {
             exchange(&pg, 6 << 20).unwrap();
+            let before = open_sockets();
             rank.meet(&format!("idle-{round}"), 0..2);
             if rank.rank == 0 {
                 assert!(busy_connections(&rank)[round].reset());
             }
             rank.meet(&format!("reset-{round}"), 0..2);
-            eventually("the whole link is replaced", || busy_connections(&rank).is_empty());
+            // The kernel ends a connection before the rank sees that. A send in between is lost.
+            eventually("this rank has closed the whole link", || {
+                before.difference(&open_sockets()).count() >= 3
+            });
+            assert!(busy_connections(&rank).is_empty());
             rank.meet(&format!("replaced-{round}"), 0..2);
         }
         exchange(&pg, 6 << 20).unwrap();
