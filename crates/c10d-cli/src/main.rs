@@ -4,7 +4,6 @@ mod bench;
 mod doctor;
 mod limits;
 mod run;
-mod size;
 mod store;
 mod trace;
 
@@ -22,6 +21,9 @@ enum Command {
     Run(run::Args),
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Args),
+    /// Time the threads and algorithms on this machine, and print the settings that won
+    #[cfg(feature = "gloo")]
+    Tune(bench::tune::Args),
     /// Check this host, and under a launcher the whole job
     Doctor,
     /// Serve a store until SIGINT or SIGTERM, and print its address
@@ -66,6 +68,8 @@ fn main() -> ExitCode {
     let outcome = match parse() {
         Command::Run(args) => run::main(args),
         Command::Bench(args) => bench::main(&args),
+        #[cfg(feature = "gloo")]
+        Command::Tune(args) => bench::tune::main(&args),
         Command::Doctor => doctor::main(),
         Command::Store(args) => store::main(&args),
         Command::Trace(args) => trace::main(&args),

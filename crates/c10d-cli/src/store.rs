@@ -10,7 +10,7 @@ use c10d_bootstrap::launch::Master;
 use nix::sys::signal::{SigSet, Signal};
 
 use crate::limits::Descriptors;
-use crate::size::parse_size;
+use c10d_core::size::parse_size;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {

@@ -47,6 +47,8 @@ pub enum Purpose {
     Roster,
     /// A request for the shared segment of the group with this id.
     Segment(u64),
+    /// A request for the memory of the `SharedBuffer` with this id.
+    Buffer(u64),
 }
 
 /// A connection's place among those that make up one link.

@@ -33,12 +33,14 @@ mod group;
 pub mod log;
 #[doc(hidden)]
 pub mod ranks;
+#[doc(hidden)]
+pub mod size;
 mod store;
 #[doc(hidden)]
 pub mod topology;
 mod transport;
 
-pub use buffer::{Buffer, BufferMut, Location, Memory};
+pub use buffer::{Buffer, BufferMut, Location, Memory, SharedBuffer};
 #[doc(hidden)]
 pub use buffer::{View, ViewMut};
 pub use c10d_kernels::{Element, ReduceOp, Reducible};

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::Status;
 use c10d_core::backend::{Backend, Capabilities, Deadline, GroupState, Posted, Ticket};
 use c10d_core::call::{Call, Channel, Message, Op, Stamp};
 use c10d_core::failure::{Cause, Fault};
+use c10d_core::{Status, View, ViewMut};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::board::Seat;
+#[cfg(feature = "shm")]
+use crate::board::{Caller, Waiting};
 use crate::collectives::{InOut, Runner, Sizes};
 use crate::context::CallContext;
 use crate::formation;
@@ -35,11 +37,70 @@ impl CpuBackend {
         endpoint.open_group(&group);
         Box::new(Self { endpoint, group, formed: Mutex::new(None) })
     }
+
+    // These two are not inlined, so that a small call does not pay for their stack frames.
+
+    #[inline(never)]
+    fn run_algorithm(
+        &self,
+        formed: &mut Formed,
+        call: Call<'_>,
+        deadline: &mut Deadline,
+    ) -> Result<(), Fault> {
+        let Formed { seat, runner } = formed;
+        let Self { endpoint, group, .. } = self;
+        let unit = call.unit();
+        let context =
+            CallContext::new(endpoint, group, deadline, Channel::Collective, call.stamp, unit);
+        context.at_board(seat.as_mut(), |board| {
+            runner.run(&context, board, call.collective, on_host(call.input, call.output), unit)
+        })
+    }
+
+    #[inline(never)]
+    fn run_messages(
+        &self,
+        messages: &mut [Message<'_>],
+        deadline: &mut Deadline,
+    ) -> Result<(), Fault> {
+        deadline.begin(&self.group);
+        let mut received = SmallVec::<[(usize, usize); 8]>::new();
+        let transfers =
+            messages.iter_mut().map(|message| Transfer::of(&self.group, message.reborrow()));
+        let report = |source, len| received.push((source, len));
+        self.endpoint.run(&self.group, deadline, transfers, report)?;
+        for (message, (source, len)) in messages.iter_mut().zip(received) {
+            set_status(message, source, len);
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn on_host<'a>(input: Option<View<'a>>, output: ViewMut<'a>) -> InOut<'a> {
+    let output = output.host().expect(ON_HOST);
+    match input {
+        Some(input) => InOut::Apart(input.host().expect(ON_HOST), output),
+        None => InOut::InPlace(output),
+    }
+}
+
+#[inline]
+fn set_status(message: &mut Message<'_>, source: usize, len: usize) {
+    if !message.payload.is_send() {
+        message.status = Some(Status::new(source, message.tag, len));
+    }
 }
 
 impl Backend for CpuBackend {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { name: "gloo", device_buffers: false, shrink: true, vets: false }
+        Capabilities {
+            name: "gloo",
+            device_buffers: false,
+            shrink: true,
+            vets: false,
+            publishes_first: true,
+        }
     }
 
     fn transport_to(&self, rank: usize) -> &'static str {
@@ -69,53 +130,47 @@ impl Backend for CpuBackend {
             true => Sizes::on_one_host(group.size()),
             false => Sizes::across_hosts(group.size()),
         };
-        let runner = Runner::new(hosts, endpoint.rank.choices.clone(), sizes);
+        let runner =
+            Runner::new(hosts, endpoint.rank.choices.clone(), sizes, endpoint.rank.crew.clone());
         *formed = Some(Formed { seat, runner });
         Ok(())
     }
 
     fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
         let mut formed = self.formed.lock();
-        let Formed { seat, runner } = formed.as_mut().ok_or(Fault::Poisoned)?;
-        let unit = call.unit();
-        let output = call.output.host().expect(ON_HOST);
-        let data = match call.input {
-            Some(input) => InOut::Apart(input.host().expect(ON_HOST), output),
-            None => InOut::InPlace(output),
-        };
-        let Self { endpoint, group, .. } = self;
-        let context =
-            CallContext::new(endpoint, group, deadline, Channel::Collective, call.stamp, unit);
-        context.at_board(seat.as_mut(), |board| {
-            runner.run(&context, board, call.collective, data, unit)
-        })
+        let formed = formed.as_mut().ok_or(Fault::Poisoned)?;
+        #[cfg(feature = "shm")]
+        if let Some(seat) = &mut formed.seat
+            && let Some(brief) = formed.runner.brief(&call)
+        {
+            let (collective, stamp) = (&call.collective, &call.stamp);
+            let caller =
+                Caller { stamp, context: &self.endpoint.rank, group: &self.group, deadline };
+            return brief.run(
+                &mut Waiting { seat, caller },
+                collective,
+                on_host(call.input, call.output),
+            );
+        }
+        self.run_algorithm(formed, call, deadline)
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
-        let set_status = |message: &mut Message<'_>, source, len| {
-            if !message.payload.is_send() {
-                message.status = Some(Status::new(source, message.tag, len));
-            }
-        };
         if let [message] = messages
             && let Some(peer) = message.peer
         {
+            // A receive keeps the books while its message is on the way, and a send afterwards.
+            if !message.payload.is_send() {
+                deadline.begin(&self.group);
+            }
             let mut transfer = Transfer::of(&self.group, message.reborrow());
             if let Some(bytes) = self.endpoint.express(&self.group, &mut transfer) {
-                let len = bytes.checked_div(message.view().dtype().size()).unwrap_or(0);
+                let len = bytes / message.view().unit();
                 set_status(message, peer, len);
                 return Ok(());
             }
         }
-        let mut received = SmallVec::<[(usize, usize); 8]>::new();
-        let transfers =
-            messages.iter_mut().map(|message| Transfer::of(&self.group, message.reborrow()));
-        let report = |source, len| received.push((source, len));
-        self.endpoint.run(&self.group, deadline, transfers, report)?;
-        for (message, (source, len)) in messages.iter_mut().zip(received) {
-            set_status(message, source, len);
-        }
-        Ok(())
+        self.run_messages(messages, deadline)
     }
 
     fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket {

@@ -65,6 +65,7 @@ impl Network for CallContext<'_> {
     unsafe fn post(&self, tag: u32, transfers: Transfers<'_, '_>) -> Outcome {
         let Self { stamp, unit, channel, .. } = *self;
         let identity = &self.group.identity;
+        self.deadline.borrow_mut().begin(self.group);
         // All calls use the same tags. They run in order, and a message of another call has the
         // wrong stamp.
         let key = MatchKey { group: identity.id, channel, tag };
@@ -98,12 +99,22 @@ mod seated {
     use c10d_core::failure::{Cause, Fault};
 
     use super::{Board, CallContext, Outcome, Seat};
-    use crate::board::capacity;
-    use crate::collectives::Inboxes;
+    use crate::board::Caller;
+    use crate::collectives::{Inboxes, Loan, WorkOnLoans};
 
     pub(super) struct Seated<'a, 'b> {
         pub(super) seat: &'a mut Seat,
         pub(super) call: &'a CallContext<'b>,
+    }
+
+    impl Seated<'_, '_> {
+        /// Runs a method of the seat that may wait.
+        #[inline(always)]
+        fn waiting<T>(&mut self, method: impl FnOnce(&mut Seat, &mut Caller<'_>) -> T) -> T {
+            let CallContext { endpoint, group, deadline, stamp, .. } = self.call;
+            let deadline = &mut deadline.borrow_mut();
+            method(self.seat, &mut Caller { stamp, context: &endpoint.rank, group, deadline })
+        }
     }
 
     impl Board for Seated<'_, '_> {
@@ -119,7 +130,7 @@ mod seated {
 
         #[inline(always)]
         fn capacity(&self) -> usize {
-            capacity(self.seats())
+            self.seat.capacity()
         }
 
         #[inline(always)]
@@ -128,8 +139,22 @@ mod seated {
         }
 
         fn step(&mut self) -> Outcome {
-            let CallContext { endpoint, group, deadline, stamp, .. } = self.call;
-            self.seat.step(*stamp, &endpoint.rank, group, &mut deadline.borrow_mut())
+            self.waiting(Seat::step)
+        }
+
+        #[inline(always)]
+        fn inbox(&self, seat: usize) -> &[u8] {
+            self.seat.inbox(seat)
+        }
+
+        fn lend(&mut self, loan: &Loan<'_>, work: &mut WorkOnLoans<'_>) -> Result<bool, Fault> {
+            let Some(mut lending) = self.waiting(|seat, caller| seat.lend(loan, caller))? else {
+                return Ok(false);
+            };
+            // SAFETY: the seat outlives this call, and no algorithm lends within its work on loans.
+            work(self, &mut unsafe { lending.loans() })?;
+            self.waiting(|seat, caller| seat.settle(lending, caller))?;
+            Ok(true)
         }
 
         #[inline(always)]

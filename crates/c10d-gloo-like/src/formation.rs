@@ -68,7 +68,9 @@ pub(crate) fn form(context: &CallContext<'_>) -> Result<(Hosts, Option<Seat>), F
     let hosts = Hosts::new(&leaders);
     let neighbours = hosts.neighbours(rank);
     let seat = match attachment {
-        Some(attachment) if neighbours.len() > 1 => Some(Seat::new(attachment, group, neighbours)?),
+        Some(attachment) if neighbours.len() > 1 => {
+            Some(Seat::new(attachment, rank_context, group, neighbours)?)
+        }
         _ => None,
     };
     Ok((hosts, seat))

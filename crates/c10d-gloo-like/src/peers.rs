@@ -1,10 +1,10 @@
 //! What each rank publishes about its backend, and what all make of it.
 
 use std::collections::{BTreeSet, HashMap};
-use std::thread;
 
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Topology};
+use c10d_sys::host;
 use serde::{Deserialize, Serialize};
 
 /// What a rank tells the others about its backend.
@@ -14,6 +14,8 @@ pub struct PeerInfo {
     pub(crate) requires_shm: bool,
     /// The rank's choices of algorithm, in their printed form.
     pub(crate) choices: String,
+    /// How many threads work on its large calls.
+    pub(crate) threads: u8,
     /// Where the rank listens for neighbours, if it does.
     pub(crate) shm_address: Option<String>,
     /// The CPUs that the rank may run on, as inclusive ranges.
@@ -31,8 +33,11 @@ impl PeerInfo {
 pub struct PeerTable {
     /// Whether it is an error for this rank to fall back to TCP.
     pub(crate) requires_shm: bool,
-    /// Whether the ranks on this machine outnumber the CPUs that they have between them.
+    /// Whether the threads of the ranks on this machine outnumber the CPUs that they have between
+    /// them, or the cgroup's quota.
     pub(crate) oversubscribed: bool,
+    /// The bytes in each direction of a link to a neighbour.
+    pub(crate) ring_capacity: usize,
     /// Each rank's host in the job's topology.
     places: Vec<usize>,
     /// Each rank's listener for neighbours, or `None` if that rank cannot share memory.
@@ -69,11 +74,16 @@ impl PeerTable {
             let key = (topology.ranks()[rank].host, place.boot_id.as_ref()?, place.network?);
             Some(LocalListener { host: *lowest.entry(key).or_insert(rank), address })
         };
+        let listeners: Vec<_> = (0..infos.len()).map(listener).collect();
+        let host = |rank: usize| listeners[rank].as_ref().map(|listener| listener.host);
         let peers = Self {
+            ring_capacity: ring_capacity(
+                (0..infos.len()).filter(|&it| host(it) == host(rank)).count(),
+            ),
             requires_shm: infos[rank].requires_shm,
             oversubscribed: is_oversubscribed(rank, places, infos),
             places: topology.ranks().iter().map(|rank| rank.host).collect(),
-            listeners: (0..infos.len()).map(listener).collect(),
+            listeners,
         };
 
         if let Some(strict) = infos.iter().position(|info| info.requires_shm) {
@@ -107,13 +117,20 @@ impl PeerTable {
     }
 }
 
+/// The capacity of the rings on a host with this many `ranks`.
+///
+/// A ring that is larger than the second-level cache carries long messages three times as fast, since
+/// the writer need not take each line back from the reader's core. But every pair may come to have
+/// two, so they get smaller as the ranks get more.
+fn ring_capacity(ranks: usize) -> usize {
+    ((8 << 20) / ranks.next_power_of_two()).clamp(256 << 10, 2 << 20)
+}
+
 fn is_oversubscribed(rank: usize, places: &[Place], infos: &[PeerInfo]) -> bool {
     let machine = |rank: usize| (&places[rank].boot_id, &places[rank].host_name);
     let here: Vec<usize> =
         (0..infos.len()).filter(|&other| machine(other) == machine(rank)).collect();
     let cpus: BTreeSet<u16> = here.iter().flat_map(|&other| infos[other].cpus()).collect();
-    // A container's quota shows as less parallelism than this rank's own CPUs allow.
-    let parallelism = thread::available_parallelism().map(usize::from).ok();
-    let quota = parallelism.filter(|&quota| quota < infos[rank].cpus().count());
-    here.len() > quota.unwrap_or(cpus.len())
+    let threads = here.len() * usize::from(infos[rank].threads);
+    threads > cpus.len().min(host::cpu_quota().unwrap_or(usize::MAX))
 }

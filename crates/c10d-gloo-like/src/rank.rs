@@ -4,7 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use c10d_control::node::Node;
 use c10d_control::plane::Sign;
+use c10d_core::Result;
 use c10d_core::backend::Control;
+use c10d_sys::crew::Crew;
 use c10d_sys::wait::WaitPolicy;
 
 use crate::links::local::{Lifeline, Offers};
@@ -19,6 +21,8 @@ pub(crate) struct RankContext {
     /// How many TCP connections make up each link that this rank dials.
     pub(crate) sockets: u8,
     pub(crate) wait_policy: WaitPolicy,
+    /// The threads that help with large calls, in any group.
+    pub(crate) crew: Arc<Crew>,
     pub(crate) stack_size: usize,
     pub(crate) offers: Arc<Offers>,
     /// The neighbours' lifelines, by rank in the job. Set when the job's first group has formed.
@@ -32,8 +36,9 @@ impl RankContext {
         choices: Choices,
         sockets: u8,
         stack_size: usize,
-    ) -> Self {
-        Self {
+    ) -> Result<Self> {
+        Ok(Self {
+            crew: Arc::new(Crew::new(choices.threads, peers.oversubscribed, stack_size)?),
             wait_policy: WaitPolicy::new(peers.oversubscribed),
             offers: Arc::default(),
             lifelines: OnceLock::new(),
@@ -42,7 +47,7 @@ impl RankContext {
             choices,
             sockets,
             stack_size,
-        }
+        })
     }
 
     /// Takes the neighbours' lifelines, and shows them to the control plane.

@@ -7,7 +7,9 @@
 //! depend on the algorithm.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
+use c10d_core::size::{format_size, parse_size};
 use c10d_core::{Error, Result};
 
 /// A collective with its uneven, in-place and out-of-place forms.
@@ -63,12 +65,29 @@ pub(crate) enum Reach {
     Messages,
 }
 
+impl Reach {
+    /// That of `ranks` which fall into this many sets that share memory.
+    pub(crate) fn of(hosts: usize, ranks: usize) -> Self {
+        match hosts {
+            1 => Self::Board,
+            _ if hosts < ranks => Self::Hierarchy,
+            _ => Self::Messages,
+        }
+    }
+
+    /// Whether a group with this reach can run an algorithm with that `need`.
+    #[inline(always)]
+    pub(crate) fn allows(self, need: Self) -> bool {
+        need == self || need == Self::Messages
+    }
+}
+
 /// The facts that a choice rests on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Case {
     pub(crate) ranks: usize,
     /// The length of the full buffer.
-    bytes: usize,
+    pub(crate) bytes: usize,
 }
 
 impl Case {
@@ -105,6 +124,12 @@ pub(crate) fn few_ranks(&Case { ranks, .. }: &Case) -> Option<usize> {
     }
 }
 
+/// The limit of an algorithm on lent buffers, which takes two steps however short they are.
+#[inline(always)]
+pub(crate) fn worth_lending(case: &Case) -> Option<usize> {
+    if case.bytes > 16 * KIB { ALWAYS } else { None }
+}
+
 /// What the choice needs to know of a row in a collective's table.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Candidate {
@@ -113,21 +138,42 @@ pub(crate) struct Candidate {
     pub(crate) limit: Limit,
 }
 
-/// The user's settings that affect the choice. It prints as the environment variables that set it.
-#[derive(Clone, Debug, Default)]
+/// An item of `C10D_ALGORITHM`.
+#[derive(Clone, Debug)]
+struct Forced {
+    name: &'static str,
+    /// The lengths of the full buffer for which it holds.
+    sizes: RangeInclusive<usize>,
+}
+
+const ALL_SIZES: RangeInclusive<usize> = 0..=usize::MAX;
+
+/// Reads a range such as `4K-1M`, of which either end may be left out.
+fn parse_range(text: &str) -> Option<RangeInclusive<usize>> {
+    let end = |text: &str, open| if text.trim().is_empty() { Ok(open) } else { parse_size(text) };
+    let (from, to) = text.split_once('-')?;
+    Some(end(from, 0).ok()?..=end(to, usize::MAX).ok()?).filter(|range| !range.is_empty())
+}
+
+/// The user's settings that decide which steps a call takes, and so must be the same on all ranks.
+/// It prints as the environment variables that set it.
+#[derive(Clone, Debug)]
 pub(crate) struct Choices {
-    forced: [Option<&'static str>; Kind::ALL.len()],
+    /// For each kind. Of those that cover a size, the last counts.
+    forced: [Vec<Forced>; Kind::ALL.len()],
     reproducible: bool,
+    pub(crate) threads: usize,
 }
 
 impl Choices {
-    /// Reads a list such as `all_reduce=ring,broadcast=tree`, whose names are among `candidates`.
+    /// Reads a list such as `all_reduce=ring:1M-,broadcast=tree`, whose names are among `candidates`.
     pub(crate) fn parse(
         list: &str,
         reproducible: bool,
+        threads: usize,
         candidates: impl Fn(Kind) -> Vec<Candidate>,
     ) -> Result<Self> {
-        let mut choices = Self { reproducible, ..Self::default() };
+        let mut choices = Self { forced: Default::default(), reproducible, threads };
         let wrong =
             |problem: String| Error::config(format!("C10D_ALGORITHM is {list:?}, but {problem}"));
         let is_name =
@@ -140,6 +186,13 @@ impl Choices {
                 let known = Kind::ALL.map(Kind::name).join(", ");
                 return Err(wrong(format!("the collectives are {known}")));
             };
+            let (name, sizes) = match name.split_once(':') {
+                Some((name, range)) => (name, parse_range(range)),
+                None => (name, Some(ALL_SIZES)),
+            };
+            let Some(sizes) = sizes else {
+                return Err(wrong("a range of sizes must look like 4K-1M, -4K or 1M-".into()));
+            };
             let allowed =
                 candidates(kind).into_iter().filter(|candidate| choices.allows(candidate));
             let known: Vec<_> = allowed.map(|candidate| candidate.name).collect();
@@ -151,9 +204,20 @@ impl Choices {
                     kind.name()
                 )));
             };
-            choices.forced[kind as usize] = Some(name);
+            let forced = &mut choices.forced[kind as usize];
+            forced.retain(|earlier| {
+                !(sizes.contains(earlier.sizes.start()) && sizes.contains(earlier.sizes.end()))
+            });
+            forced.push(Forced { name, sizes });
         }
         Ok(choices)
+    }
+
+    /// Whether the user has named the algorithm for a buffer of this length.
+    #[cfg(feature = "shm")]
+    #[inline(always)]
+    pub(crate) fn is_forced(&self, kind: Kind, bytes: usize) -> bool {
+        self.forced[kind as usize].iter().any(|forced| forced.sizes.contains(&bytes))
     }
 
     pub(crate) fn is_reproducible(&self) -> bool {
@@ -174,8 +238,9 @@ impl Choices {
         case: &Case,
         rows: impl Iterator<Item = (Candidate, R)> + Clone,
     ) -> R {
-        if let Some(name) = self.forced[kind as usize]
-            && let Some((_, forced)) = rows.clone().find(|(candidate, _)| candidate.name == name)
+        let mut forced = self.forced[kind as usize].iter();
+        if let Some(Forced { name, .. }) = forced.rfind(|it| it.sizes.contains(&case.bytes))
+            && let Some((_, forced)) = rows.clone().find(|(candidate, _)| candidate.name == *name)
         {
             return forced;
         }
@@ -192,9 +257,19 @@ impl Choices {
 
 impl fmt::Display for Choices {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let item = |(kind, name): (Kind, Option<&str>)| Some(format!("{}={}", kind.name(), name?));
-        let items: Vec<_> = Kind::ALL.into_iter().zip(self.forced).filter_map(item).collect();
-        let reproducible = u8::from(self.reproducible);
-        write!(f, "C10D_ALGORITHM={} C10D_REPRODUCIBLE={reproducible}", items.join(","))
+        let mut items = Vec::new();
+        for (kind, forced) in Kind::ALL.into_iter().zip(&self.forced) {
+            for Forced { name, sizes } in forced {
+                let range = match (*sizes.start(), *sizes.end()) {
+                    (0, usize::MAX) => String::new(),
+                    (from, usize::MAX) => format!(":{}-", format_size(from)),
+                    (from, to) => format!(":{}-{}", format_size(from), format_size(to)),
+                };
+                items.push(format!("{}={name}{range}", kind.name()));
+            }
+        }
+        let (items, reproducible) = (items.join(","), u8::from(self.reproducible));
+        let threads = self.threads;
+        write!(f, "C10D_ALGORITHM={items} C10D_REPRODUCIBLE={reproducible} C10D_THREADS={threads}")
     }
 }

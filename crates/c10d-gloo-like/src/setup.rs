@@ -11,12 +11,12 @@ use c10d_sys::host;
 use c10d_sys::process::CloseOnFork;
 
 use crate::backend::CpuBackend;
-use crate::collectives::candidates;
+use crate::collectives::{candidates, runnable};
 use crate::links::{local, tcp};
 use crate::messaging::Endpoint;
 pub use crate::peers::{PeerInfo, PeerTable};
 use crate::rank::RankContext;
-use crate::select::Choices;
+use crate::select::{Choices, Kind, Reach};
 
 /// A rank's backend before the ranks have met.
 #[derive(Debug)]
@@ -34,9 +34,10 @@ impl Setup {
         algorithms: &str,
         reproducible: bool,
         sockets: u8,
+        threads: u8,
         world_size: usize,
     ) -> Result<Self> {
-        let choices = Choices::parse(algorithms, reproducible, candidates)?;
+        let choices = Choices::parse(algorithms, reproducible, threads.into(), candidates)?;
         let requires_shm = transport == Transport::Shm;
         if requires_shm && !cfg!(feature = "shm") {
             return Err(Error::unavailable(
@@ -54,6 +55,7 @@ impl Setup {
         let info = PeerInfo {
             requires_shm,
             choices: choices.to_string(),
+            threads,
             shm_address: listener.as_ref().map(local::Listener::address),
             cpus: runs(&host::allowed_cpus().unwrap_or_default()),
         };
@@ -75,10 +77,11 @@ impl Setup {
         stack_size: usize,
         limit: Duration,
     ) -> Result<Box<dyn Backend>> {
-        let rank = RankContext::new(node.clone(), peers, self.choices, self.sockets, stack_size);
+        let rank = RankContext::new(node.clone(), peers, self.choices, self.sockets, stack_size)?;
         let endpoint = Endpoint::new(rank)?;
         if let Some(listener) = self.listener {
-            listener.serve(node, endpoint.rank.offers.clone(), endpoint.mailbox.clone());
+            let RankContext { offers, peers, .. } = &*endpoint.rank;
+            listener.serve(node, offers.clone(), peers.ring_capacity, endpoint.mailbox.clone());
         }
         if !listeners.is_empty() {
             let assembly = tcp::Assembly::new(endpoint.mailbox.clone());
@@ -90,6 +93,18 @@ impl Setup {
         }
         Ok(CpuBackend::boxed(endpoint, world))
     }
+}
+
+/// The algorithms of a `collective` that `C10D_ALGORITHM` can force on `ranks` which fall into
+/// `hosts` sets that share memory.
+pub fn algorithms(
+    collective: &str,
+    hosts: usize,
+    ranks: usize,
+    reproducible: bool,
+) -> Vec<&'static str> {
+    let kinds = Kind::ALL.into_iter().filter(|kind| kind.name() == collective);
+    kinds.flat_map(|kind| runnable(kind, Reach::of(hosts, ranks), reproducible)).collect()
 }
 
 /// The first and the last of each run of consecutive CPUs.

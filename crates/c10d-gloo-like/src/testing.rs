@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::collectives::{Sizes, candidates};
+use crate::collectives::{Sizes, candidates, capacity};
+use crate::messaging;
 use crate::select::{Case, Kind};
-use crate::{board, messaging};
 
 /// Values of `C10D_ALGORITHM` that between them force every algorithm of every collective.
 pub fn force_each_algorithm() -> Vec<String> {
@@ -21,7 +21,7 @@ pub fn force_each_algorithm() -> Vec<String> {
 /// The buffer sizes at which a group of `ranks` on `hosts` changes algorithm or starts another chunk.
 pub fn edges(ranks: usize, hosts: usize) -> Vec<usize> {
     let sizes = if hosts == 1 { Sizes::on_one_host(ranks) } else { Sizes::across_hosts(ranks) };
-    let capacity = board::capacity(ranks);
+    let capacity = capacity(ranks, 1);
     let per_rank = [
         capacity / ranks / 64 * 64,
         capacity,

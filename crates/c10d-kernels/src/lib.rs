@@ -11,7 +11,7 @@ mod fold;
 mod op;
 
 #[doc(hidden)]
-pub use crate::copy::copy;
+pub use crate::copy::{copy, stream};
 #[doc(hidden)]
 pub use crate::element::DType;
 pub use crate::element::{Element, Reducible};

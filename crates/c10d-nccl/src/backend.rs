@@ -255,7 +255,13 @@ fn unsupported_reason(message: &Message<'_>) -> Option<&'static str> {
 
 impl Backend for NcclBackend {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { name: "nccl", device_buffers: true, shrink: true, vets: true }
+        Capabilities {
+            name: "nccl",
+            device_buffers: true,
+            shrink: true,
+            vets: true,
+            publishes_first: false,
+        }
     }
 
     fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::iter;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 #[inline]
@@ -81,7 +82,8 @@ impl RunningTime {
     }
 }
 
-/// Gives fine readings in units that are worked out only when they are needed.
+/// Gives fine readings in units that are worked out only when they are needed. The readings of
+/// all stopwatches of a process can be compared.
 #[derive(Debug)]
 pub struct Stopwatch {
     uses_counter: bool,
@@ -93,10 +95,11 @@ pub struct Stopwatch {
 impl Stopwatch {
     pub fn start() -> Self {
         // The kernel keeps time by the counter only if it is steady, and the same on all CPUs.
-        let source =
-            std::fs::read("/sys/devices/system/clocksource/clocksource0/current_clocksource");
-        let uses_counter = source.is_ok_and(|source| source == b"tsc\n");
-        let stopwatch = Self { uses_counter, first_reading: 0, first_nanos: 0 };
+        static USES_COUNTER: LazyLock<bool> = LazyLock::new(|| {
+            let source = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
+            std::fs::read(source).is_ok_and(|source| source == b"tsc\n")
+        });
+        let stopwatch = Self { uses_counter: *USES_COUNTER, first_reading: 0, first_nanos: 0 };
         Self { first_reading: stopwatch.read(), first_nanos: monotonic(), ..stopwatch }
     }
 

@@ -9,10 +9,12 @@
 pub mod accept;
 pub mod clock;
 pub mod countdown;
+pub mod crew;
 pub mod host;
 pub mod lobby;
 #[cfg(feature = "net")]
 pub mod net;
+pub mod pages;
 pub mod process;
 #[cfg(feature = "net")]
 pub mod secret;

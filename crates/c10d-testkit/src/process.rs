@@ -32,13 +32,18 @@ pub fn limit_descriptors(limit: u64) {
 }
 
 /// Has a seccomp filter fail some system calls with `EPERM`, in this thread and those it starts.
-#[allow(unsafe_code)]
 pub fn deny(calls: &[libc::c_long]) {
+    fail_with(calls, libc::EPERM);
+}
+
+/// [`deny`] with another error.
+#[allow(unsafe_code)]
+pub fn fail_with(calls: &[libc::c_long], errno: libc::c_int) {
     let instruction = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let refuse = |&call: &libc::c_long| {
         [
             instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32),
-            instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+            instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
         ]
     };
     let mut filter = vec![instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];

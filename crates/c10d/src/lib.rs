@@ -53,9 +53,12 @@ pub use backends::{BackendInfo, backends};
 pub use builder::Builder;
 pub use c10d_core::{
     Buffer, BufferMut, Complex32, Complex64, Device, Element, Error, Field, LabelGuard, Memory,
-    ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, Status, Topology, Transfer,
-    TransferError, Transport, Work, bf16, f16, label,
+    ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, SharedBuffer, Status, Topology,
+    Transfer, TransferError, Transport, Work, bf16, f16, label,
 };
+#[cfg(feature = "gloo")]
+#[doc(hidden)]
+pub use c10d_gloo_like::setup::algorithms;
 pub use threads::run_on_threads;
 
 /// The key-value stores through which ranks find each other.
@@ -152,6 +155,7 @@ pub fn init() -> Result<ProcessGroup> {
 ///     .transport(c10d::Transport::Tcp)
 ///     .socket_ifname("lo")
 ///     .sockets(4)
+///     .threads(2)
 ///     .host_id("rack-1")
 ///     .algorithm("all_reduce=direct")
 ///     .reproducible(true)

@@ -28,6 +28,7 @@ pub(crate) struct Settings {
     pub(crate) transport: Transport,
     pub(crate) socket_ifname: Option<String>,
     pub(crate) sockets: u8,
+    pub(crate) threads: u8,
     pub(crate) host_id: Option<String>,
     pub(crate) algorithm: String,
     pub(crate) reproducible: bool,

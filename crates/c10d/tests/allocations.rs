@@ -10,9 +10,10 @@ mod support;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::ops::DerefMut;
 use std::time::{Duration, Instant};
 
-use c10d::{ProcessGroup, ReduceOp, Result};
+use c10d::{ProcessGroup, ReduceOp, Result, SharedBuffer};
 
 use crate::support::on_every_layout;
 
@@ -61,12 +62,23 @@ fn the_steady_state_allocates_nothing() {
         drop(std::hint::black_box(Box::new(0u8)));
         assert_eq!(ALLOCATIONS.get(), before + 1);
 
-        // Warm up, with enough calls to fill the flight recorder too.
-        for _ in 0..2000 {
+        // Warm up, with enough calls to fill the log of calls too.
+        for _ in 0..2048 {
             pg.barrier().unwrap();
+            pg.send_recv(&[0u8], pg.rank(), &mut [0u8], pg.rank(), 0).unwrap();
         }
-        for ((name, call), len) in CALLS.into_iter().flat_map(|call| [(call, 4), (call, 1 << 16)]) {
-            let (mut a, mut b) = (vec![1.0; len], vec![0.0; len]);
+        let kinds = [(4, false), (1 << 16, false), (1 << 16, true)];
+        for ((name, call), (len, is_shared)) in
+            CALLS.into_iter().flat_map(|it| kinds.map(|kind| (it, kind)))
+        {
+            let buffer = || -> Box<dyn DerefMut<Target = [f32]>> {
+                if is_shared {
+                    Box::new(SharedBuffer::zeroed(len).unwrap())
+                } else {
+                    Box::new(vec![0.0; len])
+                }
+            };
+            let (mut a, mut b) = (buffer(), buffer());
             let allocates = |_: &usize| {
                 pg.barrier().unwrap();
                 let before = ALLOCATIONS.get();

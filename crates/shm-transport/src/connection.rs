@@ -6,14 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use crate::doorbell::{self, Heard};
-use crate::ring::{End, Moved};
+use crate::ring::{CopyBytes, End, HEADER, Moved};
 use crate::segment::{Handle, Segment};
 
-/// Bytes in each direction: enough to keep both sides copying, and small enough to stay in cache.
-const CAPACITY: usize = 256 << 10;
 /// After this many reads of wake-ups in a row, the peer counts as broken.
 const MOST_READS: usize = 1024;
-const RING: usize = End::footprint(CAPACITY);
 
 /// One process's ends of the two rings in a segment. The side that makes them writes to the first.
 #[derive(Debug)]
@@ -23,23 +20,30 @@ pub struct Rings {
 }
 
 impl Rings {
-    pub(crate) const LEN: usize = 2 * RING;
-
-    pub(crate) fn create() -> io::Result<(Self, Handle)> {
-        let (segment, handle) = Segment::create(Self::LEN)?;
-        segment.reserve(0..Self::LEN)?;
-        Ok((Self::new(segment, RING, 0), handle))
+    /// The length of the segment for rings of `capacity` bytes.
+    pub(crate) const fn segment_len(capacity: usize) -> usize {
+        2 * End::footprint(capacity)
     }
 
-    pub(crate) fn accepted(segment: Segment) -> Self {
-        Self::new(segment, 0, RING)
+    pub(crate) fn create(capacity: usize) -> io::Result<(Self, Handle)> {
+        let (segment, handle) = Segment::create(Self::segment_len(capacity))?;
+        let second = End::footprint(capacity);
+        // Each writer allocates the rest as it goes.
+        for ring in [0, second] {
+            segment.reserve(ring..ring + HEADER)?;
+        }
+        Ok((Self::new(segment, second, 0, capacity), handle))
     }
 
-    fn new(segment: Segment, inward: usize, outward: usize) -> Self {
+    pub(crate) fn accepted(segment: Segment, capacity: usize) -> Self {
+        Self::new(segment, 0, End::footprint(capacity), capacity)
+    }
+
+    fn new(segment: Segment, inward: usize, outward: usize, capacity: usize) -> Self {
         let segment = Arc::new(segment);
         Self {
-            reader: End::reader(segment.clone(), inward, CAPACITY),
-            writer: End::writer(segment, outward, CAPACITY),
+            reader: End::reader(segment.clone(), inward, capacity),
+            writer: End::writer(segment, outward, capacity),
         }
     }
 }
@@ -58,25 +62,32 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Makes the rings and sends them to the peer, which must [`accept`](Self::accept) them.
+    /// Makes rings of `capacity` bytes, a power of two, and sends them to the peer. That must
+    /// [`accept`](Self::accept) them with the same capacity.
     ///
     /// Until the first `arm_wakeup` or write on either side, the socket can still carry other bytes.
-    pub fn offer(socket: impl AsFd) -> io::Result<Rings> {
-        let (rings, handle) = Rings::create()?;
+    pub fn offer(socket: impl AsFd, capacity: usize) -> io::Result<Rings> {
+        let (rings, handle) = Rings::create(capacity)?;
         Segment::send(socket, &handle).map(|()| rings)
     }
 
     /// Receives the rings. It fails with `WouldBlock` until the socket is readable.
-    pub fn accept(socket: impl AsFd) -> io::Result<Rings> {
-        Segment::receive(socket, Rings::LEN).map(Rings::accepted)
+    pub fn accept(socket: impl AsFd, capacity: usize) -> io::Result<Rings> {
+        Ok(Rings::accepted(Segment::receive(socket, Rings::segment_len(capacity))?, capacity))
     }
 
-    /// Joins a socket to the rings that went over it.
-    pub fn new(socket: UnixStream, Rings { reader, writer }: Rings) -> Self {
+    /// Joins a socket to the rings that went over it. Bytes go in and out of those by `copy`.
+    pub fn new(
+        socket: UnixStream,
+        Rings { mut reader, mut writer }: Rings,
+        copy: CopyBytes,
+    ) -> Self {
+        (reader.copy, writer.copy) = (Some(copy), Some(copy));
         Self { socket, writer, reader, peer_closed: false }
     }
 
     /// Writes what fits. It fails with `WouldBlock` if nothing does.
+    #[inline]
     pub fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         if self.peer_closed {
             return Err(io::ErrorKind::BrokenPipe.into());
@@ -93,6 +104,7 @@ impl Connection {
 
     /// Reads what is there into a buffer that is not empty. It fails with `WouldBlock` if nothing
     /// is, and returns 0 once a closed peer's bytes have all been read.
+    #[inline]
     pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.reader.read(buffer)? {
             (0, _) if self.peer_closed => Ok(0),
@@ -100,6 +112,7 @@ impl Connection {
         }
     }
 
+    #[inline]
     fn finish(&self, (len, wake): Moved) -> io::Result<usize> {
         if wake {
             doorbell::ring(&self.socket);

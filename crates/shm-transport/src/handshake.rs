@@ -25,6 +25,11 @@ impl Segment {
         send(socket.as_fd(), segment, [])
     }
 
+    /// Passes a `memfd` that is sealed against shrinking, for the peer to map as a segment.
+    pub fn send_file(socket: impl AsFd, file: BorrowedFd<'_>) -> io::Result<()> {
+        greet(socket.as_fd(), false, &[file])
+    }
+
     /// Maps the segment that the peer sent, which must be `len` bytes long. It fails with
     /// `WouldBlock` until the socket is readable.
     pub fn receive(socket: impl AsFd, len: usize) -> io::Result<Self> {
@@ -37,11 +42,14 @@ pub(crate) fn send<const N: usize>(
     segment: &Handle,
     extras: [BorrowedFd<'_>; N],
 ) -> io::Result<()> {
-    let greeting = [&MAGIC[..], &[u8::from(segment.was_named), VERSION]].concat();
-    let rights = [&[segment.file.as_fd()][..], &extras].concat();
+    greet(socket, segment.was_named, &[&[segment.file.as_fd()][..], &extras].concat())
+}
+
+fn greet(socket: BorrowedFd<'_>, was_named: bool, rights: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let greeting = [&MAGIC[..], &[u8::from(was_named), VERSION]].concat();
     let mut room = [MaybeUninit::uninit(); CONTROL_LEN];
     let mut control = SendAncillaryBuffer::new(&mut room);
-    control.push(SendAncillaryMessage::ScmRights(&rights));
+    control.push(SendAncillaryMessage::ScmRights(rights));
     sendmsg(socket, &[IoSlice::new(&greeting)], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }

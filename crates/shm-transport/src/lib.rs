@@ -25,7 +25,7 @@
 //!
 //! While both sides are busy, bytes cross with no system call. A side that has waited for 100 µs
 //! sleeps in the kernel, and at once if its last wait was long, so an idle stream uses no CPU. A
-//! stream takes 512 KiB, and two descriptors on each side.
+//! stream takes up to 512 KiB, and two descriptors on each side.
 //!
 //! # Features
 //!

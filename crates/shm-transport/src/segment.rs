@@ -103,13 +103,16 @@ impl Segment {
         }
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// The length in bytes.
+    #[allow(clippy::len_without_is_empty, reason = "no mapping is empty")]
+    #[inline]
+    pub fn len(&self) -> usize {
         self.0.len()
     }
 
     /// The address of `len` bytes at `offset`.
     #[inline]
-    pub(crate) fn at(&self, offset: usize, len: usize) -> *mut u8 {
+    pub fn at(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.0.len() && len <= self.0.len() - offset);
         self.0.as_mut_ptr().wrapping_add(offset)
     }

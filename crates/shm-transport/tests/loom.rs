@@ -15,8 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cursor::{Cursor, SharedCursor};
-use lockstep::{Arrival, Bell, Flag, Flags, Lockstep, SlotId};
+use lockstep::{Alarm, Arrival, Bell, Flag, Flags, Lockstep, SlotId};
 use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicU32, Ordering};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
@@ -118,6 +119,36 @@ fn ring_delivers_in_order_and_loses_no_wake_up() {
     });
 }
 
+#[test]
+fn an_echo_is_never_torn_or_of_another_write() {
+    static WAS_RECALLED: std::sync::Once = std::sync::Once::new();
+    model(3, || {
+        let cursors = Arc::new(<[SharedCursor; 2]>::default());
+        let writer = thread::spawn({
+            let cursors = cursors.clone();
+            move || {
+                let mut cursor = Cursor::writer(4);
+                for value in 1..=2 {
+                    cursor.available(&cursors[1], 1).unwrap();
+                    cursor.advance(1);
+                    cursor.echo(&cursors[0], 1, [value; 6]);
+                    cursor.publish(&cursors[0], &cursors[1]);
+                }
+            }
+        });
+        let mut cursor = Cursor::reader(4);
+        if cursor.available(&cursors[0], 1) == Ok(1) {
+            cursor.advance(1);
+            if let Some(words) = cursor.recall(&cursors[0], 1) {
+                assert_eq!(words, [1; 6]);
+                WAS_RECALLED.call_once(|| {});
+            }
+        }
+        writer.join().unwrap();
+    });
+    assert!(WAS_RECALLED.is_completed());
+}
+
 #[derive(Default)]
 struct Board {
     slots: [[(Flag, Cell); 2]; 3],
@@ -140,7 +171,7 @@ impl Board {
         for step in 1..=steps {
             let (owner, slot) = lockstep.outbox();
             self.slots[owner][slot].1.set(10 * step + seat);
-            lockstep.publish(self, [step as u64; 3]);
+            lockstep.publish(self, [step as u64; 3], seat == 0 && step == 1);
             loop {
                 match lockstep.poll(self) {
                     Arrival::Complete => break,
@@ -152,6 +183,7 @@ impl Board {
                     }
                 }
             }
+            assert_eq!(lockstep.offers(), usize::from(seat != 0 && step == 1));
             for other in 0..seats {
                 let (owner, slot) = lockstep.inbox(other);
                 assert_eq!(self.slots[owner][slot].1.get(), 10 * step + other);
@@ -183,4 +215,63 @@ fn two_seats_reuse_their_slots_safely() {
 #[test]
 fn three_seats_lose_no_wake_up() {
     lockstep_model(2, 3, 1);
+}
+
+/// Two seats that have lent each other a word. The words are atomics only because a seat that has
+/// given up may race with a late reader.
+#[derive(Default)]
+struct Lending {
+    board: Board,
+    alarm: Alarm,
+    inputs: [AtomicU32; 2],
+}
+
+impl Lending {
+    /// Takes a step, and gives up at once if the other seat is not there.
+    fn try_step(&self, lockstep: &mut Lockstep, is_offer: bool) -> Option<()> {
+        lockstep.publish(&self.board, [0; 3], is_offer);
+        (lockstep.poll(&self.board) == Arrival::Complete).then_some(())
+    }
+
+    /// A call that reads the other seat's word. Whatever its outcome, its caller then reuses its own.
+    fn call(&self, seat: usize) -> Option<u32> {
+        self.inputs[seat].store(1, Ordering::Relaxed);
+        let mut lockstep = Lockstep::new(seat, 2);
+        let mut attempt = || {
+            self.try_step(&mut lockstep, true).or_else(|| self.poll_again(&mut lockstep))?;
+            let read = self.inputs[1 - seat].load(Ordering::Relaxed);
+            self.alarm.check().is_none().then_some(())?;
+            self.try_step(&mut lockstep, false).or_else(|| self.poll_again(&mut lockstep))?;
+            Some(read)
+        };
+        let outcome = attempt();
+        if outcome.is_none() {
+            self.alarm.set(seat);
+        }
+        self.inputs[seat].store(2, Ordering::Relaxed);
+        outcome
+    }
+
+    fn poll_again(&self, lockstep: &mut Lockstep) -> Option<()> {
+        thread::yield_now();
+        (lockstep.poll(&self.board) == Arrival::Complete).then_some(())
+    }
+}
+
+#[test]
+fn no_call_succeeds_on_a_loan_that_was_taken_back() {
+    static OUTCOMES: std::sync::Mutex<[bool; 3]> = std::sync::Mutex::new([false; 3]);
+    model(4, || {
+        let lending = Arc::new(Lending::default());
+        let other = thread::spawn({
+            let lending = lending.clone();
+            move || lending.call(1)
+        });
+        let reads: Vec<u32> =
+            [lending.call(0), other.join().unwrap()].into_iter().flatten().collect();
+        assert!(reads.iter().all(|&read| read == 1));
+        OUTCOMES.lock().unwrap()[reads.len()] = true;
+    });
+    // The model has seen both calls fail, one, and neither.
+    assert_eq!(*OUTCOMES.lock().unwrap(), [true; 3]);
 }

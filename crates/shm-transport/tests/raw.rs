@@ -16,8 +16,10 @@ fn sockets() -> (UnixStream, UnixStream) {
 #[test]
 fn bytes_outlive_their_writer() {
     let (a, b) = sockets();
-    let (offered, accepted) = (Connection::offer(&a).unwrap(), Connection::accept(&b).unwrap());
-    let (mut a, mut b) = (Connection::new(a, offered), Connection::new(b, accepted));
+    let (offered, accepted) =
+        (Connection::offer(&a, 4096).unwrap(), Connection::accept(&b, 4096).unwrap());
+    let join = |socket, rings| Connection::new(socket, rings, <[u8]>::copy_from_slice);
+    let (mut a, mut b) = (join(a, offered), join(b, accepted));
     let mut buffer = [0; 16];
     assert_eq!(b.read(&mut buffer).unwrap_err().kind(), ErrorKind::WouldBlock);
     assert_eq!(a.write(&[IoSlice::new(b"last words")]).unwrap(), 10);

@@ -44,7 +44,8 @@ const LINUX_PATHS: &[&str] = &["\"/proc", "\"/sys"];
 /// Each crate's modules that may allow `unsafe`.
 const UNSAFE: &[(&str, &str)] = &[
     ("c10d-cli", "run/children run/supervisor run/worker"),
-    ("c10d-core", "backend/posted buffer/mod buffer/view group/posted group/queue"),
+    ("c10d-core", "backend/posted buffer/mod buffer/shared buffer/view group/posted group/queue"),
+    ("c10d-gloo-like", "board/lending board/mappings collectives/elementwise collectives/loans"),
     ("c10d-gloo-like", "collectives/lane collectives/simulation/network context"),
     (
         "c10d-gloo-like",
@@ -54,6 +55,7 @@ const UNSAFE: &[(&str, &str)] = &[
     ("c10d-mpi", "native/mod"),
     ("c10d-nccl", "backend buffer communicator cuda/mod gpu resources"),
     ("c10d-py", "tensor"),
+    ("c10d-sys", "crew pages/mod pages/registry"),
     ("c10d-sys", "clock process/limits process/registry process/threads tcp"),
     ("c10d-testkit", "network/tun process"),
     ("shm-transport", "board/mod lifeline prefetch ring/mod segment stream/tokio sync"),

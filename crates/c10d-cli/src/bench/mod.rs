@@ -2,6 +2,8 @@
 
 mod measure;
 mod report;
+#[cfg(feature = "gloo")]
+pub(crate) mod tune;
 mod workload;
 
 use std::env;
@@ -16,9 +18,9 @@ use nix::unistd::Pid;
 use self::report::{Report, Row};
 use self::workload::{Number, Workload};
 use crate::run;
-use crate::size::parse_size;
+use c10d_core::size::parse_size;
 
-#[derive(clap::Args)]
+#[derive(clap::Parser)]
 pub(crate) struct Args {
     #[arg(value_enum)]
     collective: Collective,
@@ -64,6 +66,10 @@ pub(crate) struct Args {
     /// Time only this form of a collective that has both
     #[arg(long, value_enum)]
     only: Option<Form>,
+
+    /// Use `SharedBuffer`s instead of ordinary memory
+    #[arg(long)]
+    shared: bool,
 
     /// Print one JSON document instead of the table
     #[arg(long)]
@@ -152,13 +158,8 @@ fn name(value: &impl ValueEnum) -> String {
 pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
     ensure!(args.minbytes <= args.maxbytes, "the smallest size (-b) is above the largest (-e)");
     ensure!(args.stepbytes != Some(0), "the step (-i) must not be 0");
-    if let Some(ranks) = args.ranks
-        && !args.launched
-    {
-        let mut command = vec![env::current_exe()?.into_os_string()];
-        command.extend(env::args_os().skip(1));
-        command.push("--launched".into());
-        return run::main(run::Args::local(ranks, command.into_iter()));
+    if let Some(ranks) = args.ranks.filter(|_| !args.launched) {
+        return launch(ranks);
     }
     let pg = c10d::init()?;
     ensure!(
@@ -188,6 +189,14 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
     pg.close()?;
     ensure!(wrong == 0, "{wrong} elements were wrong");
     Ok(ExitCode::SUCCESS)
+}
+
+/// Runs this same command as a job of `ranks` on this host.
+fn launch(ranks: usize) -> anyhow::Result<ExitCode> {
+    let mut command = vec![env::current_exe()?.into_os_string()];
+    command.extend(env::args_os().skip(1));
+    command.push("--launched".into());
+    run::main(run::Args::local(ranks, command.into_iter()))
 }
 
 /// Gives each rank a CPU of its own if there are enough, as `mpirun` does.

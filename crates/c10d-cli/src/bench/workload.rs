@@ -1,9 +1,9 @@
 //! One collective at one size: its buffers, its input, and what its output must be.
 
-use std::ops::Range;
+use std::ops::{DerefMut, Range};
 
 use anyhow::Context;
-use c10d::{ProcessGroup, ReduceOp, Reducible, bf16, f16};
+use c10d::{ProcessGroup, ReduceOp, Reducible, SharedBuffer, bf16, f16};
 
 use super::{Args, Collective};
 
@@ -48,20 +48,23 @@ numbers! {
     f64: false, 4e-16, |value| value, |value| value;
 }
 
+type Elements<T> = Box<dyn DerefMut<Target = [T]>>;
+
 pub(super) struct Workload<'a, T> {
     pg: &'a ProcessGroup,
     collective: Collective,
     op: ReduceOp,
     fixed_root: Option<usize>,
-    calls: usize,
+    /// The root of the present call.
+    root: usize,
     /// Elements in one rank's block.
     block: usize,
     /// Elements in the full buffer.
     total: usize,
     /// One period of this rank's input.
     pattern: Vec<T>,
-    input: Vec<T>,
-    output: Vec<T>,
+    input: Elements<T>,
+    output: Elements<T>,
 }
 
 impl<'a, T: Number> Workload<'a, T> {
@@ -74,20 +77,23 @@ impl<'a, T: Number> Workload<'a, T> {
                 1
             };
         let block = if args.collective == Barrier { 0 } else { size / size_of::<T>() / blocks };
-        let buffer = || {
+        let buffer = || -> anyhow::Result<Elements<T>> {
+            if args.shared {
+                return Ok(Box::new(SharedBuffer::zeroed(block * blocks)?));
+            }
             let mut buffer = Vec::new();
             buffer
                 .try_reserve_exact(block * blocks)
                 .with_context(|| format!("cannot allocate {size} bytes"))?;
             buffer.resize(block * blocks, T::default());
-            anyhow::Ok(buffer)
+            Ok(Box::new(buffer))
         };
         let mut workload = Self {
             pg,
             collective: args.collective,
             op: args.op.into(),
             fixed_root: args.root,
-            calls: 0,
+            root: 0,
             block,
             total: block * blocks,
             pattern: Vec::new(),
@@ -166,17 +172,13 @@ impl<'a, T: Number> Workload<'a, T> {
         }
     }
 
-    fn root(&self) -> usize {
-        self.fixed_root.unwrap_or(self.calls % self.pg.world_size())
-    }
-
     fn own_block(&self) -> Range<usize> {
         self.pg.rank() * self.block..(self.pg.rank() + 1) * self.block
     }
 
     /// Writes the input afresh. An untouched buffer would stay in the cache, and shorten the times.
     pub(super) fn prepare(&mut self, in_place: bool) {
-        self.calls += 1;
+        self.root = self.fixed_root.unwrap_or((self.root + 1) % self.pg.world_size());
         let range = match self.collective {
             Collective::AllGather if in_place => self.own_block(),
             Collective::AllGather | Collective::Gather => 0..self.block,
@@ -195,8 +197,8 @@ impl<'a, T: Number> Workload<'a, T> {
 
     pub(super) fn call(&mut self, in_place: bool) -> c10d::Result<()> {
         let Self { pg, op, block, .. } = *self;
-        let root = self.root();
-        let (input, output) = (&self.input, &mut self.output);
+        let root = self.root;
+        let (input, output) = (&self.input[..], &mut self.output[..]);
         match (self.collective, in_place) {
             (Collective::AllReduce, true) => pg.all_reduce(output, op),
             (Collective::AllReduce, false) => pg.all_reduce_into(input, output, op),
@@ -231,7 +233,7 @@ impl<'a, T: Number> Workload<'a, T> {
     /// How many elements of the last call's output are wrong on this rank.
     pub(super) fn count_wrong(&self, in_place: bool) -> u64 {
         let (rank, size) = (self.pg.rank(), self.pg.world_size());
-        let root = self.root();
+        let root = self.root;
         let own = self.own_block();
         // Counts the elements of `block` that differ from the input of `source`, or from the
         // reduction if there is no source. The block is compared with the elements from `start` on.

@@ -66,3 +66,29 @@ fn bench_times_one_form_alone() {
         assert!(row[present]["wrong"] == 0 && row[absent].is_null(), "{out}");
     }
 }
+
+#[test]
+fn bench_checks_shared_buffers() {
+    for collective in ["all_reduce", "all_to_all"] {
+        let out = succeed(&mut c10d(&format!(
+            "bench {collective} -n 3 -b 96K -e 96K --iters 2 --shared"
+        )));
+        assert_has(&out, &["98304", "# Wrong elements    : 0"]);
+    }
+}
+
+#[test]
+fn tune_prints_settings_that_a_job_accepts() {
+    let words = "tune all_reduce barrier -n 2 -b 16K -e 64K --threads 1,2";
+    let (code, out, err) = run(c10d(words).env("C10D_REPRODUCIBLE", "1"));
+    assert_eq!(code, 0, "{err}");
+    assert_has(&err, &["number of threads", "all_reduce    16K", "all_reduce    64K", "barrier"]);
+    let settings =
+        out.lines().map(|line| line.strip_prefix("export ").unwrap().split_once('=').unwrap());
+    assert!(settings.clone().map(|(name, _)| name).eq(["C10D_THREADS", "C10D_ALGORITHM"]));
+    succeed(c10d("bench all_reduce -n 2 -b 8K -e 128K --iters 2").envs(settings));
+
+    let (code, _, err) = run(&mut c10d("tune"));
+    assert_eq!(code, 1);
+    assert_has(&err, &["one rank has nothing to tune"]);
+}

@@ -110,7 +110,7 @@ impl Node {
                     tokio::spawn(relay::serve(stream, roster.clone()));
                 }
             }
-            (_, Purpose::Rings | Purpose::Segment(_)) => {}
+            (_, Purpose::Rings | Purpose::Segment(_) | Purpose::Buffer(_)) => {}
         }
         Ok(())
     }

@@ -105,7 +105,7 @@ pub(crate) async fn run(job: Arc<Job>, plane: Arc<Plane>, own: usize) {
         job.stories.lock()[own].has_started = true;
         let distances: Vec<usize> = distances(size).collect();
         for seq in 1..=CALLS {
-            world.enter(Signature::message(Op::AllReduce, DType::F32, 1), None);
+            world.enter(Signature::message(Op::AllReduce, DType::F32, 1));
             job.entered.lock()[own] = seq;
             let partner = (own + distances[seq as usize % distances.len()]) % size;
             let awaited = || {

@@ -10,6 +10,7 @@ use c10d_sys::wait_notice;
 use super::GroupState;
 use crate::call::{CallId, Op};
 use crate::failure::{Fault, Suspicion};
+use crate::log::{EntryId, Summary};
 
 /// The longest that a waiting call sleeps before it checks its deadline and its group again.
 pub const MAX_SLEEP: Duration = RunningTime::STEP;
@@ -18,6 +19,15 @@ const SLOWEST_PROBE: Duration = Duration::from_millis(400);
 
 /// The moment from which a deadline counts. Until it is set, there is none.
 pub type Start = Arc<OnceLock<Instant>>;
+
+/// How far a call has come into its group's log.
+#[derive(Debug)]
+enum Logging {
+    /// Whoever made the deadline logs the call, if it is logged at all.
+    Elsewhere,
+    Due(Summary),
+    Begun(EntryId),
+}
 
 /// The time limit of one call. A backend calls [`check`](Self::check) before every sleep.
 ///
@@ -28,7 +38,9 @@ pub struct Deadline {
     /// Whether a timeout should ask every rank, so as to name all that are missing.
     pub roll_call: bool,
     timeout: Duration,
-    started: CoarseInstant,
+    /// `None` until the first look at the clock, for a call that may well end before it needs one.
+    started: Option<CoarseInstant>,
+    logging: Logging,
     /// If present, the timeout counts from this and not from `started`. Probes always use
     /// `started`.
     deferred: Option<Start>,
@@ -42,13 +54,31 @@ pub struct Deadline {
 }
 
 impl Deadline {
-    #[inline]
+    /// A deadline that counts from now.
     pub fn new(call_id: CallId, timeout: Duration) -> Self {
+        Self::with(call_id, timeout, Some(CoarseInstant::now()), Logging::Elsewhere)
+    }
+
+    /// The deadline of a blocking call, which is logged when it [begins](Self::begin). It counts from
+    /// the first [`check`](Self::check), which comes within about a millisecond of waiting.
+    #[inline(always)]
+    pub(crate) fn of_call(call_id: CallId, timeout: Duration, summary: Summary) -> Self {
+        Self::with(call_id, timeout, None, Logging::Due(summary))
+    }
+
+    #[inline(always)]
+    fn with(
+        call_id: CallId,
+        timeout: Duration,
+        started: Option<CoarseInstant>,
+        logging: Logging,
+    ) -> Self {
         Self {
             call_id,
             roll_call: false,
             timeout,
-            started: CoarseInstant::now(),
+            started,
+            logging,
             deferred: None,
             running: RunningTime::default(),
             next_probe: MAX_SLEEP,
@@ -56,6 +86,33 @@ impl Deadline {
             has_given_notice: false,
             parent: None,
         }
+    }
+
+    /// Logs the start of the call, unless that has been done.
+    ///
+    /// A backend that [publishes first](super::Capabilities::publishes_first) calls this once its
+    /// first bytes are on their way. The work then overlaps the wait for the peers' bytes.
+    #[inline(always)]
+    pub fn begin(&mut self, group: &GroupState) {
+        if matches!(self.logging, Logging::Due(_)) {
+            self.log(group);
+        }
+    }
+
+    fn log(&mut self, group: &GroupState) {
+        if let Logging::Due(summary) = &self.logging {
+            self.logging = Logging::Begun(group.log.begin(self.call_id.seq, summary));
+        }
+    }
+
+    /// Begins the call and starts its clock, for a backend that does neither.
+    pub(crate) fn start(&mut self, group: &GroupState) {
+        self.begin(group);
+        self.restart();
+    }
+
+    fn elapsed(&mut self) -> Duration {
+        self.started.get_or_insert_with(CoarseInstant::now).elapsed()
     }
 
     pub(crate) fn posted(self) -> Self {
@@ -74,7 +131,7 @@ impl Deadline {
 
     /// Counts the deadline from now, for a call that first had to wait for earlier ones.
     pub fn restart(&mut self) {
-        self.started = CoarseInstant::now();
+        self.started = Some(CoarseInstant::now());
         self.running = RunningTime::default();
     }
 
@@ -91,7 +148,7 @@ impl Deadline {
     /// began. The gap would otherwise pass for a suspension.
     pub fn catch_up(&mut self, run: Duration) {
         if self.deferred.is_none() {
-            self.running = RunningTime::at(self.started.elapsed(), run);
+            self.running = RunningTime::at(self.elapsed(), run);
         }
     }
 
@@ -102,8 +159,8 @@ impl Deadline {
     /// The time until the deadline.
     pub fn remaining(&mut self) -> Duration {
         let elapsed = match &self.deferred {
-            None => Some(self.started.elapsed()),
             Some(start) => start.get().map(Instant::elapsed),
+            None => Some(self.elapsed()),
         };
         elapsed.map_or(Duration::MAX, |elapsed| {
             self.timeout.saturating_sub(self.running.update(elapsed))
@@ -119,10 +176,11 @@ impl Deadline {
         group: &Arc<GroupState>,
         waiting_on: impl FnOnce() -> Vec<usize>,
     ) -> Result<Duration, Fault> {
+        self.begin(group);
         if group.failure().is_some() || self.has_parent_failed() {
             return Err(Fault::Poisoned);
         }
-        let elapsed = self.started.elapsed();
+        let elapsed = self.elapsed();
         let remaining = self.remaining();
         if remaining.is_zero() {
             let waiting_on = waiting_on();
@@ -168,11 +226,15 @@ impl Deadline {
         }
     }
 
-    /// Clears the ranks that a successful call has published as awaited. A failed call must not
-    /// clear them, because other ranks are still asking about its wait.
+    /// Logs the end of the call. If it `succeeded`, this also clears the ranks that it has published
+    /// as awaited. Those of a failed call stay, because other ranks are still asking about its wait.
     #[inline]
-    pub(crate) fn end(&self, group: &GroupState) {
-        if self.next_probe != MAX_SLEEP {
+    pub(crate) fn end(&mut self, group: &GroupState, succeeded: bool) {
+        self.begin(group);
+        if let Logging::Begun(entry) = self.logging {
+            group.log.end(entry, succeeded);
+        }
+        if succeeded && self.next_probe != MAX_SLEEP {
             self.publish(group, &[]);
         }
     }

@@ -77,6 +77,20 @@ impl<K: Copy + Ord, R, M> Matcher<K, R, M> {
         self.awaited.get(index(sender)).is_some_and(|&count| count > 0)
     }
 
+    /// Whether a message from `sender` would match a receive.
+    #[inline(always)]
+    pub fn would_match(&self, key: K, sender: usize) -> bool {
+        !self.receives.is_empty() && self.has_receive(key, sender)
+    }
+
+    fn has_receive(&self, key: K, sender: usize) -> bool {
+        let waits = |from| {
+            let receives = (key, from, 0)..=(key, from, u64::MAX);
+            self.awaits(from) && self.receives.range(receives).next().is_some()
+        };
+        [Some(sender), None].into_iter().any(waits)
+    }
+
     /// Keeps a message for which there was no receive.
     pub fn hold(&mut self, key: K, sender: usize, time: u64, message: M) {
         self.messages.insert((key, sender, time), message);
@@ -138,6 +152,7 @@ mod tests {
                             it.0 == key && it.1.is_none_or(|from| from == sender)
                         };
                         let expected = receives.extract_if(.., fits).next().map(|it| it.2);
+                        prop_assert_eq!(matcher.would_match(key, sender), expected.is_some());
                         prop_assert_eq!(matcher.take_receive(key, sender), expected);
                         if expected.is_none() {
                             matcher.hold(key, sender, time, time);

@@ -28,6 +28,9 @@ pub struct Capabilities {
     pub shrink: bool,
     /// Whether [`Backend::vet`] ever refuses anything. If not, the group does not call it.
     pub vets: bool,
+    /// Whether the backend calls [`Deadline::begin`] itself, before it waits for anything. If not,
+    /// the group does so before it hands a call over.
+    pub publishes_first: bool,
 }
 
 /// What a caller is about to ask of a backend.

@@ -2,10 +2,12 @@
 
 #![allow(unsafe_code)]
 
+mod shared;
 mod view;
 
 use std::sync::Arc;
 
+pub use self::shared::SharedBuffer;
 pub(crate) use self::view::{Held, Target};
 pub use self::view::{View, ViewMut};
 use crate::Element;
@@ -49,7 +51,8 @@ impl<T> Memory<T> {
 
 /// Contiguous elements that a call can read.
 ///
-/// Slices, arrays and `Vec`s are buffers, and so are references, `Box`es and `Arc`s of buffers.
+/// Slices, arrays, `Vec`s and [`SharedBuffer`]s are buffers, and so are references, `Box`es and
+/// `Arc`s of buffers.
 ///
 /// # Safety
 ///
@@ -109,7 +112,7 @@ pub unsafe trait BufferMut: Buffer {
 
 macro_rules! contiguous {
     ($([$($generics:tt)*] $type:ty),*) => {$(
-        // SAFETY: a shared borrow of a slice, array or `Vec` freezes its elements.
+        // SAFETY: a shared borrow of any of these containers freezes its elements.
         unsafe impl<$($generics)*> Buffer for $type {
             type Element = T;
 
@@ -118,7 +121,7 @@ macro_rules! contiguous {
             }
         }
 
-        // SAFETY: a mutable borrow of a slice, array or `Vec` gives exclusive access to its
+        // SAFETY: a mutable borrow of any of these containers gives exclusive access to its
         // elements.
         unsafe impl<$($generics)*> BufferMut for $type {
             fn memory_mut(&mut self) -> Memory<T> {
@@ -128,7 +131,12 @@ macro_rules! contiguous {
     )*};
 }
 
-contiguous!([T: Element] [T], [T: Element, const N: usize] [T; N], [T: Element] Vec<T>);
+contiguous!(
+    [T: Element] [T],
+    [T: Element, const N: usize] [T; N],
+    [T: Element] Vec<T>,
+    [T: Element] SharedBuffer<T>
+);
 
 macro_rules! pointer {
     ($($type:ty),*) => {$(

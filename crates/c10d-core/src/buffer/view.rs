@@ -17,6 +17,8 @@ pub struct View<'a> {
     start: *mut u8,
     count: usize,
     dtype: DType,
+    /// The size of an element.
+    unit: usize,
     location: Location,
     borrow: PhantomData<&'a [u8]>,
 }
@@ -37,6 +39,7 @@ impl<'a> View<'a> {
             start: start.cast(),
             count: len,
             dtype: DType::of::<T>(),
+            unit: size_of::<T>(),
             location,
             borrow: PhantomData,
         }
@@ -65,10 +68,16 @@ impl<'a> View<'a> {
         self.location
     }
 
+    /// The size of an element in bytes.
+    #[inline]
+    pub fn unit(&self) -> usize {
+        self.unit
+    }
+
     /// The length in bytes.
     #[inline]
     pub fn size(&self) -> usize {
-        self.count * self.dtype.size()
+        self.count * self.unit
     }
 
     /// The address of the first element, in the memory of its [`location`](Self::location).
@@ -79,7 +88,7 @@ impl<'a> View<'a> {
     /// The bytes, unless they are on a device.
     #[inline]
     pub fn host(self) -> Option<&'a [u8]> {
-        let len = self.count * self.dtype.size();
+        let len = self.count * self.unit;
         // SAFETY: `Buffer` promises readable elements for `'a`, and elements have no padding.
         (self.location == Location::Host).then(|| unsafe { slice::from_raw_parts(self.start, len) })
     }
@@ -116,11 +125,11 @@ impl<'a> ViewMut<'a> {
     /// The bytes, unless they are on a device.
     #[inline]
     pub fn host(self) -> Option<&'a mut [u8]> {
-        let View { start, count, dtype, location, .. } = self.view;
+        let View { start, count, unit, location, .. } = self.view;
         // SAFETY: `BufferMut` promises exclusive access for `'a`. The `Target` that lent this view
         // repairs invalid elements before their owner can see them.
         (location == Location::Host)
-            .then(|| unsafe { slice::from_raw_parts_mut(start, count * dtype.size()) })
+            .then(|| unsafe { slice::from_raw_parts_mut(start, count * unit) })
     }
 }
 

@@ -78,6 +78,7 @@ impl HostPayload<'_> {
 }
 
 impl<'a> Message<'a> {
+    #[inline]
     pub(crate) fn new(
         peer: Option<usize>,
         tag: u32,
@@ -87,6 +88,7 @@ impl<'a> Message<'a> {
     }
 
     /// This message, with its buffer borrowed for a shorter time.
+    #[inline]
     pub fn reborrow(&mut self) -> Message<'_> {
         let payload = match &mut self.payload {
             Payload::Send(view) => Payload::Send(*view),
@@ -102,6 +104,7 @@ impl<'a> Message<'a> {
         }
     }
 
+    #[inline]
     pub fn view(&self) -> View<'_> {
         match &self.payload {
             Payload::Send(view) => *view,

@@ -29,7 +29,7 @@ impl Call<'_> {
     /// The size of an element in bytes.
     #[inline]
     pub fn unit(&self) -> usize {
-        self.output.view().dtype().size()
+        self.output.view().unit()
     }
 }
 

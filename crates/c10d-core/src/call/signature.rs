@@ -57,18 +57,28 @@ impl Signature {
 /// A call's fingerprint, which is sent with every message and flag of the call.
 ///
 /// It spells out the signature, so that a mismatch can be explained after the sender has gone. The
-/// last word holds 16 bits of the call's number under 48 bits of a digest of all calls so far, so
-/// that a mismatch which nobody saw at the time shows in the next exchange.
+/// last word holds 16 bits of the call's number under 48 bits of a digest of its counts and of all
+/// earlier calls, so that a mismatch which nobody saw at the time shows in the next exchange.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp(pub [u64; 3]);
 
 impl Stamp {
-    /// The stamp of the call after this one, which is call number `seq`.
+    /// The stamp of call number `seq`. `history` is the [`digest`](Self::digest) of the stamp
+    /// before it, which was worked out while that call waited.
     #[inline]
+    pub(crate) fn new(history: u64, signature: &Signature, seq: u64) -> Self {
+        Self([signature.pack(), signature.count, (history ^ signature.counts) << 16 | seq & 0xffff])
+    }
+
+    /// A digest of this call and all before it.
+    #[inline]
+    pub(crate) fn digest(&self) -> u64 {
+        digest(self.0)
+    }
+
+    /// The stamp of the call after this one, which is call number `seq`.
     pub fn next(&self, signature: &Signature, seq: u64) -> Self {
-        let packed = signature.pack();
-        let history = digest([self.0[2], packed, signature.count, signature.counts]);
-        Self([packed, signature.count, history << 16 | seq & 0xffff])
+        Self::new(self.digest(), signature, seq)
     }
 
     /// The stamp of a point-to-point message, in which only the type must match.

@@ -80,6 +80,12 @@ impl Drop for Handle {
     }
 }
 
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.scribe.recorder.retire(&self.state.log);
+    }
+}
+
 impl Exit for Group {
     fn drain(&self, since: Instant) {
         self.sequencer.drain(LINGER.saturating_sub(since.elapsed()));
@@ -119,7 +125,7 @@ impl Group {
         let mut deadline = Deadline::new(Op::Close.into(), timeout);
         let delivered = self.backend.deliver(&mut deadline);
         delivered.map_err(|fault| self.fail(Op::Close.into(), fault))?;
-        deadline.end(&self.state);
+        deadline.end(&self.state, true);
         Ok(())
     }
 
@@ -179,6 +185,7 @@ impl ProcessGroup {
             let sequencer = sequencer.clone();
             move || sequencer.interrupt()
         });
+        job.scribe.recorder.open(&state.identity, &state.log);
         job.scribe.watch(&state);
         let group = Arc::new(Group {
             state,
@@ -209,7 +216,7 @@ impl ProcessGroup {
         let mut deadline = Deadline::new(op.into(), self.timeout)
             .forming_from(parent.map(|parent| parent.state.clone()));
         let Err(fault) = group.backend.connect(&mut deadline) else {
-            deadline.end(&group.state);
+            deadline.end(&group.state, true);
             return Ok(());
         };
         if let Some(Err(error)) = parent.map(|parent| parent.check_usable(op)) {
@@ -302,8 +309,9 @@ impl ProcessGroup {
 
     /// Writes this rank's flight record, and returns the file's path.
     ///
-    /// The record holds the last 2,000 calls on this group and its relatives. It goes into
-    /// `directory`, or with `None` into the one set by `C10D_TRACE_DIR`.
+    /// The record holds the last 2,000 calls on this group and its relatives. However old they are,
+    /// it also has each open group's last 8 collectives, and up to 2,000 messages under way. It goes
+    /// into `directory`, or with `None` into the one set by `C10D_TRACE_DIR`.
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {

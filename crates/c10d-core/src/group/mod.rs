@@ -268,11 +268,13 @@ impl Group {
 
     #[inline]
     fn check_process(&self, op: Op) -> Result<()> {
-        if self.fork_epoch.is_inherited() {
-            let problem = "this process is a forked child, and the group belongs to its parent";
-            return Err(Error::Closed { message: format!("{}: {problem}", self.site(op)) });
-        }
-        Ok(())
+        if self.fork_epoch.is_inherited() { Err(self.inherited(op)) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn inherited(&self, op: Op) -> Error {
+        let problem = "this process is a forked child, and the group belongs to its parent";
+        Error::Closed { message: format!("{}: {problem}", self.site(op)) }
     }
 
     /// Fails if the group can take no more calls.
@@ -318,27 +320,35 @@ impl Group {
     #[inline]
     fn check_location(&self, op: Op, buffer: View<'_>) -> Result<()> {
         if buffer.location() != Location::Host && !self.capabilities.device_buffers {
-            let backend = self.capabilities.name;
-            let message = format!(
-                "{}: the {backend} backend cannot use device memory; copy it to the host",
-                self.site(op)
-            );
-            return Err(Error::Unsupported { message });
+            return Err(self.not_on_host(op));
         }
         Ok(())
     }
 
+    #[cold]
+    fn not_on_host(&self, op: Op) -> Error {
+        let backend = self.capabilities.name;
+        let problem =
+            format!("the {backend} backend cannot use device memory; copy it to the host");
+        self.refused(op, Refusal::Unsupported(problem))
+    }
+
     #[inline(always)]
-    fn vet(&self, op: Op, intent: Intent<'_>) -> Result<()> {
+    fn vet<'a>(&self, op: Op, intent: impl FnOnce() -> Intent<'a>) -> Result<()> {
         if !self.capabilities.vets {
             return Ok(());
         }
-        self.backend.vet(intent).map_err(|refusal| match refusal {
+        self.backend.vet(intent()).map_err(|refusal| self.refused(op, refusal))
+    }
+
+    #[cold]
+    fn refused(&self, op: Op, refusal: Refusal) -> Error {
+        match refusal {
             Refusal::Invalid(problem) => self.invalid(op, problem),
             Refusal::Unsupported(problem) => {
                 Error::Unsupported { message: format!("{}: {problem}", self.site(op)) }
             }
-        })
+        }
     }
 
     /// Turns a backend's fault into the group's failure on every rank, and into the caller's error.

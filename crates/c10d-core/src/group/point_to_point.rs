@@ -1,12 +1,14 @@
 //! Tagged messages between two ranks.
 
+use std::slice;
+
 use smallvec::SmallVec;
 
 use super::{Group, ProcessGroup};
 use crate::backend::{Deadline, Intent};
 use crate::buffer::{Target, View};
 use crate::call::{Message, Op, Payload, Signature};
-use crate::log::CallKey;
+use crate::log::{EntryId, Summary};
 use crate::{Buffer, BufferMut, Result, Status};
 
 /// One send or receive of a [`batch`](ProcessGroup::batch).
@@ -66,8 +68,7 @@ impl ProcessGroup {
     ///
     /// `InvalidArgument` if `dst` is not a rank; and [those of any call](Self#errors).
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, dst: usize, tag: u32) -> Result<()> {
-        let message = Message::new(Some(dst), tag, Payload::Send(View::of(buffer)));
-        self.exchange(Op::Send, &mut [message])
+        self.transfer(Op::Send, &mut Message::new(Some(dst), tag, Payload::Send(View::of(buffer))))
     }
 
     /// Fills `buffer` with the next message from rank `src` that has this tag. A message of another
@@ -220,6 +221,7 @@ impl ProcessGroup {
         Ok(statuses)
     }
 
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn receive(
         &self,
         mut target: Target<'_>,
@@ -229,9 +231,9 @@ impl ProcessGroup {
     ) -> Result<Status> {
         let payload =
             if exact { Payload::Recv(target.lend()) } else { Payload::RecvUpTo(target.lend()) };
-        let mut messages = [Message::new(src, tag, payload)];
-        self.exchange(Op::Recv, &mut messages)?;
-        let status = messages[0].status.expect("a backend sets the status of a completed receive");
+        let mut message = Message::new(src, tag, payload);
+        self.transfer(Op::Recv, &mut message)?;
+        let status = message.status.expect("a backend sets the status of a completed receive");
         if target.validate() {
             Ok(status)
         } else {
@@ -269,28 +271,44 @@ impl ProcessGroup {
         if valid { Ok(()) } else { Err(Group::invalid_data(&self.group().site(op))) }
     }
 
-    /// Validates, records and runs blocking messages.
+    /// Validates, records and runs one blocking message.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn transfer(&self, op: Op, message: &mut Message<'_>) -> Result<()> {
+        let group = self.group();
+        group.check_usable(op)?;
+        group.check_message(op, message)?;
+        group.vet(op, || Intent::Transfer(slice::from_ref(message)))?;
+        let mut deadline = Deadline::of_call(op.into(), self.timeout, summarise(op, message));
+        if !group.capabilities.publishes_first {
+            deadline.start(&group.state);
+        }
+        let outcome = group.backend.transfer(slice::from_mut(message), &mut deadline);
+        deadline.end(&group.state, outcome.is_ok());
+        outcome.map_err(|fault| group.fail(op.into(), fault))
+    }
+
+    /// Validates, records and runs blocking messages, all at once.
     pub(super) fn exchange(&self, op: Op, messages: &mut [Message<'_>]) -> Result<()> {
         let group = self.group();
         group.check_usable(op)?;
         for message in messages.iter() {
             group.check_message(op, message)?;
         }
-        group.vet(op, Intent::Transfer(messages))?;
+        group.vet(op, || Intent::Transfer(messages))?;
         let mut deadline = Deadline::new(op.into(), self.timeout);
-        let entries: SmallVec<[usize; 8]> =
+        let entries: SmallVec<[EntryId; 8]> =
             messages.iter().map(|message| group.record(op, message)).collect();
         let outcome = group.backend.transfer(messages, &mut deadline);
         for entry in entries {
-            group.scribe.recorder.end(entry, outcome.is_ok());
+            group.state.log.end(entry, outcome.is_ok());
         }
-        outcome.map_err(|fault| group.fail(op.into(), fault))?;
-        deadline.end(&group.state);
-        Ok(())
+        deadline.end(&group.state, outcome.is_ok());
+        outcome.map_err(|fault| group.fail(op.into(), fault))
     }
 }
 
 impl Group {
+    #[inline]
     pub(super) fn check_message(&self, op: Op, message: &Message<'_>) -> Result<()> {
         if let Some(peer) = message.peer {
             self.check_rank(op, "peer", peer)?;
@@ -298,14 +316,19 @@ impl Group {
         self.check_location(op, message.view())
     }
 
-    pub(super) fn record(&self, op: Op, message: &Message<'_>) -> usize {
-        let op = match (op, &message.payload) {
-            (Op::SendRecv | Op::Batch, Payload::Send(_)) => Op::Send,
-            (Op::SendRecv | Op::Batch, _) => Op::Recv,
-            (op, _) => op,
-        };
-        let signature = Signature::message(op, message.view().dtype(), message.view().count());
-        let key = CallKey::Message { peer: message.peer, tag: message.tag };
-        self.scribe.recorder.begin(&self.state.identity, key, signature)
+    pub(super) fn record(&self, op: Op, message: &Message<'_>) -> EntryId {
+        self.state.log.begin(None, &summarise(op, message))
     }
+}
+
+/// A message that has been checked, as the log has it.
+#[inline]
+fn summarise(op: Op, message: &Message<'_>) -> Summary {
+    let op = match (op, &message.payload) {
+        (Op::SendRecv | Op::Batch, Payload::Send(_)) => Op::Send,
+        (Op::SendRecv | Op::Batch, _) => Op::Recv,
+        (op, _) => op,
+    };
+    let signature = Signature::message(op, message.view().dtype(), message.view().count());
+    Summary::message(&signature, message.peer, message.tag)
 }

@@ -126,7 +126,7 @@ impl ProcessGroup {
         let accepted = group
             .check_usable_unreported(op)
             .and_then(|()| group.check_message(op, &message))
-            .and_then(|()| group.vet(op, Intent::Post(&message)));
+            .and_then(|()| group.vet(op, || Intent::Post(&message)));
         if let Err(error) = accepted {
             slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
             return Work::new(slot, self.clone(), Source::Refused);
@@ -142,7 +142,7 @@ impl ProcessGroup {
             Some(TransferError { error, buffer })
         };
         let done = move |outcome: Result<Status, Fault>| {
-            group.scribe.recorder.end(entry, outcome.is_ok());
+            group.state.log.end(entry, outcome.is_ok());
             let Some((buffer, valid)) = held.lock().take().map(Held::release) else { return };
             let site = || group.site_with(op.into(), &labels);
             let error = match outcome {

@@ -166,7 +166,7 @@ impl ProcessGroup {
     {
         let group = self.group();
         let ready = group.check_usable_unreported(Op::Enqueue).and_then(|()| {
-            group.vet(Op::Enqueue, Intent::Closure)?;
+            group.vet(Op::Enqueue, || Intent::Closure)?;
             let started = group.sequencer.start(group.stack_size);
             if let Err(error) = &started {
                 // Otherwise the other ranks would wait for this closure's calls.

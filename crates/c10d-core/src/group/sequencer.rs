@@ -63,22 +63,27 @@ impl Sequencer {
 
     /// Waits for everything submitted earlier, or returns `None` once `gives_up` is true. Whoever
     /// makes `gives_up` true must then call [`interrupt`](Self::interrupt).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn turn_unless(&self, gives_up: impl Fn() -> bool) -> Option<Turn<'_>> {
         if self.is_inside() {
             return Some(Turn(None));
         }
         let ticket = self.next.fetch_add(1, SeqCst);
+        let has_come = self.serving.load(SeqCst) == ticket || self.await_ticket(ticket, &gives_up);
+        has_come.then(|| self.take_turn())
+    }
+
+    /// Tells whether the ticket came up. If not, it has been abandoned.
+    #[cold]
+    fn await_ticket(&self, ticket: u64, gives_up: &dyn Fn() -> bool) -> bool {
         let must_wait = || self.serving.load(SeqCst) != ticket;
-        if must_wait() {
-            let mut queue = self.queue.lock();
-            self.callers.wait_while(&mut queue, |_| must_wait() && !gives_up());
-            if must_wait() {
-                queue.abandoned.insert(ticket);
-                return None;
-            }
+        let mut queue = self.queue.lock();
+        self.callers.wait_while(&mut queue, |_| must_wait() && !gives_up());
+        let is_abandoned = must_wait();
+        if is_abandoned {
+            queue.abandoned.insert(ticket);
         }
-        Some(self.take_turn())
+        !is_abandoned
     }
 
     pub(crate) fn interrupt(&self) {

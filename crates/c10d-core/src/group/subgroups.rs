@@ -89,7 +89,7 @@ impl ProcessGroup {
                 format_args!("only members call, and rank {} is not listed", self.rank()),
             ));
         }
-        group.vet(op, Intent::Subgroup)?;
+        group.vet(op, || Intent::Subgroup)?;
         let list = digest(ranks.iter().map(|&rank| rank as u64));
         let repeat = *group.formed.lock().entry(list).and_modify(|count| *count += 1).or_default();
         self.form(op, digest([list, repeat]), ranks)

@@ -1,9 +1,10 @@
 //! The caller's context: labels and the `tracing` span, which follow work from thread to thread.
 
-use std::cell::RefCell;
-use std::fmt;
+use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fmt, thread};
 
 /// An immutable chain of labels, innermost first.
 #[derive(Clone, Debug, Default)]
@@ -20,6 +21,42 @@ type Pair = Arc<(String, String)>;
 
 thread_local! {
     static LABELS: RefCell<Labels> = const { RefCell::new(Labels(None)) };
+    /// Stands for this thread with its present labels. It is 0 until one is needed.
+    static VERSION: Cell<u64> = const { Cell::new(0) };
+    static THREAD_NAME: Arc<str> = {
+        let thread = thread::current();
+        thread.name().map_or_else(|| format!("{:?}", thread.id()).into(), Into::into)
+    };
+}
+
+/// The thread that made a call, and the labels that it had.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Caller {
+    version: u64,
+    /// `None` while the thread exits.
+    pub(super) thread: Option<Arc<str>>,
+    pub(super) labels: Labels,
+}
+
+impl Caller {
+    /// Makes this the calling thread. Mostly it is already, and one comparison shows that.
+    #[inline]
+    pub(super) fn update(&mut self) {
+        let version = VERSION.get();
+        if version == 0 || version != self.version {
+            self.replace();
+        }
+    }
+
+    #[inline(never)]
+    fn replace(&mut self) {
+        static NEXT_VERSION: AtomicU64 = AtomicU64::new(1);
+        if VERSION.get() == 0 {
+            VERSION.set(NEXT_VERSION.fetch_add(1, Ordering::Relaxed));
+        }
+        let thread = THREAD_NAME.try_with(Arc::clone).ok();
+        *self = Self { version: VERSION.get(), thread, labels: Labels::current() };
+    }
 }
 
 impl Labels {
@@ -29,18 +66,9 @@ impl Labels {
         LABELS.try_with(|labels| labels.borrow().clone()).unwrap_or_default()
     }
 
-    /// Replaces these labels by the thread's current ones. If they are the same chain, no reference
-    /// count is touched.
-    #[inline]
-    pub(crate) fn update(&mut self) {
-        let address = |labels: &Self| labels.0.as_ref().map(Arc::as_ptr);
-        if LABELS.try_with(|current| address(&current.borrow())) != Ok(address(self)) {
-            *self = Self::current();
-        }
-    }
-
     /// Makes these the thread's labels, unless it is exiting, and returns those that it had.
     fn install(self) -> Self {
+        VERSION.set(0);
         LABELS.try_with(|labels| labels.replace(self)).unwrap_or_default()
     }
 

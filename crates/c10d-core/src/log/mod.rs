@@ -1,17 +1,19 @@
 //! The calls that a rank has made.
 //!
-//! The `history` of each group numbers and stamps its collectives, and answers other ranks'
-//! questions about them. The `recorder` keeps the latest calls of all groups, with the caller's
-//! `context`, and writes them as a flight [`record`].
+//! Each group has a `call_log`, which numbers and stamps its collectives, keeps an `entry` for each
+//! of its latest calls with the caller's `context`, and answers other ranks' questions about them.
+//! The `recorder` merges the logs of all groups, and writes them as a flight [`record`].
 
+mod call_log;
 mod context;
-mod history;
+mod entry;
 pub mod record;
 mod recorder;
+mod ring;
 
+pub(crate) use self::call_log::{CallLog, EntryId};
+pub use self::call_log::{LoggedCall, RankStatus};
 pub(crate) use self::context::{Context, Labels};
 pub use self::context::{LabelGuard, label};
-pub(crate) use self::history::History;
-pub use self::history::{LoggedCall, RankStatus};
-pub(crate) use self::recorder::CallKey;
+pub(crate) use self::entry::Summary;
 pub use self::recorder::Recorder;

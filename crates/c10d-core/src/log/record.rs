@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "c10d-flight-record";
 pub const VERSION: u32 = 1;
-/// How many calls a record holds. Older ones are dropped.
+/// How many of a rank's latest calls a record holds. Of older ones, it has only those that tell
+/// where an open group stands.
 pub const CAPACITY: usize = 2000;
 
 /// One rank's latest calls. Times are nanoseconds since the Unix epoch, by that rank's clock.

@@ -1,44 +1,31 @@
-//! The flight recorder: a rank's latest calls, kept in memory and written on failure or request.
+//! The flight recorder: the latest calls of all of a rank's groups, written on failure or request.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
-use std::{fs, process, thread};
+use std::{fs, process};
 
 use c10d_sys::clock::Stopwatch;
 use parking_lot::Mutex;
 
-use super::record::{CAPACITY, CallRecord, CallState, FlightRecord, GroupRecord};
-use super::{Labels, record};
-use crate::call::Signature;
+use super::entry::Entry;
+use super::record::{CAPACITY, FlightRecord, GroupRecord};
+use super::{CallLog, record};
 use crate::failure::Cause;
 use crate::ranks::Identity;
 
-/// What tells a call from the others of its group.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum CallKey {
-    Collective { seq: u64 },
-    Message { peer: Option<usize>, tag: u32 },
-}
+/// Calls, each with its group.
+type Calls = Vec<(Arc<Identity>, Entry)>;
 
-#[derive(Clone, Debug)]
-struct Entry {
-    group: Arc<Identity>,
-    key: CallKey,
-    signature: Signature,
-    started: u64,
-    thread: Option<Arc<str>>,
-    labels: Labels,
-}
-
-#[derive(Debug)]
-struct Ring {
-    /// Entry number `n` is at `n % CAPACITY`.
-    entries: Vec<Entry>,
-    next: usize,
+#[derive(Debug, Default)]
+struct Logs {
+    /// By the address of the log.
+    open: BTreeMap<usize, (Arc<Identity>, Arc<CallLog>)>,
+    /// The latest calls of the groups that are gone.
+    retired: Calls,
 }
 
 #[derive(Debug)]
@@ -47,21 +34,38 @@ pub struct Recorder {
     header: FlightRecord,
     directory: Option<PathBuf>,
     stopwatch: Stopwatch,
-    ring: Mutex<Ring>,
-    /// For each entry, 0 while its call runs. Afterwards the low bit tells whether the call
-    /// succeeded, and the other bits when it ended. Written without the lock.
-    endings: Box<[AtomicU64]>,
-    /// The number of the oldest entry that is still in the ring.
-    oldest: AtomicUsize,
+    logs: Mutex<Logs>,
     /// The latest groups to fail, with their errors. Held while a file is written.
     failures: Mutex<VecDeque<(Arc<Identity>, String)>>,
 }
 
-thread_local! {
-    static THREAD_NAME: Arc<str> = {
-        let thread = thread::current();
-        thread.name().map_or_else(|| format!("{:?}", thread.id()).into(), Into::into)
-    };
+impl Logs {
+    /// The calls that belong in a record, oldest first.
+    fn merge(&self) -> Calls {
+        let mut starts: Vec<u64> = self.retired.iter().map(|(_, entry)| entry.started).collect();
+        for (_, log) in self.open.values() {
+            starts.extend(log.starts());
+            keep_latest(&mut starts, |&started| started);
+        }
+        keep_latest(&mut starts, |&started| started);
+        let since = starts.into_iter().min().unwrap_or(0);
+
+        let retired = self.retired.iter().filter(|(_, entry)| entry.started >= since);
+        let mut calls: Calls = retired.cloned().collect();
+        for (group, log) in self.open.values() {
+            calls.extend(log.excerpt(since).into_iter().map(|entry| (group.clone(), entry)));
+        }
+        calls.sort_by_key(|(_, entry)| entry.started);
+        calls
+    }
+}
+
+/// Drops all but the [`CAPACITY`] items that `started` last.
+fn keep_latest<T>(items: &mut Vec<T>, started: impl Fn(&T) -> u64) {
+    if items.len() > CAPACITY {
+        items.select_nth_unstable_by_key(CAPACITY, |item| Reverse(started(item)));
+        items.truncate(CAPACITY);
+    }
 }
 
 impl Recorder {
@@ -89,57 +93,22 @@ impl Recorder {
             },
             directory,
             stopwatch: Stopwatch::start(),
-            ring: Mutex::new(Ring { entries: Vec::with_capacity(CAPACITY), next: 0 }),
-            endings: (0..CAPACITY).map(|_| AtomicU64::new(0)).collect(),
-            oldest: AtomicUsize::new(0),
+            logs: Mutex::default(),
             failures: Mutex::default(),
         }
     }
 
-    /// Notes the start of a call, and returns its number for [`end`](Self::end).
-    #[inline(always)]
-    pub(crate) fn begin(&self, group: &Arc<Identity>, key: CallKey, signature: Signature) -> usize {
-        let started = self.stopwatch.read();
-        let mut ring = self.ring.lock();
-        let number = ring.next;
-        ring.next += 1;
-        self.endings[number % CAPACITY].store(0, Ordering::Relaxed);
-        if ring.entries.len() < CAPACITY {
-            ring.entries.push(Entry {
-                group: group.clone(),
-                key,
-                signature,
-                started,
-                thread: None,
-                labels: Labels::default(),
-            });
-        }
-        // Most calls have the same group, thread and labels as the entry that they replace.
-        // Comparing first saves updating the reference counts.
-        let entry = &mut ring.entries[number % CAPACITY];
-        entry.key = key;
-        entry.signature = signature;
-        entry.started = started;
-        if !Arc::ptr_eq(&entry.group, group) {
-            entry.group = group.clone();
-        }
-        let keep_name =
-            |name: &Arc<str>| entry.thread.as_ref().is_some_and(|known| Arc::ptr_eq(known, name));
-        if THREAD_NAME.try_with(keep_name) != Ok(true) {
-            entry.thread = THREAD_NAME.try_with(Arc::clone).ok();
-        }
-        entry.labels.update();
-        self.oldest.store(ring.next.saturating_sub(CAPACITY), Ordering::Relaxed);
-        number
+    /// Includes a group's log in the records from now on.
+    pub(crate) fn open(&self, group: &Arc<Identity>, log: &Arc<CallLog>) {
+        self.logs.lock().open.insert(Arc::as_ptr(log).addr(), (group.clone(), log.clone()));
     }
 
-    #[inline]
-    pub(crate) fn end(&self, number: usize, succeeded: bool) {
-        // This races with `begin` reusing the slot. At worst, the newer call looks finished too
-        // early.
-        if number >= self.oldest.load(Ordering::Relaxed) {
-            let ending = self.stopwatch.read() << 1 | u64::from(succeeded);
-            self.endings[number % CAPACITY].store(ending, Ordering::Relaxed);
+    /// Lets go of the log of a group that is gone. Its calls stay until later ones push them out.
+    pub(crate) fn retire(&self, log: &Arc<CallLog>) {
+        let Logs { open, retired } = &mut *self.logs.lock();
+        if let Some((group, log)) = open.remove(&Arc::as_ptr(log).addr()) {
+            retired.extend(log.excerpt(0).into_iter().map(|entry| (group.clone(), entry)));
+            keep_latest(retired, |(_, entry)| entry.started);
         }
     }
 
@@ -189,23 +158,14 @@ impl Recorder {
     }
 
     fn snapshot(&self, failures: &VecDeque<(Arc<Identity>, String)>) -> FlightRecord {
-        let entries: Vec<(Entry, u64)> = {
-            let ring = self.ring.lock();
-            let slots =
-                (ring.next.saturating_sub(CAPACITY)..ring.next).map(|number| number % CAPACITY);
-            slots
-                .map(|slot| {
-                    (ring.entries[slot].clone(), self.endings[slot].load(Ordering::Relaxed))
-                })
-                .collect()
-        };
+        let calls = self.logs.lock().merge();
         let age = self.stopwatch.ages();
         let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO);
         let nanos = |reading: u64| wall.saturating_sub(age(reading)).as_nanos() as u64;
 
         let mut groups: BTreeMap<&str, (&Identity, Option<&String>)> = BTreeMap::new();
-        for (entry, _) in &entries {
-            groups.insert(&entry.group.name, (&entry.group, None));
+        for (group, _) in &calls {
+            groups.insert(&group.name, (group, None));
         }
         for (group, error) in failures {
             groups.insert(&group.name, (group, Some(error)));
@@ -218,44 +178,8 @@ impl Recorder {
         FlightRecord {
             written_ns: wall.as_nanos() as u64,
             groups: groups.into_values().map(group).collect(),
-            calls: entries.iter().map(|(entry, ending)| entry.to_record(*ending, nanos)).collect(),
+            calls: calls.iter().map(|(group, entry)| entry.to_record(&group.name, nanos)).collect(),
             ..self.header.clone()
-        }
-    }
-}
-
-impl Entry {
-    fn to_record(&self, ending: u64, nanos: impl Fn(u64) -> u64) -> CallRecord {
-        let Signature { op, dtype, reduce_op, root, count, counts } = self.signature;
-        let (seq, peer, tag) = match self.key {
-            CallKey::Collective { seq } => (Some(seq), None, None),
-            CallKey::Message { peer, tag } => (None, peer, Some(tag)),
-        };
-        CallRecord {
-            group: self.group.name.clone(),
-            seq,
-            op: op.to_string(),
-            dtype: dtype.to_string(),
-            count,
-            counts_digest: (counts != 0).then(|| format!("{counts:016x}")),
-            reduce_op: reduce_op.map(|op| op.to_string()),
-            root: root.map(usize::from),
-            peer,
-            tag,
-            state: match ending {
-                0 => CallState::Started,
-                _ if ending & 1 == 1 => CallState::Completed,
-                _ => CallState::Failed,
-            },
-            start_ns: nanos(self.started),
-            end_ns: (ending != 0).then(|| nanos(ending >> 1)),
-            thread: self.thread.as_deref().unwrap_or("(exiting)").to_owned(),
-            labels: self
-                .labels
-                .pairs()
-                .into_iter()
-                .map(|(key, value)| (key.to_owned(), value.to_owned()))
-                .collect(),
         }
     }
 }

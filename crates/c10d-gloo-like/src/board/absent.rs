@@ -9,10 +9,6 @@ use c10d_core::failure::Fault;
 use crate::links::local::Lifeline;
 use crate::rank::RankContext;
 
-pub(crate) fn capacity(_: usize) -> usize {
-    0
-}
-
 pub(crate) enum Attachment {}
 
 impl Attachment {
@@ -35,7 +31,12 @@ impl Attachment {
 pub(crate) enum Seat {}
 
 impl Seat {
-    pub(crate) fn new(attachment: Attachment, _: &GroupState, _: &[usize]) -> Result<Self, Fault> {
+    pub(crate) fn new(
+        attachment: Attachment,
+        _: &RankContext,
+        _: &GroupState,
+        _: &[usize],
+    ) -> Result<Self, Fault> {
         match attachment {}
     }
 

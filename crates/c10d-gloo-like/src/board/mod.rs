@@ -3,6 +3,8 @@
 //! `absent.rs` stands in when the `shm` feature is off.
 
 mod attach;
+mod lending;
+mod mappings;
 
 use std::io;
 use std::sync::Arc;
@@ -11,17 +13,22 @@ use c10d_core::Error;
 use c10d_core::backend::{Deadline, GroupState};
 use c10d_core::call::Stamp;
 use c10d_core::failure::{Fault, Suspicion};
+use c10d_kernels::copy;
 use c10d_sys::process;
 use shm_transport::raw::{Arrival, Board, Lifeline};
 
 pub(crate) use self::attach::Attachment;
-use crate::collectives::Inboxes;
+use self::mappings::Mappings;
+use crate::collectives::brief::Exchange;
+use crate::collectives::{Inboxes, Lent, capacity};
 use crate::rank::RankContext;
 
-/// The bytes that a rank publishes per step. Two outboxes and the data that passes through them
-/// should stay in its second-level cache, and each other rank's share should be worth a step.
-pub(crate) fn capacity(seats: usize) -> usize {
-    (seats * 1024).max(256 << 10)
+/// The call on whose behalf a seat waits.
+pub(crate) struct Caller<'a> {
+    pub(crate) stamp: &'a Stamp,
+    pub(crate) context: &'a RankContext,
+    pub(crate) group: &'a Arc<GroupState>,
+    pub(crate) deadline: &'a mut Deadline,
 }
 
 /// A rank's seat at the board. Dropping it tells the others that the rank has left.
@@ -30,6 +37,35 @@ pub(crate) struct Seat {
     board: Board,
     /// The group's rank at each seat.
     ranks: Vec<usize>,
+    /// How much of the outbox was last asked for.
+    filled: usize,
+    mappings: Mappings,
+    /// Room for the loans of one call, which is kept so that calls do not allocate.
+    lent: Vec<Lent>,
+}
+
+/// A seat, in a call.
+pub(crate) struct Waiting<'a> {
+    pub(crate) seat: &'a mut Seat,
+    pub(crate) caller: Caller<'a>,
+}
+
+impl Exchange for Waiting<'_> {
+    #[inline(always)]
+    fn seat(&self) -> usize {
+        self.seat.seat()
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, bytes: &[u8]) -> Result<(), Fault> {
+        copy(self.seat.outbox(bytes.len())?, bytes);
+        self.seat.step(&mut self.caller)
+    }
+
+    #[inline(always)]
+    fn inbox(&self, seat: usize) -> &[u8] {
+        self.seat.inbox(seat)
+    }
 }
 
 impl Inboxes for Board {
@@ -47,15 +83,23 @@ impl Seat {
     /// Takes this rank's seat at a board of `ranks`, all of which have attached.
     pub(crate) fn new(
         attachment: Attachment,
+        context: &RankContext,
         group: &GroupState,
         ranks: &[usize],
     ) -> Result<Self, Fault> {
         let seat = ranks.partition_point(|&rank| rank < group.rank());
-        let board = Board::new(attachment.segment, seat, ranks.len(), capacity(ranks.len()))
-            .map_err(out_of_memory)?;
+        let capacity = capacity(ranks.len(), context.choices.threads);
+        let board =
+            Board::new(attachment.segment, seat, ranks.len(), capacity).map_err(out_of_memory)?;
         let ringer = board.ringer();
         group.on_failure(move || ringer.ring());
-        Ok(Self { board, ranks: ranks.to_vec() })
+        Ok(Self {
+            board,
+            ranks: ranks.to_vec(),
+            filled: 0,
+            mappings: Mappings::default(),
+            lent: Vec::new(),
+        })
     }
 
     /// Stores the other seats' lifelines in `context`, where they are checked for deaths, and
@@ -76,9 +120,20 @@ impl Seat {
         &self.ranks
     }
 
+    #[inline]
+    pub(crate) fn capacity(&self) -> usize {
+        self.board.capacity()
+    }
+
+    #[inline(always)]
+    pub(crate) fn inbox(&self, seat: usize) -> &[u8] {
+        self.board.inbox(seat)
+    }
+
     #[inline(always)]
     pub(crate) fn outbox(&mut self, len: usize) -> Result<&mut [u8], Fault> {
         self.board.reserve(len).map_err(out_of_memory)?;
+        self.filled = len;
         Ok(&mut self.board.boxes().0[..len])
     }
 
@@ -88,15 +143,28 @@ impl Seat {
         (outbox, board)
     }
 
-    #[inline]
-    pub(crate) fn step(
-        &mut self,
-        stamp: Stamp,
-        context: &RankContext,
-        group: &Arc<GroupState>,
-        deadline: &mut Deadline,
-    ) -> Result<(), Fault> {
-        self.board.publish(stamp.0);
+    /// Publishes the outbox, and waits until every rank has.
+    #[inline(always)]
+    pub(crate) fn step(&mut self, caller: &mut Caller<'_>) -> Result<(), Fault> {
+        self.meet(false, caller)?;
+        if self.board.offers() == 0 { Ok(()) } else { self.repeat(caller) }
+    }
+
+    /// Takes the last step again. Some ranks spent it on offering their buffers, and have now seen
+    /// that this one stages its own.
+    #[cold]
+    fn repeat(&mut self, caller: &mut Caller<'_>) -> Result<(), Fault> {
+        let (seat, len) = (self.seat(), self.filled);
+        let (outbox, board) = self.board.boxes();
+        copy(&mut outbox[..len], &board.inbox(seat)[..len]);
+        self.meet(false, caller)
+    }
+
+    #[inline(always)]
+    fn meet(&mut self, is_offer: bool, caller: &mut Caller<'_>) -> Result<(), Fault> {
+        let Caller { stamp, context, group, deadline } = caller;
+        self.board.publish(stamp.0, is_offer);
+        deadline.begin(group);
         let mut backoff = context.wait_policy.backoff();
         loop {
             match self.board.poll() {

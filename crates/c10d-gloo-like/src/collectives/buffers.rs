@@ -149,6 +149,12 @@ pub(super) struct Others<'a> {
 }
 
 impl<'a> Others<'a> {
+    /// The addresses of the whole input, with this rank's block.
+    pub(super) fn addresses(&self) -> Range<usize> {
+        self.before.as_ptr_range().start.expose_provenance()
+            ..self.after.as_ptr_range().end.expose_provenance()
+    }
+
     pub(super) fn piece(&self, rank: usize, window: &Range<usize>) -> &'a [u8] {
         let piece = self.blocks.piece(rank, window);
         if rank < self.rank {

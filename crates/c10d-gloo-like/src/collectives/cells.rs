@@ -2,9 +2,18 @@
 
 use std::ops::Range;
 
-use c10d_kernels::copy;
+use super::{Board, Mover, Outcome};
 
-use super::{Board, Outcome};
+/// What one thread publishes in a step. Two outboxes of this length, and the data that passes through
+/// them, stay in a second-level cache.
+const STEP: usize = 256 << 10;
+/// The least that a thread's share for one other seat may be. Less would not be worth a step.
+const LEAST_CELL: usize = 16 << 10;
+
+/// The length of an outbox.
+pub(crate) fn capacity(seats: usize, threads: usize) -> usize {
+    STEP.max(seats * LEAST_CELL) * threads
+}
 
 /// The outbox as one cell per seat, each a whole number of cache lines and no longer than needed.
 #[derive(Clone, Copy)]
@@ -38,15 +47,23 @@ pub(super) fn other_seats(seat: usize, seats: usize) -> impl Iterator<Item = usi
     (seat + 1..seats).chain(0..seat)
 }
 
+/// The most to publish per step when all seats get the same bytes.
+#[inline]
+pub(super) fn longest_step(board: &dyn Board, mover: Mover<'_>) -> usize {
+    board.capacity().min(STEP * mover.threads())
+}
+
 /// How much to publish per step when data flows one way, so that writer and readers overlap.
-pub(super) fn stride(board: &dyn Board, len: usize) -> usize {
-    (len / 4).next_multiple_of(64).max(16 << 10).min(board.capacity())
+#[inline]
+pub(super) fn stride(board: &dyn Board, mover: Mover<'_>, len: usize) -> usize {
+    (len / 4).next_multiple_of(64).max(16 << 10).min(longest_step(board, mover))
 }
 
 /// One step in which each other seat is sent a piece of its own.
 #[inline]
 pub(super) fn publish_cells<'a>(
     board: &mut dyn Board,
+    mover: Mover<'_>,
     cells: Cells,
     piece: impl Fn(usize) -> &'a [u8],
 ) -> Outcome {
@@ -54,7 +71,24 @@ pub(super) fn publish_cells<'a>(
     let outbox = board.outbox(cells.total())?;
     for other in other_seats(seat, cells.seats) {
         let piece = piece(other);
-        copy(&mut outbox[cells.at(seat, other, piece.len())], piece);
+        mover.copy(&mut outbox[cells.at(seat, other, piece.len())], piece);
     }
     board.step()
+}
+
+/// One step in which this seat publishes some numbers.
+pub(super) fn publish_words(
+    board: &mut dyn Board,
+    numbers: impl ExactSizeIterator<Item = usize>,
+) -> Outcome {
+    let (words, _) = board.outbox(numbers.len() * size_of::<usize>())?.as_chunks_mut();
+    for (word, number) in words.iter_mut().zip(numbers) {
+        *word = number.to_ne_bytes();
+    }
+    board.step()
+}
+
+/// One of the numbers that a seat published in the last step.
+pub(super) fn word(board: &dyn Board, seat: usize, index: usize) -> usize {
+    usize::from_ne_bytes(board.inbox(seat).as_chunks().0[index])
 }

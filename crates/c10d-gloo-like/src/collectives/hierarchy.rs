@@ -18,6 +18,7 @@ use std::pin::{Pin, pin};
 use std::task::Poll;
 
 use c10d_core::failure::Fault;
+use c10d_sys::crew::Crew;
 
 use super::buffers::Scratch;
 use super::hosts::Hosts;
@@ -37,6 +38,7 @@ pub(super) struct Host<'a> {
     /// `None` if this rank is alone here.
     pub(super) board: Option<&'a mut dyn Board>,
     pub(super) choices: &'a Choices,
+    pub(super) crew: &'a Crew,
     /// The seat of the window's leader.
     pub(super) leader: usize,
 }
@@ -92,9 +94,10 @@ impl<'a> Hierarchy<'a> {
         board: Option<&'a mut (dyn Board + 'b)>,
         hosts: &'a Hosts,
         choices: &'a Choices,
+        crew: &'a Crew,
     ) -> Self {
         let board = board.map(|board| board as &mut dyn Board);
-        Self { lane, hosts, host: Host { board, choices, leader: 0 } }
+        Self { lane, hosts, host: Host { board, choices, crew, leader: 0 } }
     }
 
     pub(super) fn rank(&self) -> usize {

@@ -22,13 +22,18 @@ mod reduce_scatter;
 mod scatter;
 
 mod blocks;
+#[cfg(feature = "shm")]
+pub(crate) mod brief;
 mod buffers;
 mod cells;
 mod cost;
+mod elementwise;
 mod fan_in;
 mod hierarchy;
 mod hosts;
 mod lane;
+mod loans;
+mod mover;
 mod packing;
 mod pipeline;
 mod runner;
@@ -39,13 +44,16 @@ mod tree;
 mod widened;
 
 use c10d_core::failure::Fault;
-use c10d_kernels::{Reducer, Source, copy};
+use c10d_kernels::{Reducer, Source};
 
 pub(crate) use self::blocks::Blocks;
 pub(crate) use self::buffers::{InOut, Sizes};
+pub(crate) use self::cells::capacity;
 pub(crate) use self::hosts::Hosts;
 pub(crate) use self::lane::{Lane, Network, Transfers};
-pub(crate) use self::runner::{Runner, candidates};
+pub(crate) use self::loans::{Lent, Loan, Loans};
+pub(crate) use self::mover::Mover;
+pub(crate) use self::runner::{Runner, candidates, runnable};
 
 pub(crate) type Outcome = Result<(), Fault>;
 
@@ -69,29 +77,37 @@ pub(crate) trait Board {
     /// The next outbox, and what each seat published in the last step.
     fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes);
 
+    /// What a seat published in the last step.
+    fn inbox(&self, seat: usize) -> &[u8];
+
+    /// Lends this rank's buffers to the others in one step, does the `work` on what all have lent,
+    /// and ends the loans in another step, which publishes the outbox.
+    ///
+    /// If any rank cannot lend, it does none of that and returns `false`, on all ranks. That also
+    /// holds if some rank has gone straight to an algorithm that lends nothing.
+    fn lend(&mut self, loan: &Loan<'_>, work: &mut WorkOnLoans<'_>) -> Result<bool, Fault>;
+
     /// The fault for a seat that `sent` another number of bytes than this rank `expected`.
     fn length_mismatch(&self, seat: usize, sent: usize, expected: usize) -> Fault;
 
-    // The rest are methods, and not functions on `dyn Board`, so that the calls inside them are
-    // static. A small all-reduce is short enough for that to show.
-
     /// One step, in which this rank publishes `bytes`.
-    fn publish(&mut self, bytes: &[u8]) -> Outcome {
-        copy(self.outbox(bytes.len())?, bytes);
+    fn publish(&mut self, mover: Mover<'_>, bytes: &[u8]) -> Outcome {
+        mover.copy(self.outbox(bytes.len())?, bytes);
         self.step()
     }
 
     /// Folds what the seats published in the last step, in their order, with `own` for this one's.
-    fn fold(&mut self, reducer: &Reducer, output: &mut [u8], own: Source<'_>) {
+    fn fold(&mut self, mover: Mover<'_>, reducer: &Reducer, output: &mut [u8], own: Source<'_>) {
         let seat = self.seat();
         let seats = self.seats();
         let len = output.len();
-        let (_, inboxes) = self.boxes();
         let source =
-            |other| if other == seat { own } else { Source::Bytes(&inboxes.of(other)[..len]) };
-        reducer.fold(output, (0..seats).map(source));
+            |other| if other == seat { own } else { Source::Bytes(&self.inbox(other)[..len]) };
+        mover.fold(reducer, output, None, (0..seats).map(source));
     }
 }
+
+pub(crate) type WorkOnLoans<'a> = dyn FnMut(&mut dyn Board, &mut Loans<'_>) -> Outcome + 'a;
 
 /// What the seats of a board published in its last step.
 pub(crate) trait Inboxes {

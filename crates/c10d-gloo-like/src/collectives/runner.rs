@@ -1,10 +1,14 @@
 //! From a call to the algorithm that its table picks.
 
 use std::pin::pin;
+use std::sync::Arc;
 
 use c10d_core::Error;
+#[cfg(feature = "shm")]
+use c10d_core::call::Call;
 use c10d_core::call::{Collective, Counts};
 use c10d_kernels::copy;
+use c10d_sys::crew::Crew;
 use memmap2::MmapMut;
 
 use super::all_gather::{self, AllGather};
@@ -12,6 +16,8 @@ use super::all_reduce::{self, AllReduce};
 use super::all_to_all::{self, AllToAll};
 use super::barrier::Barrier;
 use super::blocks::{Blocks, Offsets, offsets};
+#[cfg(feature = "shm")]
+use super::brief::Brief;
 use super::broadcast::{self, Broadcast};
 use super::buffers::{InOut, Scratch, Sizes};
 use super::cost::{Cost, Shape};
@@ -21,17 +27,17 @@ use super::hosts::Hosts;
 use super::reduce::{self, Reduce};
 use super::reduce_scatter::{self, ReduceScatter};
 use super::scatter::{self, Scatter};
-use super::table::{Row, Run, Table, pick};
-use super::{Board, Lane, Network, Outcome};
-use crate::select::{Candidate, Choices, Kind, Reach};
+use super::table::{Algorithm, Row, Run, Table, pick};
+use super::{Board, Lane, Mover, Network, Outcome};
+use crate::select::{Candidate, Case, Choices, Kind, Reach};
 
 /// A row of any collective's table, without its code.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(test), expect(dead_code, reason = "only the simulation reads the reach and cost"))]
 pub(super) struct Entry {
     pub(super) candidate: Candidate,
     pub(super) reach: Reach,
     pub(super) scratch: fn(Sizes) -> usize,
+    #[cfg_attr(not(test), expect(dead_code, reason = "only the simulation reads it"))]
     pub(super) cost: fn(Shape) -> Cost,
 }
 
@@ -63,6 +69,13 @@ pub(crate) fn candidates(kind: Kind) -> Vec<Candidate> {
     entries(kind).iter().map(|entry| entry.candidate).collect()
 }
 
+/// The names of the algorithms of a collective that a group with this `reach` can be made to run.
+pub(crate) fn runnable(kind: Kind, reach: Reach, reproducible: bool) -> Vec<&'static str> {
+    let can_run =
+        |entry: &Entry| reach.allows(entry.reach) && (entry.candidate.ordered || !reproducible);
+    entries(kind).into_iter().filter(can_run).map(|entry| entry.candidate.name).collect()
+}
+
 /// What a group keeps between calls in order to run them.
 #[derive(Debug)]
 pub(crate) struct Runner {
@@ -71,12 +84,14 @@ pub(crate) struct Runner {
     reach: Reach,
     choices: Choices,
     sizes: Sizes,
+    crew: Arc<Crew>,
     /// Mapped by the first call that needs it. Unlike a heap allocation, a mapping takes memory
     /// only for the pages that calls touch, and returns all of them when it is dropped.
     scratch: Option<MmapMut>,
 }
 
 /// Turns counts of elements into blocks of bytes; uneven ones are kept in `storage`.
+#[inline(always)]
 fn blocks<'a>(
     counts: Counts<'_>,
     unit: usize,
@@ -93,7 +108,11 @@ fn blocks<'a>(
 }
 
 /// Lends the scratch memory for an algorithm with this `need`. It is mapped first if need be.
-fn lend(memory: &mut Option<MmapMut>, need: usize, sizes: Sizes) -> Result<Scratch<'_>, Error> {
+fn scratch_for(
+    memory: &mut Option<MmapMut>,
+    need: usize,
+    sizes: Sizes,
+) -> Result<Scratch<'_>, Error> {
     let bytes: &mut [u8] = match memory {
         None if need == 0 => &mut [],
         None => {
@@ -109,17 +128,22 @@ fn lend(memory: &mut Option<MmapMut>, need: usize, sizes: Sizes) -> Result<Scrat
 }
 
 impl Runner {
-    pub(crate) fn new(hosts: Hosts, choices: Choices, sizes: Sizes) -> Self {
-        let reach = match hosts.count() {
-            1 => Reach::Board,
-            count if count < hosts.ranks().len() => Reach::Hierarchy,
-            _ => Reach::Messages,
-        };
-        Self { hosts, reach, choices, sizes, scratch: None }
+    pub(crate) fn new(hosts: Hosts, choices: Choices, sizes: Sizes, crew: Arc<Crew>) -> Self {
+        let reach = Reach::of(hosts.count(), hosts.ranks().len());
+        Self { hosts, reach, choices, sizes, crew, scratch: None }
     }
 
     pub(crate) fn hosts(&self) -> &Hosts {
         &self.hosts
+    }
+
+    /// The plan for a call that is small enough to need no algorithm, unless the user has chosen one.
+    #[cfg(feature = "shm")]
+    #[inline(always)]
+    pub(crate) fn brief(&self, call: &Call<'_>) -> Option<Brief> {
+        let brief =
+            Brief::of(call, self.hosts.ranks().len()).filter(|_| self.reach == Reach::Board)?;
+        (!self.choices.is_forced(brief.kind, brief.bytes)).then_some(brief)
     }
 
     /// Runs a collective on elements of `unit` bytes.
@@ -199,6 +223,20 @@ impl Runner {
         }
     }
 
+    /// The algorithm for a call. It `may_lend` unless that has been tried.
+    #[inline(always)]
+    fn choose<T: Table>(
+        &self,
+        args: &T::Args<'_>,
+        case: Case,
+        may_lend: bool,
+    ) -> &'static Algorithm<T> {
+        pick::<T, _>(&self.choices, args, case, |algorithm| {
+            let lends = matches!(algorithm.run, Run::Lending(_));
+            (self.reach.allows(algorithm.reach()) && (may_lend || !lends)).then_some(algorithm)
+        })
+    }
+
     #[inline(always)]
     fn dispatch<'a, T: Table>(
         &'a mut self,
@@ -206,19 +244,37 @@ impl Runner {
         board: Option<&mut dyn Board>,
         args: T::Args<'a>,
     ) -> Outcome {
-        let Self { hosts, reach, choices, sizes, scratch } = self;
-        let reaches = [*reach, Reach::Messages];
-        let algorithm = pick::<T, _>(choices, &args, T::case(&args, network.size()), |algorithm| {
-            reaches.contains(&algorithm.reach()).then_some(algorithm)
-        });
+        let case = T::case(&args, network.size());
+        self.run_chosen(self.choose::<T>(&args, case, true), case, network, board, args)
+    }
+
+    fn run_chosen<'a, T: Table>(
+        &'a mut self,
+        algorithm: &Algorithm<T>,
+        case: Case,
+        network: &'a impl Network,
+        board: Option<&mut dyn Board>,
+        mut args: T::Args<'a>,
+    ) -> Outcome {
+        const SEATED: &str = "all ranks share memory";
+        let need = (algorithm.scratch)(self.sizes);
         match algorithm.run {
-            Run::Board(run) => run(board.expect("all ranks share memory"), args),
+            Run::Board(run) => run(board.expect(SEATED), Mover::new(&self.crew, case.bytes), args),
+            Run::Lending(run) => {
+                let board = board.expect(SEATED);
+                if run(board, Mover::new(&self.crew, case.bytes), &mut args)? {
+                    return Ok(());
+                }
+                let staged = self.choose::<T>(&args, case, false);
+                self.run_chosen(staged, case, network, Some(board), args)
+            }
             Run::Hierarchy(run) => {
-                let scratch = lend(scratch, (algorithm.scratch)(*sizes), *sizes)?;
-                run(Hierarchy::new(Lane::new(network), board, hosts, choices), args, scratch)
+                let Self { hosts, choices, sizes, crew, scratch, .. } = self;
+                let hierarchy = Hierarchy::new(Lane::new(network), board, hosts, choices, crew);
+                run(hierarchy, args, scratch_for(scratch, need, *sizes)?)
             }
             Run::Messages(run) => {
-                let scratch = lend(scratch, (algorithm.scratch)(*sizes), *sizes)?;
+                let scratch = scratch_for(&mut self.scratch, need, self.sizes)?;
                 let lane = Lane::new(network);
                 lane.drive(pin!(run(lane, args, scratch)))
             }
@@ -234,16 +290,29 @@ mod tests {
     use super::*;
 
     fn parse(list: &str, reproducible: bool) -> Result<Choices, Error> {
-        Choices::parse(list, reproducible, candidates)
+        Choices::parse(list, reproducible, 1, candidates)
     }
 
     fn all_reduce(choices: &Choices, reach: Reach, ranks: usize, bytes: usize) -> &'static str {
         let reducer = Reducer::new(DType::F32, ReduceOp::Sum, ranks).unwrap();
         let buffer = vec![0; bytes];
         let args = all_reduce::Args { data: InOut::Input(&buffer), reducer };
-        pick::<AllReduce, _>(choices, &args, AllReduce::case(&args, ranks), |algorithm| {
-            [reach, Reach::Messages].contains(&algorithm.reach()).then_some(algorithm.name)
-        })
+        let hosts = Hosts::new(&[0]);
+        let runner = Runner::new(hosts, choices.clone(), Sizes::on_one_host(ranks), Arc::default());
+        Runner { reach, ..runner }.choose::<AllReduce>(&args, Case::new(ranks, bytes), true).name
+    }
+
+    #[test]
+    fn an_algorithm_is_forced_only_within_its_range_and_the_last_item_wins() {
+        let list = "all_reduce=two_shot:-4K,all_reduce=ring: 1K - 2K ,all_reduce=direct:1M-";
+        let choices = parse(list, false).unwrap();
+        let sizes = [0, 1023, 1024, 2048, 2049, 4096, 4097, 1 << 20];
+        assert_eq!(
+            sizes.map(|bytes| all_reduce(&choices, Reach::Board, 2, bytes)),
+            ["two_shot", "two_shot", "ring", "ring", "two_shot", "two_shot", "one_shot", "direct"]
+        );
+        let printed = "all_reduce=two_shot:0-4K,all_reduce=ring:1K-2K,all_reduce=direct:1M- ";
+        assert!(choices.to_string().contains(printed), "{choices}");
     }
 
     #[test]
@@ -275,6 +344,11 @@ mod tests {
     fn a_wrong_list_says_what_would_be_right() {
         let message = |list, reproducible| parse(list, reproducible).unwrap_err().to_string();
         assert!(message("ring", false).contains("all_reduce=ring"));
+        for range in ["", "4K", "4X-", "2K-1K", "1-2-3"] {
+            let list = format!("all_reduce=ring:{range}");
+            let message = parse(&list, false).unwrap_err().to_string();
+            assert!(message.contains("must look like 4K-1M"), "{message}");
+        }
         assert!(message("allreduce=ring", false).contains("barrier, broadcast, all_reduce"));
         assert!(message("gather=ring", false).ends_with("shared, tree, direct"));
         assert!(message("all_reduce=ring", true).ends_with("one_shot, two_shot, direct"));

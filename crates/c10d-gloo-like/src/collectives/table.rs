@@ -1,11 +1,12 @@
 //! An algorithm as a value, and the table in which a collective lists its own.
 
+use c10d_core::failure::Fault;
 use smallbox::SmallBox;
 
 use super::buffers::{Scratch, Sizes};
 use super::cost::{Cost, Shape};
 use super::hierarchy::{Hierarchy, Host, Leaders};
-use super::{Board, Lane, Outcome};
+use super::{Board, Lane, Mover, Outcome};
 use crate::select::{Candidate, Case, Choices, Kind, Limit, Reach};
 
 /// A collective: what its algorithms are given, and which there are.
@@ -43,7 +44,10 @@ pub(super) struct Algorithm<T: Table> {
 
 /// An algorithm's code. The variant is its [`Reach`], and decides what the code is given.
 pub(super) enum Run<T: Table> {
-    Board(fn(&mut dyn Board, T::Args<'_>) -> Outcome),
+    Board(fn(&mut dyn Board, Mover<'_>, T::Args<'_>) -> Outcome),
+    /// At the board too, on buffers that the ranks [lend](Board::lend) each other. If they cannot, it
+    /// returns `false`, and the choice is made again among the other rows.
+    Lending(fn(&mut dyn Board, Mover<'_>, &mut T::Args<'_>) -> Result<bool, Fault>),
     Hierarchy(fn(Hierarchy<'_>, T::Args<'_>, Scratch<'_>) -> Outcome),
     Messages(for<'a> fn(Lane<'a>, T::Args<'a>, Scratch<'a>) -> Steps<'a>),
 }
@@ -66,7 +70,7 @@ impl<T: Table> Algorithm<T> {
     #[inline(always)]
     pub(super) fn reach(&self) -> Reach {
         match self.run {
-            Run::Board(_) => Reach::Board,
+            Run::Board(_) | Run::Lending(_) => Reach::Board,
             Run::Hierarchy(_) => Reach::Hierarchy,
             Run::Messages(_) => Reach::Messages,
         }
@@ -103,7 +107,7 @@ pub(super) fn among_leaders<'a, T: Table>(
     let case = T::case(&args, lane.size()).within(call);
     let run = pick::<T, _>(choices, &args, case, |algorithm| match algorithm.run {
         Run::Messages(run) => Some(run),
-        Run::Board(_) | Run::Hierarchy(_) => None,
+        Run::Board(_) | Run::Lending(_) | Run::Hierarchy(_) => None,
     });
     run(lane, args, scratch)
 }
@@ -114,9 +118,9 @@ pub(super) fn within_host<T: Table>(host: &mut Host<'_>, args: T::Args<'_>) -> O
     let case = T::case(&args, board.seats());
     let run = pick::<T, _>(host.choices, &args, case, |algorithm| match algorithm.run {
         Run::Board(run) => Some(run),
-        Run::Hierarchy(_) | Run::Messages(_) => None,
+        Run::Lending(_) | Run::Hierarchy(_) | Run::Messages(_) => None,
     });
-    run(board, args)
+    run(board, Mover::new(host.crew, case.bytes), args)
 }
 
 /// The scratch memory that [`among_leaders`] may need.

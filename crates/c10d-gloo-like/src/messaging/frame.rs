@@ -7,12 +7,19 @@
 //! | 2 | message length, or credit |
 //! | 3 | message id, or number of frames |
 //! | 4 to 6 | stamp |
+//!
+//! A program's own message that fits one frame has a brief header, of words 0, 1 and 4. A tiny one
+//! then fits a cache line together with the position of its ring.
 
 use std::io;
+use std::ops::Deref;
 
 use c10d_core::call::{Channel, Stamp};
 
 pub(crate) const HEADER: usize = 56;
+pub(crate) const BRIEF_HEADER: usize = 24;
+/// The kind of a brief header.
+const BRIEF: u8 = 11;
 /// The longest payload of one frame, and so the most that a message sends before others get their
 /// turn. A sender that gives up on a message must finish the frame it has begun, and copies that.
 pub(crate) const CHUNK: usize = 1 << 20;
@@ -64,6 +71,37 @@ pub(crate) fn violation(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
+/// A header as it is sent.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Header {
+    bytes: [u8; HEADER],
+    len: usize,
+}
+
+impl Deref for Header {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+impl Envelope {
+    /// The first word of a header, without the length of its chunk.
+    #[inline]
+    fn first_word(&self, kind: u8) -> u64 {
+        u64::from(kind) | (self.key.channel as u64) << 8 | u64::from(self.key.tag) << 32
+    }
+
+    /// The header for the whole of this message, if it may be brief.
+    #[inline]
+    pub(crate) fn brief(&self) -> Option<[u8; BRIEF_HEADER]> {
+        let Stamp([call, 0, 0]) = self.stamp else { return None };
+        let words = [self.first_word(BRIEF) | (self.len as u64) << 10, self.key.group, call];
+        (self.len <= CHUNK).then(|| bytemuck::cast(words.map(u64::to_le)))
+    }
+}
+
 impl Frame {
     /// Whether [`Resume`](Self::Resume) counts this frame. Those that do not may be sent before the
     /// two sides have agreed on the count.
@@ -73,17 +111,17 @@ impl Frame {
     }
 
     #[inline]
-    pub(crate) fn encode(self, chunk: usize) -> [u8; HEADER] {
-        let envelope = |kind: u64, Envelope { key, stamp: Stamp([a, b, c]), len }, id| {
-            [
-                kind | (key.channel as u64) << 8 | u64::from(key.tag) << 32,
-                key.group,
-                len as u64,
-                id,
-                a,
-                b,
-                c,
-            ]
+    pub(crate) fn encode(self, chunk: usize) -> Header {
+        if let Self::Eager(message, _) = self
+            && let Some(brief) = message.brief().filter(|_| chunk == message.len)
+        {
+            let mut bytes = [0; HEADER];
+            bytes[..BRIEF_HEADER].copy_from_slice(&brief);
+            return Header { bytes, len: BRIEF_HEADER };
+        }
+        let envelope = |kind, message: Envelope, id| {
+            let Stamp([a, b, c]) = message.stamp;
+            [message.first_word(kind), message.key.group, message.len as u64, id, a, b, c]
         };
         let mut words = match self {
             Self::Eager(message, id) => envelope(1, message, id),
@@ -98,14 +136,25 @@ impl Frame {
             Self::Finished => [10, 0, 0, 0, 0, 0, 0],
         };
         words[0] |= (chunk as u64) << 10;
-        bytemuck::cast(words.map(u64::to_le))
+        Header { bytes: bytemuck::cast(words.map(u64::to_le)), len: HEADER }
     }
 
-    /// The frame, and the length of the chunk that follows.
+    /// The header that `bytes` start with, if all of it is there.
     #[inline]
-    pub(crate) fn decode(header: [u8; HEADER]) -> io::Result<(Self, usize)> {
-        let [first, group, len, id, a, b, c] =
-            bytemuck::cast::<_, [u64; 7]>(header).map(u64::from_le);
+    pub(crate) fn header(bytes: &[u8]) -> Option<&[u8]> {
+        bytes.get(..if *bytes.first()? == BRIEF { BRIEF_HEADER } else { HEADER })
+    }
+
+    /// The frame with this [`header`](Self::header), and the length of the chunk that follows.
+    #[inline]
+    pub(crate) fn decode(header: &[u8]) -> io::Result<(Self, usize)> {
+        let word = |index: usize| u64::from_le_bytes(header.as_chunks().0[index]);
+        let chunk = word(0) as u32 as usize >> 10;
+        let [first, group, len, id, a, b, c] = match header[0] {
+            // A message of one frame needs no id.
+            BRIEF => [word(0), word(1), chunk as u64, 0, word(2), 0, 0],
+            _ => std::array::from_fn(word),
+        };
         let channel = [Channel::Collective, Channel::Setup, Channel::User, Channel::Object]
             [first as usize >> 8 & 3];
         let len = isize::try_from(len).map_err(|_| violation("an impossible length"))? as usize;
@@ -115,7 +164,7 @@ impl Frame {
             len,
         };
         let (frame, longest) = match first as u8 {
-            1 => (Self::Eager(envelope, id), CHUNK),
+            1 | BRIEF => (Self::Eager(envelope, id), CHUNK),
             2 => (Self::Offer(envelope, id), 0),
             3 => (Self::Accept(id), 0),
             4 => (Self::Data(id), CHUNK),
@@ -127,7 +176,6 @@ impl Frame {
             10 => (Self::Finished, 0),
             _ => return Err(violation("an unknown kind of frame")),
         };
-        let chunk = first as u32 as usize >> 10;
         if chunk <= longest {
             Ok((frame, chunk))
         } else {

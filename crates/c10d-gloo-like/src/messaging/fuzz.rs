@@ -72,9 +72,21 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn a_header_decodes_to_what_was_encoded(frame in frame(), chunk in 0..=CHUNK) {
+        fn a_header_decodes_to_what_was_encoded(frame in frame(), chunk in 40..=CHUNK, is_bare: bool) {
+            let chunk = if is_bare && !matches!(frame, Frame::Eager(..)) { 0 } else { chunk };
             let carries_bytes = matches!(frame, Frame::Eager(..) | Frame::Data(_));
-            prop_assert_eq!(Frame::decode(frame.encode(chunk)).ok(), (carries_bytes || chunk == 0).then_some((frame, chunk)));
+            prop_assert_eq!(Frame::decode(&frame.encode(chunk)).ok(), (carries_bytes || chunk == 0).then_some((frame, chunk)));
+        }
+
+        #[test]
+        fn a_whole_message_has_a_brief_header(frame in frame(), len in 0..=CHUNK, call: u64) {
+            if let Frame::Eager(envelope, id) = frame {
+                let envelope = Envelope { len, stamp: Stamp([call, 0, 0]), ..envelope };
+                let sent = [&Frame::Eager(envelope, id).encode(len)[..], &[0xff; 40]].concat();
+                let header = Frame::header(&sent).unwrap();
+                prop_assert_eq!(header.len(), 24);
+                prop_assert_eq!(Frame::decode(header).unwrap(), (Frame::Eager(envelope, 0), len));
+            }
         }
 
         /// Whatever came before, an unknown frame ends the link, and with it all three requests.

@@ -40,6 +40,8 @@ pub(super) struct Ledger {
     pub(super) reserve: Reserve,
     /// The groups that are open here, each with the peers that have closed it.
     pub(super) groups: BTreeMap<u64, HashSet<usize>>,
+    /// Whether any peer has ever been among those. Until then the express path need not look.
+    pub(super) has_heard_of_closing: bool,
     /// The groups from which a request was withdrawn for a fault. Until such a group has failed,
     /// none of its requests may complete. Otherwise the message for the withdrawn receive would
     /// complete the next one.

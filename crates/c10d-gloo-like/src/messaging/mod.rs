@@ -27,7 +27,7 @@
 //! | Absent | a request needs the link | Dialing |
 //! | Absent, Dialing | our dial, or the peer's, is taken | Up |
 //! | Dialing | a failure of our own, or the control plane finds the peer gone | Absent |
-//! | Up | the peer has finished, or its rings have closed | Ended |
+//! | Up | the peer has finished, or its rings have closed or cannot grow | Ended |
 //! | Up | the socket breaks | Dialing |
 //!
 //! A broken socket fails only the groups that had a message on its way. The next link begins with

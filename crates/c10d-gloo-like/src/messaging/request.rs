@@ -22,7 +22,7 @@ pub(crate) struct Transfer<'a> {
 }
 
 impl<'a> Transfer<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(group: &GroupState, message: Message<'a>) -> Self {
         let identity = &group.identity;
         let dtype = message.view().dtype();
@@ -30,7 +30,7 @@ impl<'a> Transfer<'a> {
             peer: message.peer.map(|rank| identity.members[rank]),
             key: MatchKey { group: identity.id, channel: message.channel, tag: message.tag },
             stamp: Stamp::message(dtype),
-            unit: dtype.size(),
+            unit: message.view().unit(),
             payload: message.payload.host().expect(ON_HOST),
         }
     }

@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::LazyLock;
+
 use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
@@ -15,7 +17,7 @@ pub(super) struct Pass<'a> {
     pub(super) output: *mut u8,
     /// A second place for the result, or null.
     pub(super) copy: *mut u8,
-    /// At least one. A source is either exactly `output` or apart from both destinations.
+    /// At least one. A source is either exactly one of the destinations or apart from both.
     pub(super) sources: &'a [*const u8],
     pub(super) len: usize,
     pub(super) divisor: f64,
@@ -39,6 +41,11 @@ pub(super) enum Isa {
 impl Isa {
     #[inline]
     pub(super) fn detect() -> Self {
+        static BEST: LazyLock<Isa> = LazyLock::new(Isa::ask_processor);
+        *BEST
+    }
+
+    fn ask_processor() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
             return if is_x86_feature_detected!("avx512bw") { Self::Avx512 } else { Self::Avx2 };
@@ -169,6 +176,12 @@ unsafe fn run<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
             unsafe { block::<T, C, N>(&pair, at) };
             at += size_of::<[T; N]>();
         }
+        while len - at >= size_of::<T>() {
+            // SAFETY: `pair` has the caller's valid pointers, and one element is left at `at`.
+            unsafe { block::<T, C, 1>(&pair, at) };
+            at += size_of::<T>();
+        }
+        return;
     }
     while len - at >= size_of::<[T; N]>() {
         // SAFETY: `pass` has the caller's valid pointers, and `N` elements are left at `at`.
@@ -190,7 +203,7 @@ unsafe fn run<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>) {
 #[allow(clippy::needless_range_loop, reason = "indexing arrays is what vectorises reliably")]
 unsafe fn block<T: Stored, C: Combine<T::Acc>, const N: usize>(pass: &Pass<'_>, at: usize) {
     // SAFETY: the caller promises `N` elements at `at` behind every pointer, and no access needs
-    // alignment. Every source is read before anything is written, so one of them may be the output.
+    // alignment. Every source is read before anything is written, so it may be a destination.
     unsafe {
         let mut acc = T::load(pass.sources[0].add(at).cast::<[T; N]>().read_unaligned());
         for source in &pass.sources[1..] {

@@ -21,7 +21,9 @@ use crate::{DType, ReduceOp};
 pub enum Source<'a> {
     /// What the output holds before the fold.
     Output,
-    /// Memory apart from the output.
+    /// What the place for the copy holds before the fold.
+    Copy,
+    /// Memory apart from those two.
     Bytes(&'a [u8]),
 }
 
@@ -139,26 +141,44 @@ impl Reducer {
     ) {
         let len = output.len();
         let output = output.as_mut_ptr();
-        let mut starts = SmallVec::<[*const u8; 128]>::new();
-        for source in sources {
-            starts.push(match source {
-                Source::Output => output.cast_const(),
-                Source::Bytes(bytes) => {
-                    assert_eq!(bytes.len(), len);
-                    bytes.as_ptr()
-                }
-            });
-        }
-        // Every reducible type's size is a power of two.
-        assert!(!starts.is_empty() && len & (self.dtype.size() - 1) == 0);
         let copy = copy.map_or(ptr::null_mut(), |copy| {
             assert_eq!(copy.len(), len);
             copy.as_mut_ptr()
         });
+        let start = |source| match source {
+            Source::Output => output.cast_const(),
+            Source::Copy => {
+                assert!(!copy.is_null());
+                copy.cast_const()
+            }
+            Source::Bytes(bytes) => {
+                assert!(bytes.len() == len);
+                bytes.as_ptr()
+            }
+        };
+        let sources = SmallVec::<[*const u8; 256]>::from_iter(sources.into_iter().map(start));
+        // Every reducible type's size is a power of two.
+        assert!(!sources.is_empty() && len & (self.dtype.size() - 1) == 0);
         // SAFETY: every pointer is good for `len` bytes. The borrows keep the slices apart, except
-        // that a source may be exactly the output. `select` chose the kernel for this processor.
+        // that a source may be exactly one of the destinations. `select` chose the kernel for this
+        // processor.
         unsafe {
-            (self.kernel)(&Pass { output, copy, sources: &starts, len, divisor: self.divisor })
+            (self.kernel)(&Pass { output, copy, sources: &sources, len, divisor: self.divisor })
         }
+    }
+
+    /// [`fold`](Self::fold) for two sources, which takes no list of them. Bytes after the last whole
+    /// element are left alone.
+    #[inline(always)]
+    pub fn fold_pair(&self, output: &mut [u8], first: Source<'_>, second: Source<'_>) {
+        let (len, output) = (output.len(), output.as_mut_ptr());
+        let start = |source| match source {
+            Source::Output => output.cast_const(),
+            Source::Bytes(bytes) if bytes.len() == len => bytes.as_ptr(),
+            _ => panic!("a source does not fit the output"),
+        };
+        let (copy, sources) = (ptr::null_mut(), &[start(first), start(second)]);
+        // SAFETY: as in `fold_and_copy`.
+        unsafe { (self.kernel)(&Pass { output, copy, sources, len, divisor: self.divisor }) }
     }
 }

@@ -122,6 +122,7 @@ impl Backend for MpiBackend {
             device_buffers: false,
             shrink: false,
             vets: self.threading() != Threading::Multiple,
+            publishes_first: false,
         }
     }
 

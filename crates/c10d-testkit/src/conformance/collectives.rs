@@ -6,6 +6,7 @@ use std::ops::Range;
 use c10d_core::{Element, ProcessGroup, ReduceOp};
 
 use super::model::{Value, noise};
+use super::placed::Placed;
 
 macro_rules! forms {
     ($($form:ident),*) => {
@@ -79,6 +80,7 @@ pub struct Check {
     root: usize,
     counts: Option<Vec<usize>>,
     salt: u64,
+    is_shared: bool,
 }
 
 /// Stands for "nobody" as the owner of the values that an output starts with.
@@ -87,7 +89,7 @@ const BLANK: usize = 1000;
 impl Check {
     /// A call with `count` elements in the buffer, or in each of its blocks.
     pub fn new(pg: &ProcessGroup, count: usize) -> Self {
-        Self { pg: pg.clone(), count, root: 0, counts: None, salt: count as u64 }
+        Self { pg: pg.clone(), count, root: 0, counts: None, salt: count as u64, is_shared: false }
     }
 
     /// The root, for the forms that have one.
@@ -98,6 +100,17 @@ impl Check {
     /// Varies the data, so that what is left from a similar call cannot pass for the result.
     pub fn salt(self, salt: u64) -> Self {
         Self { salt, ..self }
+    }
+
+    /// Whether this rank's buffers are parts of `SharedBuffer`s. Each rank's then start at another
+    /// offset in a page.
+    pub fn shared(self, is_shared: bool) -> Self {
+        Self { is_shared, ..self }
+    }
+
+    fn place<T: Element + PartialEq + Debug>(&self, contents: Vec<T>) -> Placed<T> {
+        let shift = noise(self.salt, self.pg.rank(), contents.len()) as usize % 4096;
+        Placed::new(contents, self.is_shared.then_some(shift))
     }
 
     /// The counts of the uneven forms. By default they are a mix of `count`, less, and none.
@@ -206,34 +219,33 @@ impl Check {
             _ => gathered(),
         };
         let initial_owner = if form == Form::Broadcast { rank } else { BLANK };
-        let mut output = data(initial_owner, 0..expected.len());
+        let output = &mut *self.place(data(initial_owner, 0..expected.len()));
+        let input = |range| self.place(data(rank, range));
         match form {
-            Form::Broadcast => pg.broadcast(&mut output, root),
+            Form::Broadcast => pg.broadcast(output, root),
             Form::SendRecv => {
                 let (previous, next) = ((rank + size - 1) % size, (rank + 1) % size);
-                pg.send_recv(&data(rank, 0..self.count), next, &mut output, previous, 7).map(drop)
+                pg.send_recv(&*input(0..self.count), next, output, previous, 7).map(drop)
             }
-            Form::AllGather => pg.all_gather(&data(rank, own), &mut output),
-            Form::AllGatherV => pg.all_gather_v(&data(rank, own), &mut output, &lens),
+            Form::AllGather => pg.all_gather(&*input(own), output),
+            Form::AllGatherV => pg.all_gather_v(&*input(own), output, &lens),
             Form::AllGatherInPlace => {
-                output[own.clone()].copy_from_slice(&data(rank, own));
-                pg.all_gather_in_place(&mut output)
+                output[own.clone()].copy_from_slice(&input(own));
+                pg.all_gather_in_place(output)
             }
-            Form::Gather => pg.gather(&data(rank, own), &mut output, root),
-            Form::GatherV => pg.gather_v(&data(rank, own), &mut output, &lens, root),
-            Form::Scatter => pg.scatter(&data(rank, 0..at_root(total)), &mut output, root),
-            Form::ScatterV => {
-                pg.scatter_v(&data(rank, 0..at_root(total)), &mut output, &lens, root)
-            }
-            Form::AllToAll => pg.all_to_all(&data(rank, 0..total), &mut output),
+            Form::Gather => pg.gather(&*input(own), output, root),
+            Form::GatherV => pg.gather_v(&*input(own), output, &lens, root),
+            Form::Scatter => pg.scatter(&*input(0..at_root(total)), output, root),
+            Form::ScatterV => pg.scatter_v(&*input(0..at_root(total)), output, &lens, root),
+            Form::AllToAll => pg.all_to_all(&*input(0..total), output),
             Form::AllToAllV => {
                 let incoming: Vec<usize> =
                     (0..size).map(|sender| self.block_len(form, sender, rank)).collect();
-                pg.all_to_all_v(&data(rank, 0..total), &mut output, &lens, &incoming)
+                pg.all_to_all_v(&*input(0..total), output, &lens, &incoming)
             }
             _ => panic!("{form:?} needs an operator"),
         }?;
-        self.compare(form, &output, &expected, T::eq);
+        self.compare(form, output, &expected, T::eq);
         Ok(())
     }
 
@@ -249,28 +261,29 @@ impl Check {
             _ => (self.count, 0..self.count),
         };
         let input: Vec<T> = (0..total).map(|index| value(rank, index)).collect();
-        let (mut output, start) = match form {
+        let (output, start) = match form {
             Form::AllReduce | Form::Reduce | Form::ReduceScatterInPlace => {
                 (input.clone(), reduced.start)
             }
             _ => (reduced.clone().map(|index| value(BLANK, index)).collect(), 0),
         };
         let mut expected = output.clone();
+        let (input, output) = (&*self.place(input), &mut *self.place(output));
         let mut column = Vec::new();
         match form {
-            Form::AllReduce => pg.all_reduce(&mut output, op),
-            Form::AllReduceInto => pg.all_reduce_into(&input, &mut output, op),
-            Form::Reduce => pg.reduce(&mut output, op, self.root),
-            Form::ReduceScatter => pg.reduce_scatter(&input, &mut output, op),
-            Form::ReduceScatterInPlace => pg.reduce_scatter_in_place(&mut output, op),
-            _ => pg.reduce_scatter_v(&input, &mut output, &lens, op),
+            Form::AllReduce => pg.all_reduce(output, op),
+            Form::AllReduceInto => pg.all_reduce_into(input, output, op),
+            Form::Reduce => pg.reduce(output, op, self.root),
+            Form::ReduceScatter => pg.reduce_scatter(input, output, op),
+            Form::ReduceScatterInPlace => pg.reduce_scatter_in_place(output, op),
+            _ => pg.reduce_scatter_v(input, output, &lens, op),
         }?;
         for (slot, index) in expected[start..].iter_mut().zip(reduced) {
             column.clear();
             column.extend((0..pg.world_size()).map(|owner| value(owner, index)));
             *slot = T::fold(op, &column).expect("the pair has a meaning");
         }
-        self.compare(form, &output, &expected, |actual, expected| {
+        self.compare(form, output, &expected, |actual, expected| {
             actual == expected || (op == ReduceOp::Avg && actual.is_near(*expected))
         });
         Ok(())

@@ -9,6 +9,7 @@ mod edges;
 mod groups;
 mod messages;
 mod model;
+mod placed;
 
 use bytemuck::{Pod, Zeroable};
 use c10d_core::{Complex32, Complex64, Error, ProcessGroup, ReduceOp, bf16, f16};
@@ -24,6 +25,7 @@ pub fn all(pg: &ProcessGroup, edges: &[usize]) {
     shapes(pg);
     types(pg);
     sizes(pg, edges);
+    shared_buffers(pg, &[5, 9001], true);
     invalid_arguments(pg);
     messages::check(pg);
     groups::check(pg);
@@ -97,6 +99,17 @@ pub fn sizes(pg: &ProcessGroup, edges: &[usize]) {
                     .root(turn % pg.world_size())
                     .run::<bf16>(form, ReduceOp::Sum);
             }
+        }
+    }
+}
+
+/// Every form at each of the `counts`. This rank's buffers are `SharedBuffer`s if it `shares`.
+pub fn shared_buffers(pg: &ProcessGroup, counts: &[usize], shares: bool) {
+    for (turn, form) in Form::ALL.into_iter().enumerate() {
+        for (index, &count) in counts.iter().enumerate() {
+            let check = Check::new(pg, count).root((turn + index) % pg.world_size()).shared(shares);
+            let run = [Check::run::<f32>, Check::run::<Complex64>, Check::run::<bf16>];
+            run[(turn + index) % run.len()](&check, form, ReduceOp::Sum);
         }
     }
 }

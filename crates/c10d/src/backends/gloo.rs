@@ -13,6 +13,7 @@ pub(super) fn setup(settings: &Settings) -> Result<Setup> {
         &settings.algorithm,
         settings.reproducible,
         settings.sockets,
+        settings.threads,
         settings.launch.world_size,
     )
 }

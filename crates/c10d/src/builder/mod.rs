@@ -47,6 +47,7 @@ pub struct Builder {
     transport: Option<Transport>,
     socket_ifname: Option<String>,
     sockets: Option<usize>,
+    threads: Option<usize>,
     host_id: Option<String>,
     algorithm: Option<String>,
     reproducible: Option<bool>,
@@ -120,6 +121,15 @@ impl Builder {
     /// More than the default of one help where the network caps each flow, as clouds do.
     pub fn sockets(self, count: usize) -> Self {
         Self { sockets: Some(count), ..self }
+    }
+
+    /// How many threads of each rank copy and reduce in a large call over shared memory, from 1 to 64
+    /// (`C10D_THREADS`). It must be the same on all ranks, and changes no bit of a result.
+    ///
+    /// More than the default of one help where each rank has several CPUs to itself. The threads
+    /// start in [`init`](Self::init), and may use the CPUs of the thread that calls it.
+    pub fn threads(self, count: usize) -> Self {
+        Self { threads: Some(count), ..self }
     }
 
     /// Makes the ranks with this id, and no others, count as one host (`C10D_HOST_ID`).

@@ -21,13 +21,13 @@ fn parse_transport(text: &str) -> Option<Transport> {
         .map(|(_, transport)| transport)
 }
 
-const MOST_SOCKETS: u8 = 64;
-
-fn sockets(set: Option<usize>) -> Result<u8> {
-    let accepts = format!("a number from 1 to {MOST_SOCKETS}");
-    let count = or(set, || launch::number("C10D_SOCKETS", &accepts))?.unwrap_or(1);
-    let valid = u8::try_from(count).ok().filter(|count| (1..=MOST_SOCKETS).contains(count));
-    valid.ok_or_else(|| Error::config(format!("C10D_SOCKETS is {count}, but must be {accepts}")))
+/// How many sockets or threads to use.
+fn count(name: &str, set: Option<usize>) -> Result<u8> {
+    const MOST: u8 = 64;
+    let accepts = format!("a number from 1 to {MOST}");
+    let count = or(set, || launch::number(name, &accepts))?.unwrap_or(1);
+    let valid = u8::try_from(count).ok().filter(|count| (1..=MOST).contains(count));
+    valid.ok_or_else(|| Error::config(format!("{name} is {count}, but must be {accepts}")))
 }
 
 fn debug_level(name: &str) -> Result<Option<bool>> {
@@ -88,7 +88,8 @@ impl Builder {
             timeout: timeout.unwrap_or(Duration::from_secs(600)),
             transport: transport.unwrap_or(Transport::Auto),
             socket_ifname,
-            sockets: sockets(self.sockets)?,
+            sockets: count("C10D_SOCKETS", self.sockets)?,
+            threads: count("C10D_THREADS", self.threads)?,
             host_id,
             algorithm: algorithm.unwrap_or_default(),
             reproducible: reproducible.unwrap_or(false),

@@ -202,3 +202,35 @@ fn a_receive_from_anyone_says_when_all_senders_have_left() {
         });
     }
 }
+
+#[test]
+fn small_messages_keep_their_order_beside_receives_that_are_posted() {
+    on_every_layout(2, |pg, _| {
+        let peer = 1 - pg.rank();
+        let mut standing = pg.irecv([0u32], peer, 1);
+        for round in 0..3000u32 {
+            // Now and then an earlier receive has the tag of the blocking one, and so goes first.
+            let earlier = match round % 100 {
+                0 => Some(pg.irecv([0u32], peer, 0)),
+                50 => Some(pg.irecv_any([0u32], 0)),
+                _ => None,
+            };
+            if earlier.is_some() {
+                pg.send(&[!round], peer, 0).unwrap();
+            }
+            pg.send(&[round], peer, 0).unwrap();
+            let mut got = [0u32; 9];
+            assert_eq!(pg.recv_up_to(&mut got, peer, 0).unwrap().len, 1);
+            assert_eq!(got[..2], [round, 0]);
+            assert!(earlier.is_none_or(|earlier| earlier.wait().unwrap().0 == [!round]));
+            if round % 1000 == 999 {
+                pg.send(&[round], peer, 1).unwrap();
+                eventually("the standing receive ends by itself", || standing.is_completed());
+                let ended = std::mem::replace(&mut standing, pg.irecv([0u32], peer, 1));
+                assert_eq!(ended.wait().unwrap().0, [round]);
+            }
+        }
+        assert!(standing.cancel());
+        pg.barrier().unwrap();
+    });
+}

@@ -59,6 +59,44 @@ fn the_record_holds_the_last_2000_calls_with_their_context() {
 }
 
 #[test]
+fn a_busy_group_pushes_neither_a_stuck_one_nor_an_open_receive_out_of_the_record() {
+    plain_job(2).run(|rank| {
+        let pg = c10d::init().unwrap();
+        let [stuck, gone] = [(); 2].map(|()| pg.split(Some(0), 0).unwrap().unwrap());
+        gone.barrier().unwrap();
+        let gone_name = gone.name().to_owned();
+        drop(gone);
+        let receive = pg.irecv([0u8], pg.rank(), 7);
+        let waiting = (pg.rank() == 0).then(|| stuck.enqueue(|pg| pg.broadcast(&mut [0u8; 3], 1)));
+        let calls = || read(&pg.write_trace(Some(rank.directory())).unwrap())["calls"].clone();
+        let open = || {
+            let calls = calls();
+            let open = calls.as_array().unwrap().iter().filter(|call| call["state"] == "started");
+            open.map(|call| call["op"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+        };
+        let has_gone = || calls().as_array().unwrap().iter().any(|call| call["group"] == gone_name);
+        let expected = &["irecv", "broadcast"][..2 - pg.rank()];
+        eventually("the broadcast has begun", || open() == expected);
+        assert!(has_gone());
+
+        for _ in 0..3000 {
+            pg.barrier().unwrap();
+            pg.send_recv(&[0u8], pg.rank(), &mut [0u8], pg.rank(), 0).unwrap();
+        }
+        assert_eq!(open(), expected);
+        assert_eq!(calls().as_array().unwrap().len(), 2000 + expected.len());
+        assert!(!has_gone());
+        assert!(receive.cancel());
+        assert_eq!(open(), expected[1..]);
+        pg.barrier().unwrap();
+        match waiting {
+            Some(waiting) => waiting.wait().unwrap(),
+            None => stuck.broadcast(&mut [0u8; 3], 1).unwrap(),
+        }
+    });
+}
+
+#[test]
 fn every_living_rank_writes_its_record_on_failure_even_one_that_is_busy() {
     for &layout in LAYOUTS {
         job(3, layout).run(|rank| {

@@ -84,6 +84,27 @@ fn separate_mount_and_pid_namespaces_still_share_memory() {
 }
 
 #[test]
+fn a_cpu_quota_is_seen_by_a_rank_that_is_bound_to_one_cpu() {
+    // The files of both versions of cgroups, at each level, with a quota of one CPU.
+    let script = r#"mount -t tmpfs none /sys/fs/cgroup && for group in $(cut -d: -f3 /proc/self/cgroup); do
+        for d in "/sys/fs/cgroup$group" "/sys/fs/cgroup/cpu$group"; do mkdir -p "$d" && cd "$d" &&
+        touch cgroup.controllers && echo "100000 100000" > cpu.max &&
+        echo 100000 | tee cpu.cfs_quota_us > cpu.cfs_period_us; done; done; exec taskset -c "$CPU" "$0" "$@""#;
+    let wrapper = unshared("-m", script);
+    let cpus = c10d_sys::host::allowed_cpus().unwrap();
+    // The rank repeats the start of the test, and is bound by then.
+    if cpus.len() < 2 && std::env::var_os("CPU").is_none() {
+        return c10d_testkit::skip("with one CPU, a quota of one limits nothing");
+    }
+    if can_run(&[&unshared("-m", "taskset -V")[..], &["true"]].concat()) {
+        plain_job(1).env("CPU", cpus[0]).wrap(0, &wrapper).run(|_| {
+            assert_eq!(c10d_sys::host::cpu_quota(), Some(1));
+            assert_eq!(c10d_sys::host::allowed_cpus().unwrap().len(), 1);
+        });
+    }
+}
+
+#[test]
 fn an_unreadable_boot_id_means_tcp() {
     let script = r#"mount --bind /dev/null /proc/sys/kernel/random/boot_id && exec "$0" "$@""#;
     with_one_rank(&unshared("-m", script), false, |_| {});

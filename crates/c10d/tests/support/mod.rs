@@ -174,10 +174,11 @@ pub(crate) fn memory(name: &str) -> usize {
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
 }
 
-/// How many shared segments are mapped.
+/// How many shared segments and buffers are mapped.
 pub(crate) fn segments() -> usize {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    maps.matches("memfd:shm-transport").chain(maps.matches("/dev/shm/shmem_")).count()
+    let names = ["memfd:shm-transport", "memfd:c10d-buffer", "/dev/shm/shmem_"];
+    names.iter().map(|name| maps.matches(name).count()).sum()
 }
 
 pub(crate) fn thread_names() -> Vec<String> {
@@ -206,4 +207,14 @@ pub(crate) fn peak_growth(call: impl FnOnce()) -> usize {
     let before = memory("VmRSS");
     call();
     memory("VmHWM").saturating_sub(before)
+}
+
+/// The bytes that this process has touched in the mappings with this `name`.
+pub(crate) fn resident(name: &str) -> usize {
+    let maps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let kibibytes = |after: &str| {
+        let (_, rest) = after.split_once("Rss:").unwrap();
+        rest.split_whitespace().next().unwrap().parse::<usize>().unwrap()
+    };
+    maps.split(name).skip(1).map(kibibytes).sum::<usize>() << 10
 }

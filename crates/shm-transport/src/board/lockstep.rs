@@ -8,6 +8,10 @@
 //! On a board of two, the seats also trade slots after every second step, so that each writes the
 //! cache lines that it has last read. Between cores that share no cache, that is up to three times
 //! as fast as taking the lines back from the reader.
+//!
+//! A seat may raise its flag as an offer, to say that its slot tells where its own memory is. The
+//! others then use that memory until they raise a later flag. A seat that will not wait for that
+//! sets the [`Alarm`].
 
 use std::time::Duration;
 
@@ -21,6 +25,7 @@ pub type Note = [u64; 3];
 #[repr(C)]
 pub(crate) struct Flag {
     step: AtomicU32,
+    is_offer: AtomicU32,
     note: [AtomicU64; 3],
 }
 
@@ -57,6 +62,28 @@ impl Bell {
     }
 }
 
+/// Tells those who use a seat's own memory that the seat has taken it back. It holds 1 more than that
+/// seat's number, and is never cleared.
+#[derive(Debug, Default)]
+#[repr(transparent)]
+pub(crate) struct Alarm(AtomicU32);
+
+impl Alarm {
+    /// A seat calls this before it changes memory that the others may still be reading.
+    pub(crate) fn set(&self, seat: usize) {
+        self.0.store(seat as u32 + 1, Ordering::Relaxed);
+        // Pairs with the fence in `check`: whoever reads a later change sees the alarm.
+        fence(Ordering::SeqCst);
+    }
+
+    /// The seat that has set the alarm. If there is none, all that this thread has read of the
+    /// others' memory was as they offered it.
+    pub(crate) fn check(&self) -> Option<usize> {
+        fence(Ordering::Acquire);
+        (self.0.load(Ordering::Relaxed) as usize).checked_sub(1)
+    }
+}
+
 /// Identifies a slot: the seat that owns it at first, and which of that seat's two slots it is.
 pub(crate) type SlotId = (usize, usize);
 
@@ -82,27 +109,37 @@ pub enum Arrival {
 pub(crate) struct Lockstep {
     seats: usize,
     seat: usize,
+    /// 1 if the seats trade their slots, and else 0.
+    trades: usize,
     step: u32,
     note: Note,
     /// The seats below this number are known to have published the current step.
     seen: usize,
+    /// How many of the other seats among those have made an offer.
+    offers: usize,
 }
 
 impl Lockstep {
     pub(crate) fn new(seat: usize, seats: usize) -> Self {
-        Self { seats, seat, step: 0, note: Note::default(), seen: seats }
+        let trades = usize::from(seats == 2);
+        Self { seats, seat, trades, step: 0, note: Note::default(), seen: seats, offers: 0 }
     }
 
     /// The slot in which a seat publishes a step.
     #[inline]
     fn slot_id(&self, seat: usize, step: u32) -> SlotId {
-        let is_traded = self.seats == 2 && step & 2 != 0;
-        (seat ^ usize::from(is_traded), step as usize % 2)
+        (seat ^ (step as usize >> 1 & self.trades), step as usize % 2)
     }
 
     #[inline]
     pub(crate) fn is_complete(&self) -> bool {
         self.seen == self.seats
+    }
+
+    /// How many of the other seats made an offer in the last step.
+    #[inline]
+    pub(crate) fn offers(&self) -> usize {
+        self.offers
     }
 
     /// The slot that we fill next. The last step must be complete.
@@ -120,11 +157,13 @@ impl Lockstep {
 
     /// Begins the next step. The previous one must be complete.
     #[inline]
-    pub(crate) fn publish(&mut self, flags: &impl Flags, note: Note) {
+    pub(crate) fn publish(&mut self, flags: &impl Flags, note: Note, is_offer: bool) {
         let flag = flags.flag(self.outbox());
         self.step = self.step.wrapping_add(1);
         self.note = note;
         self.seen = 0;
+        self.offers = 0;
+        flag.is_offer.store(is_offer.into(), Ordering::Relaxed);
         for (word, value) in flag.note.iter().zip(note) {
             word.store(value, Ordering::Relaxed);
         }
@@ -137,22 +176,24 @@ impl Lockstep {
         flags.flag(self.inbox(seat)).step.load(Ordering::Acquire) == self.step
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&mut self, flags: &impl Flags) -> Arrival {
-        while self.seen < self.seats {
-            // Skip our own flag, since the other seats are reading its cache line.
-            if self.seen != self.seat {
-                if !self.has_published(flags, self.seen) {
-                    return Arrival::Awaiting(self.seen);
-                }
-                let flag = flags.flag(self.inbox(self.seen));
-                let note = flag.note.each_ref().map(|word| word.load(Ordering::Relaxed));
-                if note != self.note {
-                    return Arrival::Differs(self.seen, note);
-                }
+        // Skip our own flag, since the other seats are reading its cache line.
+        let own = self.seat;
+        for seat in (self.seen..self.seats).filter(|&seat| seat != own) {
+            self.seen = seat;
+            let flag = flags.flag(self.inbox(seat));
+            if flag.step.load(Ordering::Acquire) != self.step {
+                return Arrival::Awaiting(seat);
             }
-            self.seen += 1;
+            let [a, b, c] = flag.note.each_ref().map(|word| word.load(Ordering::Relaxed));
+            // Comparing arrays would go through memory, and so wait for our flag's store to land.
+            if (a ^ self.note[0]) | (b ^ self.note[1]) | (c ^ self.note[2]) != 0 {
+                return Arrival::Differs(seat, [a, b, c]);
+            }
+            self.offers += usize::from(flag.is_offer.load(Ordering::Relaxed) != 0);
         }
+        self.seen = self.seats;
         // Only a complete step is worth waking for, and the last to publish always gets here.
         flags.bell().ring();
         Arrival::Complete

@@ -7,10 +7,10 @@ mod lockstep;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
-use std::{io, slice};
+use std::{io, ptr, slice};
 
+use self::lockstep::{Alarm, Bell, Flag, Flags, Lockstep, SlotId};
 pub use self::lockstep::{Arrival, Note};
-use self::lockstep::{Bell, Flag, Flags, Lockstep, SlotId};
 use crate::lifeline::Lifeline;
 use crate::prefetch;
 use crate::segment::Segment;
@@ -18,16 +18,26 @@ use crate::segment::Segment;
 const LINE: usize = 128;
 /// Where in a seat's line its lifeline lies, after the word that says it has left.
 const LIFELINE: usize = 64;
+/// Where in the first line the alarm lies, after the bell.
+const ALARM: usize = 64;
 
-/// The bell's line, a line for each seat, then two slots for each seat.
+/// A line for the bell and the alarm, a line for each seat, then two slots for each seat.
 #[derive(Clone, Debug)]
 struct Layout {
     segment: Arc<Segment>,
     seats: usize,
     capacity: usize,
+    /// The address of the segment, which has room for all of this layout.
+    start: usize,
 }
 
 impl Layout {
+    fn new(segment: Segment, seats: usize, capacity: usize) -> Self {
+        assert!(capacity.is_multiple_of(LINE));
+        let start = segment.at(0, Board::segment_len(seats, capacity)).expose_provenance();
+        Self { segment: Arc::new(segment), seats, capacity, start }
+    }
+
     /// The odd line in each slot's stride spreads the flags over the cache's sets.
     #[inline]
     fn slot_at(seats: usize, capacity: usize, seat: usize, slot: usize) -> usize {
@@ -37,18 +47,23 @@ impl Layout {
     #[inline]
     fn slot(&self, (seat, slot): SlotId) -> usize {
         assert!(seat < self.seats);
-        Self::slot_at(self.seats, self.capacity, seat, slot)
+        Self::slot_at(self.seats, self.capacity, seat, slot % 2)
     }
 
+    /// The start of a slot's `capacity` bytes.
     #[inline]
-    fn bytes(&self, slot_id: SlotId, len: usize) -> *mut u8 {
-        assert!(len <= self.capacity);
-        self.segment.at(self.slot(slot_id) + size_of::<Flag>(), len)
+    fn bytes(&self, slot_id: SlotId) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.start + self.slot(slot_id) + size_of::<Flag>())
     }
 
     fn line(&self, seat: usize) -> usize {
         assert!(seat < self.seats);
         (1 + seat) * LINE
+    }
+
+    fn alarm(&self) -> &Alarm {
+        // SAFETY: the alarm is an atomic, and has these bytes to itself.
+        unsafe { self.segment.shared(ALARM) }
     }
 
     fn left(&self, seat: usize) -> &AtomicU32 {
@@ -60,14 +75,15 @@ impl Layout {
 impl Flags for Layout {
     #[inline]
     fn flag(&self, slot_id: SlotId) -> &Flag {
-        // SAFETY: a flag is atomics, and the slot's bytes start after it.
-        unsafe { self.segment.shared(self.slot(slot_id)) }
+        // SAFETY: every slot lies in the segment and starts on a line. A flag is atomics, and the
+        // slot's bytes start after it.
+        unsafe { &*ptr::with_exposed_provenance(self.start + self.slot(slot_id)) }
     }
 
     #[inline]
     fn bell(&self) -> &Bell {
-        // SAFETY: the bell is an atomic, alone on the first line.
-        unsafe { self.segment.shared(0) }
+        // SAFETY: the bell is an atomic, at the start of the first line.
+        unsafe { &*ptr::with_exposed_provenance(self.start) }
     }
 }
 
@@ -88,16 +104,14 @@ pub struct Board {
 impl Board {
     /// The length of the segment for slots of `capacity` bytes, a multiple of 128.
     pub fn segment_len(seats: usize, capacity: usize) -> usize {
+        assert!(seats <= 1 << 20 && capacity <= 1 << 40);
         Layout::slot_at(seats, capacity, seats, 0)
     }
 
     /// Takes `seat` on a fresh segment.
     pub fn new(segment: Segment, seat: usize, seats: usize, capacity: usize) -> io::Result<Self> {
-        assert!(
-            capacity.is_multiple_of(LINE) && segment.len() >= Self::segment_len(seats, capacity)
-        );
-        segment.reserve(0..(1 + seats) * LINE)?;
-        let layout = Layout { segment: Arc::new(segment), seats, capacity };
+        let layout = Layout::new(segment, seats, capacity);
+        layout.segment.reserve(0..(1 + seats) * LINE)?;
         let mut board = Self { layout, seat, lockstep: Lockstep::new(seat, seats), reserved: 0 };
         board.reserve(LINE)?;
         Ok(board)
@@ -152,7 +166,7 @@ impl Board {
         let len = self.capacity();
         // SAFETY: everyone has published the last step, so nobody still reads this slot, and
         // nobody will before our next `publish`.
-        let outbox = unsafe { slice::from_raw_parts_mut(self.layout.bytes(next, len), len) };
+        let outbox = unsafe { slice::from_raw_parts_mut(self.layout.bytes(next), len) };
         (outbox, self)
     }
 
@@ -167,22 +181,35 @@ impl Board {
         let len = self.capacity();
         // SAFETY: this slot is rewritten only after our next `publish`, which needs `&mut self`.
         // Our outbox is the other slot.
-        unsafe { slice::from_raw_parts(self.layout.bytes(self.lockstep.inbox(seat), len), len) }
+        unsafe { slice::from_raw_parts(self.layout.bytes(self.lockstep.inbox(seat)), len) }
     }
 
     /// Publishes the outbox. Then [`poll`](Self::poll) until the step is complete.
     #[inline]
-    pub fn publish(&mut self, note: Note) {
-        self.lockstep.publish(&self.layout, note);
+    pub fn publish(&mut self, note: Note, is_offer: bool) {
+        self.lockstep.publish(&self.layout, note, is_offer);
+    }
+
+    /// How many of the other seats published the last step as an offer of their own memory.
+    #[inline]
+    pub fn offers(&self) -> usize {
+        self.lockstep.offers()
+    }
+
+    /// The seat that has [taken its memory back](Ringer::set_alarm). If there is none, all that this
+    /// thread has read of the others' memory was as they offered it.
+    pub fn check_alarm(&self) -> Option<usize> {
+        self.layout.alarm().check()
     }
 
     /// Looks at how far the current step has come.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> Arrival {
         let arrival = self.lockstep.poll(&self.layout);
-        if self.lockstep.is_complete() {
+        if matches!(arrival, Arrival::Complete) && self.seats() > 2 {
             // The others still have our next flag's line in their caches. Taking it back now, while
             // the caller does other things, leaves one transfer on the next step's path, not two.
+            // A pair gets the same from trading its slots.
             prefetch::for_writing(self.layout.flag(self.lockstep.outbox()));
         }
         arrival
@@ -226,7 +253,7 @@ impl Drop for Board {
     }
 }
 
-/// Wakes a board's sleepers from another thread.
+/// Signals to all at a board, without borrowing a seat.
 #[derive(Debug)]
 pub struct Ringer(Layout);
 
@@ -234,5 +261,10 @@ impl Ringer {
     /// Wakes every process that sleeps.
     pub fn ring(&self) {
         self.0.bell().ring();
+    }
+
+    /// Says, for good, that the memory which `seat` has offered may change from now on.
+    pub fn set_alarm(&self, seat: usize) {
+        self.0.alarm().set(seat);
     }
 }

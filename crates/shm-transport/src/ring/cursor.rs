@@ -2,6 +2,9 @@
 //!
 //! Reader and writer are alike. Each publishes how far it has come, and may go on until it is a
 //! fixed lead ahead of the other: the capacity for the writer, nothing for the reader.
+//!
+//! The writer also echoes a short write in the cache line of its position. A reader that keeps up
+//! takes the bytes from there, so only that one line crosses between the cores.
 
 use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 
@@ -10,11 +13,24 @@ use crate::sync::{AtomicU32, AtomicU64, Ordering, fence};
 #[repr(C, align(128))]
 struct Padded<T>(T);
 
+/// The longest write that is echoed.
+pub(crate) const ECHO: usize = 48;
+
+/// One cache line.
+#[derive(Debug, Default)]
+#[repr(C)]
+struct Progress {
+    position: AtomicU64,
+    /// Says which bytes `echo` holds, as [`Cursor::label`] does. It is 0 while they change.
+    label: AtomicU64,
+    echo: [AtomicU64; ECHO / 8],
+}
+
 /// The part of one side's state that the other side can see. All zeros at first.
 #[derive(Debug, Default)]
 #[repr(C)]
 pub(crate) struct SharedCursor {
-    position: Padded<AtomicU64>,
+    progress: Padded<Progress>,
     asleep: Padded<AtomicU32>,
 }
 
@@ -58,7 +74,8 @@ impl Cursor {
     ) -> Result<usize, Corrupt> {
         if self.known < wanted {
             // Acquires the store in `publish`: the other side is done with those bytes.
-            let limit = theirs.position.0.load(Ordering::Acquire).wrapping_add(self.lead as u64);
+            let limit =
+                theirs.progress.0.position.load(Ordering::Acquire).wrapping_add(self.lead as u64);
             let available = limit.wrapping_sub(self.position);
             if available > self.capacity as u64 {
                 return Err(Corrupt);
@@ -75,11 +92,42 @@ impl Cursor {
         self.position = self.position.wrapping_add(len as u64);
     }
 
+    /// Names the last `len` bytes that this side has moved past.
+    #[inline]
+    fn label(&self, len: usize) -> u64 {
+        self.position << 8 | len as u64
+    }
+
+    /// Echoes the last `len` bytes that were written, before they are published.
+    #[inline]
+    pub(crate) fn echo(&self, ours: &SharedCursor, len: usize, words: [u64; ECHO / 8]) {
+        let Progress { label, echo, .. } = &ours.progress.0;
+        label.store(0, Ordering::Relaxed);
+        // Pairs with the fence in `recall`: whoever sees a new word sees that the label has changed.
+        fence(Ordering::Release);
+        for (word, value) in echo.iter().zip(words) {
+            word.store(value, Ordering::Relaxed);
+        }
+        label.store(self.label(len), Ordering::Release);
+    }
+
+    /// The last `len` bytes that the reader has moved past, if the writer's echo holds just those.
+    #[inline]
+    pub(crate) fn recall(&self, theirs: &SharedCursor, len: usize) -> Option<[u64; ECHO / 8]> {
+        let Progress { label, echo, .. } = &theirs.progress.0;
+        if len > ECHO || label.load(Ordering::Acquire) != self.label(len) {
+            return None;
+        }
+        let words = echo.each_ref().map(|word| word.load(Ordering::Relaxed));
+        fence(Ordering::Acquire);
+        (label.load(Ordering::Relaxed) == self.label(len)).then_some(words)
+    }
+
     /// Hands over the bytes that `advance` passed, and tells whether the other side must be woken.
     #[inline]
     pub(crate) fn publish(&self, ours: &SharedCursor, theirs: &SharedCursor) -> bool {
         // Released to the load in `available`.
-        ours.position.0.store(self.position, Ordering::Release);
+        ours.progress.0.position.store(self.position, Ordering::Release);
         // Pairs with the fence in `arm_wakeup`: either we see that the other side is asleep, or
         // it sees our position.
         fence(Ordering::SeqCst);

@@ -12,6 +12,9 @@ use crate::ring::{End, Moved};
 use crate::segment::Handle;
 use crate::{Address, handshake, socket};
 
+/// Bytes in each direction: enough to keep both sides copying.
+const CAPACITY: usize = 256 << 10;
+
 /// After a wait shorter than this, the next wait retries for a while before it sleeps. The value is
 /// above the cost of two wake-ups, so that two sleeping peers who answer each other at once return
 /// to busy waiting.
@@ -61,7 +64,7 @@ fn cannot_connect(address: &Address, error: io::Error) -> io::Error {
 impl Offer {
     pub(super) fn new(address: &Address) -> io::Result<Self> {
         let prepare = || {
-            let (rings, handle) = Rings::create()?;
+            let (rings, handle) = Rings::create(CAPACITY)?;
             let (ours, theirs) = UnixStream::pair()?;
             Ok(Self { rings, handle, ours, theirs })
         };
@@ -93,9 +96,9 @@ impl Sides {
     pub(super) fn offer_on(
         socket: &UnixStream,
     ) -> io::Result<impl FnOnce(UnixStream) -> Self + use<>> {
-        let (segment, [second]) = handshake::receive(socket.as_fd(), Rings::LEN)?;
+        let (segment, [second]) = handshake::receive(socket.as_fd(), Rings::segment_len(CAPACITY))?;
         socket::check_stream(&second)?;
-        Ok(move |socket| Self::new(Rings::accepted(segment), second.into(), socket))
+        Ok(move |socket| Self::new(Rings::accepted(segment, CAPACITY), second.into(), socket))
     }
 
     fn new(Rings { reader, writer }: Rings, inward: UnixStream, outward: UnixStream) -> Self {

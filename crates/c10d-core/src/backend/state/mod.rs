@@ -2,6 +2,7 @@
 
 mod control;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -11,9 +12,9 @@ use c10d_sys::clock::RunningTime;
 use parking_lot::{Condvar, Mutex};
 
 pub use self::control::{Control, LINKS_AT_ONCE};
-use crate::call::{CallId, Signature, Stamp};
+use crate::call::{CallId, Signature};
 use crate::failure::{Cause, Fault};
-use crate::log::{History, RankStatus};
+use crate::log::{CallLog, RankStatus, Summary};
 use crate::ranks::Identity;
 
 /// How long a failed call waits for the control plane to name the cause.
@@ -27,7 +28,11 @@ pub struct GroupState {
     failure: OnceLock<Cause>,
     wakers: Mutex<Vec<Waker>>,
     poisoned: Condvar,
-    history: Mutex<History>,
+    pub(crate) log: Arc<CallLog>,
+    /// The ranks that a blocking call has been waiting a while for.
+    waiting_on: Mutex<Vec<usize>>,
+    /// Members that a probe has found to have closed the group.
+    left: Mutex<BTreeSet<usize>>,
     completed: AtomicU64,
     /// Whether the flight record has the failure.
     pub(crate) is_recorded: AtomicBool,
@@ -42,7 +47,9 @@ impl GroupState {
             failure: OnceLock::new(),
             wakers: Mutex::default(),
             poisoned: Condvar::new(),
-            history: Mutex::new(History::new()),
+            log: Arc::new(CallLog::new()),
+            waiting_on: Mutex::default(),
+            left: Mutex::default(),
             completed: AtomicU64::new(0),
             is_recorded: AtomicBool::new(false),
         });
@@ -140,10 +147,10 @@ impl GroupState {
         self.failure()
     }
 
-    /// Numbers and stamps the next collective.
-    #[inline]
-    pub fn enter(&self, signature: Signature, counts: Option<&[usize]>) -> (u64, Stamp) {
-        self.history.lock().enter(signature, counts)
+    /// Logs the start of the next collective, for a simulated rank that has no `ProcessGroup`.
+    pub fn enter(&self, signature: Signature) {
+        let (seq, stamp) = self.log.stamp(&signature);
+        self.log.begin(Some(seq), &Summary::collective(stamp, &signature));
     }
 
     #[inline]
@@ -156,27 +163,28 @@ impl GroupState {
     }
 
     pub fn note_left(&self, rank: usize) {
-        self.history.lock().left.insert(rank);
+        self.left.lock().insert(rank);
     }
 
     /// Whether a probe has found that `rank` closed the group. This is for a backend that cannot
     /// see that on its own links.
     pub fn has_left(&self, rank: usize) -> bool {
-        self.history.lock().left.contains(&rank)
+        self.left.lock().contains(&rank)
     }
 
     pub fn set_waiting_on(&self, ranks: Vec<usize>) {
-        self.history.lock().waiting_on = ranks;
+        *self.waiting_on.lock() = ranks;
     }
 
     /// The ranks of the job that a blocking call on this group has been waiting a while for.
     pub fn blocked_on(&self) -> Vec<usize> {
-        self.history.lock().waiting_on.iter().map(|&rank| self.identity.members[rank]).collect()
+        self.waiting_on.lock().iter().map(|&rank| self.identity.members[rank]).collect()
     }
 
     /// This rank's status, with its logged calls up to number `upto`.
     pub fn status(&self, upto: u64) -> RankStatus {
-        self.history.lock().status(upto)
+        let (entered, calls) = self.log.collectives(upto);
+        RankStatus { entered, waiting_on: self.waiting_on.lock().clone(), calls }
     }
 }
 

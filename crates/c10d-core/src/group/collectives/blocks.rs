@@ -341,6 +341,7 @@ impl ProcessGroup {
         self.run(Op::AllToAllV, collective, Some(View::of(input)), Target::of(output))
     }
 
+    #[inline]
     fn equal_blocks(&self, op: Op, buffer: View<'_>) -> Result<Counts<'static>> {
         let count = buffer.count();
         let size = self.world_size();

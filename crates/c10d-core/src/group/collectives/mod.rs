@@ -9,7 +9,7 @@ use super::{Group, ProcessGroup};
 use crate::backend::{Deadline, Intent};
 use crate::buffer::{Target, View};
 use crate::call::{Call, CallId, Collective, Op};
-use crate::log::CallKey;
+use crate::log::Summary;
 use crate::{Buffer, BufferMut, ReduceOp, Reducible, Result};
 
 impl ProcessGroup {
@@ -129,6 +129,9 @@ impl ProcessGroup {
 
     /// Validates, numbers, records and executes a collective. With no `input`, the collective is in
     /// place.
+    ///
+    /// Inlined, most of the validation and the stamp are worked out when the caller is compiled.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn run(
         &self,
         op: Op,
@@ -137,25 +140,27 @@ impl ProcessGroup {
         mut output: Target<'_>,
     ) -> Result<()> {
         let group = self.group();
+        let state = &*group.state;
         group.check_usable(op)?;
         let (signature, counts) = group.validate(op, collective, input, output.view())?;
-        group.vet(op, Intent::Collective { collective, input, output: output.view() })?;
+        group.vet(op, || Intent::Collective { collective, input, output: output.view() })?;
 
         let _turn = group.turn(op)?;
-        let (seq, stamp) = group.state.enter(signature, counts);
+        let (seq, stamp) = state.log.stamp(&signature);
+        if let Some(counts) = counts {
+            state.log.keep_counts(seq, counts);
+        }
         let call_id = CallId { op, seq: Some(seq) };
-        let mut deadline = Deadline::new(call_id, self.timeout);
-        let entry = group.scribe.recorder.begin(
-            &group.state.identity,
-            CallKey::Collective { seq },
-            signature,
-        );
+        let summary = Summary::collective(stamp, &signature);
+        let mut deadline = Deadline::of_call(call_id, self.timeout, summary);
+        if !group.capabilities.publishes_first {
+            deadline.start(state);
+        }
         let call = Call { collective, input, output: output.lend(), stamp };
         let outcome = group.backend.execute(call, &mut deadline);
-        group.scribe.recorder.end(entry, outcome.is_ok());
+        deadline.end(state, outcome.is_ok());
         outcome.map_err(|fault| group.fail(call_id, fault))?;
-        deadline.end(&group.state);
-        group.state.complete(seq);
+        state.complete(seq);
         if output.validate() { Ok(()) } else { Err(Group::invalid_data(&group.site(call_id))) }
     }
 }

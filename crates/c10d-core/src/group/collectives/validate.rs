@@ -97,6 +97,7 @@ impl Group {
         Ok((signature, shared_counts))
     }
 
+    #[inline]
     fn total(&self, op: Op, counts: Counts<'_>) -> Result<usize> {
         let size = self.state.size();
         let total = match counts {

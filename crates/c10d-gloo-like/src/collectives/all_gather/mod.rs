@@ -5,11 +5,12 @@ pub(super) mod direct;
 mod hierarchical;
 pub(super) mod ring;
 mod shared;
+mod zero_copy;
 
 use super::blocks::Blocks;
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
 
 pub(super) struct AllGather;
 
@@ -23,6 +24,7 @@ impl Table for AllGather {
     const KIND: Kind = Kind::AllGather;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
+        (zero_copy::ALGORITHM,    worth_lending),
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),

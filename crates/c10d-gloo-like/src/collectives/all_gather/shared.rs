@@ -10,7 +10,7 @@ pub(super) const ALGORITHM: Algorithm<AllGather> = Algorithm {
     ordered: true,
     scratch: |_| 0,
     cost: |_| Cost { steps: 1, bytes: 0 },
-    run: Run::<AllGather>::Board(|board, args| {
-        gather::shared::run(board, args.data, args.blocks, None)
+    run: Run::<AllGather>::Board(|board, mover, args| {
+        gather::shared::run(board, mover, args.data, args.blocks, None)
     }),
 };

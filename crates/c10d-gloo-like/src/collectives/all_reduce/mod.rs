@@ -7,12 +7,13 @@ mod hierarchical;
 mod one_shot;
 mod ring;
 mod two_shot;
+mod zero_copy;
 
 use c10d_kernels::Reducer;
 
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
 
 pub(super) struct AllReduce;
 
@@ -25,6 +26,7 @@ impl Table for AllReduce {
     const KIND: Kind = Kind::AllReduce;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
+        (zero_copy::ALGORITHM,    worth_lending),
         (one_shot::ALGORITHM,     |case| Some(32 * KIB / case.ranks)),
         (two_shot::ALGORITHM,     |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),

@@ -10,7 +10,7 @@ pub(super) const ALGORITHM: Algorithm<AllReduce> = Algorithm {
     ordered: true,
     scratch: |_| 0,
     cost: |_| Cost { steps: 2, bytes: 0 },
-    run: Run::<AllReduce>::Board(|board, args| {
-        reduce::two_shot::run(board, args.data, args.reducer, None)
+    run: Run::<AllReduce>::Board(|board, mover, args| {
+        reduce::two_shot::run(board, mover, args.data, args.reducer, None)
     }),
 };

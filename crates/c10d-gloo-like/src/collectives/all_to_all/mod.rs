@@ -5,10 +5,11 @@
 mod bruck;
 mod pairwise;
 mod shared;
+mod zero_copy;
 
 use super::blocks::Blocks;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, FEW, KIB, Kind};
+use crate::select::{ALWAYS, Case, FEW, KIB, Kind, worth_lending};
 
 pub(super) struct AllToAll;
 
@@ -25,9 +26,10 @@ impl Table for AllToAll {
     const KIND: Kind = Kind::AllToAll;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (shared::ALGORITHM,   |_| ALWAYS),
-        (bruck::ALGORITHM,    |case| (case.ranks > FEW).then_some(case.ranks * KIB)),
-        (pairwise::ALGORITHM, |_| ALWAYS),
+        (zero_copy::ALGORITHM, worth_lending),
+        (shared::ALGORITHM,    |_| ALWAYS),
+        (bruck::ALGORITHM,     |case| (case.ranks > FEW).then_some(case.ranks * KIB)),
+        (pairwise::ALGORITHM,  |_| ALWAYS),
     ];
 
     type Args<'a> = Args<'a>;
@@ -43,5 +45,8 @@ impl Table for AllToAll {
 }
 
 /// The ranks' buffers differ in length here, so no row may have a limit.
-const UNEVEN_ROWS: &[Row<AllToAll>] =
-    &[(shared::ALGORITHM, |_| ALWAYS), (pairwise::ALGORITHM, |_| ALWAYS)];
+const UNEVEN_ROWS: &[Row<AllToAll>] = &[
+    (zero_copy::ALGORITHM, |_| ALWAYS),
+    (shared::ALGORITHM, |_| ALWAYS),
+    (pairwise::ALGORITHM, |_| ALWAYS),
+];

@@ -1,15 +1,13 @@
 //! Each rank publishes a cell for every other, and copies out the cells that are meant for it. With
 //! uneven blocks, the ranks first publish their counts in a separate step.
 
-use c10d_core::failure::Fault;
-use c10d_kernels::copy;
-
 use super::{AllToAll, Args};
 use crate::collectives::blocks::{Blocks, windows};
-use crate::collectives::cells::{Cells, other_seats, publish_cells};
+use crate::collectives::cells::{Cells, other_seats, publish_cells, publish_words, word};
 use crate::collectives::cost::Cost;
 use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Board, Outcome};
+use crate::collectives::{Board, Mover, Outcome};
+use c10d_core::failure::Fault;
 
 pub(super) const ALGORITHM: Algorithm<AllToAll> = Algorithm {
     name: "shared",
@@ -19,20 +17,20 @@ pub(super) const ALGORITHM: Algorithm<AllToAll> = Algorithm {
     run: Run::<AllToAll>::Board(run),
 };
 
-fn run(board: &mut dyn Board, args: Args<'_>) -> Outcome {
+fn run(board: &mut dyn Board, mover: Mover<'_>, args: Args<'_>) -> Outcome {
     let Args { input, output, send, recv, uneven } = args;
     let seat = board.seat();
     let seats = board.seats();
     let longest = if uneven { compare_counts(board, send, recv)? } else { send.longest() };
     let cells = Cells::new(board, longest);
-    copy(&mut output[recv.of(seat)], &input[send.of(seat)]);
+    mover.deliver(&mut output[recv.of(seat)], &input[send.of(seat)]);
     for window in windows(longest, cells.len) {
-        publish_cells(board, cells, |other| &input[send.piece(other, &window)])?;
+        publish_cells(board, mover, cells, |other| &input[send.piece(other, &window)])?;
         let (_, inboxes) = board.boxes();
         for other in other_seats(seat, seats) {
             let piece = recv.piece(other, &window);
             let cell = cells.at(other, seat, piece.len());
-            copy(&mut output[piece], &inboxes.of(other)[cell]);
+            mover.deliver(&mut output[piece], &inboxes.of(other)[cell]);
         }
     }
     Ok(())
@@ -44,22 +42,15 @@ fn compare_counts(
     send: Blocks<'_>,
     recv: Blocks<'_>,
 ) -> Result<usize, Fault> {
-    const WORD: usize = size_of::<usize>();
     let seat = board.seat();
     let seats = board.seats();
     // A word for the length of each block, and one for the longest.
-    let lens = (0..seats).map(|other| send.of(other).len()).chain([send.longest()]);
-    let (words, _) = board.outbox((seats + 1) * WORD)?.as_chunks_mut();
-    for (word, len) in words.iter_mut().zip(lens) {
-        *word = len.to_ne_bytes();
-    }
-    board.step()?;
+    let len = |index| if index < seats { send.of(index).len() } else { send.longest() };
+    publish_words(board, (0..seats + 1).map(len))?;
 
     let mut longest = 0;
     for other in 0..seats {
-        let (words, _) = board.boxes().1.of(other).as_chunks();
-        let sent = usize::from_ne_bytes(words[seat]);
-        let claimed = usize::from_ne_bytes(words[seats]);
+        let [sent, claimed] = [seat, seats].map(|index| word(board, other, index));
         let expected = recv.of(other).len();
         if sent != expected {
             return Err(board.length_mismatch(other, sent, expected));

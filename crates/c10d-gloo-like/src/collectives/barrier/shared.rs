@@ -9,5 +9,5 @@ pub(super) const ALGORITHM: Algorithm<Barrier> = Algorithm {
     ordered: true,
     scratch: |_| 0,
     cost: |_| Cost { steps: 1, bytes: 0 },
-    run: Run::<Barrier>::Board(|board, ()| board.step()),
+    run: Run::<Barrier>::Board(|board, _, ()| board.step()),
 };

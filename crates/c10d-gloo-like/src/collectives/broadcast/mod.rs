@@ -5,9 +5,10 @@ mod direct;
 pub(super) mod hierarchical;
 mod shared;
 mod tree;
+mod zero_copy;
 
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
 
 pub(super) struct Broadcast;
 
@@ -20,6 +21,7 @@ impl Table for Broadcast {
     const KIND: Kind = Kind::Broadcast;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
+        (zero_copy::ALGORITHM,    worth_lending),
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),

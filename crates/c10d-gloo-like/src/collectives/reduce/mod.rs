@@ -6,12 +6,13 @@ pub(super) mod hierarchical;
 pub(super) mod one_shot;
 mod tree;
 pub(super) mod two_shot;
+mod zero_copy;
 
 use c10d_kernels::Reducer;
 
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
 
 pub(super) struct Reduce;
 
@@ -28,6 +29,7 @@ impl Table for Reduce {
     const KIND: Kind = Kind::Reduce;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
+        (zero_copy::ALGORITHM,    worth_lending),
         (one_shot::ALGORITHM,     |case| if case.ranks <= 3 { ALWAYS } else { Some(32 * KIB / case.ranks) }),
         (two_shot::ALGORITHM,     |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),

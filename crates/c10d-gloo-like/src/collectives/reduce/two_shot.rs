@@ -4,8 +4,8 @@
 //! A rank's own cell carries its result for one chunk while the other cells carry its input for
 //! the next.
 
+use c10d_kernels::Reducer;
 use c10d_kernels::Source::Bytes;
-use c10d_kernels::{Reducer, copy};
 
 use super::Reduce;
 use crate::collectives::blocks::{clip, windows};
@@ -13,19 +13,22 @@ use crate::collectives::buffers::InOut;
 use crate::collectives::cells::{Cells, other_seats, publish_cells};
 use crate::collectives::cost::Cost;
 use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Board, Outcome};
+use crate::collectives::{Board, Mover, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Reduce> = Algorithm {
     name: "two_shot",
     ordered: true,
     scratch: |_| 0,
     cost: |_| Cost { steps: 2, bytes: 0 },
-    run: Run::<Reduce>::Board(|board, args| run(board, args.data, args.reducer, Some(args.root))),
+    run: Run::<Reduce>::Board(|board, mover, args| {
+        run(board, mover, args.data, args.reducer, Some(args.root))
+    }),
 };
 
 /// With no `root`, every rank gets the result.
 pub(in crate::collectives) fn run(
     board: &mut dyn Board,
+    mover: Mover<'_>,
     mut data: InOut<'_>,
     reducer: Reducer,
     root: Option<usize>,
@@ -42,7 +45,7 @@ pub(in crate::collectives) fn run(
     let chunks = windows(len, cells.total()).count();
 
     for chunk in 0..=chunks {
-        publish_cells(board, cells, |other| &data.input()[slice(chunk, other)])?;
+        publish_cells(board, mover, cells, |other| &data.input()[slice(chunk, other)])?;
 
         let (outbox, inboxes) = board.boxes();
         let mut own = data.slice(slice(chunk, seat));
@@ -53,14 +56,14 @@ pub(in crate::collectives) fn run(
             |input| (0..seats).map(move |other| if other == seat { input } else { sent_by(other) });
         if wants_result {
             let (output, input) = own.parts();
-            reducer.fold_and_copy(output, root.is_none().then_some(own_cell), sources(input));
+            mover.fold(&reducer, output, root.is_none().then_some(own_cell), sources(input));
         } else {
-            reducer.fold(own_cell, sources(Bytes(own.input())));
+            mover.fold(&reducer, own_cell, None, sources(Bytes(own.input())));
         }
         if wants_result && chunk > 0 {
             for other in other_seats(seat, seats) {
                 let output = &mut data.output()[slice(chunk - 1, other)];
-                copy(output, &inboxes.of(other)[cells.at(other, other, output.len())]);
+                mover.copy(output, &inboxes.of(other)[cells.at(other, other, output.len())]);
             }
         }
     }

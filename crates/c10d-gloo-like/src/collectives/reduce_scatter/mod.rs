@@ -6,12 +6,13 @@ mod direct;
 mod hierarchical;
 pub(super) mod ring;
 mod shared;
+mod zero_copy;
 
 use c10d_kernels::Reducer;
 
 use super::buffers::{InOut, Others};
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks};
+use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
 
 pub(super) struct ReduceScatter;
 
@@ -26,6 +27,7 @@ impl Table for ReduceScatter {
     const KIND: Kind = Kind::ReduceScatter;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
+        (zero_copy::ALGORITHM,    worth_lending),
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),

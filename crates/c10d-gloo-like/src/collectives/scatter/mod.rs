@@ -5,10 +5,11 @@
 mod direct;
 mod shared;
 mod tree;
+mod zero_copy;
 
 use super::blocks::Blocks;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, FEW, KIB, Kind};
+use crate::select::{ALWAYS, Case, FEW, KIB, Kind, worth_lending};
 
 pub(super) struct Scatter;
 
@@ -23,9 +24,10 @@ impl Table for Scatter {
     const KIND: Kind = Kind::Scatter;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (shared::ALGORITHM, |_| ALWAYS),
-        (tree::ALGORITHM,   |case| (case.ranks > FEW).then_some(case.ranks * 4 * KIB)),
-        (direct::ALGORITHM, |_| ALWAYS),
+        (zero_copy::ALGORITHM, worth_lending),
+        (shared::ALGORITHM,    |_| ALWAYS),
+        (tree::ALGORITHM,      |case| (case.ranks > FEW).then_some(case.ranks * 4 * KIB)),
+        (direct::ALGORITHM,    |_| ALWAYS),
     ];
 
     type Args<'a> = Args<'a>;

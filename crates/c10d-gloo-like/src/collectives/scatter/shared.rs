@@ -1,13 +1,11 @@
 //! The root publishes each rank's block in a cell of its own.
 
-use c10d_kernels::copy;
-
 use super::{Args, Scatter};
 use crate::collectives::blocks::clip;
 use crate::collectives::cells::{Cells, publish_cells};
 use crate::collectives::cost::Cost;
 use crate::collectives::table::{Algorithm, Run};
-use crate::collectives::{Board, Outcome};
+use crate::collectives::{Board, Mover, Outcome};
 
 pub(super) const ALGORITHM: Algorithm<Scatter> = Algorithm {
     name: "shared",
@@ -17,20 +15,20 @@ pub(super) const ALGORITHM: Algorithm<Scatter> = Algorithm {
     run: Run::<Scatter>::Board(run),
 };
 
-fn run(board: &mut dyn Board, args: Args<'_>) -> Outcome {
+fn run(board: &mut dyn Board, mover: Mover<'_>, args: Args<'_>) -> Outcome {
     let Args { input, output, blocks, root } = args;
     let seat = board.seat();
     let cells = Cells::new(board, blocks.longest());
     for window in blocks.windows(cells.len) {
         let own = clip(&window, output.len());
         if seat == root {
-            publish_cells(board, cells, |other| &input[blocks.piece(other, &window)])?;
-            copy(&mut output[own], &input[blocks.piece(seat, &window)]);
+            publish_cells(board, mover, cells, |other| &input[blocks.piece(other, &window)])?;
+            mover.deliver(&mut output[own], &input[blocks.piece(seat, &window)]);
         } else {
             board.step()?;
             let (_, inboxes) = board.boxes();
             let cell = cells.at(root, seat, own.len());
-            copy(&mut output[own], &inboxes.of(root)[cell]);
+            mover.deliver(&mut output[own], &inboxes.of(root)[cell]);
         }
     }
     Ok(())

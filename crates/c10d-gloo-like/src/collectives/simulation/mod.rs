@@ -2,6 +2,8 @@
 
 mod network;
 
+use std::sync::Arc;
+
 use c10d_core::call::{Collective, Counts};
 use c10d_core::{ReduceOp, bf16};
 use c10d_kernels::{DType, Reducer};
@@ -9,7 +11,7 @@ use c10d_kernels::{DType, Reducer};
 use self::network::{Measured, simulate};
 use super::cost::{Cost, Shape};
 use super::runner::{Entry, entries};
-use super::{Hosts, InOut, Network, Runner, Sizes, candidates};
+use super::{Hosts, InOut, Network, Runner, Sizes, candidates, capacity};
 use crate::select::{Choices, Kind, Reach};
 
 /// One call, on elements of two bytes.
@@ -80,7 +82,7 @@ impl Trial {
         let size = self.leaders.len();
         let kind = self.kind;
         let list = format!("{}={}", kind.name(), self.algorithm.candidate.name);
-        let choices = Choices::parse(&list, self.reproducible, candidates).unwrap();
+        let choices = Choices::parse(&list, self.reproducible, 1, candidates).unwrap();
         let root = size * 2 / 3;
         let reducer = Reducer::new(self.dtype, ReduceOp::Sum, size).unwrap();
         let len = |from: usize, to: usize| {
@@ -149,7 +151,7 @@ impl Trial {
             } else {
                 InOut::Apart(bytemuck::cast_slice(&input), bytes)
             };
-            Runner::new(Hosts::new(&self.leaders), choices.clone(), self.sizes)
+            Runner::new(Hosts::new(&self.leaders), choices.clone(), self.sizes, Arc::default())
                 .run(network, board, collective, data, 2)
                 .unwrap();
             assert!(output == expected, "rank {rank} in {self:?}");
@@ -186,7 +188,7 @@ fn trial(kind: Kind, name: &str, ranks: usize) -> Trial {
 #[test]
 fn every_algorithm_is_right_and_costs_what_it_says() {
     for trial in [2, 3, 4, 5, 6, 7, 8, 13, 64, 100, 256].into_iter().flat_map(trials) {
-        let Measured { steps, sent, received } = trial.run();
+        let Measured { steps, sent, received, .. } = trial.run();
         let measured = Cost { steps, bytes: sent.max(received) };
         let stated = trial.stated_cost();
         if trial.leaders.len().is_power_of_two() && !trial.is_hierarchical() {
@@ -296,4 +298,21 @@ fn between_two_hosts_each_rank_sends_its_share_of_an_all_reduce_once() {
         ..trial(Kind::AllReduce, "hierarchical", 4)
     };
     assert_eq!(trial.run().sent, bytes / 2);
+}
+
+/// The figures of `docs/performance.md`. To keep the test quick, the buffer and the board are both
+/// 256 times smaller than they would be, which changes no count.
+#[test]
+fn on_a_large_host_an_all_reduce_of_16_mib_takes_fewer_and_longer_steps() {
+    const SCALE: usize = 256;
+    for (ranks, steps, outbox_kib) in [(16, 65, 256), (64, 17, 1024), (192, 7, 3072)] {
+        let run = |name| {
+            let cell = capacity(ranks, 1) / ranks / SCALE;
+            let count = (16 << 20) / SCALE / 2 / ranks;
+            Trial { count, cell, ..trial(Kind::AllReduce, name, ranks) }.run()
+        };
+        let staged = run("two_shot");
+        assert_eq!((staged.steps, staged.outbox * SCALE), (steps, outbox_kib << 10));
+        assert_eq!(run("zero_copy").steps, 2);
+    }
 }

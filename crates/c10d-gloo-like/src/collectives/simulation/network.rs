@@ -14,7 +14,13 @@ use std::{mem, thread};
 use c10d_core::call::Payload;
 use c10d_core::failure::Fault;
 
-use crate::collectives::{Board, Hosts, Inboxes, Network, Outcome, Transfers};
+use crate::collectives::cells::{publish_words, word};
+use crate::collectives::{
+    Board, Hosts, Inboxes, Lent, Loan, Loans, Network, Outcome, Transfers, WorkOnLoans,
+};
+
+/// Small, so that short buffers have both whole pages and ragged ends.
+const PAGE: usize = 32;
 
 struct Message {
     from: usize,
@@ -55,6 +61,8 @@ pub(super) struct Measured {
     pub(super) steps: usize,
     pub(super) sent: usize,
     pub(super) received: usize,
+    /// The most bytes of its outbox that a step has used.
+    pub(super) outbox: usize,
 }
 
 pub(super) struct Simulated<'a> {
@@ -78,11 +86,12 @@ struct Seated<'a> {
 
 impl Simulated<'_> {
     fn count(&self, more: Measured) {
-        let Measured { steps, sent, received } = self.measured.get();
+        let Measured { steps, sent, received, outbox } = self.measured.get();
         self.measured.set(Measured {
             steps: steps.max(more.steps),
             sent: sent + more.sent,
             received: received + more.received,
+            outbox: outbox.max(more.outbox),
         });
     }
 
@@ -183,6 +192,7 @@ impl Board for Seated<'_> {
     }
 
     fn outbox(&mut self, len: usize) -> Result<&mut [u8], Fault> {
+        self.network.count(Measured { outbox: len, ..Measured::default() });
         Ok(&mut self.outbox[..len])
     }
 
@@ -202,6 +212,27 @@ impl Board for Seated<'_> {
 
     fn boxes(&mut self) -> (&mut [u8], &dyn Inboxes) {
         (&mut self.outbox, &self.last_step)
+    }
+
+    fn inbox(&self, seat: usize) -> &[u8] {
+        self.last_step.of(seat)
+    }
+
+    /// The ranks are threads, so all their memory can be lent.
+    fn lend(&mut self, loan: &Loan<'_>, work: &mut WorkOnLoans<'_>) -> Result<bool, Fault> {
+        let Loan { input, output, .. } = loan;
+        publish_words(self, [input.start, input.end, output.start, output.end].into_iter())?;
+        let lent_by = |seat| {
+            let [input, output] = [0, 2].map(|at| word(self, seat, at)..word(self, seat, at + 1));
+            let first = output.start.next_multiple_of(PAGE).min(output.end);
+            let end = (output.end / PAGE * PAGE).max(first);
+            Lent { writable: first - output.start..end - output.start, input, output }
+        };
+        let lent: Vec<Lent> = (0..self.seats()).map(lent_by).collect();
+        // SAFETY: each rank keeps its loan until all have taken the step below.
+        let mut loans = unsafe { Loans::new(&lent, self.seat) };
+        work(self, &mut loans)?;
+        self.step().map(|()| true)
     }
 
     fn length_mismatch(&self, seat: usize, sent: usize, expected: usize) -> Fault {
@@ -251,6 +282,7 @@ pub(super) fn simulate(
             steps: a.steps.max(b.steps),
             sent: a.sent.max(b.sent),
             received: a.received.max(b.received),
+            outbox: a.outbox.max(b.outbox),
         };
         ranks.into_iter().map(|rank| rank.join().unwrap()).fold(Measured::default(), worst)
     })

@@ -23,12 +23,17 @@ impl Listener {
         match *self {}
     }
 
-    pub(crate) fn serve(self, _: &Arc<Node>, _: Arc<Offers>, _: impl Acceptor) {
+    pub(crate) fn serve(self, _: &Arc<Node>, _: Arc<Offers>, _: usize, _: impl Acceptor) {
         match self {}
     }
 }
 
-pub(crate) async fn dial(_: &Node, _: usize, _: &str) -> Result<Option<Box<dyn Link>>, Failure> {
+pub(crate) async fn dial(
+    _: &Node,
+    _: usize,
+    _: &str,
+    _: usize,
+) -> Result<Option<Box<dyn Link>>, Failure> {
     Err(Failure::Fatal(io::ErrorKind::Unsupported.into()))
 }
 

@@ -1,5 +1,5 @@
-//! Connections between the ranks of a host, which set up a link over rings or pass a group's
-//! segment.
+//! Connections between the ranks of a host, which set up a link over rings or pass a
+//! segment: a group's, or a `SharedBuffer`'s.
 //!
 //! `absent.rs` stands in when the `shm` feature is off.
 
@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 use c10d_control::handshake::{Failure, Purpose};
 use c10d_control::node::{Node, persist};
+use c10d_kernels::copy;
+use c10d_sys::pages;
 use c10d_sys::process::{self, CloseOnFork};
 use parking_lot::Mutex;
 pub(crate) use shm_transport::raw::Lifeline;
@@ -34,8 +36,14 @@ impl Listener {
         self.0.local_addr().to_string()
     }
 
-    /// Accepts connections on the control thread for as long as it runs.
-    pub(crate) fn serve(self, node: &Arc<Node>, offers: Arc<Offers>, acceptor: impl Acceptor) {
+    /// Accepts connections on the control thread for as long as it runs. A `ring` has this many bytes.
+    pub(crate) fn serve(
+        self,
+        node: &Arc<Node>,
+        offers: Arc<Offers>,
+        ring: usize,
+        acceptor: impl Acceptor,
+    ) {
         let owner = node.clone();
         let greet = move |mut stream: CloseOnFork<UnixStream>| {
             let node = owner.clone();
@@ -45,7 +53,7 @@ impl Listener {
                 check_user(&*stream)?;
                 let (rank, purpose) = node.credentials().answer(&mut *stream).await?;
                 tokio::spawn(async move {
-                    match accept(&acceptor, &offers, stream, rank, purpose).await {
+                    match accept(&acceptor, &offers, ring, stream, rank, purpose).await {
                         Err(error) if process::is_out_of_descriptors(&error) => {
                             node.give_up(&error).await
                         }
@@ -72,6 +80,7 @@ impl Listener {
 async fn accept(
     acceptor: &impl Acceptor,
     offers: &Offers,
+    ring: usize,
     stream: CloseOnFork<UnixStream>,
     rank: usize,
     purpose: Purpose,
@@ -79,13 +88,18 @@ async fn accept(
     match purpose {
         Purpose::Rings => {
             let rings =
-                stream.async_io(Interest::READABLE, || Connection::accept(&*stream)).await?;
+                stream.async_io(Interest::READABLE, || Connection::accept(&*stream, ring)).await?;
             acceptor.admit(rank, into_link(stream, rings)?);
         }
         Purpose::Segment(group) => {
             let offer = offers.lock().get(&group).cloned();
             if let Some(segment) = offer {
                 Segment::send(&*stream, &segment)?;
+            }
+        }
+        Purpose::Buffer(id) => {
+            if let Some(region) = pages::with_id(id) {
+                Segment::send_file(&*stream, region.file())?;
             }
         }
         Purpose::Control | Purpose::Data(_) | Purpose::Roster => {}
@@ -107,7 +121,8 @@ async fn open(
 }
 
 fn into_link(stream: CloseOnFork<UnixStream>, rings: Rings) -> io::Result<Box<dyn Link>> {
-    let connection = stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings)))?;
+    let connection =
+        stream.try_map(|stream| Ok(Connection::new(stream.into_std()?, rings, copy)))?;
     Ok(Box::new(connection))
 }
 
@@ -117,9 +132,10 @@ pub(crate) async fn dial(
     node: &Node,
     rank: usize,
     address: &str,
+    ring: usize,
 ) -> Result<Option<Box<dyn Link>>, Failure> {
     let mut stream = open(node, rank, address, Purpose::Rings).await?;
-    let rings = Connection::offer(&*stream).map_err(|error| match error.kind() {
+    let rings = Connection::offer(&*stream, ring).map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Failure::Transient(error),
         _ => Failure::Fatal(error),
     })?;
@@ -129,15 +145,15 @@ pub(crate) async fn dial(
     })
 }
 
-/// Fetches a group's segment, of `len` bytes, from its leader at `address`.
+/// Fetches a segment of `len` bytes from its owner at `address`.
 pub(crate) async fn fetch(
     node: &Node,
-    leader: usize,
+    owner: usize,
     address: &str,
-    group: u64,
+    purpose: Purpose,
     len: usize,
 ) -> Result<Segment, Failure> {
-    let stream = persist(|| open(node, leader, address, Purpose::Segment(group))).await?;
+    let stream = persist(|| open(node, owner, address, purpose)).await?;
     Ok(stream.async_io(Interest::READABLE, || Segment::receive(&*stream, len)).await?)
 }
 
@@ -152,6 +168,10 @@ impl Link for CloseOnFork<Connection> {
 
     fn has_room(&mut self, len: usize) -> bool {
         Connection::has_room(self, len)
+    }
+
+    fn is_socket(&self) -> bool {
+        false
     }
 
     fn doorbell(&self) -> Option<BorrowedFd<'_>> {

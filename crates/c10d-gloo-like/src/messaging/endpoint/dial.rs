@@ -40,7 +40,7 @@ async fn attempt(
     let crossed = || Failure::Transient(io::ErrorKind::AlreadyExists.into());
     let is_near = peers.are_neighbours(node.credentials().rank, rank);
     if is_near && shm_failures.load(Ordering::Relaxed) < SHM_ATTEMPTS {
-        match local::dial(node, rank, peers.shm_address(rank)).await {
+        match local::dial(node, rank, peers.shm_address(rank), peers.ring_capacity).await {
             Ok(link) => return link.ok_or_else(crossed),
             Err(failure) if peers.requires_shm => return Err(failure),
             Err(Failure::Transient(error)) => {

@@ -17,21 +17,17 @@ const POLLS: u32 = 128;
 impl Endpoint {
     /// Completes the transfer at once, and returns the length of its message. Otherwise the caller
     /// must run it as a request, which goes on from whatever was read here.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn express(&self, group: &GroupState, transfer: &mut Transfer<'_>) -> Option<usize> {
         let rank = transfer.peer?;
         if transfer.payload.bytes().len() > EXPRESS_LIMIT {
             return None;
         }
         let state = &mut *self.state.try_lock()?;
-        if state.callers > 0
-            || !state.posted.is_empty()
-            || state.stopped
-            || group.failure().is_some()
-        {
+        if state.stopped || group.failure().is_some() {
             return None;
         }
-        state.entries += 1;
+        state.expressed += 1;
         let (link, inbound, outbound) = state.engine.idle_ring(rank, transfer.key)?;
         if transfer.is_send() {
             return outbound.express(link, transfer);

@@ -56,6 +56,8 @@ struct State {
     callers: usize,
     /// How often a caller has entered the engine. The progress thread watches this to see activity.
     entries: u64,
+    /// How many transfers have tried the express path, which drives nothing else.
+    expressed: u64,
     poller: Poller,
     progress: Option<JoinHandle<()>>,
     stopped: bool,
@@ -99,6 +101,7 @@ impl Endpoint {
             next_deadline_check: None,
             callers: 0,
             entries: 0,
+            expressed: 0,
             poller: Poller::Free(poll, Events::with_capacity(EVENTS)),
             progress: None,
             stopped: false,

@@ -4,6 +4,7 @@
 //! callers keep entering the engine it stands by: if it slept in the poller, every message would
 //! wake it.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,10 @@ use crate::links::local::Lifeline;
 
 /// How long callers must stay away before the thread takes over.
 const HANDOVER: Duration = Duration::from_millis(10);
+/// While express transfers come this thick and fast, the thread does not sleep in the poller even for
+/// posted transfers. It looks after those once in every [`GLANCE`] instead.
+const EXPRESS_RUSH: u64 = 8;
+const GLANCE: Duration = Duration::from_micros(200);
 
 impl Endpoint {
     /// Starts the thread. It lives as long as the rank does, so it also holds the rank's lifeline.
@@ -34,6 +39,7 @@ impl Endpoint {
     fn run_progress(self: &Arc<Self>) {
         let mut state = self.state.lock();
         let mut entries_seen = state.entries;
+        let mut expressed_seen = state.expressed;
         let mut swept = Instant::now();
         loop {
             // Sweep all links now and then. Callers that never have to sleep read only the links
@@ -43,7 +49,8 @@ impl Endpoint {
                 swept = Instant::now();
             }
             let until_check = self.check_deadlines(&mut state);
-            let was_entered = state.entries != entries_seen;
+            let expressed = state.expressed - mem::replace(&mut expressed_seen, state.expressed);
+            let was_entered = state.entries != entries_seen || expressed > 0;
             entries_seen = state.entries;
             let stands_by = state.callers > 0 || (was_entered && state.posted.is_empty());
             let moved = !stands_by && state.engine.progress();
@@ -58,6 +65,8 @@ impl Endpoint {
                 let pause = if was_entered { HANDOVER } else { MAX_SLEEP };
                 let limit = until_check.map_or(pause, |until_check| until_check.min(pause));
                 self.mailbox.standby.wait_for(&mut state, limit);
+            } else if expressed >= EXPRESS_RUSH {
+                self.mailbox.standby.wait_for(&mut state, GLANCE);
             } else {
                 self.sleep(&mut state, until_check);
                 swept = Instant::now();

@@ -98,17 +98,18 @@ impl Engine {
             || self.ledger.groups.get(&group).is_some_and(|closed| closed.contains(&rank))
     }
 
-    /// The link for a transfer, if it is a ring on which no request, frame or early message is
-    /// waiting its turn.
-    #[inline]
+    /// The link for a transfer, if it is a ring with nothing to send, and no early message or earlier
+    /// receive has the transfer's key.
+    #[inline(always)]
     pub(super) fn idle_ring(
         &mut self,
         rank: usize,
         key: MatchKey,
     ) -> Option<(&mut dyn Link, &mut Inbound, &mut Outbound)> {
-        if self.has_left(rank, key.group)
+        if (self.ledger.has_heard_of_closing && self.has_left(rank, key.group))
             || self.ledger.has_faulted(key.group)
             || self.ledger.unmatched.holds(key, rank)
+            || self.ledger.unmatched.would_match(key, rank)
         {
             return None;
         }

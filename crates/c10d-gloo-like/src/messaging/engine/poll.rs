@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use c10d_core::Error;
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 
@@ -30,9 +31,15 @@ impl Engine {
             moved |= outbound.pump(rank, &mut **link, ledger);
         }
 
+        if let Some(error) = outbound.shortage.take() {
+            let error = Error::io("cannot allocate shared memory", error);
+            self.end_link(rank, Some(error));
+            return true;
+        }
         for group in closed {
             if let Some(closed_by) = self.ledger.groups.get_mut(&group) {
                 closed_by.insert(rank);
+                self.ledger.has_heard_of_closing = true;
             }
             self.fail(rank, Some(group), &Ending::Gone(rank));
         }

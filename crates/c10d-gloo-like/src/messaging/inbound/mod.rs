@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::{hint, io, mem};
 
+use c10d_kernels::copy;
+
 use super::credit::Account;
-use super::frame::{Envelope, Frame, HEADER, violation};
+use super::frame::{BRIEF_HEADER, Envelope, Frame, violation};
 use super::ledger::{Body, Ledger};
 use super::outbound::{BUDGET, Outbound};
 use super::request::{Ending, Transfer};
@@ -120,6 +122,7 @@ impl Inbound {
     }
 
     /// Returns a message's credit, in batches.
+    #[inline]
     pub(super) fn free(&mut self, len: usize, outbound: &mut Outbound) {
         if let Some(credit) = self.account.free(len) {
             outbound.push_control(Frame::Credit(credit));
@@ -128,7 +131,7 @@ impl Inbound {
 
     /// Receives a whole message with no request, if it is the next thing to come within `polls`
     /// reads. Anything else that was read is left for `pump`, which the transfer's request then
-    /// calls. No early message may match the transfer.
+    /// calls. No early message may match the transfer, and no earlier receive its message.
     #[inline]
     pub(super) fn express(
         &mut self,
@@ -137,11 +140,12 @@ impl Inbound {
         transfer: &mut Transfer<'_>,
         polls: u32,
     ) -> Option<usize> {
-        const { assert!(HEADER + EXPRESS_LIMIT <= READ_AHEAD) };
+        const { assert!(BRIEF_HEADER + EXPRESS_LIMIT <= READ_AHEAD) };
         if !self.unparsed.is_empty() || self.chunk_left > 0 {
             return None;
         }
-        let room = &mut self.ahead[..HEADER + transfer.payload.bytes().len()];
+        let room = &mut self.ahead[..BRIEF_HEADER + transfer.payload.bytes().len()];
+        let exact = transfer.envelope().brief();
         let read = (0..polls).find_map(|_| match link.read(room) {
             Ok(len) => Some(len),
             Err(_) => {
@@ -151,14 +155,20 @@ impl Inbound {
         })?;
         self.unparsed = 0..read;
 
-        let (&header, payload) = room[..read].split_first_chunk()?;
-        let Ok((Frame::Eager(envelope, _), chunk)) = Frame::decode(header) else { return None };
-        let is_whole = chunk == payload.len() && chunk == envelope.len;
-        let is_wanted = is_whole && envelope.key == transfer.key && transfer.fits(&envelope);
+        let (header, payload) = room[..read].split_first_chunk::<BRIEF_HEADER>()?;
+        let chunk = payload.len();
+        // The message is whole, and the wanted one, if it has the header that we would give it.
+        let is_wanted = match read == room.len() {
+            true => exact == Some(*header),
+            false => {
+                let shorter = Envelope { len: chunk, ..transfer.envelope() };
+                shorter.brief() == Some(*header) && transfer.fits(&shorter)
+            }
+        };
         if !is_wanted || !self.account.spend(chunk) {
             return None;
         }
-        transfer.payload.landing()[..chunk].copy_from_slice(payload);
+        copy(&mut transfer.payload.landing()[..chunk], payload);
         self.unparsed = 0..0;
         // This may queue a `Credit` frame. The link is then no longer idle, so the next transfer
         // takes the ordinary path, which sends the frame.
@@ -226,8 +236,8 @@ impl Inbound {
                 }
                 self.unparsed.start += len;
                 self.advance(len, context);
-            } else if let Some(&header) = bytes.first_chunk::<HEADER>() {
-                self.unparsed.start += HEADER;
+            } else if let Some(header) = Frame::header(bytes) {
+                self.unparsed.start += header.len();
                 let (frame, chunk) = Frame::decode(header)?;
                 self.on_frame(frame, context, closed)?;
                 if let Some(arriving) = &self.current

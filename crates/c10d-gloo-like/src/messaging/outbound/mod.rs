@@ -3,11 +3,12 @@
 mod turns;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::io;
 use std::ops::Range;
 
 use self::turns::Turns;
 use super::credit::charge;
-use super::frame::{CHUNK, Frame, HEADER};
+use super::frame::{CHUNK, Frame, Header};
 use super::ledger::Ledger;
 use super::receipts::Receipts;
 use super::request::{Ending, Request, Stage, Transfer};
@@ -27,7 +28,7 @@ enum Chunk {
 /// The frame that is being written.
 #[derive(Debug)]
 struct Writing {
-    header: [u8; HEADER],
+    header: Header,
     chunk: Chunk,
     written: usize,
     /// See [`Frame::counts`].
@@ -56,6 +57,8 @@ pub(super) struct Outbound {
     credit: usize,
     /// A write has failed. The peer's last messages may still be there to read.
     closed: bool,
+    /// Why the ring could not grow for the last write. The engine ends the link with it.
+    pub(super) shortage: Option<io::Error>,
     pub(super) receipts: Receipts,
 }
 
@@ -68,6 +71,7 @@ impl Outbound {
             offered: BTreeMap::new(),
             credit,
             closed: false,
+            shortage: None,
             receipts: Receipts::default(),
         }
     }
@@ -131,6 +135,7 @@ impl Outbound {
         }
     }
 
+    #[inline]
     pub(super) fn has_output(&self) -> bool {
         let has_queued = || !self.control_frames.is_empty() || !self.turns.is_empty();
         !self.closed && (self.writing.is_some() || (has_queued() && !self.receipts.is_in_doubt()))
@@ -170,11 +175,10 @@ impl Outbound {
     ) -> Option<usize> {
         let payload = transfer.payload.bytes();
         let left = self.credit.checked_sub(charge(payload.len()))?;
-        if self.closed || !link.has_room(HEADER + payload.len()) {
+        let header = transfer.envelope().brief()?;
+        if self.closed || !link.has_room(header.len() + payload.len()) {
             return None;
         }
-        // A message of one frame needs no id.
-        let header = Frame::Eager(transfer.envelope(), 0).encode(payload.len());
         link.write([&header, payload]).ok()?;
         self.credit = left;
         Some(payload.len())
@@ -194,11 +198,17 @@ impl Outbound {
                 }
                 Chunk::Kept(bytes) => bytes,
             };
-            let rest =
-                [&header[HEADER.min(*written)..], &payload[written.saturating_sub(HEADER)..]];
+            let rest = [
+                &header[header.len().min(*written)..],
+                &payload[written.saturating_sub(header.len())..],
+            ];
             let len = match ready(link.write(rest)) {
                 Ok(Some(len)) => len,
                 Ok(None) => break,
+                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && !link.is_socket() => {
+                    self.shortage = Some(error);
+                    break;
+                }
                 Err(_) => {
                     self.closed = true;
                     break;
@@ -207,7 +217,7 @@ impl Outbound {
             *written += len;
             moved += len;
             self.receipts.count_bytes(len);
-            if *written < HEADER + payload.len() {
+            if *written < header.len() + payload.len() {
                 break;
             }
             if *counts {

@@ -64,7 +64,9 @@ impl Trial {
             // The last form is a message and not a collective, so the mismatch may not use it.
             let forms = Form::ALL.len() - usize::from(call == self.call);
             let form = Form::ALL[random.random_range(0..forms)];
-            let check = Check::new(pg, count).root(root).salt(call);
+            // A third of the calls are on shared buffers, and a third on those of every other rank.
+            let shares = [false, true, pg.rank().is_multiple_of(2)][random.random_range(0..3)];
+            let check = Check::new(pg, count).root(root).salt(call).shared(shares);
             let variant = random.random_range(0..4);
             let step = random.random_range(0..10);
             if self.fault == Fault::Mismatch && call == self.call {
@@ -87,7 +89,9 @@ impl Trial {
         root: usize,
         variant: usize,
     ) -> Result<()> {
-        let check = |count, root| Check::new(pg, count).root(root).salt(self.call);
+        let check = |count, root| {
+            Check::new(pg, count).root(root).salt(self.call).shared(self.seed.is_multiple_of(2))
+        };
         match (pg.rank() == self.culprit, variant, form) {
             (false, ..) => check(count, root).try_run::<f32>(form, ReduceOp::Sum),
             (_, 0, form) if form != Form::Barrier => {

@@ -1,0 +1,175 @@
+//! A group's latest calls. The control plane compares them to explain a mismatch, and the flight
+//! record lists them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use c10d_sys::clock::Stopwatch;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::entry::{Entry, Summary};
+use super::record::{CAPACITY, CallState};
+use super::ring::Ring;
+use crate::call::{Signature, Stamp};
+
+/// How many calls a rank shows to another, in order to explain a mismatch.
+const SHOWN: u64 = 256;
+/// For how many calls a group keeps the per-rank counts, whose size grows with the group's.
+const COUNTS_KEPT: usize = 8;
+/// How many of an open group's collectives are in the flight record, however busy the others are.
+const ALWAYS_RECORDED: u64 = 8;
+
+/// A collective that a rank has entered.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoggedCall {
+    pub seq: u64,
+    pub signature: Signature,
+    pub stamp: Stamp,
+    pub counts: Option<Vec<usize>>,
+}
+
+/// A rank's answer to "which call are you in?".
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankStatus {
+    /// The last collective that the rank entered, or 0.
+    pub entered: u64,
+    /// The ranks that a blocking call has been waiting a while for.
+    pub waiting_on: Vec<usize>,
+    /// The rank's latest collectives up to the one asked about, oldest first.
+    pub calls: Vec<LoggedCall>,
+}
+
+/// Where a call's entry is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct EntryId {
+    is_collective: bool,
+    number: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct CallLog {
+    stopwatch: Stopwatch,
+    // What the next collective's stamp is made of. Only the thread that has the group's turn uses
+    // these, so a stamp takes no lock.
+    entered: AtomicU64,
+    history: AtomicU64,
+    entries: Mutex<Entries>,
+}
+
+/// The two kinds of call are kept apart, so that neither can push the other out.
+#[derive(Debug, Default)]
+struct Entries {
+    collectives: Ring<Entry>,
+    messages: Ring<Entry>,
+    /// By their numbers, messages that were still under way when later ones took their place.
+    overtaken: BTreeMap<u64, Entry>,
+    /// Per-rank counts, each with the number of its call.
+    counts: VecDeque<(u64, Vec<usize>)>,
+}
+
+/// Keeps the open `entry` that message `number` replaces, if it replaces any.
+#[cold]
+fn keep_overtaken(overtaken: &mut BTreeMap<u64, Entry>, number: u64, entry: &Entry) {
+    if let Some(replaced) =
+        Ring::<Entry>::replaced_by(number).filter(|_| overtaken.len() < CAPACITY)
+    {
+        overtaken.insert(replaced, entry.clone());
+    }
+}
+
+#[cold]
+fn forget_overtaken(overtaken: &mut BTreeMap<u64, Entry>, number: u64) {
+    overtaken.remove(&number);
+}
+
+impl CallLog {
+    pub(crate) fn new() -> Self {
+        Self {
+            stopwatch: Stopwatch::start(),
+            entered: AtomicU64::new(0),
+            history: AtomicU64::new(Stamp::default().digest()),
+            entries: Mutex::default(),
+        }
+    }
+
+    /// The number and stamp of the next collective. It must [begin](Self::begin) before the one
+    /// after it is stamped.
+    #[inline]
+    pub(crate) fn stamp(&self, signature: &Signature) -> (u64, Stamp) {
+        let seq = self.entered.load(Ordering::Relaxed) + 1;
+        (seq, Stamp::new(self.history.load(Ordering::Relaxed), signature, seq))
+    }
+
+    /// Keeps the per-rank counts of call number `seq`.
+    pub(crate) fn keep_counts(&self, seq: u64, counts: &[usize]) {
+        let lists = &mut self.entries.lock().counts;
+        // Reusing the oldest list keeps a call from allocating.
+        let is_full = lists.len() == COUNTS_KEPT;
+        let (_, mut kept) = lists.pop_front_if(|_| is_full).unwrap_or_default();
+        counts.clone_into(&mut kept);
+        lists.push_back((seq, kept));
+    }
+
+    /// Notes that the calling thread has started a call: the collective with number `seq`, or else a
+    /// message.
+    #[inline(always)]
+    pub(crate) fn begin(&self, seq: Option<u64>, summary: &Summary) -> EntryId {
+        let now = self.stopwatch.read();
+        let mut entries = self.entries.lock();
+        if let Some(seq) = seq {
+            self.entered.store(seq, Ordering::Relaxed);
+            self.history.store(summary.stamp.digest(), Ordering::Relaxed);
+        }
+        let is_collective = seq.is_some();
+        let Entries { collectives, messages, overtaken, .. } = &mut *entries;
+        let (number, entry) = if is_collective { collectives } else { messages }.advance();
+        if entry.state == CallState::Started && !is_collective {
+            keep_overtaken(overtaken, number, entry);
+        }
+        entry.start(summary, seq.unwrap_or(0), now);
+        EntryId { is_collective, number }
+    }
+
+    #[inline(always)]
+    pub(crate) fn end(&self, id: EntryId, succeeded: bool) {
+        let now = self.stopwatch.read();
+        let Entries { collectives, messages, overtaken, .. } = &mut *self.entries.lock();
+        match if id.is_collective { collectives } else { messages }.get_mut(id.number) {
+            Some(entry) => {
+                entry.state = if succeeded { CallState::Completed } else { CallState::Failed };
+                entry.ended = now;
+            }
+            None => forget_overtaken(overtaken, id.number),
+        }
+    }
+
+    /// The number of the last collective that was entered, and the latest ones up to number `upto`.
+    pub(crate) fn collectives(&self, upto: u64) -> (u64, Vec<LoggedCall>) {
+        let Entries { collectives, counts, .. } = &*self.entries.lock();
+        let entered = collectives.count();
+        let logged = |&Entry { seq, summary, .. }: &Entry| {
+            let counts = counts.iter().find(|(kept, _)| *kept == seq).map(|(_, list)| list.clone());
+            LoggedCall { seq, signature: summary.signature(), stamp: summary.stamp, counts }
+        };
+        let is_shown = |entry: &&Entry| entry.seq + SHOWN > entered && entry.seq <= upto;
+        (entered, collectives.iter().filter(is_shown).map(logged).collect())
+    }
+
+    /// When each call started.
+    pub(super) fn starts(&self) -> Vec<u64> {
+        let Entries { collectives, messages, .. } = &*self.entries.lock();
+        collectives.iter().chain(messages.iter()).map(|entry| entry.started).collect()
+    }
+
+    /// The calls that started at `since` or later, and those that tell where the group stands: its
+    /// last collectives, and all that have not ended.
+    pub(super) fn excerpt(&self, since: u64) -> Vec<Entry> {
+        let Entries { collectives, messages, overtaken, .. } = &*self.entries.lock();
+        let is_wanted = |entry: &Entry| entry.started >= since || entry.state == CallState::Started;
+        let is_last = |entry: &Entry| entry.seq + ALWAYS_RECORDED > collectives.count();
+        let collectives = collectives.iter().filter(|entry| is_last(entry) || is_wanted(entry));
+        let messages = overtaken.values().chain(messages.iter().filter(|entry| is_wanted(entry)));
+        collectives.chain(messages).cloned().collect()
+    }
+}
