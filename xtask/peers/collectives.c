@@ -1,5 +1,6 @@
 /* MPI's collectives on floats, timed by the method of `c10d bench`.
- * Usage: mpirun collectives NAME BYTES... Prints microseconds per call, a line for each size. */
+ * Usage: mpirun collectives NAME BYTES... Prints microseconds per call, a line for each size.
+ * Where I_MPI_SHM_HEAP is set, the buffers come from MPI_Alloc_mem, and so from Intel's shared heap. */
 
 #include <mpi.h>
 #include <stdio.h>
@@ -107,14 +108,30 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
+static float *allocate(size_t count) {
+    float *buffer = NULL;
+    if (getenv("I_MPI_SHM_HEAP"))
+        MPI_Alloc_mem(count * sizeof(float), MPI_INFO_NULL, &buffer);
+    else
+        buffer = malloc(count * sizeof(float));
+    if (!buffer)
+        MPI_Abort(MPI_COMM_WORLD, 2);
+    return buffer;
+}
+
+static void release(float *buffer) {
+    if (getenv("I_MPI_SHM_HEAP"))
+        MPI_Free_mem(buffer);
+    else
+        free(buffer);
+}
+
 static double measure(size_t bytes) {
     size_t blocks = kind >= ALL_GATHER && kind <= ALL_TO_ALL ? ranks : 1;
     block = kind == BARRIER ? 0 : bytes / sizeof(float) / blocks;
     total = block * blocks;
-    input = calloc(total + 1, sizeof(float));
-    output = calloc(total + 1, sizeof(float));
-    if (!input || !output)
-        MPI_Abort(MPI_COMM_WORLD, 2);
+    input = allocate(total + 1);
+    output = allocate(total + 1);
 
     batch(2);
     double fitting = BATCH_TIME / batch(2), means[BATCHES];
@@ -122,8 +139,8 @@ static double measure(size_t bytes) {
     for (int index = 0; index < BATCHES; index++)
         means[index] = batch(calls);
     qsort(means, BATCHES, sizeof *means, ascending);
-    free(input);
-    free(output);
+    release(input);
+    release(output);
     return means[BATCHES / 2];
 }
 

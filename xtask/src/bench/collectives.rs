@@ -4,8 +4,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::mpi::Mpi;
-use super::report::{self, SIZES, Series, Table};
+use super::mpi::{Family, Mpi};
+use super::report::{self, SIZES, Series, Size, Table};
 use super::{Args, median, pytorch};
 use crate::shell::{cargo, command, output, run};
 
@@ -18,7 +18,7 @@ enum Via {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Work {
+pub(super) struct Work {
     collective: &'static str,
     ranks: usize,
     via: Via,
@@ -31,7 +31,7 @@ const fn work(collective: &'static str, ranks: usize, via: Via) -> Work {
 /// The work that is plotted. It is also measured on Gloo, and on the 16-bit floats.
 const HEADLINE: Work = work("all_reduce", 2, Via::Shm);
 
-const WORKS: &[Work] = &[
+pub(super) const ON_SHARED_MEMORY: &[Work] = &[
     HEADLINE,
     work("all_reduce", 4, Via::Shm),
     work("all_reduce", 8, Via::Shm),
@@ -43,6 +43,9 @@ const WORKS: &[Work] = &[
     work("ping_pong", 2, Via::Shm),
     work("barrier", 2, Via::Shm),
     work("barrier", 4, Via::Shm),
+];
+
+pub(super) const ON_OTHER_TRANSPORTS: &[Work] = &[
     work("all_reduce", 2, Via::Tcp),
     work("all_reduce", 4, Via::Tcp),
     work("all_reduce", 2, Via::Mpi),
@@ -52,7 +55,11 @@ const WORKS: &[Work] = &[
 enum Contestant {
     /// This library, on the named element type.
     Ours(&'static str),
+    /// This library, on `SharedBuffer`s.
+    Shared,
     Native(Mpi),
+    /// Intel MPI, on buffers from its shared heap.
+    SharedHeap,
 }
 
 impl Work {
@@ -65,12 +72,21 @@ impl Work {
         format!("{}/{}/{via}", self.collective, self.ranks)
     }
 
-    /// MPICH spins, so with more ranks than cores each of its steps takes a whole time slice.
+    /// Only Open MPI yields. With more ranks than cores, each step of the others takes a whole time
+    /// slice.
     fn is_run_by(&self, mpi: Mpi) -> bool {
         match self.via {
-            Via::Shm => mpi.is_open_mpi || self.ranks == 2,
-            Via::Tcp => mpi.is_open_mpi,
+            Via::Shm => mpi.family == Family::OpenMpi || self.ranks == 2,
+            Via::Tcp => mpi.family == Family::OpenMpi,
             Via::Mpi => mpi == Mpi::OPEN,
+        }
+    }
+
+    fn sizes(&self) -> &'static [Size] {
+        match self.collective {
+            "barrier" => &SIZES[..1],
+            "ping_pong" => &SIZES[..4],
+            _ => &SIZES,
         }
     }
 
@@ -96,32 +112,43 @@ impl Work {
 
     /// One run's figure, in microseconds.
     fn time(&self, contestant: Contestant, program: &str, size: usize) -> Result<f64> {
+        let ours = |command: &mut Command| {
+            let report: serde_json::Value = serde_json::from_str(&output(command)?)?;
+            let time = |form: &str| report["results"][0][form]["time_us"].as_f64();
+            time("in_place").or(time("out_of_place")).context("the report has no time")
+        };
+        let native = |mpi: Mpi, variables: &[(&str, &str)]| {
+            let mut launcher = mpi.launcher(self.ranks, self.via == Via::Tcp)?;
+            launcher.args([&mpi.path("collectives")?, self.collective, &size.to_string()]);
+            Ok(output(launcher.envs(variables.iter().copied()))?.trim().parse()?)
+        };
         match contestant {
-            Contestant::Ours(datatype) => {
-                let json = output(&mut self.ours(program, datatype, size)?)?;
-                let report: serde_json::Value = serde_json::from_str(&json)?;
-                let time = |form: &str| report["results"][0][form]["time_us"].as_f64();
-                time("in_place").or(time("out_of_place")).context("the report has no time")
-            }
-            Contestant::Native(mpi) => {
-                let mut launcher = mpi.launcher(self.ranks, self.via == Via::Tcp)?;
-                launcher.args([&mpi.path("collectives")?, self.collective, &size.to_string()]);
-                Ok(output(&mut launcher)?.trim().parse()?)
-            }
+            Contestant::Ours(datatype) => ours(&mut self.ours(program, datatype, size)?),
+            Contestant::Shared => ours(self.ours(program, "f32", size)?.arg("--shared")),
+            Contestant::Native(mpi) => native(mpi, &[]),
+            Contestant::SharedHeap => native(Mpi::INTEL, &[("I_MPI_SHM_HEAP", "1")]),
         }
     }
 
     /// Adds the work's rows to the table.
     fn measure(&self, program: &str, peers: &[Mpi], args: &Args, table: &mut Table) -> Result<()> {
-        let sizes = if self.collective == "barrier" { &SIZES[..1] } else { &SIZES };
+        let sizes = self.sizes();
+        let shares = self.via == Via::Shm && self.ranks == 2 && sizes.len() == SIZES.len();
         let narrow: &[_] = if *self == HEADLINE { &["bf16", "f16"] } else { &[] };
         let peers: Vec<Mpi> = peers.iter().copied().filter(|&mpi| self.is_run_by(mpi)).collect();
         let mut contestants = vec![("c10d".to_owned(), Contestant::Ours("f32"))];
+        if shares {
+            contestants.push(("c10d, `SharedBuffer`".into(), Contestant::Shared));
+        }
         for name in narrow {
             contestants.push((format!("c10d, `{name}`"), Contestant::Ours(name)));
         }
+        let first_peer = contestants.len();
         for &mpi in &peers {
             contestants.push((mpi.version()?, Contestant::Native(mpi)));
+        }
+        if shares && peers.contains(&Mpi::INTEL) {
+            contestants.push(("Intel MPI, shared heap".into(), Contestant::SharedHeap));
         }
 
         let mut samples = vec![vec![Vec::new(); sizes.len()]; contestants.len()];
@@ -143,11 +170,14 @@ impl Work {
                 times: samples.into_iter().map(median).collect(),
             })
             .collect();
-        let first_peer = 1 + narrow.len();
-        let ratios = series[0].lead_over(&series[first_peer..]);
+        let ordinary_peers = first_peer..first_peer + peers.len();
+        let mut ratios = vec![("Ratio", series[0].lead_over(&series[ordinary_peers.clone()]))];
+        if shares {
+            ratios.push(("Ratio, shared", series[1].lead_over(&series[first_peer..])));
+        }
         if *self == HEADLINE {
             series.push(Series::of_rounds(format!("Gloo, {}", pytorch::version()?), &gloo));
-            let plotted = [&series[0]].into_iter().chain(&series[first_peer..]);
+            let plotted = series[..2].iter().chain(&series[ordinary_peers]).chain(series.last());
             table.plot = Some(report::plot("All-reduce of f32 on 2 ranks", plotted)?);
         }
         table.add(&format!("`{}`", self.name()), &series, &ratios);
@@ -155,15 +185,15 @@ impl Work {
     }
 }
 
-pub(super) fn main(ours: &str, args: &Args) -> Result<Table> {
+pub(super) fn main(all: &[Work], ours: &str, args: &Args) -> Result<Table> {
     let is_wanted = |work: &&Work| {
         args.only.is_empty() || args.only.iter().any(|part| work.name().contains(part))
     };
-    let works: Vec<_> = WORKS.iter().filter(is_wanted).collect();
+    let works: Vec<_> = all.iter().filter(is_wanted).collect();
     ensure!(
         !works.is_empty(),
         "--only matches none of {}",
-        WORKS.iter().map(Work::name).collect::<Vec<_>>().join(", ")
+        all.iter().map(Work::name).collect::<Vec<_>>().join(", ")
     );
     if works.iter().any(|work| work.via == Via::Mpi) {
         run(cargo("build --release --package c10d-cli --features mpi")

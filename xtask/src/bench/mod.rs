@@ -15,6 +15,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
+use self::collectives::{ON_OTHER_TRANSPORTS, ON_SHARED_MEMORY};
 use self::report::Table;
 use crate::shell::{cargo, output, run, target_directory};
 use crate::{python, software};
@@ -36,8 +37,10 @@ pub(crate) struct Args {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
-    /// The collectives beside Open MPI, MPICH and Gloo
+    /// The collectives on shared memory, beside Open MPI, MPICH, Intel MPI and Gloo
     Collectives,
+    /// All-reduce over TCP and through the MPI backend, beside Open MPI
+    Transports,
     /// Host-aware beside flat, and `enqueue` beside a blocking call
     Scenes,
     /// The share of a delayed link that each collective fills, beside Gloo and Open MPI
@@ -65,12 +68,14 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     run(&mut cargo("build --release --package c10d-cli"))?;
     let ours = format!("{}/release/c10d", target_directory()?);
     if !args.only.is_empty() {
-        return collectives::main(&ours, args).map(drop);
+        let all = [ON_SHARED_MEMORY, ON_OTHER_TRANSPORTS].concat();
+        return collectives::main(&all, &ours, args).map(drop);
     }
     let suites = if args.suites.is_empty() { Suite::value_variants() } else { &args.suites };
     for suite in suites {
         let table = match suite {
-            Suite::Collectives => collectives::main(&ours, args)?,
+            Suite::Collectives => collectives::main(ON_SHARED_MEMORY, &ours, args)?,
+            Suite::Transports => collectives::main(ON_OTHER_TRANSPORTS, &ours, args)?,
             Suite::Scenes => {
                 let rows = output(&mut in_tests("scenes", ""))?;
                 Table::printed(&rows, &["Scene", "Milliseconds", "Milliseconds", "Ratio"])

@@ -15,52 +15,98 @@ pub(super) const NEEDS: &[Need] = &[
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Family {
+    OpenMpi,
+    Mpich,
+    Intel,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Mpi {
-    pub(super) is_open_mpi: bool,
-    /// conda-forge's build, in `target/peers`, and not the system's.
+    pub(super) family: Family,
+    /// conda-forge's or PyPI's build, in `target/peers`, and not the system's.
     is_newest: bool,
 }
 
 impl Mpi {
-    pub(super) const OPEN: Self = Self { is_open_mpi: true, is_newest: false };
-    pub(super) const MPICH: Self = Self { is_open_mpi: false, is_newest: false };
+    pub(super) const OPEN: Self = Self { family: Family::OpenMpi, is_newest: false };
+    pub(super) const MPICH: Self = Self { family: Family::Mpich, is_newest: false };
+    pub(super) const INTEL: Self = Self { family: Family::Intel, is_newest: true };
 
     /// The libraries to compare with: the system's Open MPI, which still wins at some sizes, and
-    /// the newest Open MPI and MPICH. Without micromamba, the system's Open MPI and MPICH.
+    /// the newest of each family. Without micromamba, the system's MPICH stands in for the newest.
     pub(super) fn all(install: bool) -> Result<Vec<Self>> {
-        let newest = [true, false].map(|is_open_mpi| Self { is_open_mpi, is_newest: true });
-        let is_there = |mpi: &Self| std::path::Path::new(&mpi.program("mpirun")).exists();
-        for mpi in newest.iter().filter(|mpi| !is_there(mpi)) {
-            if !install || !is_installed("micromamba") {
-                println!("SKIPPING the newest MPI libraries: they need micromamba and --install");
-                return Ok(vec![Self::OPEN, Self::MPICH]);
+        let mut all = vec![Self::OPEN];
+        for family in [Family::OpenMpi, Family::Mpich, Family::Intel] {
+            let mpi = Self { family, is_newest: true };
+            if std::fs::exists(mpi.program("mpirun"))? || (install && mpi.install()?) {
+                all.push(mpi);
+                continue;
             }
-            conda(&format!("target/peers/{}", mpi.package()), mpi.package())?;
+            let needs = if family == Family::Intel { "x86-64" } else { "micromamba" };
+            println!("SKIPPING the newest {}: it needs {needs} and --install", mpi.name());
+            all.extend((family == Family::Mpich).then_some(Self::MPICH));
         }
-        Ok([Self::OPEN].into_iter().chain(newest).collect())
+        Ok(all)
+    }
+
+    /// Tells whether the library can be installed here.
+    fn install(self) -> Result<bool> {
+        let home = self.home();
+        match self.family {
+            Family::Intel if cfg!(target_arch = "x86_64") => {
+                run(&mut command("python3", &format!("-m venv {home}")))?;
+                run(&mut command(&self.program("pip"), "install --quiet impi-rt impi-devel"))?;
+            }
+            Family::OpenMpi | Family::Mpich if is_installed("micromamba") => {
+                conda(&home, self.package())?
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn name(self) -> &'static str {
+        match self.family {
+            Family::OpenMpi => "Open MPI",
+            Family::Mpich => "MPICH",
+            Family::Intel => "Intel MPI",
+        }
     }
 
     fn package(self) -> &'static str {
-        if self.is_open_mpi { "openmpi" } else { "mpich" }
+        match self.family {
+            Family::OpenMpi => "openmpi",
+            Family::Mpich => "mpich",
+            Family::Intel => "impi",
+        }
+    }
+
+    fn home(self) -> String {
+        format!("target/peers/{}", self.package())
     }
 
     fn program(self, name: &str) -> String {
         match self.is_newest {
-            true => format!("target/peers/{}/bin/{name}", self.package()),
+            true => format!("{}/bin/{name}", self.home()),
             false => format!("{name}.{}", self.package()),
         }
     }
 
+    fn tool(self, name: &str, words: &str) -> Result<Command> {
+        let mut tool = command(&self.program(name), words);
+        if self.family == Family::Intel {
+            tool.env("I_MPI_ROOT", std::path::absolute(self.home())?);
+        }
+        Ok(tool)
+    }
+
     /// As in "Open MPI 4.1.4".
     pub(super) fn version(self) -> Result<String> {
-        let text = output(&mut command(&self.program("mpirun"), "--version"))?;
+        let text = output(&mut self.tool("mpiexec", "--version")?)?;
         let number =
             text.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()));
-        Ok(format!(
-            "{} {}",
-            if self.is_open_mpi { "Open MPI" } else { "MPICH" },
-            number.unwrap_or("?")
-        ))
+        Ok(format!("{} {}", self.name(), number.unwrap_or("?")))
     }
 
     pub(super) fn path(self, name: &str) -> Result<String> {
@@ -71,10 +117,10 @@ impl Mpi {
     /// Compiles a program of `xtask/peers`, and returns its path.
     pub(super) fn build(self, name: &str) -> Result<String> {
         let path = self.path(name)?;
-        let mut mpicc = command(&self.program("mpicc"), &format!("-O2 xtask/peers/{name}.c -o"));
+        let mut mpicc = self.tool("mpicc", &format!("-O2 xtask/peers/{name}.c -o"))?;
         mpicc.arg(&path).envs([("OMPI_CC", "cc"), ("MPICH_CC", "cc")]);
         if self.is_newest {
-            mpicc.arg(format!("-Wl,-rpath,target/peers/{}/lib", self.package()));
+            mpicc.arg(format!("-Wl,-rpath,{}/lib", self.home()));
         }
         run(&mut mpicc)?;
         Ok(path)
@@ -82,22 +128,31 @@ impl Mpi {
 
     pub(super) fn launcher(self, ranks: usize, tcp: bool) -> Result<Command> {
         let is_oversubscribed = ranks > std::thread::available_parallelism()?.get();
-        let mut mpirun = command(&self.program("mpirun"), &format!("-n {ranks}"));
-        let flags = if self.is_open_mpi {
-            let transport = match tcp {
-                true => "tcp --mca btl_tcp_if_include lo",
-                false if self.version()?.contains(" 4.") => "vader",
-                false => "sm",
-            };
-            let slots = if is_oversubscribed { "--oversubscribe" } else { "" };
-            // Version 5 refuses loopback for its traffic between hosts, and these jobs have none.
-            let launch = if self.is_newest { "" } else { "--mca oob_tcp_if_include lo" };
-            format!("--allow-run-as-root {slots} {launch} --mca pml ob1 --mca btl self,{transport}")
-        } else {
-            let binding = if is_oversubscribed { "none" } else { "core" };
-            format!("-launcher fork -hosts 127.0.0.1 -bind-to {binding} -genv UCX_TLS self,sm")
+        let flags = match self.family {
+            Family::OpenMpi => {
+                let transport = match tcp {
+                    true => "tcp --mca btl_tcp_if_include lo",
+                    false if self.version()?.contains(" 4.") => "vader",
+                    false => "sm",
+                };
+                let slots = if is_oversubscribed { "--oversubscribe" } else { "" };
+                // Version 5 refuses loopback for its traffic between hosts, and these jobs have none.
+                let launch = if self.is_newest { "" } else { "--mca oob_tcp_if_include lo" };
+                format!(
+                    "--allow-run-as-root {slots} {launch} --mca pml ob1 --mca btl self,{transport}"
+                )
+            }
+            Family::Mpich => {
+                let binding = if is_oversubscribed { "none" } else { "core" };
+                format!("-launcher fork -hosts 127.0.0.1 -bind-to {binding} -genv UCX_TLS self,sm")
+            }
+            Family::Intel => {
+                "-launcher fork -localhost 127.0.0.1 -hosts 127.0.0.1 -genv I_MPI_FABRICS shm"
+                    .into()
+            }
         };
-        mpirun.args(flags.split_whitespace());
-        Ok(mpirun)
+        let mut mpiexec = self.tool("mpiexec", &format!("-n {ranks}"))?;
+        mpiexec.args(flags.split_whitespace());
+        Ok(mpiexec)
     }
 }

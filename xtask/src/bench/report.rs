@@ -84,20 +84,22 @@ impl Table {
         self.line(&format!("| {} |", (0..self.columns).map(cell).collect::<Vec<_>>().join(" | ")));
     }
 
-    /// A row for each series, and one of ratios that ends in their geometric mean.
-    pub(super) fn add(&mut self, work: &str, series: &[Series], ratios: &[f64]) {
+    /// A row for each series, and for each list of ratios one that ends in their geometric mean.
+    pub(super) fn add(&mut self, work: &str, series: &[Series], ratios: &[(&str, Vec<f64>)]) {
         for (index, Series { name, times }) in series.iter().enumerate() {
             let label = if index == 0 { work } else { "" };
             let mut cells = vec![label.to_owned(), name.clone()];
             cells.extend(times.iter().copied().map(figure));
             self.row(&cells);
         }
-        let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
-        let mut cells = vec![String::new(), "**Ratio**".into()];
-        cells.extend(ratios.iter().map(|&ratio| format!("**{}**", figure(ratio))));
-        cells.resize(self.columns - 1, String::new());
-        cells.push(format!("**{}**", figure(mean)));
-        self.row(&cells);
+        for (name, ratios) in ratios {
+            let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
+            let mut cells = vec![String::new(), format!("**{name}**")];
+            cells.extend(ratios.iter().map(|&ratio| format!("**{}**", figure(ratio))));
+            cells.resize(self.columns - 1, String::new());
+            cells.push(format!("**{}**", figure(mean)));
+            self.row(&cells);
+        }
     }
 
     /// Replaces what stands between the page's two markers for `suite`.
@@ -123,11 +125,13 @@ pub(super) fn figure(value: f64) -> String {
 
 /// Time against size, both on logarithmic scales.
 pub(super) fn plot<'a>(title: &str, series: impl Iterator<Item = &'a Series>) -> Result<String> {
-    const COLOURS: [RGBColor; 5] = [
+    const COLOURS: [RGBColor; 7] = [
+        RGBColor(230, 159, 0),
         RGBColor(213, 94, 0),
         RGBColor(0, 114, 178),
         RGBColor(86, 180, 233),
         RGBColor(0, 158, 115),
+        RGBColor(204, 121, 167),
         RGBColor(110, 110, 110),
     ];
     let mut svg = String::new();
@@ -160,7 +164,7 @@ pub(super) fn plot<'a>(title: &str, series: impl Iterator<Item = &'a Series>) ->
             let style = colour.stroke_width(2);
             chart
                 .draw_series(LineSeries::new(bits.into_iter().zip(times.iter().copied()), style))?
-                .label(name)
+                .label(name.replace('`', ""))
                 .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
         }
         chart
