@@ -124,10 +124,11 @@ pub(crate) fn few_ranks(&Case { ranks, .. }: &Case) -> Option<usize> {
     }
 }
 
-/// The limit of an algorithm on lent buffers, which takes two steps however short they are.
+/// The limit of an algorithm on lent buffers, which is preferred only above some `bytes`. Up to there,
+/// staging is as fast: its copies stay in the cache, and it takes fewer steps.
 #[inline(always)]
-pub(crate) fn worth_lending(case: &Case) -> Option<usize> {
-    if case.bytes > 16 * KIB { ALWAYS } else { None }
+pub(crate) fn above(bytes: usize, case: &Case) -> Option<usize> {
+    if case.bytes > bytes { ALWAYS } else { None }
 }
 
 /// What the choice needs to know of a row in a collective's table.

@@ -88,6 +88,12 @@ impl Backoff<'_> {
         true
     }
 
+    /// Whether the wait has so far been a few spins at most.
+    #[inline]
+    pub fn is_young(&self) -> bool {
+        self.started.is_none()
+    }
+
     /// Reads the clock to choose between more spins, a yield and sleep.
     fn snooze_by_clock(&mut self) -> bool {
         let WaitPolicy { spin, limit, epoch, holdoff_until, slowness } = self.wait_policy;

@@ -38,6 +38,8 @@ impl Backend for Checked {
         };
         deadline.roll_call = true;
         self.inner.execute(gather_stamps, deadline)?;
+        // The call itself is still to come.
+        deadline.is_instant = false;
         match stamps.iter().position(|&theirs| theirs != ours) {
             Some(rank) => Err(Suspicion::Disagrees { rank, stamp: Stamp(stamps[rank]) }.into()),
             None => self.inner.execute(call, deadline),

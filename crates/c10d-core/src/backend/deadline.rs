@@ -10,6 +10,7 @@ use c10d_sys::wait_notice;
 use super::GroupState;
 use crate::call::{CallId, Op};
 use crate::failure::{Fault, Suspicion};
+use crate::log::record::CallState;
 use crate::log::{EntryId, Summary};
 
 /// The longest that a waiting call sleeps before it checks its deadline and its group again.
@@ -37,6 +38,9 @@ pub struct Deadline {
     pub call_id: CallId,
     /// Whether a timeout should ask every rank, so as to name all that are missing.
     pub roll_call: bool,
+    /// A backend sets this if the collective has begun, and taken about a microsecond at most. If it succeeds,
+    /// the log then takes its start for its end, which saves reading the clock.
+    pub is_instant: bool,
     timeout: Duration,
     /// `None` until the first look at the clock, for a call that may well end before it needs one.
     started: Option<CoarseInstant>,
@@ -76,6 +80,7 @@ impl Deadline {
         Self {
             call_id,
             roll_call: false,
+            is_instant: false,
             timeout,
             started,
             logging,
@@ -94,9 +99,14 @@ impl Deadline {
     /// first bytes are on their way. The work then overlaps the wait for the peers' bytes.
     #[inline(always)]
     pub fn begin(&mut self, group: &GroupState) {
-        if matches!(self.logging, Logging::Due(_)) {
+        if !self.has_begun() {
             self.log(group);
         }
+    }
+
+    #[inline(always)]
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.logging, Logging::Due(_))
     }
 
     fn log(&mut self, group: &GroupState) {
@@ -228,11 +238,20 @@ impl Deadline {
 
     /// Logs the end of the call. If it `succeeded`, this also clears the ranks that it has published
     /// as awaited. Those of a failed call stay, because other ranks are still asking about its wait.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end(&mut self, group: &GroupState, succeeded: bool) {
-        self.begin(group);
-        if let Logging::Begun(entry) = self.logging {
-            group.log.end(entry, succeeded);
+        if !(succeeded && self.is_instant) {
+            self.log_end(group, succeeded);
+        }
+    }
+
+    fn log_end(&mut self, group: &GroupState, succeeded: bool) {
+        match &self.logging {
+            Logging::Elsewhere => {}
+            Logging::Due(summary) => {
+                group.log.add(self.call_id.seq, summary, CallState::ended(succeeded));
+            }
+            Logging::Begun(entry) => group.log.end(*entry, succeeded),
         }
         if succeeded && self.next_probe != MAX_SLEEP {
             self.publish(group, &[]);

@@ -178,7 +178,7 @@ impl ProcessGroup {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn last_completed_call(&self) -> u64 {
-        self.group().state.completed()
+        self.group().state.log.completed()
     }
 
     /// The deadline of each call on this handle.

@@ -54,6 +54,8 @@ pub(crate) struct CallLog {
     // these, so a stamp takes no lock.
     entered: AtomicU64,
     history: AtomicU64,
+    /// The last collective that succeeded. One that took no time has no other mark of its end.
+    completed: AtomicU64,
     entries: Mutex<Entries>,
 }
 
@@ -89,6 +91,7 @@ impl CallLog {
             stopwatch: Stopwatch::start(),
             entered: AtomicU64::new(0),
             history: AtomicU64::new(Stamp::default().digest()),
+            completed: AtomicU64::new(0),
             entries: Mutex::default(),
         }
     }
@@ -115,6 +118,12 @@ impl CallLog {
     /// message.
     #[inline(always)]
     pub(crate) fn begin(&self, seq: Option<u64>, summary: &Summary) -> EntryId {
+        self.add(seq, summary, CallState::Started)
+    }
+
+    /// [`begin`](Self::begin) for a call that may have ended already.
+    #[inline(always)]
+    pub(crate) fn add(&self, seq: Option<u64>, summary: &Summary, state: CallState) -> EntryId {
         let now = self.stopwatch.read();
         let mut entries = self.entries.lock();
         if let Some(seq) = seq {
@@ -127,7 +136,7 @@ impl CallLog {
         if entry.state == CallState::Started && !is_collective {
             keep_overtaken(overtaken, number, entry);
         }
-        entry.start(summary, seq.unwrap_or(0), now);
+        entry.start(summary, seq.unwrap_or(0), state, now);
         EntryId { is_collective, number }
     }
 
@@ -137,11 +146,20 @@ impl CallLog {
         let Entries { collectives, messages, overtaken, .. } = &mut *self.entries.lock();
         match if id.is_collective { collectives } else { messages }.get_mut(id.number) {
             Some(entry) => {
-                entry.state = if succeeded { CallState::Completed } else { CallState::Failed };
+                entry.state = CallState::ended(succeeded);
                 entry.ended = now;
             }
             None => forget_overtaken(overtaken, id.number),
         }
+    }
+
+    #[inline]
+    pub(crate) fn complete(&self, seq: u64) {
+        self.completed.store(seq, Ordering::Relaxed);
+    }
+
+    pub(crate) fn completed(&self) -> u64 {
+        self.completed.load(Ordering::Relaxed)
     }
 
     /// The number of the last collective that was entered, and the latest ones up to number `upto`.
@@ -166,10 +184,19 @@ impl CallLog {
     /// last collectives, and all that have not ended.
     pub(super) fn excerpt(&self, since: u64) -> Vec<Entry> {
         let Entries { collectives, messages, overtaken, .. } = &*self.entries.lock();
-        let is_wanted = |entry: &Entry| entry.started >= since || entry.state == CallState::Started;
+        let completed = self.completed();
+        let state = |entry: &Entry| match entry.seq {
+            1.. if entry.seq <= completed => CallState::Completed,
+            _ => entry.state,
+        };
+        let is_wanted =
+            |entry: &Entry| entry.started >= since || state(entry) == CallState::Started;
         let is_last = |entry: &Entry| entry.seq + ALWAYS_RECORDED > collectives.count();
         let collectives = collectives.iter().filter(|entry| is_last(entry) || is_wanted(entry));
         let messages = overtaken.values().chain(messages.iter().filter(|entry| is_wanted(entry)));
-        collectives.chain(messages).cloned().collect()
+        collectives
+            .chain(messages)
+            .map(|entry| Entry { state: state(entry), ..entry.clone() })
+            .collect()
     }
 }

@@ -44,17 +44,18 @@ pub(super) struct Entry {
     pub(super) state: CallState,
     pub(super) started: u64,
     pub(super) ended: u64,
-    caller: Caller,
+    pub(super) caller: Caller,
 }
 
 impl Entry {
     /// Makes this the entry of a call that the calling thread has just started.
     #[inline]
-    pub(super) fn start(&mut self, summary: &Summary, seq: u64, now: u64) {
+    pub(super) fn start(&mut self, summary: &Summary, seq: u64, state: CallState, now: u64) {
         self.summary = *summary;
         self.seq = seq;
-        self.state = CallState::Started;
+        self.state = state;
         self.started = now;
+        self.ended = now;
         self.caller.update();
     }
 

@@ -74,6 +74,13 @@ pub enum CallState {
     Failed,
 }
 
+impl CallState {
+    #[inline]
+    pub(crate) fn ended(succeeded: bool) -> Self {
+        if succeeded { Self::Completed } else { Self::Failed }
+    }
+}
+
 impl FlightRecord {
     /// Reads a record, or says why these bytes are not one.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {

@@ -59,6 +59,8 @@ impl Exchange for Waiting<'_> {
     #[inline(always)]
     fn publish(&mut self, bytes: &[u8]) -> Result<(), Fault> {
         copy(self.seat.outbox(bytes.len())?, bytes);
+        // A brief call takes as long as this step, unless it is part of one that began earlier.
+        self.caller.deadline.is_instant = !self.caller.deadline.has_begun();
         self.seat.step(&mut self.caller)
     }
 
@@ -168,7 +170,10 @@ impl Seat {
         let mut backoff = context.wait_policy.backoff();
         loop {
             match self.board.poll() {
-                Arrival::Complete => return Ok(()),
+                Arrival::Complete => {
+                    deadline.is_instant &= backoff.is_young();
+                    return Ok(());
+                }
                 Arrival::Differs(seat, note) => {
                     return Err(Suspicion::Disagrees {
                         rank: self.ranks[seat],

@@ -11,8 +11,8 @@ use super::blocks::clip;
 
 /// The fewest bytes that are worth handing to another thread.
 const LEAST_PART: usize = 32 << 10;
-/// From this length on, a call's output would not stay in the cache.
-const UNCACHED: usize = 8 << 20;
+/// With buffers of this many bytes on each rank, a call's output would not stay in the cache.
+const UNCACHED: usize = 32 << 20;
 
 /// How one call moves its bytes. Each element is folded on its own, so the threads change no bit.
 #[derive(Clone, Copy)]
@@ -22,7 +22,7 @@ pub(crate) struct Mover<'a> {
 }
 
 impl<'a> Mover<'a> {
-    /// For a call whose full buffer has this many `bytes`.
+    /// For a call whose buffers have this many `bytes`.
     #[inline]
     pub(super) fn new(crew: &'a Crew, bytes: usize) -> Self {
         Self { crew, is_uncached: bytes >= UNCACHED }

@@ -27,8 +27,8 @@ use super::hosts::Hosts;
 use super::reduce::{self, Reduce};
 use super::reduce_scatter::{self, ReduceScatter};
 use super::scatter::{self, Scatter};
-use super::table::{Algorithm, Row, Run, Table, pick};
-use super::{Board, Lane, Mover, Network, Outcome};
+use super::table::{Algorithm, Row, Run, Table, mover, pick};
+use super::{Board, Lane, Network, Outcome};
 use crate::select::{Candidate, Case, Choices, Kind, Reach};
 
 /// A row of any collective's table, without its code.
@@ -259,10 +259,10 @@ impl Runner {
         const SEATED: &str = "all ranks share memory";
         let need = (algorithm.scratch)(self.sizes);
         match algorithm.run {
-            Run::Board(run) => run(board.expect(SEATED), Mover::new(&self.crew, case.bytes), args),
+            Run::Board(run) => run(board.expect(SEATED), mover::<T>(&self.crew, case), args),
             Run::Lending(run) => {
                 let board = board.expect(SEATED);
-                if run(board, Mover::new(&self.crew, case.bytes), &mut args)? {
+                if run(board, mover::<T>(&self.crew, case), &mut args)? {
                     return Ok(());
                 }
                 let staged = self.choose::<T>(&args, case, false);

@@ -1,6 +1,7 @@
 //! An algorithm as a value, and the table in which a collective lists its own.
 
 use c10d_core::failure::Fault;
+use c10d_sys::crew::Crew;
 use smallbox::SmallBox;
 
 use super::buffers::{Scratch, Sizes};
@@ -15,6 +16,9 @@ pub(super) trait Table: Sized + 'static {
     /// In order of preference; see [`Choices::pick`]. One of them must be ordered, and need only
     /// messages.
     const ROWS: &[Row<Self>];
+
+    /// How many buffers of the full length a rank passes through its cache.
+    const BUFFERS: usize = 1;
 
     type Args<'a>;
 
@@ -82,6 +86,10 @@ impl<T: Table> Algorithm<T> {
     }
 }
 
+pub(super) fn mover<T: Table>(crew: &Crew, case: Case) -> Mover<'_> {
+    Mover::new(crew, case.bytes.saturating_mul(T::BUFFERS))
+}
+
 /// Picks among the rows for which `usable` returns `Some`, and returns that value for the winner.
 #[inline(always)]
 pub(super) fn pick<T: Table, R>(
@@ -120,7 +128,7 @@ pub(super) fn within_host<T: Table>(host: &mut Host<'_>, args: T::Args<'_>) -> O
         Run::Board(run) => Some(run),
         Run::Lending(_) | Run::Hierarchy(_) | Run::Messages(_) => None,
     });
-    run(board, Mover::new(host.crew, case.bytes), args)
+    run(board, mover::<T>(host.crew, case), args)
 }
 
 /// The scratch memory that [`among_leaders`] may need.

@@ -4,7 +4,7 @@ mod control;
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -33,7 +33,6 @@ pub struct GroupState {
     waiting_on: Mutex<Vec<usize>>,
     /// Members that a probe has found to have closed the group.
     left: Mutex<BTreeSet<usize>>,
-    completed: AtomicU64,
     /// Whether the flight record has the failure.
     pub(crate) is_recorded: AtomicBool,
 }
@@ -50,7 +49,6 @@ impl GroupState {
             log: Arc::new(CallLog::new()),
             waiting_on: Mutex::default(),
             left: Mutex::default(),
-            completed: AtomicU64::new(0),
             is_recorded: AtomicBool::new(false),
         });
         state.control.register(&state);
@@ -151,15 +149,6 @@ impl GroupState {
     pub fn enter(&self, signature: Signature) {
         let (seq, stamp) = self.log.stamp(&signature);
         self.log.begin(Some(seq), &Summary::collective(stamp, &signature));
-    }
-
-    #[inline]
-    pub(crate) fn complete(&self, seq: u64) {
-        self.completed.store(seq, Ordering::Relaxed);
-    }
-
-    pub(crate) fn completed(&self) -> u64 {
-        self.completed.load(Ordering::Relaxed)
     }
 
     pub fn note_left(&self, rank: usize) {

@@ -160,7 +160,7 @@ impl ProcessGroup {
         let outcome = group.backend.execute(call, &mut deadline);
         deadline.end(state, outcome.is_ok());
         outcome.map_err(|fault| group.fail(call_id, fault))?;
-        state.complete(seq);
+        state.log.complete(seq);
         if output.validate() { Ok(()) } else { Err(Group::invalid_data(&group.site(call_id))) }
     }
 }

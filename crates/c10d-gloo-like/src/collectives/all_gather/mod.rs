@@ -10,7 +10,7 @@ mod zero_copy;
 use super::blocks::Blocks;
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
+use crate::select::{ALWAYS, Case, KIB, Kind, above, few_ranks};
 
 pub(super) struct AllGather;
 
@@ -24,7 +24,7 @@ impl Table for AllGather {
     const KIND: Kind = Kind::AllGather;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (zero_copy::ALGORITHM,    worth_lending),
+        (zero_copy::ALGORITHM,    |case| above(64 * KIB, case)),
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),

@@ -13,7 +13,7 @@ use c10d_kernels::Reducer;
 
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
+use crate::select::{ALWAYS, Case, KIB, Kind, above, few_ranks};
 
 pub(super) struct AllReduce;
 
@@ -26,7 +26,7 @@ impl Table for AllReduce {
     const KIND: Kind = Kind::AllReduce;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (zero_copy::ALGORITHM,    worth_lending),
+        (zero_copy::ALGORITHM,    |case| above(16 * KIB, case)),
         (one_shot::ALGORITHM,     |case| Some(32 * KIB / case.ranks)),
         (two_shot::ALGORITHM,     |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),

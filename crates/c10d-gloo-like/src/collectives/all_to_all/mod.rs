@@ -9,7 +9,7 @@ mod zero_copy;
 
 use super::blocks::Blocks;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, FEW, KIB, Kind, worth_lending};
+use crate::select::{ALWAYS, Case, FEW, KIB, Kind, above};
 
 pub(super) struct AllToAll;
 
@@ -26,11 +26,13 @@ impl Table for AllToAll {
     const KIND: Kind = Kind::AllToAll;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (zero_copy::ALGORITHM, worth_lending),
+        (zero_copy::ALGORITHM, |case| above(64 * KIB, case)),
         (shared::ALGORITHM,    |_| ALWAYS),
         (bruck::ALGORITHM,     |case| (case.ranks > FEW).then_some(case.ranks * KIB)),
         (pairwise::ALGORITHM,  |_| ALWAYS),
     ];
+
+    const BUFFERS: usize = 2;
 
     type Args<'a> = Args<'a>;
 

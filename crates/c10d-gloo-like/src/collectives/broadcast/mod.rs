@@ -8,7 +8,7 @@ mod tree;
 mod zero_copy;
 
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
+use crate::select::{ALWAYS, Case, KIB, Kind, above, few_ranks};
 
 pub(super) struct Broadcast;
 
@@ -21,7 +21,7 @@ impl Table for Broadcast {
     const KIND: Kind = Kind::Broadcast;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (zero_copy::ALGORITHM,    worth_lending),
+        (zero_copy::ALGORITHM,    |case| above(256 * KIB, case)),
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),

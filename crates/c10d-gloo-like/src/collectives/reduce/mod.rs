@@ -12,7 +12,7 @@ use c10d_kernels::Reducer;
 
 use super::buffers::InOut;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
+use crate::select::{ALWAYS, Case, KIB, Kind, above, few_ranks};
 
 pub(super) struct Reduce;
 
@@ -29,7 +29,7 @@ impl Table for Reduce {
     const KIND: Kind = Kind::Reduce;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (zero_copy::ALGORITHM,    worth_lending),
+        (zero_copy::ALGORITHM,    |case| above(256 * KIB, case)),
         (one_shot::ALGORITHM,     |case| if case.ranks <= 3 { ALWAYS } else { Some(32 * KIB / case.ranks) }),
         (two_shot::ALGORITHM,     |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),

@@ -12,7 +12,7 @@ use c10d_kernels::Reducer;
 
 use super::buffers::{InOut, Others};
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, KIB, Kind, few_ranks, worth_lending};
+use crate::select::{ALWAYS, Case, KIB, Kind, above, few_ranks};
 
 pub(super) struct ReduceScatter;
 
@@ -27,7 +27,7 @@ impl Table for ReduceScatter {
     const KIND: Kind = Kind::ReduceScatter;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (zero_copy::ALGORITHM,    worth_lending),
+        (zero_copy::ALGORITHM,    |case| above(64 * KIB, case)),
         (shared::ALGORITHM,       |_| ALWAYS),
         (hierarchical::ALGORITHM, |_| ALWAYS),
         (direct::ALGORITHM,       few_ranks),

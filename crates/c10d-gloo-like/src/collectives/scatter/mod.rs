@@ -9,7 +9,7 @@ mod zero_copy;
 
 use super::blocks::Blocks;
 use super::table::{Row, Table};
-use crate::select::{ALWAYS, Case, FEW, KIB, Kind, worth_lending};
+use crate::select::{ALWAYS, Case, FEW, KIB, Kind, above};
 
 pub(super) struct Scatter;
 
@@ -24,7 +24,7 @@ impl Table for Scatter {
     const KIND: Kind = Kind::Scatter;
     #[rustfmt::skip]
     const ROWS: &[Row<Self>] = &[
-        (zero_copy::ALGORITHM, worth_lending),
+        (zero_copy::ALGORITHM, |case| above(64 * KIB, case)),
         (shared::ALGORITHM,    |_| ALWAYS),
         (tree::ALGORITHM,      |case| (case.ranks > FEW).then_some(case.ranks * 4 * KIB)),
         (direct::ALGORITHM,    |_| ALWAYS),
