@@ -32,6 +32,7 @@ mod fan_in;
 mod hierarchy;
 mod hosts;
 mod lane;
+#[cfg_attr(not(feature = "shm"), allow(dead_code, reason = "only a real board lends"))]
 mod loans;
 mod mover;
 mod packing;
@@ -51,7 +52,9 @@ pub(crate) use self::buffers::{InOut, Sizes};
 pub(crate) use self::cells::capacity;
 pub(crate) use self::hosts::Hosts;
 pub(crate) use self::lane::{Lane, Network, Transfers};
-pub(crate) use self::loans::{Lent, Loan, Loans};
+#[cfg(any(test, feature = "shm"))]
+pub(crate) use self::loans::Lent;
+pub(crate) use self::loans::{Loan, Loans};
 pub(crate) use self::mover::Mover;
 pub(crate) use self::runner::{Runner, candidates, runnable};
 

@@ -210,6 +210,7 @@ pub(crate) fn peak_growth(call: impl FnOnce()) -> usize {
 }
 
 /// The bytes that this process has touched in the mappings with this `name`.
+#[cfg(feature = "shm")]
 pub(crate) fn resident(name: &str) -> usize {
     let maps = fs::read_to_string("/proc/self/smaps").unwrap();
     let kibibytes = |after: &str| {
