@@ -234,3 +234,24 @@ fn small_messages_keep_their_order_beside_receives_that_are_posted() {
         pg.barrier().unwrap();
     });
 }
+
+#[test]
+fn messages_on_either_side_of_the_express_limits_keep_their_order_while_the_ring_fills() {
+    on_every_layout(2, |pg, _| {
+        let lens = [24, 25, 2048, 2049, 4072, 4096, 64 << 10, (64 << 10) + 1];
+        pg.barrier().unwrap();
+        if pg.rank() == 1 {
+            sleep_ms(50);
+        }
+        // Several times what a ring holds.
+        for (index, len) in lens.into_iter().cycle().take(400).enumerate() {
+            if pg.rank() == 0 {
+                pg.send(&pattern(index, len), 1, 0).unwrap();
+            } else {
+                let mut buffer = vec![0u8; len];
+                pg.recv(&mut buffer, 0, 0).unwrap();
+                assert!(buffer == pattern(index, len), "message {index}");
+            }
+        }
+    });
+}

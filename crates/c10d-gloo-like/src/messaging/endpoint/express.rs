@@ -13,6 +13,8 @@ use crate::messaging::request::Transfer;
 /// How often a receive polls for its message, with the engine locked. That takes a few
 /// microseconds.
 const POLLS: u32 = 128;
+/// The longest send. It needs no read-ahead buffer, so it may be longer than a receive.
+const SEND_LIMIT: usize = 64 << 10;
 
 impl Endpoint {
     /// Completes the transfer at once, and returns the length of its message. Otherwise the caller
@@ -20,7 +22,8 @@ impl Endpoint {
     #[inline(always)]
     pub(crate) fn express(&self, group: &GroupState, transfer: &mut Transfer<'_>) -> Option<usize> {
         let rank = transfer.peer?;
-        if transfer.payload.bytes().len() > EXPRESS_LIMIT {
+        let limit = if transfer.is_send() { SEND_LIMIT } else { EXPRESS_LIMIT };
+        if transfer.payload.bytes().len() > limit {
             return None;
         }
         let state = &mut *self.state.try_lock()?;

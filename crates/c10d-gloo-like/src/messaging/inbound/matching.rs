@@ -3,6 +3,7 @@
 use std::{io, mem};
 
 use c10d_core::call::Channel;
+use c10d_kernels::copy;
 
 use super::{Arriving, Context, Inbound, Sink};
 use crate::messaging::frame::{Envelope, Frame, violation};
@@ -34,7 +35,7 @@ impl Context<'_> {
         let fits = self.bind(request, envelope, message);
         if fits {
             let buffer = self.ledger.requests[request].transfer.payload.landing();
-            buffer[..filled].copy_from_slice(&held[..filled]);
+            copy(&mut buffer[..filled], &held[..filled]);
         }
         self.ledger.recycle(held);
         fits

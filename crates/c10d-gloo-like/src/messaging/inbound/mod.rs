@@ -17,7 +17,7 @@ use crate::links::{Link, ready};
 
 /// How much is read along with a header, so that a small message takes one system call.
 const READ_AHEAD: usize = 4096;
-/// The longest message that takes the express path. Longer ones gain nothing, and a message of this
+/// The longest receive that takes the express path. Longer ones gain nothing, and a message of this
 /// length fits the read-ahead buffer together with its header.
 pub(super) const EXPRESS_LIMIT: usize = 2048;
 
@@ -232,7 +232,7 @@ impl Inbound {
                 if let Some(arriving) = &mut self.current
                     && let Some(destination) = arriving.destination(context.ledger, len)
                 {
-                    destination.copy_from_slice(&bytes[..len]);
+                    copy(destination, &bytes[..len]);
                 }
                 self.unparsed.start += len;
                 self.advance(len, context);
