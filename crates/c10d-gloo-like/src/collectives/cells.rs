@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::{Board, Mover, Outcome};
 
-/// What one thread publishes in a step. Two outboxes of this length, and the data that passes through
-/// them, stay in a second-level cache.
-const STEP: usize = 256 << 10;
+/// What one thread publishes in a step. Half of this takes up to a tenth longer for calls of a few MiB,
+/// and twice this pushes longer ones out of the cache.
+const STEP: usize = 512 << 10;
 /// The least that a thread's share for one other seat may be. Less would not be worth a step.
 const LEAST_CELL: usize = 16 << 10;
 

@@ -305,7 +305,7 @@ fn between_two_hosts_each_rank_sends_its_share_of_an_all_reduce_once() {
 #[test]
 fn on_a_large_host_an_all_reduce_of_16_mib_takes_fewer_and_longer_steps() {
     const SCALE: usize = 256;
-    for (ranks, steps, outbox_kib) in [(16, 65, 256), (64, 17, 1024), (192, 7, 3072)] {
+    for (ranks, steps, outbox_kib) in [(16, 33, 512), (64, 17, 1024), (192, 7, 3072)] {
         let run = |name| {
             let cell = capacity(ranks, 1) / ranks / SCALE;
             let count = (16 << 20) / SCALE / 2 / ranks;
