@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::mpi::{Family, Mpi};
+use super::placement::Placement;
 use super::report::{self, SIZES, Series, Size, Table};
 use super::{Args, median, pytorch};
 use crate::shell::{cargo, command, output, run};
@@ -131,7 +132,14 @@ impl Work {
     }
 
     /// Adds the work's rows to the table.
-    fn measure(&self, program: &str, peers: &[Mpi], args: &Args, table: &mut Table) -> Result<()> {
+    fn measure(
+        &self,
+        program: &str,
+        peers: &[Mpi],
+        placement: &Placement,
+        rounds: usize,
+        table: &mut Table,
+    ) -> Result<()> {
         let sizes = self.sizes();
         let shares = self.via == Via::Shm && self.ranks == 2 && sizes.len() == SIZES.len();
         let narrow: &[_] = if *self == HEADLINE { &["bf16", "f16"] } else { &[] };
@@ -153,10 +161,13 @@ impl Work {
 
         let mut samples = vec![vec![Vec::new(); sizes.len()]; contestants.len()];
         let mut gloo = Vec::new();
-        for _ in 0..args.rounds {
+        for round in 0..rounds {
             for (column, &(_, size)) in sizes.iter().enumerate() {
-                for ((_, contestant), samples) in contestants.iter().zip(&mut samples) {
-                    samples[column].push(self.time(*contestant, program, size)?);
+                // A run can be slowed by the one before it, so each round starts with another.
+                for index in (0..contestants.len()).map(|turn| (round + turn) % contestants.len()) {
+                    let time =
+                        placement.keep_near(|| self.time(contestants[index].1, program, size))?;
+                    samples[index][column].push(time);
                 }
             }
             // PyTorch takes seconds to start, so it does all sizes in one run.
@@ -204,9 +215,10 @@ pub(super) fn main(all: &[Work], ours: &str, args: &Args) -> Result<Table> {
         peer.build("collectives")?;
     }
 
+    let placement = Placement::survey()?;
     let mut table = Table::of_sizes(&SIZES);
     for work in works {
-        work.measure(ours, &peers, args, &mut table)?;
+        work.measure(ours, &peers, &placement, args.rounds as usize, &mut table)?;
     }
     Ok(table)
 }

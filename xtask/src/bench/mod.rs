@@ -5,6 +5,7 @@
 
 mod collectives;
 mod mpi;
+mod placement;
 mod pytorch;
 mod report;
 mod startup;
