@@ -196,8 +196,9 @@ impl Plane {
         };
         self.update(rank, |peer| {
             let link = peer.links.extract_if(.., |link| link.id == id).next();
-            if broke.is_some() && link.is_some_and(|link| !link.is_closing) {
+            if let Some(link) = link.filter(|link| broke.is_some() && !link.is_closing) {
                 peer.broke = broke;
+                peer.owed_goodbye |= link.is_greeted;
                 peer.is_suspect = true;
                 peer.dialled = None;
                 // If another link is left, it may have ended just as silently.
@@ -219,6 +220,7 @@ impl Plane {
             }
             peer.fate.take_if(|fate| !fate.is_final());
             peer.broke = None;
+            peer.owed_goodbye = false;
             peer.is_suspect = false;
             peer.outage = Duration::ZERO;
         });

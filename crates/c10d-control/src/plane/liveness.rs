@@ -109,8 +109,8 @@ impl Plane {
         }
     }
 
-    /// How the rank's last link ended, and this rank's stage. `None` if there is nothing to decide,
-    /// or this rank itself has a sign of life.
+    /// How the rank's last link ended, if a goodbye was due on it, and this rank's stage.
+    /// `None` if there is nothing to decide, or this rank itself has a sign of life.
     fn case_against(&self, rank: usize) -> Option<(Option<Break>, Stage)> {
         let sign = self.host.sign_of(rank);
         let mut peers = self.peers.lock();
@@ -118,7 +118,8 @@ impl Plane {
         let peer = peers.get(rank);
         let is_attached = sign == Sign::Attached && peer.broke != Some(Break::Closed);
         let is_alive = sign == Sign::Alive || is_attached || peer.link().is_some();
-        (!is_alive && peer.fate.is_none() && stage != Stage::Leaving).then_some((peer.broke, stage))
+        let broke = peer.broke.filter(|_| peer.owed_goodbye);
+        (!is_alive && peer.fate.is_none() && stage != Stage::Leaving).then_some((broke, stage))
     }
 
     /// The rank's neighbours, the ranks that would have replaced them, and one that is sure to

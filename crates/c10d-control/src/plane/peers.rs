@@ -85,6 +85,9 @@ pub(super) struct Peer {
     pub(super) links: Vec<Link>,
     /// How the last link ended, if it broke and no new one has been made.
     pub(super) broke: Option<Break>,
+    /// Whether the rank had greeted us on any link that broke. If not, it may have left before it
+    /// knew of the link, and so with no goodbye on it.
+    pub(super) owed_goodbye: bool,
     /// Whether the rank is to be dialled until it answers or is found to be gone.
     pub(super) is_suspect: bool,
     /// How many tasks need a link.
