@@ -114,6 +114,9 @@ impl Backend for CpuBackend {
         let group = &self.group;
         let is_world = deadline.call_id.op == Op::Init;
         let mut formed = self.formed.lock();
+        if deadline.call_id.op == Op::Shrink {
+            endpoint.test_sockets(group, deadline)?;
+        }
         let (hosts, seat) = formation::form(&CallContext::new(
             endpoint,
             group,

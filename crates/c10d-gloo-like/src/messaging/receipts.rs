@@ -24,6 +24,8 @@ pub(super) struct Receipts {
     lost: BTreeSet<u64>,
     /// A socket has broken, and the peer has yet to say what it read.
     is_in_doubt: bool,
+    /// How many bytes were on the present socket when it was last put to the test.
+    tested_at: Option<u64>,
 }
 
 impl Receipts {
@@ -48,6 +50,18 @@ impl Receipts {
     pub(super) fn note_break(&mut self) {
         self.is_in_doubt |= self.written.bytes > 0;
         self.written.bytes = 0;
+        self.tested_at = None;
+    }
+
+    /// From now on, the socket counts as sound only once a later byte has been acknowledged.
+    pub(super) fn begin_test(&mut self) {
+        self.tested_at = Some(self.written.bytes);
+    }
+
+    /// Whether the socket has passed its test, or is newer. `unacknowledged` asks the socket.
+    pub(super) fn is_sound(&self, unacknowledged: impl FnOnce() -> usize) -> bool {
+        !self.is_in_doubt
+            && self.tested_at.is_none_or(|at| at + (unacknowledged() as u64) < self.written.bytes)
     }
 
     pub(super) fn is_in_doubt(&self) -> bool {
@@ -93,6 +107,15 @@ mod tests {
     fn a_group_does_not_wait_for_later_messages_of_others() {
         let delivered = [1, 2, 3, 4].map(|group| three_messages().has_delivered(group, || 101));
         assert_eq!(delivered, [true, false, false, true]);
+    }
+
+    #[test]
+    fn a_socket_is_sound_once_anything_after_the_start_of_its_test_is_acknowledged() {
+        let mut receipts = three_messages();
+        receipts.begin_test();
+        assert!(!receipts.is_sound(|| 0));
+        receipts.count_bytes(50);
+        assert_eq!([50, 49].map(|left| receipts.is_sound(|| left)), [false, true]);
     }
 
     #[test]

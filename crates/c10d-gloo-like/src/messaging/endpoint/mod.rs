@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod close;
+mod confirm;
 mod dial;
 mod express;
 mod flight;

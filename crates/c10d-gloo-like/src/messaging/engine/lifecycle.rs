@@ -155,7 +155,7 @@ impl Engine {
 }
 
 impl Peer {
-    fn has_socket(&self) -> bool {
+    pub(super) fn has_socket(&self) -> bool {
         matches!(&self.state, LinkState::Up { link, .. } if link.is_socket())
     }
 }

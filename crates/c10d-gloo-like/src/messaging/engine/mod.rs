@@ -252,6 +252,23 @@ impl Engine {
         self.touch(rank).0.outbound.nudge();
     }
 
+    /// Puts the socket to a rank to the test, if there is one.
+    pub(super) fn test_socket(&mut self, rank: usize) {
+        if self.peers[rank].as_deref().is_some_and(Peer::has_socket) {
+            self.touch(rank).0.outbound.receipts.begin_test();
+            self.nudge(rank);
+        }
+    }
+
+    /// Whether a link is still being tested, or mended.
+    pub(super) fn is_unproven(&self, rank: usize) -> bool {
+        self.peers[rank].as_deref().is_some_and(|Peer { state, outbound, .. }| match state {
+            LinkState::Up { link, .. } => !outbound.receipts.is_sound(|| link.unacknowledged()),
+            LinkState::Dialing(_) => true,
+            LinkState::Absent | LinkState::Ended => false,
+        })
+    }
+
     pub(super) fn open_group(&mut self, group: u64) {
         self.ledger.groups.insert(group, HashSet::new());
     }

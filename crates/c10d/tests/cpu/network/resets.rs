@@ -119,6 +119,25 @@ fn nobody_notices_resets_of_a_data_connection_that_lose_nothing() {
     });
 }
 
+/// Rank 3's reset does not reach rank 0, and a group of six forms without a message between them.
+#[test]
+fn shrink_replaces_a_connection_that_only_one_end_knows_to_be_broken() {
+    spread_job(6).run(|rank| {
+        let pg = start(&rank);
+        if rank.rank == 3 {
+            // Nothing is left on its way that could find the connection gone.
+            sleep_ms(300);
+            rank.network().black_hole(0, 3);
+            assert!(reset(&rank, Kind::Data, Some(0)) > 0);
+            // Its first new dial is lost too.
+            sleep_ms(100);
+            rank.network().heal();
+        }
+        rank.meet("reset", 0..6);
+        assert_all_go_on(&pg, &rank, &Vec::from_iter(0..6));
+    });
+}
+
 /// A short message is lost after its send has returned, and a long one is cut off in the middle.
 #[test]
 fn a_reset_that_loses_a_message_names_both_ends_and_shrink_keeps_everyone() {
