@@ -1,7 +1,8 @@
 """`torch.distributed`, timed by the method of `c10d bench`.
 
 Usage: distributed.py BACKEND WORK... Each work is a collective and its bytes, as in
-`all_reduce:1024`, or `ddp` for a training step. Prints microseconds per call, a line for each.
+`all_reduce:1024`, or `ddp` for a training step. `shared` is an all-reduce, which our backend makes
+on a tensor from `c10d_rs.empty`. Prints microseconds per call, a line for each.
 """
 
 import importlib
@@ -42,7 +43,9 @@ def collective(name: str, size: int) -> float:
     """Every rank's input is its rank plus one, and `expected` is what each block then holds."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     each = torch.arange(1, ranks + 1)
-    whole = torch.empty(size // 4)
+    is_shared = name == "shared" and dist.get_backend() != "gloo"
+    whole = (sys.modules["c10d_rs"] if is_shared else torch).empty(size // 4)
+    name = "all_reduce" if name == "shared" else name
     block = torch.empty(size // 4 // ranks)
     other = torch.empty_like(whole if name == "all_to_all" else block)
     roots = itertools.cycle(range(ranks))

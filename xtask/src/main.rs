@@ -34,6 +34,12 @@ enum Task {
     Manual,
     /// Build the wheel of the PyTorch backend, and test it
     Python(wheel::Args),
+    /// Build the manylinux wheel, which installs with no Rust, into target/wheel/manylinux
+    Wheel {
+        /// First install the tools
+        #[arg(long)]
+        install: bool,
+    },
     /// The slow tests and simulations, then real faults at random moments, with a report of how they were detected
     Soak {
         /// How many faults to inject
@@ -79,6 +85,7 @@ fn perform() -> anyhow::Result<()> {
         Task::Check => ci::everyday(),
         Task::Bench(args) => bench::main(&args),
         Task::Python(args) => wheel::main(&args),
+        Task::Wheel { install } => wheel::install_portable(install).map(drop),
         Task::Layout => layout::check(),
         Task::Examples => examples::check("--features shm-transport/tokio").map(drop),
         Task::Manual => {

@@ -1,10 +1,11 @@
-//! `cargo xtask python`: building the PyTorch backend, and testing it as a user would have it.
+//! `cargo xtask python` and `wheel`: building the PyTorch backend, and testing it as a user would have it.
 
 use std::fs;
 use std::path::{Path, PathBuf, absolute};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
+use crate::python::PyTorch;
 use crate::shell::{command, run, target_directory};
 use crate::{examples, python};
 
@@ -12,8 +13,11 @@ const PACKAGE: &str = "crates/c10d-py";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// A Python that has PyTorch and pytest [default: the one that --install makes]
-    #[arg(long)]
+    /// The version of PyTorch
+    #[arg(long, value_enum, default_value = "usual")]
+    pytorch: PyTorch,
+    /// A Python of your own that has PyTorch, NumPy and pytest
+    #[arg(long, conflicts_with = "pytorch")]
     with: Option<PathBuf>,
     /// First make the Python environment
     #[arg(long)]
@@ -25,12 +29,32 @@ pub(crate) struct Args {
 
 /// Builds the wheel and installs it, alone, into a directory for `PYTHONPATH`.
 pub(crate) fn install(profile: &str) -> Result<PathBuf> {
-    let home = Path::new(&target_directory()?).join("wheel").join(profile);
+    build(profile, &format!("--profile {profile}"))
+}
+
+/// Like [`install`], but the wheel is for any Linux with glibc 2.17 or later. Zig links it against
+/// that version, whichever this machine has.
+pub(crate) fn install_portable(install_tools: bool) -> Result<PathBuf> {
+    PyTorch::Usual.require(install_tools)?;
+    if install_tools {
+        run(&mut python::tool(
+            "python",
+            "-m pip install --quiet --root-user-action ignore ziglang",
+        ))?;
+    }
+    build("manylinux", "--release --strip --zig --compatibility manylinux2014")
+}
+
+/// The wheel stays in `target/wheel/<name>`.
+fn build(name: &str, flags: &str) -> Result<PathBuf> {
+    let home = Path::new(&target_directory()?).join("wheel").join(name);
     if home.exists() {
         fs::remove_dir_all(&home)?;
     }
-    let words = format!("build --locked --profile {profile} --manifest-path {PACKAGE}/Cargo.toml");
-    run(python::tool("maturin", &words).arg("--out").arg(&home))?;
+    let words = format!("build --locked {flags} --manifest-path {PACKAGE}/Cargo.toml");
+    let with_zig = absolute(format!("{}/bin/python", python::HOME))?;
+    let mut maturin = python::tool("maturin", &words);
+    run(maturin.env("CARGO_ZIGBUILD_PYTHON_PATH", with_zig).arg("--out").arg(&home))?;
     let wheel = fs::read_dir(&home)?.next().context("there is no wheel")?;
     let site = home.join("site");
     let words = "-m pip install --quiet --no-deps --no-index --root-user-action ignore --target";
@@ -59,8 +83,17 @@ pub(crate) fn test(
         .env("TESTKIT_C10D", format!("{programs}/c10d")))
 }
 
+/// Tests the wheel that is released on the versions of PyTorch at which its code differs.
+pub(crate) fn test_portable(programs: &str, install: bool) -> Result<()> {
+    let site = install_portable(install)?;
+    for version in [PyTorch::Oldest, PyTorch::Usual, PyTorch::Newest] {
+        test(&site, programs, Some(&version.require(install)?), &[])?;
+    }
+    Ok(())
+}
+
 pub(crate) fn main(args: &Args) -> Result<()> {
-    let unmet = python::provide(args.install)?;
-    ensure!(unmet.is_none(), "cannot run {}", unmet.unwrap_or_default());
-    test(&install("dev")?, &examples::build("")?, args.with.as_deref(), &args.rest)
+    PyTorch::Usual.require(args.install)?;
+    let python = args.with.clone().map_or_else(|| args.pytorch.require(args.install), Ok)?;
+    test(&install("dev")?, &examples::build("")?, Some(&python), &args.rest)
 }

@@ -51,6 +51,8 @@ macro_rules! dtypes {
             Object,
             /// Any other element, known by its size in bytes.
             Opaque(u32),
+            /// A byte of a type that Rust lacks, such as an 8-bit float, known by four letters.
+            Foreign([u8; 4]),
         }
 
         #[doc(hidden)]
@@ -73,6 +75,7 @@ macro_rules! dtypes {
                     $(DType::$variant => size_of::<$type>(),)*
                     DType::Object => size_of::<u64>(),
                     DType::Opaque(size) => size as usize,
+                    DType::Foreign(_) => 1,
                 }
             }
 
@@ -83,6 +86,7 @@ macro_rules! dtypes {
                     $(DType::$variant => $code,)*
                     DType::Object => OBJECT_CODE,
                     DType::Opaque(size) => OPAQUE_BIT | u64::from(size),
+                    DType::Foreign(name) => FOREIGN_BIT | u64::from(u32::from_le_bytes(name)),
                 }
             }
 
@@ -90,7 +94,11 @@ macro_rules! dtypes {
                 match code {
                     $($code => Some(DType::$variant),)*
                     OBJECT_CODE => Some(DType::Object),
-                    _ => u32::try_from(code ^ OPAQUE_BIT).ok().map(DType::Opaque),
+                    _ => match code >> 32 << 32 {
+                        OPAQUE_BIT => Some(DType::Opaque(code as u32)),
+                        FOREIGN_BIT => Some(DType::Foreign((code as u32).to_le_bytes())),
+                        _ => None,
+                    },
                 }
             }
         }
@@ -101,6 +109,7 @@ macro_rules! dtypes {
                     $(DType::$variant => f.pad(stringify!($type)),)*
                     DType::Object => f.pad("object"),
                     DType::Opaque(size) => write!(f, "a {size}-byte type"),
+                    DType::Foreign(name) => write!(f, "bytes of {}", name.escape_ascii()),
                 }
             }
         }
@@ -114,6 +123,7 @@ macro_rules! dtypes {
 
 const OBJECT_CODE: u64 = 255;
 const OPAQUE_BIT: u64 = 1 << 32;
+const FOREIGN_BIT: u64 = 1 << 33;
 
 dtypes! {
     1 U8 u8, 2 I8 i8, 3 U16 u16, 4 I16 i16, 5 U32 u32, 6 I32 i32, 7 U64 u64, 8 I64 i64,

@@ -2,15 +2,13 @@
 
 use c10d::{Error, ProcessGroup, ReduceOp, Reducible, Result};
 use c10d_kernels::{DType, Reducer};
-use pyo3::exceptions::PyValueError;
-use pyo3::prelude::*;
 
 use crate::lists;
 use crate::tensor::{Scratch, Span, Tensor, with_type};
 
 /// Named as in `torch.distributed`, where the plain forms take lists of tensors.
 #[derive(Clone, PartialEq)]
-enum Kind {
+pub(crate) enum Kind {
     Barrier,
     Broadcast(usize),
     AllReduce(ReduceOp),
@@ -32,62 +30,36 @@ enum Kind {
 
 /// A call that works in place has only an output.
 pub(crate) struct Call {
-    name: String,
-    kind: Kind,
-    inputs: Vec<Tensor>,
-    outputs: Vec<Tensor>,
+    pub(crate) kind: Kind,
+    pub(crate) inputs: Vec<Tensor>,
+    pub(crate) outputs: Vec<Tensor>,
 }
 
-fn reduce_op(name: Bound<'_, PyAny>) -> PyResult<ReduceOp> {
-    Ok(match name.extract()? {
-        "SUM" => ReduceOp::Sum,
-        "AVG" => ReduceOp::Avg,
-        "PRODUCT" => ReduceOp::Product,
-        "MIN" => ReduceOp::Min,
-        "MAX" => ReduceOp::Max,
-        "BAND" => ReduceOp::BitAnd,
-        "BOR" => ReduceOp::BitOr,
-        "BXOR" => ReduceOp::BitXor,
-        other => {
-            let problem = format!("the c10d_rs backend has no ReduceOp.{other}");
-            return Err(crate::error::raise(Error::unsupported(problem)));
+impl Kind {
+    fn op(&self) -> Option<ReduceOp> {
+        use Kind::*;
+        match *self {
+            AllReduce(op) | Reduce(op, _) | ReduceScatter(op) | ReduceScatterSingle(op) => Some(op),
+            _ => None,
         }
-    })
-}
+    }
 
-/// Extracts a call from the tuple `(name, inputs, outputs, *arguments)`.
-impl<'py> FromPyObject<'_, 'py> for Call {
-    type Error = PyErr;
-
-    fn extract(call: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let name: String = call.get_item(0)?.extract()?;
-        let op = || reduce_op(call.get_item(3)?);
-        let root = |index: usize| match call.get_item(index)?.extract::<i64>()? {
-            root @ ..0 => Err(PyValueError::new_err(format!("{name}: root {root} is not a rank"))),
-            root => Ok(root as usize),
-        };
-        let kind = match &*name {
-            "barrier" => Kind::Barrier,
-            "broadcast" => Kind::Broadcast(root(3)?),
-            "all_reduce" => Kind::AllReduce(op()?),
-            "reduce" => Kind::Reduce(op()?, root(4)?),
-            "all_gather" => Kind::AllGather,
-            "all_gather_single" => Kind::AllGatherSingle,
-            "gather" => Kind::Gather(root(3)?),
-            "gather_single" => Kind::GatherSingle(root(3)?),
-            "scatter" => Kind::Scatter(root(3)?),
-            "reduce_scatter" => Kind::ReduceScatter(op()?),
-            "reduce_scatter_single" => Kind::ReduceScatterSingle(op()?),
-            "all_to_all" => Kind::AllToAll,
-            "all_to_all_single" => Kind::AllToAllSingle {
-                sent: call.get_item(3)?.extract()?,
-                received: call.get_item(4)?.extract()?,
-            },
-            _ => return Err(PyValueError::new_err(format!("there is no call {name}"))),
-        };
-        let inputs = call.get_item(1)?.extract()?;
-        let outputs = call.get_item(2)?.extract()?;
-        Ok(Self { name, kind, inputs, outputs })
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::Broadcast(_) => "broadcast",
+            Self::AllReduce(_) => "all_reduce",
+            Self::Reduce(..) => "reduce",
+            Self::AllGather => "all_gather",
+            Self::AllGatherSingle => "all_gather_single",
+            Self::Gather(_) => "gather",
+            Self::GatherSingle(_) => "gather_single",
+            Self::Scatter(_) => "scatter",
+            Self::ReduceScatter(_) => "reduce_scatter",
+            Self::ReduceScatterSingle(_) => "reduce_scatter_single",
+            Self::AllToAll => "all_to_all",
+            Self::AllToAllSingle { .. } => "all_to_all_single",
+        }
     }
 }
 
@@ -96,36 +68,31 @@ impl Call {
         self.inputs.iter().chain(&self.outputs)
     }
 
-    fn op(&self) -> Option<ReduceOp> {
-        use Kind::*;
-        match self.kind {
-            AllReduce(op) | Reduce(op, _) | ReduceScatter(op) | ReduceScatterSingle(op) => Some(op),
-            _ => None,
-        }
+    /// The operator that does what `op` means for these tensors.
+    fn apply(&self, op: ReduceOp) -> ReduceOp {
+        // Lightning averages flags. On Gloo it does so by hand, and gets true if any was.
+        if (op, self.dtype()) == (ReduceOp::Avg, DType::Bool) { ReduceOp::Max } else { op }
     }
 
     fn dtype(&self) -> DType {
-        match (self.tensors().next(), self.op()) {
-            (Some(Tensor { dtype: Some(dtype), .. }), Some(_)) => *dtype,
-            (first, _) => first.map_or(DType::U8, Tensor::moved_as),
-        }
+        let Some(Tensor { elements, .. }) = self.tensors().next() else { return DType::U8 };
+        elements.reduced_as.filter(|_| self.kind.op().is_some()).unwrap_or(elements.moved_as)
     }
 
     /// Finds now what the group would refuse, since a queued call that fails poisons the group.
     pub(crate) fn check(&self, rank: usize, size: usize) -> Result<()> {
-        let name = &self.name;
+        let name = self.kind.name();
         let dtype = self.dtype();
         let invalid = |problem: String| Err(Error::invalid_argument(format!("{name}: {problem}")));
-        let first = self.tensors().next().and_then(|tensor| tensor.dtype);
-        if self.tensors().any(|tensor| tensor.dtype != first) {
+        if self.tensors().zip(self.tensors().skip(1)).any(|(a, b)| a.elements != b.elements) {
             return invalid("the tensors must all have one dtype".into());
         }
-        match self.op() {
-            Some(_) if first.is_none() => {
+        match self.kind.op() {
+            Some(_) if matches!(dtype, DType::Foreign(_)) => {
                 let problem = format!("{name}: the c10d_rs backend cannot reduce this dtype");
                 return Err(Error::unsupported(problem));
             }
-            Some(op) if Reducer::new(dtype, op, size).is_none() => {
+            Some(op) if Reducer::new(dtype, self.apply(op), size).is_none() => {
                 return invalid(format!("{op} has no meaning for {dtype}"));
             }
             _ => {}
@@ -169,7 +136,7 @@ impl Call {
             if tensor.bytes == bytes {
                 return Ok(());
             }
-            let unit = self.dtype().size();
+            let unit = tensor.elements.size;
             Err(format!("{role} has {} elements but needs {}", tensor.bytes / unit, bytes / unit))
         };
         let all =
@@ -179,10 +146,11 @@ impl Call {
             Barrier | Broadcast(_) | AllReduce(_) | Reduce(..) => Ok(()),
             AllGatherSingle | GatherSingle(_) => all("the output", outputs, inputs[0].bytes * size),
             ReduceScatterSingle(_) => all("the input", inputs, outputs[0].bytes * size),
-            Gather(_) => all("an output", outputs, inputs[0].bytes),
-            Scatter(_) => all("an input", inputs, outputs[0].bytes),
-            AllGather => expect("this rank's output", &outputs[rank], inputs[0].bytes),
-            ReduceScatter(_) => expect("this rank's input", &inputs[rank], outputs[0].bytes),
+            Gather(_) | Scatter(_) if root != rank => Ok(()),
+            AllGather | Gather(_) => expect("this rank's output", &outputs[rank], inputs[0].bytes),
+            Scatter(_) | ReduceScatter(_) => {
+                expect("this rank's input", &inputs[rank], outputs[0].bytes)
+            }
             AllToAll => expect("this rank's output", &outputs[rank], inputs[rank].bytes),
             AllToAllSingle { sent, received } => {
                 if (sent.len(), received.len()) != (size, size) || sent[rank] != received[rank] {
@@ -202,8 +170,11 @@ impl Call {
     fn run_as<T: Reducible>(&self, pg: &ProcessGroup) -> Result<()> {
         use Kind::*;
 
-        let spans = |tensors: &[Tensor]| tensors.iter().map(Tensor::span).collect::<Vec<Span<T>>>();
-        let first = |spans: &[Span<T>]| spans.first().copied().unwrap_or(Span::EMPTY);
+        let dtype = self.dtype();
+        let spans = |tensors: &[Tensor]| -> Vec<Span<T>> {
+            tensors.iter().map(|it| it.span(dtype)).collect()
+        };
+        let first = |spans: &[Span<T>]| spans.first().copied().unwrap_or(Span::empty(dtype));
         let mut inputs = spans(&self.inputs);
         let outputs = spans(&self.outputs);
         let mut input = first(&inputs);
@@ -214,7 +185,7 @@ impl Call {
                 return pg.all_gather_in_place(&mut output);
             }
             ReduceScatterSingle(op) if output.is(own(input, output.len)) => {
-                return pg.reduce_scatter_in_place(&mut input, op);
+                return pg.reduce_scatter_in_place(&mut input, self.apply(op));
             }
             _ => {}
         }
@@ -231,7 +202,7 @@ impl Call {
         };
         let mut copies = Vec::new();
         for input in inputs.iter_mut().filter(|input| clashes(**input)) {
-            let copy = Scratch::new(input.len);
+            let copy = Scratch::new(*input, input.len);
             copy.span.copy_from(*input);
             *input = copy.span;
             copies.push(copy);
@@ -244,22 +215,20 @@ impl Call {
         match self.kind {
             Barrier => pg.barrier(),
             Broadcast(root) => pg.broadcast(&mut output, root),
-            AllReduce(op) => pg.all_reduce(&mut output, op),
-            Reduce(op, root) => pg.reduce(&mut output, op, root),
+            AllReduce(op) => pg.all_reduce(&mut output, self.apply(op)),
+            Reduce(op, root) => pg.reduce(&mut output, self.apply(op), root),
             AllGatherSingle => pg.all_gather(&input, &mut output),
             GatherSingle(root) => pg.gather(&input, &mut output, root),
-            ReduceScatterSingle(op) => pg.reduce_scatter(&input, &mut output, op),
+            ReduceScatterSingle(op) => pg.reduce_scatter(&input, &mut output, self.apply(op)),
             AllToAllSingle { ref sent, ref received } => {
                 pg.all_to_all_v(&input, &mut output, &counts(sent), &counts(received))
             }
             AllGather => lists::gather(pg, input, &outputs, None),
             Gather(root) => lists::gather(pg, input, &outputs, Some(root)),
-            Scatter(root) => lists::scatter(pg, &inputs, output, |input, output, counts| {
-                pg.scatter_v(input, output, counts, root)
-            }),
-            ReduceScatter(op) => lists::scatter(pg, &inputs, output, |input, output, counts| {
-                pg.reduce_scatter_v(input, output, counts, op)
-            }),
+            Scatter(root) => lists::scatter(pg, &inputs, output, lists::Scatter::From(root)),
+            ReduceScatter(op) => {
+                lists::scatter(pg, &inputs, output, lists::Scatter::Reduced(self.apply(op)))
+            }
             AllToAll => lists::all_to_all(pg, &inputs, &outputs),
         }
     }

@@ -19,6 +19,7 @@ pub(crate) fn raise(error: Error) -> PyErr {
             PyValueError::new_err(message)
         }
         Error::Unsupported { message, .. } => PyNotImplementedError::new_err(message),
-        error => backend_error(error.to_string()),
+        // PyTorch always passes a timeout, so the variable has no effect.
+        error => backend_error(error.to_string().replace("C10D_TIMEOUT", "the group's timeout")),
     }
 }

@@ -10,11 +10,13 @@ use c10d_sys::process::DEFAULT_STACK_SIZE;
 use c10d_sys::tls::Files;
 use c10d_sys::{process, wait_notice};
 use parking_lot::Mutex;
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
-use crate::call::Call;
 use crate::error::{backend_error, raise};
+use crate::queue::{Place, Queue};
+use crate::request::{Path, Request};
 use crate::signals;
 use crate::store::TorchStore;
 use crate::tensor::{Owned, Tensor, with_type};
@@ -24,22 +26,11 @@ use crate::work::Work;
 pub(crate) struct Group {
     /// `None` once closed.
     group: Mutex<Option<ProcessGroup>>,
-    /// Each queued call holds a clone until it has run.
-    queued: Arc<()>,
+    queue: Queue,
 }
 
-fn peer_and_tag(pg: &ProcessGroup, peer: i64, tag: i64) -> PyResult<(usize, u32)> {
-    let size = pg.world_size();
-    match (usize::try_from(peer), u32::try_from(tag)) {
-        (Ok(peer), Ok(tag)) if peer < size => Ok((peer, tag)),
-        (_, Ok(_)) => {
-            Err(PyValueError::new_err(format!("peer {peer} is not a rank of this group of {size}")))
-        }
-        _ => {
-            Err(PyValueError::new_err(format!("the tag is {tag}, but must be from 0 to 2^32 - 1")))
-        }
-    }
-}
+/// The work of a call unless it has ended, and the tensors that hold its result.
+type Started<'py> = (Option<Py<Work>>, Vec<Bound<'py, PyAny>>);
 
 /// The files of our TLS variables, or else of Gloo's if it is told to use TLS.
 fn tls_files() -> c10d::Result<Option<Files>> {
@@ -61,7 +52,7 @@ fn tls_files() -> c10d::Result<Option<Files>> {
 
 impl Group {
     fn of(group: ProcessGroup) -> Self {
-        Self { group: Mutex::new(Some(group)), queued: Arc::default() }
+        Self { group: Mutex::new(Some(group)), queue: Queue::default() }
     }
 
     fn open(&self) -> PyResult<ProcessGroup> {
@@ -73,22 +64,46 @@ impl Group {
         self.group.lock().clone().ok_or_else(|| backend_error("the group has been destroyed"))
     }
 
-    fn prepare(&self, calls: &[Call], timeout: Option<Duration>) -> PyResult<ProcessGroup> {
+    fn begin<'py>(
+        &self,
+        method: &str,
+        given: &Bound<'py, PyTuple>,
+        options: Option<Bound<'py, PyAny>>,
+        path: Path,
+    ) -> PyResult<Option<Started<'py>>> {
+        let py = given.py();
         let pg = self.open()?;
-        for call in calls {
-            call.check(pg.rank(), pg.world_size()).map_err(raise)?;
-        }
-        Ok(timeout.map(|timeout| pg.with_timeout(timeout)).unwrap_or(pg))
-    }
-
-    fn queue(&self, py: Python<'_>, pg: &ProcessGroup, calls: Vec<Call>) -> Work {
-        let token = self.queued.clone();
-        let run = move |pg: &ProcessGroup| {
-            let _token = token;
-            calls.iter().try_for_each(|call| call.run(pg))
+        let Some((request, outputs)) = Request::read(&pg, method, given, options, path)? else {
+            return Ok(None);
         };
-        Work::new(py.detach(|| pg.enqueue(run)), |()| None)
+        let work = match request {
+            Request::Collectives { calls, timeout, is_async } => {
+                let pg = timeout.map(|timeout| pg.with_timeout(timeout)).unwrap_or(pg);
+                self.queue.run(py, &pg, calls, is_async)?
+            }
+            Request::Send { tensor, peer, tag } => {
+                Some(Py::new(py, py.detach(|| send(&pg, tensor, peer, tag)))?)
+            }
+            Request::Receive { tensor, peer, tag } => {
+                Some(Py::new(py, py.detach(|| receive(&pg, tensor, peer, tag)))?)
+            }
+        };
+        Ok(Some((work, outputs)))
     }
+}
+
+fn send(pg: &ProcessGroup, tensor: Tensor, peer: usize, tag: u32) -> Work {
+    with_type!(tensor.elements.moved_as, T => {
+        Work::new(pg.isend(Owned::<T>::new(tensor), peer, tag), |_| None)
+    })
+}
+
+fn receive(pg: &ProcessGroup, tensor: Tensor, peer: Option<usize>, tag: u32) -> Work {
+    let start = Start::default();
+    with_type!(tensor.elements.moved_as, T => {
+        let work = pg.post_receive(Owned::<T>::new(tensor), peer, tag, Some(start.clone()));
+        Work::new(work, |(_, status)| Some(status.source)).counted_from(start)
+    })
 }
 
 #[pymethods]
@@ -121,51 +136,43 @@ impl Group {
 
     fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, timeout: Duration) -> PyResult<Self> {
         let pg = self.open()?.with_timeout(timeout);
+        self.queue.leave_place();
         signals::block(py, Some(&pg), || pg.new_group(&ranks)).map(Self::of)
     }
 
-    fn run(&self, py: Python<'_>, calls: Vec<Call>, timeout: Option<Duration>) -> PyResult<()> {
-        let pg = self.prepare(&calls, timeout)?;
-        // Only a single call with nothing queued runs on this thread. Several calls are queued so
-        // that they stay together. A call behind queued ones is queued too, since its wait for them
-        // would see no signal.
-        let is_queue_empty = Arc::strong_count(&self.queued) == 1;
-        if is_queue_empty && let [call] = &calls[..] {
-            return signals::block(py, Some(&pg), || call.run(&pg));
-        }
-        let work = self.queue(py, &pg, calls);
-        if let Err(raised) = work.wait(py, None) {
-            signals::abort(py, &pg, &raised);
-            return Err(raised);
-        }
-        work.outcome(py).map(drop)
+    #[pyo3(signature = (method, given, options))]
+    fn start_unobserved<'py>(
+        &self,
+        method: &str,
+        given: &Bound<'py, PyTuple>,
+        options: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Option<Started<'py>>> {
+        self.begin(method, given, options, Path::Direct)
     }
 
-    fn start(&self, py: Python<'_>, calls: Vec<Call>, timeout: Option<Duration>) -> PyResult<Work> {
-        Ok(self.queue(py, &self.prepare(&calls, timeout)?, calls))
+    #[pyo3(signature = (method, given, options))]
+    fn start<'py>(
+        &self,
+        method: &str,
+        given: &Bound<'py, PyTuple>,
+        options: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Started<'py>> {
+        let started = self.begin(method, given, options, Path::Dispatched)?;
+        started.ok_or_else(|| PyTypeError::new_err(format!("{method} takes other arguments")))
     }
 
-    fn send(&self, py: Python<'_>, tensor: Tensor, peer: i64, tag: i64) -> PyResult<Work> {
-        let pg = self.open()?;
-        let (peer, tag) = peer_and_tag(&pg, peer, tag)?;
-        Ok(py.detach(|| {
-            with_type!(tensor.moved_as(), T => {
-                Work::new(pg.isend(Owned::<T>::new(tensor), peer, tag), |_| None)
-            })
-        }))
+    fn settle(&self, py: Python<'_>) -> PyResult<()> {
+        self.queue.settle(py)
     }
 
-    fn recv(&self, py: Python<'_>, tensor: Tensor, peer: Option<i64>, tag: i64) -> PyResult<Work> {
-        let pg = self.open()?;
-        let (source, tag) = peer_and_tag(&pg, peer.unwrap_or(0), tag)?;
-        Ok(py.detach(|| {
-            with_type!(tensor.moved_as(), T => {
-                let buffer = Owned::<T>::new(tensor);
-                let start = Start::default();
-                let work = pg.post_receive(buffer, peer.map(|_| source), tag, Some(start.clone()));
-                Work::new(work, |(_, status)| Some(status.source)).counted_from(start)
-            })
-        }))
+    fn reserve(&self, py: Python<'_>) -> PyResult<Option<Place>> {
+        let group = self.group.lock().clone();
+        group.map(|pg| self.queue.reserve(py, &pg)).transpose()
+    }
+
+    #[getter]
+    fn is_in_callback(&self) -> bool {
+        self.queue.is_in_callback()
     }
 
     fn completed_calls(&self) -> PyResult<u64> {
@@ -188,6 +195,7 @@ impl Group {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let group = self.group.lock().take();
+        self.queue.close(py);
         // A signal handler that closed the group would wait for the very call that it interrupted.
         // Instead, the group closes when that call, or its work, drops the last handle.
         let Some(pg) = group.filter(|_| !signals::is_in_handler()) else { return Ok(()) };
@@ -196,24 +204,9 @@ impl Group {
         let close = move || drop(report.send(closing.close()));
         process::spawn("c10d-close", DEFAULT_STACK_SIZE, close)
             .map_err(|error| raise(error.into()))?;
-        let mut outcome = Ok(());
-        let slot = &mut outcome;
-        let waited =
-            signals::wait(py, Duration::MAX, move |limit| match reported.recv_timeout(limit) {
-                Ok(outcome) => {
-                    *slot = outcome;
-                    true
-                }
-                Err(mpsc::RecvTimeoutError::Disconnected) => true,
-                Err(mpsc::RecvTimeoutError::Timeout) => false,
-            });
-        if let Err(raised) = waited {
-            signals::abort(py, &pg, &raised);
-            return Err(raised);
-        }
-        match outcome {
-            Err(Error::Closed { .. }) => Ok(()),
-            outcome => outcome.map_err(raise),
+        match signals::receive(py, &pg, reported)? {
+            None | Some(Err(Error::Closed { .. })) => Ok(()),
+            Some(outcome) => outcome.map_err(raise),
         }
     }
 }

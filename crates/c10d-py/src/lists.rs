@@ -6,13 +6,36 @@
 
 use std::ops::Range;
 
-use c10d::{Element, ProcessGroup, Result};
+use c10d::{Element, ProcessGroup, ReduceOp, Reducible, Result, Transfer};
 
 use crate::tensor::{Scratch, Span};
 
 /// The window's size in bytes, unless that would make a rank's piece smaller than `LEAST_PIECE`.
 const WINDOW: usize = 1 << 20;
 const LEAST_PIECE: usize = 64 << 10;
+/// Beyond PyTorch's tags, which are of type `int`.
+const REST_TAG: u32 = 0xc10d_a2a0;
+
+fn piece_len<T>(pg: &ProcessGroup) -> usize {
+    (WINDOW / pg.world_size()).max(LEAST_PIECE) / size_of::<T>()
+}
+
+/// The lengths of the blocks. If there is a `root`, only it has the list, and it tells the others.
+fn lengths<T: Element>(
+    pg: &ProcessGroup,
+    list: &[Span<T>],
+    own: Span<T>,
+    root: Option<usize>,
+) -> Result<Vec<usize>> {
+    let mut lengths: Vec<usize> = list.iter().map(|block| block.len).collect();
+    if let Some(root) = root {
+        lengths.resize(pg.world_size(), 0);
+        pg.broadcast(&mut lengths, root)?;
+        // If the root expects another length, the next call finds the mismatch.
+        lengths[pg.rank()] = own.len;
+    }
+    Ok(lengths)
+}
 
 /// Calls `step` for each range of the blocks, with the window and how much each block has there.
 ///
@@ -20,17 +43,17 @@ const LEAST_PIECE: usize = 64 << 10;
 fn in_pieces<T: Element>(
     pg: &ProcessGroup,
     list: &[Span<T>],
-    single: Span<T>,
+    own: Span<T>,
+    root: Option<usize>,
     mut step: impl FnMut(Range<usize>, Span<T>, &[usize]) -> Result<()>,
 ) -> Result<()> {
-    // Only the root of a gather or scatter has the list, and there all blocks are equal.
-    let block = |rank: usize| list.get(rank).copied().unwrap_or(single);
-    let piece = (WINDOW / pg.world_size()).max(LEAST_PIECE) / size_of::<T>();
-    let window = Scratch::new(list.iter().map(|block| block.len.min(piece)).sum());
+    let lengths = lengths(pg, list, own, root)?;
+    let piece = piece_len::<T>(pg);
+    let window = Scratch::new(own, list.iter().map(|block| block.len.min(piece)).sum());
     for start in (0..).step_by(piece) {
         let range = start..start + piece;
         let counts: Vec<_> =
-            (0..pg.world_size()).map(|rank| block(rank).part(range.clone()).len).collect();
+            lengths.iter().map(|len| len.saturating_sub(start).min(piece)).collect();
         step(range, window.span.part(0..counts.iter().sum()), &counts)?;
         if !counts.contains(&piece) {
             break;
@@ -59,7 +82,7 @@ pub(crate) fn gather<T: Element>(
     outputs: &[Span<T>],
     root: Option<usize>,
 ) -> Result<()> {
-    in_pieces(pg, outputs, input, |range, mut window, counts| {
+    in_pieces(pg, outputs, input, root, |range, mut window, counts| {
         let input = input.part(range.clone());
         match root {
             Some(root) => pg.gather_v(&input, &mut window, counts, root)?,
@@ -72,36 +95,66 @@ pub(crate) fn gather<T: Element>(
     })
 }
 
-/// A scatter or reduce-scatter. `call` runs one piece, on an input, an output and the counts.
-pub(crate) fn scatter<T: Element>(
+/// Who gets whose blocks.
+#[derive(Clone, Copy)]
+pub(crate) enum Scatter {
+    From(usize),
+    Reduced(ReduceOp),
+}
+
+pub(crate) fn scatter<T: Reducible>(
     pg: &ProcessGroup,
     inputs: &[Span<T>],
     output: Span<T>,
-    call: impl Fn(&Span<T>, &mut Span<T>, &[usize]) -> Result<()>,
+    how: Scatter,
 ) -> Result<()> {
-    in_pieces(pg, inputs, output, |range, window, counts| {
+    let root = if let Scatter::From(root) = how { Some(root) } else { None };
+    in_pieces(pg, inputs, output, root, |range, window, counts| {
         for (piece, place) in places(inputs, range.clone(), window) {
             place.copy_from(piece);
         }
-        call(&window, &mut output.part(range), counts)
+        let output = &mut output.part(range);
+        match how {
+            Scatter::From(root) => pg.scatter_v(&window, output, counts, root),
+            Scatter::Reduced(op) => pg.reduce_scatter_v(&window, output, counts, op),
+        }
     })
 }
 
-/// Ranks know only their own lengths and so cannot agree on pieces. Instead, in each step every
-/// rank sends one whole tensor and receives one.
+/// Ranks know only their own lengths, and so cannot agree on a number of pieces. One call carries the
+/// first piece of every block. The rest of a longer block goes from tensor to tensor, as a message.
 pub(crate) fn all_to_all<T: Element>(
     pg: &ProcessGroup,
     inputs: &[Span<T>],
     outputs: &[Span<T>],
 ) -> Result<()> {
-    let (rank, size) = (pg.rank(), pg.world_size());
-    let only =
-        |peer: usize, len| (0..size).map(|it| if it == peer { len } else { 0 }).collect::<Vec<_>>();
-    for distance in 0..size {
-        let (to, from) = ((rank + distance) % size, (rank + size - distance) % size);
-        let (input, mut output) = (inputs[to], outputs[from]);
-        let (sent, received) = (only(to, input.len), only(from, output.len));
-        pg.all_to_all_v(&input, &mut output, &sent, &received)?;
+    let piece = piece_len::<T>(pg);
+    let window = |list: &[Span<T>]| {
+        let counts: Vec<_> = list.iter().map(|block| block.len.min(piece)).collect();
+        (Scratch::new(list[0], counts.iter().sum()), counts)
+    };
+    let ((sending, sent), (mut receiving, received)) = (window(inputs), window(outputs));
+    for (piece, place) in places(inputs, 0..piece, sending.span) {
+        place.copy_from(piece);
     }
-    Ok(())
+    pg.all_to_all_v(&sending.span, &mut receiving.span, &sent, &received)?;
+    for (piece, place) in places(outputs, 0..piece, receiving.span) {
+        piece.copy_from(place);
+    }
+
+    // A block of exactly one piece has an empty rest, so that its peer notices if theirs differs.
+    let rest = |block: &Span<T>| block.part(piece..usize::MAX);
+    let rests = |list: &[Span<T>]| -> Vec<_> {
+        let long =
+            list.iter().enumerate().filter(|&(it, block)| it != pg.rank() && block.len >= piece);
+        long.map(|(peer, block)| (peer, rest(block))).collect()
+    };
+    rest(&outputs[pg.rank()]).copy_from(rest(&inputs[pg.rank()]));
+    let (sent, mut received) = (rests(inputs), rests(outputs));
+    if sent.is_empty() && received.is_empty() {
+        return Ok(());
+    }
+    let receives = received.iter_mut().map(|(peer, rest)| Transfer::recv(rest, *peer, REST_TAG));
+    let sends = sent.iter().map(|(peer, rest)| Transfer::send(rest, *peer, REST_TAG));
+    pg.batch(receives.chain(sends)).map(drop)
 }

@@ -1,6 +1,7 @@
 //! Waiting without the GIL, while Python's signal handlers still run.
 
 use std::cell::{Cell, RefCell};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use c10d::ProcessGroup;
@@ -127,4 +128,20 @@ pub(crate) fn wait(
         }
     }
     Ok(true)
+}
+
+/// Waits for what another thread does with `group`. `None` means that it ended without a word.
+pub(crate) fn receive<T: Send>(
+    py: Python<'_>,
+    group: &ProcessGroup,
+    reply: Receiver<T>,
+) -> PyResult<Option<T>> {
+    let mut received = Err(RecvTimeoutError::Timeout);
+    let slot = &mut received;
+    let has_ended = move |limit| {
+        *slot = reply.recv_timeout(limit);
+        !matches!(slot, Err(RecvTimeoutError::Timeout))
+    };
+    wait(py, Duration::MAX, has_ended).inspect_err(|raised| abort(py, group, raised))?;
+    Ok(received.ok())
 }

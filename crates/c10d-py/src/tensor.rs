@@ -8,65 +8,57 @@ use std::ptr::{self, NonNull};
 use c10d::{Buffer, BufferMut, Element, Memory};
 use c10d_kernels::DType;
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
+
+use crate::torch::{Elements, Torch};
 
 /// Contiguous memory of a tensor, which stays allocated as long as this lives.
 pub(crate) struct Tensor {
     _storage: Py<PyAny>,
     address: usize,
     pub(crate) bytes: usize,
-    /// `None` for a type that can only be moved, such as `float8_e4m3fn`.
-    pub(crate) dtype: Option<DType>,
-}
-
-fn dtype_named(name: &str) -> Option<DType> {
-    Some(match name {
-        "float32" => DType::F32,
-        "bfloat16" => DType::Bf16,
-        "float16" => DType::F16,
-        "float64" => DType::F64,
-        "uint8" => DType::U8,
-        "int8" => DType::I8,
-        "uint16" => DType::U16,
-        "int16" => DType::I16,
-        "uint32" => DType::U32,
-        "int32" => DType::I32,
-        "uint64" => DType::U64,
-        "int64" => DType::I64,
-        "bool" => DType::Bool,
-        "complex64" => DType::C32,
-        "complex128" => DType::C64,
-        _ => return None,
-    })
-}
-
-impl<'py> FromPyObject<'_, 'py> for Tensor {
-    type Error = PyErr;
-
-    fn extract(span: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
-        let (_storage, address, bytes, name): (_, usize, usize, &str) = span.extract()?;
-        let dtype = dtype_named(name);
-        let size = dtype.map_or(1, DType::size);
-        if bytes > 0 && (address == 0 || !(address | bytes).is_multiple_of(size)) {
-            return Err(PyValueError::new_err("the tensor's memory is missing or not aligned"));
-        }
-        Ok(Self { _storage, address, bytes, dtype })
-    }
+    pub(crate) elements: &'static Elements,
 }
 
 impl Tensor {
-    /// The element type for a call that only moves the data. A `bool` moves as a `u8`, because
-    /// PyTorch lets it hold any byte.
-    pub(crate) fn moved_as(&self) -> DType {
-        self.dtype.filter(|&dtype| dtype != DType::Bool).unwrap_or(DType::U8)
+    /// The tensor's own memory, if that is on the host and holds its values in order.
+    pub(crate) fn plain(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        let py = tensor.py();
+        let torch = Torch::get(py)?;
+        if !torch.is_dense_on_host(tensor)? {
+            return Ok(None);
+        }
+        let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
+        let start: usize = storage.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        let capacity: usize = storage.call_method0(intern!(py, "nbytes"))?.extract()?;
+        let bytes: usize = tensor.getattr(intern!(py, "nbytes"))?.extract()?;
+        if bytes > 0 && (capacity == 0 || start == 0) {
+            return Err(PyValueError::new_err("the tensor's storage has been freed"));
+        }
+        if !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()? {
+            return Ok(None);
+        }
+        let address: usize = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        if bytes > 0 && address + bytes > start + capacity {
+            return Err(PyValueError::new_err("the tensor is larger than its storage"));
+        }
+        let elements = torch.elements(&tensor.getattr(intern!(py, "dtype"))?)?;
+        let is_aligned = address.is_multiple_of(elements.size);
+        Ok(is_aligned.then(|| Self { _storage: storage.unbind(), address, bytes, elements }))
     }
 
-    /// The tensor's elements. The caller must keep `self` for as long as it uses the span.
-    pub(crate) fn span<T: Element>(&self) -> Span<T> {
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.address..self.address + self.bytes
+    }
+
+    /// The tensor's elements, as `dtype`, which is that of `T` or else foreign. The caller must keep
+    /// `self` for as long as it uses the span.
+    pub(crate) fn span<T: Element>(&self, dtype: DType) -> Span<T> {
         let start = NonNull::new(ptr::with_exposed_provenance_mut::<T>(self.address));
         let start = start.filter(|_| self.bytes > 0).unwrap_or(NonNull::dangling());
         assert!(start.is_aligned());
-        Span { start, len: self.bytes / size_of::<T>() }
+        Span { start, len: self.bytes / size_of::<T>(), ..Span::empty(dtype) }
     }
 }
 
@@ -77,17 +69,21 @@ impl Tensor {
 pub(crate) struct Span<T> {
     start: NonNull<T>,
     pub(crate) len: usize,
+    foreign: Option<[u8; 4]>,
 }
 
 impl<T: Element> Span<T> {
-    pub(crate) const EMPTY: Self = Self { start: NonNull::dangling(), len: 0 };
+    pub(crate) fn empty(dtype: DType) -> Self {
+        let foreign = if let DType::Foreign(name) = dtype { Some(name) } else { None };
+        Self { start: NonNull::dangling(), len: 0, foreign }
+    }
 
     /// As much of `range` as there is.
     pub(crate) fn part(self, range: Range<usize>) -> Self {
         let end = range.end.min(self.len);
         let start = range.start.min(end);
         // SAFETY: `start` is within the elements, or just past them.
-        Self { start: unsafe { self.start.add(start) }, len: end - start }
+        Self { start: unsafe { self.start.add(start) }, len: end - start, ..self }
     }
 
     pub(crate) fn is(self, other: Self) -> bool {
@@ -112,7 +108,7 @@ unsafe impl<T: Element> Buffer for Span<T> {
     type Element = T;
 
     fn memory(&self) -> Memory<T> {
-        Memory::host(self.start.as_ptr(), self.len)
+        Memory::host(self.start.as_ptr(), self.len).foreign(self.foreign)
     }
 }
 
@@ -131,11 +127,12 @@ pub(crate) struct Scratch<T> {
 }
 
 impl<T: Element> Scratch<T> {
-    pub(crate) fn new(len: usize) -> Self {
+    /// Room for `len` elements of the same type as those of `like`.
+    pub(crate) fn new(like: Span<T>, len: usize) -> Self {
         const { assert!(align_of::<T>() <= align_of::<u128>()) };
         let mut words = vec![0u128; (len * size_of::<T>()).div_ceil(size_of::<u128>())];
         let start = NonNull::new(words.as_mut_ptr().cast()).expect("a `Vec` is never null");
-        Self { _words: words, span: Span { start, len } }
+        Self { _words: words, span: Span { start, len, ..like } }
     }
 }
 
@@ -147,7 +144,7 @@ pub(crate) struct Owned<T> {
 
 impl<T: Element> Owned<T> {
     pub(crate) fn new(tensor: Tensor) -> Self {
-        Self { span: tensor.span(), _tensor: tensor }
+        Self { span: tensor.span(tensor.elements.moved_as), _tensor: tensor }
     }
 }
 

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 
 use crate::error::raise;
 use crate::signals;
+use crate::turn::{self, Position};
 
 /// The error of a work, or the sender's rank if the work was a receive.
 type Outcome = Result<Option<usize>>;
@@ -49,6 +50,8 @@ pub(crate) struct Work {
     /// When a receive's timeout began. As on Gloo, a receive may stay posted for any time before
     /// somebody waits for it.
     start: Option<Start>,
+    /// Transfers have none, since they end in any order.
+    position: Option<Position>,
 }
 
 impl Work {
@@ -57,19 +60,31 @@ impl Work {
         source: fn(T) -> Option<usize>,
     ) -> Self {
         let state = State { ongoing: Some(Box::new(Typed { work, source })), outcome: Ok(None) };
-        Self { state: RwLock::new(state), start: None }
+        Self { state: RwLock::new(state), start: None, position: None }
     }
 
     pub(crate) fn counted_from(self, start: Start) -> Self {
         Self { start: Some(start), ..self }
     }
+
+    pub(crate) fn at(self, position: Position) -> Self {
+        Self { position: Some(position), ..self }
+    }
 }
 
 #[pymethods]
 impl Work {
+    #[getter]
+    fn is_ordered(&self) -> bool {
+        self.position.is_some()
+    }
+
     #[pyo3(signature = (seconds = None))]
     pub(crate) fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+        if let Some(position) = self.position.filter(|_| timeout != Some(Duration::ZERO)) {
+            turn::make_way_for(position);
+        }
         signals::wait(py, timeout.unwrap_or(Duration::MAX), |limit| {
             self.state.read().ongoing.as_ref().is_none_or(|work| work.wait_timeout(limit))
         })

@@ -1,11 +1,14 @@
 """Every call of `torch.distributed`, as functions that return what the call left on this rank."""
 
 import itertools
+from datetime import timedelta
 from functools import partial
 
+import numpy
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from comparing import GLOO_ONLY_SUMS_SHARDS
 from jobs import data
 from torch.distributed import ReduceOp
 from torch.distributed.device_mesh import init_device_mesh
@@ -140,7 +143,7 @@ def reduce_scatter_single(rank, size, shape, async_op):
         dist.reduce_scatter_tensor,
         output := data(9, *shape),
         tensor,
-        ReduceOp.MIN,
+        ReduceOp.SUM if GLOO_ONLY_SUMS_SHARDS else ReduceOp.MIN,
         async_op=async_op,
     )
     return output, tensor
@@ -227,11 +230,56 @@ def barriers(rank, size):
     return tensor
 
 
-if torch.__version__ >= "2.16":
+@case()
+def monitored_barrier(rank, size):
+    return dist.monitored_barrier(wait_all_ranks=True)
 
-    @case()
-    def monitored_barrier(rank, size):
-        return dist.monitored_barrier(wait_all_ranks=True)
+
+@case(dtype=[torch.float32, torch.int64], dense=[(), (3,)], **BOTH)
+def sparse(rank, size, dtype, dense, async_op):
+    """Rank 1 has no entry, and the others have one twice."""
+    rows = torch.tensor([[rank, 4, 4]])[:, : 0 if rank == 1 else 3]
+    values = data(rank, rows.numel(), *dense, dtype=dtype) + 1
+    tensor = torch.sparse_coo_tensor(rows, values, (5, *dense), check_invariants=True)
+    call(dist.all_reduce, tensor, async_op=async_op)
+    return tensor.is_coalesced(), tensor.indices(), tensor.values()
+
+
+@case(kind=["numpy", "tuple"])
+def splits_of_other_types(rank, size, kind):
+    splits = {"numpy": numpy.array, "tuple": tuple}[kind]([2] * size)
+    dist.all_to_all_single(output := torch.empty(2 * size), data(rank, 2 * size), splits, splits)
+    return output
+
+
+@case()
+def into_a_given_output(rank, size):
+    """The compiler emits this operator, which reaches the group from C++."""
+    operators = torch.ops._c10d_functional
+    output = torch.empty(3 * size)
+    name = dist.group.WORLD.group_name
+    operators.all_gather_into_tensor_out(data(rank, 3), size, name, out=output)
+    return operators.wait_tensor(output)
+
+
+@case()
+def options_and_timeout(rank, size):
+    group = dist.new_group(timeout=timedelta(seconds=77))
+    backend = group._get_backend(torch.device("cpu"))
+    before = backend.options._timeout
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=88), group)
+    return before, backend.options._timeout
+
+
+@case()
+def sharded_tensor_without_a_local_shard(rank, size):
+    from torch.distributed._shard import sharded_tensor, sharding_spec
+
+    tensor = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"]), 4)
+    return len(tensor.local_shards()), tensor.device, tensor.to(torch.float64).dtype
+
+
+if torch.__version__ >= "2.16":
 
     @case()
     def split_group(rank, size):
@@ -266,10 +314,12 @@ def methods_of_the_group(rank, size):
     group.broadcast(second.mul_(rank), root=2).wait()
     group.reduce(third := data(rank, 6), 1, ReduceOp.MIN).wait()
     group.broadcast(third, 1).wait()
-    group.barrier(timeout=dist.default_pg_timeout).wait()
-    group.allreduce(first, ReduceOp(ReduceOp.MIN), dist.default_pg_timeout).wait()
-    group.gather(gathered if rank == 1 else [], first + rank, root=1).wait()
-    group.scatter(fourth := data(rank, 4), gathered if rank == 1 else [], 1).wait()
+    fourth = data(rank, 4)
+    if torch.__version__ >= "2.13":
+        group.barrier(timeout=dist.default_pg_timeout).wait()
+        group.allreduce(first, ReduceOp(ReduceOp.MIN), dist.default_pg_timeout).wait()
+        group.gather(gathered if rank == 1 else [], first + rank, root=1).wait()
+        group.scatter(fourth, gathered if rank == 1 else [], 1).wait()
     first = torch.cat([first, third, fourth])
     return first, second, gathered, group.rank(), group.size(), group.group_name, group.group_desc
 
@@ -353,7 +403,9 @@ def functional_collectives(rank, size):
         functional.all_reduce(tensor, "sum", world),
         functional.broadcast(tensor, 1, world),
         functional.all_gather_tensor(tensor, 1, world),
-        functional.reduce_scatter_tensor(tensor, "max", 0, world),
+        functional.reduce_scatter_tensor(
+            tensor, "sum" if GLOO_ONLY_SUMS_SHARDS else "max", 0, world
+        ),
         functional.all_to_all_single(tensor, None, None, world),
         *functional.all_reduce_coalesced([tensor, tensor[0]], "sum", world),
         *functional.all_gather_into_tensor_coalesced([tensor, tensor[0]], world),

@@ -16,9 +16,16 @@ import torch.distributed as dist
 
 # Forking from a process that has imported PyTorch saves seconds a rank.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "c10d_rs"])
+CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "c10d_rs"])
 DEADLINE = 180
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def init(backend, rank, size):
+    url = f"file://{Path.cwd()}/store"
+    dist.init_process_group(backend, url, timedelta(seconds=60), size, rank)
+    # Otherwise a fault in the test could fail a slower rank's init.
+    meet("init", rank, size)
 
 
 def _rank(body, rank, size, backend, directory, env):
@@ -28,10 +35,7 @@ def _rank(body, rank, size, backend, directory, env):
     os.chdir(directory)
     try:
         if backend:
-            url = f"file://{directory}/store"
-            dist.init_process_group(backend, url, timedelta(seconds=60), size, rank)
-            # Otherwise a fault in `body` could fail a slower rank's init.
-            meet("init", rank, size)
+            init(backend, rank, size)
         Path(f"result-{rank}").write_bytes(pickle.dumps(body(rank, size)))
         if dist.is_initialized():
             dist.destroy_process_group()

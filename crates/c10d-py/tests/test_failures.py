@@ -1,5 +1,6 @@
 """The diagnosis, as it reaches Python."""
 
+import itertools
 import os
 import signal
 import time
@@ -63,6 +64,51 @@ def test_lists_that_differ_by_whole_windows_are_a_mismatch_on_both_ranks():
     jobs.run(whole_windows)
 
 
+def narrow_types(rank, size):
+    dtypes = [torch.uint8, torch.int8, torch.bool, torch.float8_e5m2, torch.float8_e8m0fnu]
+    dtypes += [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.uint4, torch.int4]
+    for pair in itertools.pairwise(dtypes):
+        group = dist.new_group()
+        tensor = torch.zeros(4, dtype=torch.uint8).view(pair[rank])
+        with fails("dtype"):
+            dist.all_gather_into_tensor(tensor, tensor[:2], group)
+        jobs.meet(str(pair[0]), rank, size)
+
+
+def test_types_of_one_byte_are_told_apart():
+    jobs.run(narrow_types)
+
+
+def wrong_block(rank, size):
+    parts = None if rank else [torch.ones(2), torch.ones(3)]
+    with fails("rank [01]"):
+        dist.scatter(torch.empty(2), parts)
+        dist.barrier()
+    jobs.meet("failed", rank, size)
+
+
+def test_a_block_of_another_length_than_the_root_has_is_a_mismatch():
+    jobs.run(wrong_block)
+
+
+def shapes(rank, size):
+    dist.all_reduce(tensor := torch.ones(2, 3))
+    assert tensor.eq(2).all()
+    dist.all_gather([torch.ones(1), torch.ones(2)], torch.ones(1 + rank))
+    with pytest.raises(RuntimeError, match="(?s)mismatch.*3, 2"):
+        dist.all_reduce(tensor.view(3, 2) if rank else tensor)
+
+
+def with_detail(rank, size):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    jobs.init("c10d_rs", rank, size)
+    shapes(rank, size)
+
+
+def test_the_debug_level_detail_compares_shapes():
+    jobs.run(with_detail, backend=None)
+
+
 def death_in_training(rank, size):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(1, 2)).sum()
@@ -77,18 +123,24 @@ def test_a_death_under_ddp_names_the_rank():
     jobs.run(death_in_training, victims=[1])
 
 
+def within(timeout):
+    options = dist.BarrierOptions()
+    options.timeout = timeout
+    return options
+
+
 def lateness(rank, size):
     groups = [dist.new_group() for _ in range(4)]
     if rank != 1:
         with fails("rank 1"):
-            dist.barrier(groups[0], timeout=SOON)
+            groups[0].barrier(within(SOON)).wait()
         with fails("rank 1"):
             groups[1].monitored_barrier(SOON)
         groups[2].set_timeout(SOON)
         with fails("rank 1"):
             dist.all_reduce(torch.ones(1), group=groups[2], async_op=True).wait()
         groups[3].set_timeout(SOON)
-        with fails("rank 1"):
+        with fails("rank 1.* raise the group's timeout$"):
             dist.recv(torch.ones(1), 1, groups[3])
     jobs.meet("failed", rank, size)
     dist.barrier()

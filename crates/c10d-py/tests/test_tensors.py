@@ -1,10 +1,13 @@
 """Tensors and arguments on which Gloo fails or is wrong, against what they should give."""
 
 import gc
+import mmap
 import resource
 import time
 import weakref
+from pathlib import Path
 
+import c10d_rs
 import jobs
 import pytest
 import torch
@@ -114,22 +117,101 @@ def uneven(rank, size):
     outputs = [torch.empty(3 * peer + rank) for peer in range(size)]
     dist.all_to_all(outputs, [data(rank, 3 * rank + peer) for peer in range(size)])
     assert all(torch.equal(outputs[it], data(it, 3 * it + rank)) for it in range(size))
+    parts = [torch.empty(length) for length in lengths] if rank == 1 else None
+    dist.gather(data(rank, lengths[rank]), parts, 1)
+    dist.scatter(back := torch.empty(lengths[rank]), parts, 1)
+    assert torch.equal(back, data(rank, lengths[rank]))
 
 
 def test_the_tensors_of_a_list_may_differ_in_length():
     jobs.run(uneven, 3)
 
 
+def one_call(rank, size):
+    """The lengths lie on both sides of the piece that the call itself carries."""
+    piece = (1 << 20) // size // 4
+
+    def length(sender, receiver):
+        return [0, piece - 1, piece, piece + 1, 3 * piece][(2 * sender + receiver) % 5]
+
+    inputs = [data(rank, length(rank, peer), salt=peer) for peer in range(size)]
+    outputs = [torch.empty(length(peer, rank)) for peer in range(size)]
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    dist.all_to_all(outputs, inputs)
+    assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
+    for peer, output in enumerate(outputs):
+        assert torch.equal(output, data(peer, length(peer, rank), salt=rank))
+
+
+def test_all_to_all_on_lists_is_one_call():
+    jobs.run(one_call, 3)
+
+
+def read_only(rank, size):
+    Path(f"weights-{rank}").write_bytes(bytes(range(12)))
+    with open(f"weights-{rank}") as file, pytest.warns(match="not writable"):
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = torch.frombuffer(mapping, dtype=torch.uint8).view(3, 4)
+    for fixed in [mapped, mapped.t()]:
+        tensor = torch.zeros_like(fixed) if rank else fixed
+        dist.broadcast(tensor, 0)
+        assert torch.equal(tensor, fixed)
+        dist.reduce(tensor, 1)
+        assert torch.equal(tensor, fixed * (1 + rank))
+
+
+def test_a_tensor_that_a_call_only_reads_may_be_read_only():
+    jobs.run(read_only)
+
+
+def flags(rank, size):
+    dist.all_reduce(tensor := torch.tensor([False, rank == 1, True]), dist.ReduceOp.AVG)
+    return tensor.tolist()
+
+
+def test_the_average_of_flags_is_true_if_any_is():
+    assert jobs.run(flags) == [[False, True, True]] * 2
+
+
+def shared(rank, size):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count("memfd:")
+
+    before = mapped()
+    assert c10d_rs.empty(0, 3).shape == (0, 3)
+    tensor = c10d_rs.empty((3, 1 << 18), dtype=torch.int32)
+    assert (tensor.shape, tensor.dtype, mapped()) == ((3, 1 << 18), torch.int32, before + 1)
+    view = tensor.fill_(rank + 1)[1:]
+    del tensor
+    dist.all_reduce(view)
+    # It has mapped the other rank's too.
+    assert view.eq(3).all() and mapped() == before + 2
+    dist.barrier()
+    del view
+    assert mapped() <= before + 1
+
+
+def test_peers_reach_a_shared_tensor_directly_and_it_is_freed_with_its_last_view():
+    jobs.run(shared)
+
+
 def refusals(rank, size):
     tensor, freed = torch.ones(4), torch.ones(4)
     freed.untyped_storage().resize_(0)
+    narrow = [torch.ones(8).to(torch.float8_e5m2), tensor.to(torch.float8_e4m3fn)]
     for async_op in [False, True]:
         for call, arguments, kind, text in [
-            (dist.all_reduce, [tensor.to_sparse()], NotImplementedError, "sparse"),
-            (dist.all_reduce, [tensor.to("meta")], NotImplementedError, "only CPU tensors"),
+            (
+                dist.all_reduce,
+                [tensor.to_sparse(), dist.ReduceOp.MAX],
+                NotImplementedError,
+                "summed",
+            ),
             (dist.all_reduce, [tensor.to(torch.float8_e5m2)], NotImplementedError, "dtype"),
             (dist.all_reduce, [tensor, dist._make_nccl_premul_sum(2.0)], RuntimeError, "PREMUL"),
             (dist.all_reduce, [tensor, dist.ReduceOp.BOR], ValueError, "no meaning"),
+            (dist.broadcast, [tensor.to_sparse(), 0], NotImplementedError, "(?i)sparse"),
+            (dist.all_gather_into_tensor, narrow, ValueError, "one dtype"),
             (dist.all_reduce, [freed], ValueError, "freed"),
             (dist.broadcast, [tensor, 2], ValueError, "root 2"),
             (dist.all_gather, [[tensor], tensor], ValueError, "needs 2 output"),

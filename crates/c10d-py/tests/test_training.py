@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jobs
 import pytest
+from comparing import GLOO_ONLY_SUMS_SHARDS
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 LAUNCHERS = {
@@ -33,5 +34,7 @@ def on_gloo():
 def test_training_reaches_the_losses_of_gloo(launcher, on_gloo):
     """A sum over two ranks has only one order, so the losses are equal to the last bit."""
     ours = losses(launcher, "c10d_rs")
-    assert ours == on_gloo
+    # FSDP asks for the average of its shards.
+    compared = ours.keys() - {"fsdp"} if GLOO_ONLY_SUMS_SHARDS else ours.keys()
+    assert all(ours[name] == on_gloo[name] for name in compared)
     assert all(run[-1] < run[0] / 4 for run in ours.values())

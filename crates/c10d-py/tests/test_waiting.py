@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -51,22 +52,6 @@ def released(rank, size):
 
 def test_other_threads_run_during_a_wait():
     assert jobs.run(released) == [2, 2]
-
-
-def crossed(rank, size):
-    if rank == 1:
-        jobs.await_file("chained")
-    first = dist.barrier(async_op=True).get_future()
-    second = dist.barrier(async_op=True).get_future().then(lambda _: rank)
-    both = first.then(lambda _: second.wait())
-    Path("chained").touch()
-    while not both.done():
-        time.sleep(0.001)
-    return both.value()
-
-
-def test_a_callback_may_wait_for_a_later_future():
-    assert jobs.run(crossed) == [0, 1]
 
 
 def signal_soon(number=signal.SIGINT):
@@ -206,3 +191,23 @@ def test_the_interpreter_exits_cleanly_with_work_pending(tmp_path):
             rank.kill()
     assert outputs == [("", ""), ("2097152.0\n", "")]
     assert [rank.returncode for rank in ranks] == [0, 0]
+
+
+def last_word(rank, size):
+    """A rank is a `multiprocessing.Process`, which ends with no exit handler."""
+    jobs.init("c10d_rs", rank, size)
+    if rank == 0:
+        threading.Timer(0.2, dist.send, [torch.tensor([7]), 1]).start()
+        Path("pid").write_text(str(os.getpid()))
+        jobs.meet("told", rank, size)
+        Path("result-0").write_bytes(pickle.dumps(None))
+        sys.exit()
+    jobs.meet("told", rank, size)
+    while Path("/proc", Path("pid").read_text()).exists():
+        time.sleep(0.01)
+    dist.recv(box := torch.tensor([0]), 0)
+    return box.item()
+
+
+def test_a_rank_whose_process_returns_has_left_and_not_died():
+    assert jobs.run(last_word, backend=None) == [None, 7]

@@ -54,6 +54,8 @@ enum Suite {
     Scale,
     /// The PyTorch backend beside Gloo, from Python
     Pytorch,
+    /// A Hugging Face model under tensor parallelism, on the PyTorch backend and on Gloo
+    Generation,
     /// The streams of `shm-transport` beside `UnixStream`
     Streams,
     /// Launch, init and exit beside `mpirun`
@@ -101,6 +103,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
             Suite::Sockets => Table::printed(&output(&mut in_tests("links", "sockets::"))?, PAIRS),
             Suite::Scale => Table::printed(&output(&mut in_tests("scale", ""))?, PAIRS),
             Suite::Pytorch => pytorch::main(&ours, args)?,
+            Suite::Generation => pytorch::generation(&ours, args)?,
             Suite::Streams => {
                 let streams = "bench --package shm-transport --features tokio --bench stream";
                 let rows = output(&mut cargo(streams))?;

@@ -36,7 +36,7 @@ pub(crate) struct Args {
     /// First install the system packages and the Python environment that some tests need
     #[arg(long)]
     install: bool,
-    /// Also run the slow repetitions, and check the API against the last release
+    /// Also run the slow repetitions and the other versions of PyTorch, and check the API against the last release
     #[arg(long)]
     full: bool,
 }
@@ -126,6 +126,9 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     })?;
     stages.run("manual", || manual::check(site.as_deref(), &programs, depth))?;
     if args.full {
+        stages.run("manylinux wheel on three PyTorches", || {
+            wheel::test_portable(&programs, args.install)
+        })?;
         stages
             .run("API against the last release", || semver::check(args.install, machine.has_mpi))?;
     }

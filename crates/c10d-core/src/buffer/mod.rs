@@ -35,17 +35,26 @@ pub struct Memory<T> {
     pub(crate) start: *mut T,
     pub(crate) len: usize,
     pub(crate) location: Location,
+    pub(crate) foreign: Option<[u8; 4]>,
 }
 
 impl<T> Memory<T> {
     /// Describes `len` elements of host memory.
     pub fn host(start: *const T, len: usize) -> Self {
-        Self { start: start.cast_mut(), len, location: Location::Host }
+        Self { start: start.cast_mut(), len, location: Location::Host, foreign: None }
     }
 
     /// Describes `len` elements on device `ordinal`, which are in use on `stream`.
     pub fn device(start: *const T, len: usize, ordinal: usize, stream: usize) -> Self {
-        Self { start: start.cast_mut(), len, location: Location::Device { ordinal, stream } }
+        Self { location: Location::Device { ordinal, stream }, ..Self::host(start, len) }
+    }
+
+    /// Names the type that `u8`s stand for, so that ranks must agree on it. It does nothing to other
+    /// elements, and a reduction must not be given such a name.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn foreign(self, name: Option<[u8; 4]>) -> Self {
+        Self { foreign: name, ..self }
     }
 }
 

@@ -34,11 +34,15 @@ impl<'a> View<'a> {
 
     #[inline]
     fn describe<T: Element>(memory: Memory<T>) -> Self {
-        let Memory { start, len, location } = memory;
+        let Memory { start, len, location, foreign } = memory;
+        let dtype = match (DType::of::<T>(), foreign) {
+            (DType::U8, Some(name)) => DType::Foreign(name),
+            (dtype, _) => dtype,
+        };
         Self {
             start: start.cast(),
             count: len,
-            dtype: DType::of::<T>(),
+            dtype,
             unit: size_of::<T>(),
             location,
             borrow: PhantomData,

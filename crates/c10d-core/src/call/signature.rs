@@ -132,7 +132,7 @@ mod tests {
     prop_compose! {
         fn signature()(
             op in select(Op::ALL),
-            dtype in prop_oneof![select(DType::REDUCIBLE), Just(DType::Object), any::<u32>().prop_map(DType::Opaque)],
+            dtype in prop_oneof![select(DType::REDUCIBLE), Just(DType::Object), any::<u32>().prop_map(DType::Opaque), any::<[u8; 4]>().prop_map(DType::Foreign)],
             reduce_op in prop::option::of(select(&ReduceOp::ALL[..])),
             root in prop_oneof![any::<Option<u16>>(), Just(Some(u16::MAX))],
             count: u64,

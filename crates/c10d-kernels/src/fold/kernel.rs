@@ -121,7 +121,7 @@ pub(super) fn select(isa: Isa, dtype: DType, op: ReduceOp) -> Option<Kernel> {
         DType::C64 if op == Op::Product => Some(compiled::<Complex64, Mul, 8>(isa)),
         DType::C32 => kernels!(f32, 32, Op::Sum | Op::Avg => Add),
         DType::C64 => kernels!(f64, 16, Op::Sum | Op::Avg => Add),
-        DType::Object | DType::Opaque(_) => None,
+        DType::Object | DType::Opaque(_) | DType::Foreign(_) => None,
     }
 }
 

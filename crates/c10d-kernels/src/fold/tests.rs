@@ -88,7 +88,7 @@ fn reference(dtype: DType, op: ReduceOp, inputs: &[&[u8]]) -> Option<Vec<u8>> {
                 Avg => return None,
             })]
         }
-        DType::Object | DType::Opaque(_) => return None,
+        DType::Object | DType::Opaque(_) | DType::Foreign(_) => return None,
     })
 }
 

@@ -1,61 +1,78 @@
-"""Futures, and the threads that complete them.
-
-Completing one takes the GIL and runs the user's callbacks, so it is left to a thread of Python's.
-"""
+"""Futures whose waits see signals, and whose callbacks' calls have one order on all ranks."""
 
 from __future__ import annotations
 
-import atexit
-import queue
+import functools
+import logging
 import threading
-import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed import DistBackendError
 
+from ._compiler import methods_never_compiled
+from ._completer import Completers, wait_unless_exiting
+
 if TYPE_CHECKING:
     from . import _native
-    from ._work import Work
-
-# In seconds: how often a wait checks whether the interpreter is exiting.
-_POLL_INTERVAL = 0.1
-# In seconds: how long a completer's thread gets to finish at exit, before its group is aborted.
-_JOIN_TIMEOUT = 5
-_EXITING = threading.Event()
-_COMPLETERS: weakref.WeakSet[FutureCompleter] = weakref.WeakSet()
 
 
-def _wait_unless_exiting(wait: Callable[[float], bool]) -> bool:
-    """Repeats `wait` until it is true, but a daemon thread gives up when the interpreter exits."""
-    while not wait(_POLL_INTERVAL):
-        if _EXITING.is_set() and threading.current_thread().daemon:
-            return False
-    return True
+def is_in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
+def after_backward_pass(callback: Callable[[], object]) -> None:
+    """DDP waits for its futures in C++, where no signal is seen. This callback comes first."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@methods_never_compiled
 class Future(torch.futures.Future):
-    """Unlike PyTorch's future, this one's wait sees signals, and does a busy completer's work."""
+    """Holds what `compute` gives once `is_due`. A thread that waits does a busy completer's work.
 
-    def drive(self) -> bool:
-        """Waits for the result, and completes the future unless another thread is doing so.
+    The callbacks of a collective's future take their places in the group's order. A transfer may
+    end at any time, so its callbacks have none, and it has no `completers`.
+    """
 
-        Returns false if it gave up because the interpreter is exiting.
-        """
-        raise NotImplementedError
+    def __init__(
+        self,
+        is_due: Callable[[float], bool],
+        compute: Callable[[], object],
+        completers: Completers | None,
+        place: _native.Place | None = None,
+    ) -> None:
+        super().__init__()
+        self._is_due = is_due
+        self._compute = compute
+        self._completers = completers
+        self._place = place
+        self._claim = threading.Lock()
+        self._is_computed = threading.Event()
+        self._has_callback = False
 
-    def wait(self) -> object:
-        if not self.drive():
-            raise DistBackendError("the interpreter is exiting")
-        return super().wait()
+    def drive(self, seconds: float) -> bool:
+        """Completes the future unless another thread does. False means that it is too early."""
+        if self.done():
+            return True
+        if not self._is_due(seconds):
+            return False
+        if self._claim.acquire(blocking=False):
+            with self._place or nullcontext():
+                self._complete()
+        if not self._is_computed.wait(seconds):
+            return False
+        with suppress(Exception):
+            super().wait()
+        return True
 
-    def then(self, callback: Callable[[Future], object]) -> Future:
-        return CallbackFuture(self, callback)
-
-    def complete(self, compute: Callable[[], object]) -> None:
+    def _complete(self) -> None:
         try:
-            value = compute()
+            try:
+                value = self._compute()
+            finally:
+                self._is_computed.set()
         except Exception as error:
             self.set_exception(error)
         except BaseException as error:
@@ -64,90 +81,80 @@ class Future(torch.futures.Future):
         else:
             self.set_result(value)
 
-
-class WorkFuture(Future):
-    """The future of a work."""
-
-    def __init__(self, work: Work) -> None:
-        super().__init__()
-        self._work = work
-        self._claim = threading.Lock()
-
-    def drive(self) -> bool:
-        has_ended = _wait_unless_exiting(self._work.has_ended)
-        if has_ended and self._claim.acquire(blocking=False):
-            self.complete(self._work.result)
+    def finish(self) -> bool:
+        """Returns false if it gave up because the interpreter is exiting."""
+        has_ended = wait_unless_exiting(self.drive)
+        if not has_ended and self._place is not None:
+            self._place.give_up()
         return has_ended
 
+    def wait(self) -> Any:
+        if not self.finish():
+            raise DistBackendError("the interpreter is exiting")
+        return super().wait()
 
-class CallbackFuture(Future):
-    """The future of a callback."""
+    def then(self, callback: Callable[[Future], object]) -> Future:
+        self._has_callback = True
+        completers = self._completers
+        compute = functools.partial(callback, self)
+        if completers is not None and completers.group.is_in_callback:
+            # Whether this future happens to be done yet must not decide where the calls run.
+            self.finish()
+        if completers is None or self.done():
+            future = Future(self.drive, compute, completers)
+            # If it runs now, its calls stand just where its place would have.
+            super().add_done_callback(lambda _: future.finish())
+        else:
+            with completers.attaching:
+                place = completers.group.reserve()
 
-    def __init__(self, parent: Future, callback: Callable[[Future], object]) -> None:
-        super().__init__()
-        self._parent = parent
-        self._has_run = threading.Event()
+                def is_due(seconds: float) -> bool:
+                    return self.drive(seconds) and (place is None or place.wait(seconds))
 
-        def run() -> object:
+                future = Future(is_due, compute, completers, place)
+                completers.of_callbacks.submit(future.finish)
+        if completers is not None and is_in_backward_pass():
+            after_backward_pass(future._wait_if_last)
+        return future
+
+    def _wait_if_last(self) -> None:
+        """An error is for the next callback to handle, if there is one."""
+        if not self._has_callback:
+            self.wait()
+
+    def add_done_callback(self, callback: Callable[[Future], object]) -> None:
+        def run(future: Future) -> None:
             try:
-                return callback(parent)
-            finally:
-                self._has_run.set()
+                callback(future)
+            except Exception:
+                logging.getLogger("c10d_rs").exception("a future's callback failed")
 
-        parent.add_done_callback(lambda _: self.complete(run))
+        self.then(run)
 
-    def drive(self) -> bool:
-        return self._parent.drive() and _wait_unless_exiting(self._has_run.wait)
-
-
-class FutureCompleter:
-    """Completes futures in the order of submission. Its thread starts with the first future."""
-
-    def __init__(self, group: _native.Group) -> None:
-        self._group = group
-        self._futures: queue.SimpleQueue[Future | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="c10d_rs-futures", daemon=True)
-        self._unstarted = threading.Lock()
-        self._is_closed = False
-
-    def submit(self, future: Future) -> None:
-        # A callback may wait for a future of its own making.
-        if self._is_closed or threading.current_thread() is self._thread:
-            future.drive()
-            return
-        self._futures.put(future)
-        if self._unstarted.acquire(blocking=False):
-            _COMPLETERS.add(self)
-            self._thread.start()
-
-    def submit_unordered(self, future: Future) -> None:
-        """Completes `future` on a thread of its own, so that it holds up no other."""
-        completer = FutureCompleter(self._group)
-        completer.submit(future)
-        completer.close()
-
-    def _run(self) -> None:
-        while (future := self._futures.get()) is not None:
-            future.drive()
-            del future
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._futures.put(None)
-
-    def join(self) -> None:
-        self.close()
-        if self._thread.is_alive():
-            self._thread.join(_JOIN_TIMEOUT)
-        if self._thread.is_alive():
-            # A callback may be in a blocking call.
-            self._group.abort("the interpreter exited")
-            self._thread.join()
+    def for_cpp(self) -> torch.futures.Future:
+        """C++ would take an exception that was set from Python for a value. It does recognise the
+        failure of a callback, so it gets the future of one."""
+        return torch._C.Future.then(self, torch._C.Future.value)
 
 
-@atexit.register
-def _stop_completers() -> None:
-    """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-    _EXITING.set()
-    for completer in list(_COMPLETERS):
-        completer.join()
+_SCRIPT = """
+def deliver(future: Future[Any], tensors: List[Tensor]):
+    wait(future)
+    return tensors
+
+def typed(future: Future[Any], tensors: List[Tensor]):
+    return fork(deliver, future, tensors)
+"""
+
+
+@functools.cache
+def _script() -> Any:
+    unit = torch._C.CompilationUnit()
+    unit.define(_SCRIPT, {"fork": torch.jit._fork, "wait": torch.jit._wait}.get)
+    return unit
+
+
+def as_tensor_list(future: torch.futures.Future, tensors: list[torch.Tensor]) -> Any:
+    """A future that holds a C++ list of `tensors`. Any that Python makes holds a Python object."""
+    # TorchScript is on its way out, and only one hook needs this.
+    return _script().typed(future, tensors) if hasattr(torch.jit, "_fork") else future

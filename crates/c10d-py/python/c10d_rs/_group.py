@@ -1,296 +1,97 @@
-"""The process group: PyTorch's methods, each turned into calls of the native group."""
+"""The process group, which takes each call past PyTorch's dispatcher or through it.
+
+The dispatcher costs more than a small collective does. But modes, tracers, subclasses, the profiler
+and the debug wrapper all live there. So only a call that none of them would see goes past it. Ranks
+choose for themselves, and both paths make the same native calls.
+"""
 
 from __future__ import annotations
 
-import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
 
-from . import _native
-from ._futures import FutureCompleter
-from ._options import Options, op_name, options
-from ._tensors import Operands
+from . import _debug, _kernels
+from ._backend import DISPATCH, IS_SUBCLASS, NAME, Backend, Dispatch
+from ._compiler import methods_never_compiled, never_compiled
+from ._methods import METHODS, Method
+from ._tensors import leaves
 from ._work import Work
 
-if TYPE_CHECKING:
-    from ._native import _Call
-
-NAME = "c10d_rs"
-_UNSET = timedelta(milliseconds=-1)
+# At these keys PyTorch swaps a lazy view for a copy, and so would lose a collective's result.
+_LAZY_VIEWS = DispatchKeySet(DispatchKey.Conjugate) | DispatchKeySet(DispatchKey.Negative)
 
 
-def create(settings: Options, _: object) -> ProcessGroup:
-    """Within a default group of ours, a new group shares its connections and threads."""
-    store = settings.store
-    ranks = settings.global_ranks_in_group
-    timeout = settings.timeout
-    rank, size = settings.group_rank, settings.group_size
-    world = dist.group.WORLD
-    if ranks and isinstance(world, ProcessGroup):
-        return ProcessGroup(world._native.subgroup(ranks, timeout), store, rank, size)
-    base = store._underlying_non_prefix_store
-    server = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
-    return ProcessGroup(_native.Group(store, server, rank, size, timeout), store, rank, size)
-
-
-def _list(tensors: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else tensors
-
-
-def _only(items: Any) -> Any:
-    """A list form has one entry for each device of the rank; PyTorch also takes the entry alone."""
-    if isinstance(items, Tensor):
-        return items
-    if len(items) != 1:
-        raise ValueError(f"a rank takes part with one tensor, and not with {len(items)}")
-    return items[0]
-
-
-def _blocks(lists: Any) -> Sequence[Tensor]:
-    is_nested = lists and not isinstance(lists[0], Tensor)
-    return list(_only(lists) if is_nested else lists)
-
-
+@methods_never_compiled
 class ProcessGroup(dist.ProcessGroup):
-    # PyTorch asks a group for its backend, and reads these there. This group is its own backend.
-    supports_coalescing = False
-    supports_splitting = True
-
-    def __init__(self, native: _native.Group, store: dist.Store, rank: int, size: int) -> None:
-        super().__init__(rank, size)
-        self._native = native
+    def __init__(self, backend: Backend, store: dist.Store, devices: list[str]) -> None:
+        super().__init__(backend.rank(), backend.size())
+        self._backend = backend
         self._store = store
+        self._devices = devices
         self._name = self._description = ""
-        self._completer = FutureCompleter(native)
-        # The last queued call.
-        self._last: _native.Work | None = None
-        # The last queued call, if it writes to staging copies that may not be copied back yet.
-        self._undelivered: Work | None = None
+        self._needs_dispatcher = _debug.checks_calls()
+        if IS_SUBCLASS:
+            registered = _debug.wrap(backend, store)
+            self._set_default_backend(self.BackendType.CUSTOM)
+            for device in devices:
+                self._register_backend(torch.device(device), self.BackendType.CUSTOM, registered)
+        else:
+            _kernels.install()
 
-    def _begin(self) -> Operands:
-        """A call sees the results of those before it, even if the program never waits for them."""
-        if (work := self._undelivered) is not None:
-            work.has_ended(math.inf)
-            work.exception()
-            self._undelivered = None
-        return Operands(self._last)
+    def register_pre_hook(self, *given: Any, **named: Any) -> None:
+        self._needs_dispatcher = True
+        super().register_pre_hook(*given, **named)
 
-    def _submit(self, calls: list[_Call], operands: Operands, opts: Options) -> Work:
-        timeout = opts.timeout
-        timeout = None if timeout == _UNSET else timeout
-        if not opts.asyncOp:
-            self._native.run(calls, timeout)
-            operands.deliver()
-            return Work(None, operands, self._completer)
-        self._last = native = self._native.start(calls, timeout)
-        work = Work(native, operands, self._completer)
-        if operands.staged:
-            self._undelivered = work
-        return work
-
-    def _in_place(self, name: str, tensors: Sequence[Tensor], opts: Options, *rest: object) -> Work:
-        operands = self._begin()
-        spans = operands.write(tensors, in_place=True)
-        return self._submit([(name, (), [span], *rest) for span in spans], operands, opts)
-
-    def _out_of_place(
-        self,
-        name: str,
-        targets: Sequence[Tensor | Sequence[Tensor]],
-        sources: Sequence[Tensor | Sequence[Tensor]],
-        opts: Options,
-        *rest: object,
-    ) -> Work:
-        """One call for each pair of an output and an input."""
-        operands = self._begin()
-        calls: list[_Call] = [
-            (name, operands.read(_list(source)), operands.write(_list(target)), *rest)
-            for target, source in zip(targets, sources, strict=True)
-        ]
-        return self._submit(calls, operands, opts)
-
-    def barrier(self, *given: Any, **named: Any) -> Work:
-        opts = options(given, named)
-        return self._submit([("barrier", (), ())], self._begin(), opts)
-
-    def monitored_barrier(
-        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
-    ) -> None:
-        """Any barrier names all the ranks that are missing."""
-        self.barrier(SimpleNamespace(timeout=timeout, asyncOp=False))
-
-    def broadcast(self, tensors: Any, *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "root")
-        return self._in_place("broadcast", [_only(tensors)], opts, opts.rootRank)
-
-    def allreduce(self, tensors: Any, *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "op")
-        return self._in_place("all_reduce", [_only(tensors)], opts, op_name(opts))
-
-    def allreduce_coalesced(self, tensors: Sequence[Tensor], *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "op")
-        return self._in_place("all_reduce", tensors, opts, op_name(opts))
-
-    def reduce(self, tensors: Any, *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "root", "op")
-        return self._in_place("reduce", [_only(tensors)], opts, op_name(opts), opts.rootRank)
-
-    def allgather(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
-        opts = options(given, named)
-        return self._out_of_place("all_gather", [_blocks(outputs)], [_only(tensors)], opts)
-
-    def allgather_coalesced(
-        self,
-        outputs: Sequence[Sequence[Tensor]],
-        tensors: Sequence[Tensor],
-        *given: Any,
-        **named: Any,
-    ) -> Work:
-        opts = options(given, named)
-        return self._out_of_place("all_gather", list(zip(*outputs, strict=True)), tensors, opts)
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, *given: Any, **named: Any) -> Work:
-        opts = options(given, named)
-        return self._out_of_place("all_gather_single", [output], [tensor], opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
-    ) -> Work:
-        opts = options(given, named)
-        return self._out_of_place("all_gather_single", outputs, tensors, opts)
-
-    def gather(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "root")
-        return self._out_of_place(
-            "gather", [_blocks(outputs)], [_only(tensors)], opts, opts.rootRank
-        )
-
-    def gather_single(self, output: Tensor, tensor: Tensor, *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "root")
-        outputs = [output] if opts.rootRank == self.rank() else []
-        return self._out_of_place("gather_single", [outputs], [tensor], opts, opts.rootRank)
-
-    def scatter(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "root")
-        return self._out_of_place(
-            "scatter", [_only(outputs)], [_blocks(tensors)], opts, opts.rootRank
-        )
-
-    def reduce_scatter(self, outputs: Any, tensors: Any, *given: Any, **named: Any) -> Work:
-        opts = options(given, named, "op")
-        return self._out_of_place(
-            "reduce_scatter", [_only(outputs)], [_blocks(tensors)], opts, op_name(opts)
-        )
-
-    def reduce_scatter_single(
-        self, output: Tensor, tensor: Tensor, *given: Any, **named: Any
-    ) -> Work:
-        opts = options(given, named, "op")
-        return self._out_of_place("reduce_scatter_single", [output], [tensor], opts, op_name(opts))
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
-    ) -> Work:
-        opts = options(given, named, "op")
-        return self._out_of_place("reduce_scatter_single", outputs, tensors, opts, op_name(opts))
-
-    def alltoall(
-        self, outputs: Sequence[Tensor], tensors: Sequence[Tensor], *given: Any, **named: Any
-    ) -> Work:
-        opts = options(given, named)
-        return self._out_of_place("all_to_all", [outputs], [tensors], opts)
-
-    def all_to_all_single(
-        self,
-        output: Tensor,
-        tensor: Tensor,
-        output_splits: Sequence[int],
-        input_splits: Sequence[int],
-        *given: Any,
-        **named: Any,
-    ) -> Work:
-        opts = options(given, named)
-        sent = self._split(tensor, input_splits)
-        received = self._split(output, output_splits)
-        return self._out_of_place("all_to_all_single", [output], [tensor], opts, sent, received)
-
-    def _split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
-        """The bytes in each rank's rows."""
-        rows = rows or [len(tensor) // self.size()] * self.size()
-        if sum(rows) != len(tensor) or min(rows) < 0:
-            raise ValueError(f"all_to_all_single: {len(tensor)} rows do not split into {rows}")
-        return [count * math.prod(tensor.shape[1:]) * tensor.itemsize for count in rows]
-
-    # The names that older versions of PyTorch call.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    gather_into_tensor = gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-
-    def send(self, tensors: Sequence[Tensor], peer: int, tag: int) -> Work:
-        operands = Operands()
-        native = self._native.send(operands.read([_only(tensors)])[0], peer, tag)
-        return Work(native, operands, self._completer, is_ordered=False)
-
-    def recv(self, tensors: Sequence[Tensor], peer: int | None, tag: int) -> Work:
-        operands = Operands()
-        native = self._native.recv(operands.write([_only(tensors)])[0], peer, tag)
-        return Work(native, operands, self._completer, is_ordered=False)
-
-    def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Work:
-        return self.recv(tensors, None, tag)
-
-    recvAnysource = recv_anysource
+    def register_post_hook(self, *given: Any, **named: Any) -> None:
+        self._needs_dispatcher = True
+        super().register_post_hook(*given, **named)
 
     def split_group(
         self,
         ranks: Sequence[int],
         timeout: timedelta | None = None,
+        opts: object = None,
         group_name: str | None = None,
         group_desc: str | None = None,
-        **_: object,
+        device_types: Sequence[torch.device] | None = None,
     ) -> ProcessGroup | None:
-        if self.rank() not in ranks:
+        backend = self._backend.subgroup(ranks, timeout or dist.default_pg_timeout)
+        if backend is None:
             return None
-        native = self._native.subgroup(ranks, timeout or dist.default_pg_timeout)
         store = dist.PrefixStore(f"{group_name}/", self._store)
-        group = ProcessGroup(native, store, ranks.index(self.rank()), len(ranks))
+        devices = [it.type for it in device_types] if device_types else self._devices
+        group = ProcessGroup(backend, store, devices)
         group._name = group_name or ""
         group._description = group_desc or ""
         return group
 
+    # PyTorch's class leaves all the following to C++ backends, of which this group may have none.
+
     def set_timeout(self, timeout: timedelta) -> None:
-        self._native.set_timeout(timeout)
+        self._backend.set_timeout(timeout)
+        if IS_SUBCLASS:
+            # The debug wrapper has a timeout too.
+            super().set_timeout(timeout)
 
     def abort(self) -> None:
-        self._native.abort("the program aborted the group")
-        self._completer.close()
+        self._backend.abort()
 
     def shutdown(self) -> None:
-        """Only warns of a failure, since PyTorch has yet to forget the group."""
-        try:
-            self._native.close()
-        except dist.DistBackendError as error:
-            warnings.warn(f"the group had failed unnoticed: {error}", stacklevel=3)
-        finally:
-            self._completer.close()
-        if self._undelivered is not None:
-            self._undelivered.exception()
-        self._last = self._undelivered = None
-
-    # PyTorch's class keeps all the following in its C++ backends, of which this group has none.
+        self._backend.shutdown()
 
     def getBackendName(self) -> str:
+        """Never "gloo", for which DDP would cast the backend to Gloo's class."""
         return NAME
+
+    def _get_backend_name(self) -> str:
+        """Where PyTorch's Python code asks this, it takes any other answer for a GPU backend."""
+        return "gloo"
 
     def getGroupName(self) -> str:
         return self._name
@@ -309,18 +110,68 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """Empty during set-up, when a device would make PyTorch hook into C++ backends."""
-        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+        """Empty during set-up, which keeps PyTorch's flight recorder off. It would miss calls."""
+        is_set_up = self in dist.distributed_c10d._world.pg_map
+        return [torch.device(device) for device in self._devices if is_set_up]
 
-    def _get_backend(self, device: torch.device) -> ProcessGroup:
-        if device.type != "cpu":
+    def _get_backend(self, device: torch.device) -> Backend:
+        if device.type not in self._devices:
             raise NotImplementedError(f"the c10d_rs backend takes only CPU tensors, not {device}")
-        return self
+        return self._backend
 
     get_backend = _get_backend
 
-    def eager_connect_single_device(self, device: torch.device) -> None:
-        """The ranks have connected already."""
-
     def _get_sequence_number_for_group(self) -> int:
-        return self._native.completed_calls()
+        return self._backend._get_sequence_number_for_group()
+
+
+@contextmanager
+def _dispatching(given: tuple[Any, ...]) -> Iterator[list[Work]]:
+    """Collects the works that the backend makes meanwhile."""
+    with torch._C.DisableTorchFunction():
+        has_lazy_view = any(it.is_conj() or it.is_neg() for it in leaves(given))
+    works: list[Work] = []
+    outer = DISPATCH.set(Dispatch(given, works))
+    try:
+        with torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS) if has_lazy_view else nullcontext():
+            yield works
+    finally:
+        DISPATCH.reset(outer)
+
+
+def _unwrap(returned: Any, made: list[Work]) -> Any:
+    """Our own work in place of C++'s wrapper around it, unless a mode has returned another."""
+    is_registered = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
+    if len(made) == 1 and type(returned) is dist.Work and not is_registered:
+        return made[0]
+    for work in made:
+        work.is_wrapped = True
+    return returned
+
+
+def _group_method(method: Method, name: str) -> Callable[..., Any]:
+    dispatch = getattr(dist.ProcessGroup, name)
+    native_name = method.name
+
+    def call(self: ProcessGroup, *given: Any, opts: Any = None, **named: Any) -> Any:
+        backend = self._backend
+        if not (named or self._needs_dispatcher or backend.undelivered):
+            started = backend.native.start_unobserved(native_name, given, opts)
+            if started is not None:
+                return Work(*started, backend.completers)
+        if opts is not None:
+            named["opts"] = opts
+        with _dispatching((*given, *named.values())) as made:
+            return _unwrap(dispatch(self, *given, **named), made)
+
+    # pybind11 knows a call of the base class by the caller's name. It sends any other back here.
+    call.__code__ = call.__code__.replace(co_name=name)
+    return never_compiled(call)
+
+
+for _method in METHODS:
+    # Where PyTorch has both names, the old one leads to the new.
+    for _name in (_method.name, _method.old_name):
+        if _name is not None and hasattr(dist.ProcessGroup, _name):
+            setattr(ProcessGroup, _name, _group_method(_method, _name))
+            break

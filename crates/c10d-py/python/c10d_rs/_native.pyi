@@ -1,19 +1,46 @@
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import TypeAlias, final
+from typing import Any, TypeAlias, final
 
-from typing_extensions import Self, Unpack
+from torch import Tensor
+from typing_extensions import Self
 
-__all__ = ["Group", "Work", "__version__"]
+__all__ = [
+    "Group",
+    "Place",
+    "SharedMemory",
+    "Work",
+    "__version__",
+    "finish_for_exit",
+    "is_plain",
+    "is_set",
+]
 __version__: str
 
-# What keeps the memory allocated, its address, its length in bytes, and the dtype's name.
-_Span: TypeAlias = tuple[object, int, int, str]
-# The collective's name, its inputs, its outputs, and then its operator, root or splits.
-_Call: TypeAlias = tuple[str, Sequence[_Span], Sequence[_Span], Unpack[tuple[object, ...]]]
+# The work of a call unless it has ended, and the tensors that hold its result.
+_Started: TypeAlias = tuple[Work | None, list[Tensor]]
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's own memory is on the host, and holds its values in order."""
+
+def is_set(variable: str) -> bool:
+    """Reads an environment variable that is a switch."""
+
+def finish_for_exit() -> None:
+    """Closes all groups, as the end of the process would."""
+
+@final
+class SharedMemory:
+    def __new__(cls, bytes: int) -> Self: ...
+    @property
+    def address(self) -> int: ...
 
 @final
 class Work:
+    @property
+    def is_ordered(self) -> bool:
+        """False for sends and receives, which end in any order."""
+
     def wait(self, seconds: float | None = None) -> bool:
         """Tells whether the work has ended, in success or in failure."""
 
@@ -24,15 +51,38 @@ class Work:
         """Waits, and raises the work's error or gives the sender of a received message."""
 
 @final
+class Place:
+    """A callback's place in its group's order. Inside `with`, this thread's calls run there."""
+
+    def wait(self, seconds: float) -> bool:
+        """Tells whether all earlier work has ended."""
+
+    def give_up(self) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, _kind: object, _error: object, _traceback: object) -> None: ...
+
+@final
 class Group:
     def __new__(
         cls, store: object, server: tuple[str, int] | None, rank: int, size: int, timeout: timedelta
     ) -> Self: ...
     def subgroup(self, ranks: Sequence[int], timeout: timedelta) -> Group: ...
-    def run(self, calls: Sequence[_Call], timeout: timedelta | None) -> None: ...
-    def start(self, calls: Sequence[_Call], timeout: timedelta | None) -> Work: ...
-    def send(self, tensor: _Span, peer: int, tag: int) -> Work: ...
-    def recv(self, tensor: _Span, peer: int | None, tag: int) -> Work: ...
+    def start(self, method: str, given: tuple[Any, ...], options: object) -> _Started:
+        """Does what the `ProcessGroup` method of this name does. The tensors must be plain."""
+
+    def start_unobserved(
+        self, method: str, given: tuple[Any, ...], options: object
+    ) -> _Started | None:
+        """Like `start`, but gives `None` if the call must go through PyTorch's dispatcher."""
+
+    def settle(self) -> None:
+        """Waits for all that would run before this thread's next call."""
+
+    def reserve(self) -> Place | None:
+        """Gives `None` if the group is closed."""
+
+    @property
+    def is_in_callback(self) -> bool: ...
     def completed_calls(self) -> int: ...
     def set_timeout(self, timeout: timedelta) -> None: ...
     def abort(self, reason: str) -> None: ...

@@ -2,45 +2,62 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from . import _native
-from ._futures import FutureCompleter, WorkFuture
-from ._tensors import Operands
+from . import _futures, _native
+from ._compiler import methods_never_compiled
+from ._completer import Completers, wait_unless_exiting
+from ._tensors import Staging
 
 
+@methods_never_compiled
 class Work(dist.Work):
-    """A call's handle. With no `native` work, the call has ended already.
+    """A call's handle. With no `native` work, the call has ended already."""
 
-    Sends and receives end in any order, so for them `is_ordered` is false.
-    """
+    # The copies that hold results, until those have been delivered.
+    staging: Staging | None = None
+    # Whether the program gets this work only inside one of PyTorch's, with PyTorch's futures.
+    is_wrapped = False
 
     def __init__(
-        self,
-        native: _native.Work | None,
-        operands: Operands,
-        completer: FutureCompleter,
-        is_ordered: bool = True,
+        self, native: _native.Work | None, outputs: list[Tensor], completers: Completers
     ) -> None:
-        super().__init__()
+        dist.Work.__init__(self)
         self._native = native
-        self._operands = operands
-        self._completer = completer
-        self._is_ordered = is_ordered
+        self._outputs = outputs
+        self._completers = completers
 
-    def has_ended(self, seconds: float) -> bool:
-        return self._native is None or self._native.wait(seconds)
+    def profile(self, end_event: Callable[[], None]) -> None:
+        """Has a profiler's event end with the work, or for a transfer when it is seen to have."""
+        self._end_event = end_event
+        if self._native is None:
+            self.has_ended(0)
+        elif self._native.is_ordered:
+            self._completers.of_works.submit(lambda: wait_unless_exiting(self.has_ended))
+
+    def has_ended(self, seconds: float | None) -> bool:
+        has_ended = self._native is None or self._native.wait(seconds)
+        # Of several threads, only one gets it.
+        if has_ended and (end_event := self.__dict__.pop("_end_event", None)):
+            end_event()
+        return has_ended
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A `timeout` that passes harms neither the work nor the group. Zero means no timeout."""
         if self._native is not None:
-            if timeout and not self._native.wait(timeout.total_seconds()):
+            if not timeout:
+                self._native.start_deadline()
+            if not self.has_ended(timeout.total_seconds() if timeout else None):
                 raise dist.DistBackendError(f"the wait timed out after {timeout}; the work goes on")
             self._native.outcome()
-        self._operands.deliver()
+        if self.staging is not None:
+            self.staging.deliver()
         return True
 
     def synchronize(self) -> None:
@@ -57,16 +74,16 @@ class Work(dist.Work):
     def is_completed(self) -> bool:
         has_ended = self.has_ended(0)
         # Whoever sees it complete may read the tensors, and need not wait.
-        if has_ended and self._operands.staged:
+        if has_ended and self.staging is not None:
             self.exception()
         return has_ended
 
     def is_success(self) -> bool:
         return self.exception() is None
 
-    def result(self) -> list[torch.Tensor]:
+    def result(self) -> list[Tensor]:
         self.wait()
-        return self._operands.outputs
+        return self._outputs
 
     def source_rank(self) -> int:
         source = None if self._native is None else self._native.outcome()
@@ -76,18 +93,32 @@ class Work(dist.Work):
 
     _source_rank = source_rank
 
-    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
-        future = WorkFuture(self)
-        if self._native is not None and not self._is_ordered:
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        future = self._start_future()
+        # If the innermost Python code did not ask, C++ did, such as DDP's reducer.
+        caller = sys._getframe().f_back
+        if caller is not None and "get_future" in caller.f_code.co_names:
+            if not self.is_wrapped:
+                return future
+            # We cannot see callbacks being attached, so they all run in the place of this one.
+            return future.then(_futures.Future.value).for_cpp()
+        if any(output.dtype is torch.float16 for output in self._outputs):
+            # DDP's built-in hook for FP16 takes nothing else.
+            return _futures.as_tensor_list(future.for_cpp(), self._outputs)
+        return future.for_cpp()
+
+    def _start_future(self) -> _futures.Future:
+        completers = self._completers
+        if self._native is not None and not self._native.is_ordered:
             self._native.start_deadline()
-            self._completer.submit_unordered(future)
+            future = _futures.Future(self.has_ended, self.result, None)
+            completers.run_apart(future.finish)
             return future
-        self._completer.submit(future)
-        if torch._C._current_graph_task_id() == -1:
+        future = _futures.Future(self.has_ended, self.result, completers)
+        if self._native is None:
+            future.finish()
             return future
-        # In a backward pass, DDP waits for the future in C++, which has two flaws.
-        # That wait sees no signal, so the pass ends with our own wait, before DDP's.
-        torch.autograd.Variable._execution_engine.queue_callback(self.wait)
-        # And C++ would take an exception set from Python for a value. It does recognise the failure
-        # of a callback, so DDP gets the future of one.
-        return torch.futures.Future.then(future, torch.futures.Future.value)
+        completers.of_works.submit(future.finish)
+        if _futures.is_in_backward_pass():
+            _futures.after_backward_pass(self.wait)
+        return future

@@ -8,7 +8,8 @@ use std::sync::OnceLock;
 
 pub use self::limits::{explain, is_out_of_descriptors};
 pub use self::registry::{
-    CloseOnFork, Exit, ForkEpoch, exit_at_once, forget_at_exit, run_at_exit, was_forked_with_groups,
+    CloseOnFork, Exit, ForkEpoch, exit_at_once, finish_for_exit, forget_at_exit, run_at_exit,
+    was_forked_with_groups,
 };
 pub use self::threads::{
     DEFAULT_STACK_SIZE, SpawnError, check_stack_size, join, spawn, spawn_prepared,

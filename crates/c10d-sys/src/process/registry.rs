@@ -81,6 +81,11 @@ extern "C" fn in_child() {
 }
 
 extern "C" fn at_exit() {
+    finish_for_exit();
+}
+
+/// Finishes all that is registered, as `exit` would. It is for a process that will end with `_exit`.
+pub fn finish_for_exit() {
     let exits = std::mem::take(&mut registry().exits);
     let since = Instant::now();
     for exit in &exits {

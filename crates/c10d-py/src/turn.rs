@@ -1,0 +1,126 @@
+//! The turn that a future's callback has in its group's order.
+//!
+//! A callback runs whenever its future completes, which differs from rank to rank. If its calls
+//! joined the queue then, the ranks would pair different ones. So attaching it queues a closure, which
+//! holds the group's worker and runs the calls that the callback sends it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use c10d::{ProcessGroup, Result};
+use c10d_core::backend::MAX_SLEEP;
+use parking_lot::Mutex;
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::call::Call;
+use crate::error::raise;
+use crate::signals;
+
+/// Where a closure stands in a group's queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub(crate) group: usize,
+    pub(crate) index: u64,
+}
+
+struct Errand {
+    calls: Vec<Call>,
+    timeout: Duration,
+    reply: Sender<Result<()>>,
+}
+
+/// The callback's end.
+pub(crate) struct Turn {
+    position: Position,
+    /// `None` once the turn has ended.
+    errands: Mutex<Option<Sender<Errand>>>,
+}
+
+/// The worker's end.
+pub(crate) struct Errands(Receiver<Errand>);
+
+thread_local! {
+    /// The turns of the callbacks that this thread is in, the innermost last.
+    static HELD: RefCell<Vec<Arc<Turn>>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(crate) fn held(group: usize) -> Option<Arc<Turn>> {
+    HELD.with_borrow(|held| held.iter().rfind(|turn| turn.position.group == group).cloned())
+}
+
+/// Ends this thread's turns that stand before work which it is about to wait for.
+pub(crate) fn make_way_for(work: Position) {
+    let is_before = |at: Position| at.group == work.group && at.index <= work.index;
+    HELD.with_borrow(|held| {
+        held.iter().filter(|turn| is_before(turn.position)).for_each(|turn| turn.end())
+    });
+}
+
+impl Turn {
+    pub(crate) fn new(position: Position) -> (Arc<Self>, Errands) {
+        let (sender, receiver) = mpsc::channel();
+        (Arc::new(Self { position, errands: Mutex::new(Some(sender)) }), Errands(receiver))
+    }
+
+    pub(crate) fn enter(self: &Arc<Self>) {
+        HELD.with_borrow_mut(|held| held.push(self.clone()));
+    }
+
+    pub(crate) fn leave(self: &Arc<Self>) {
+        HELD.with_borrow_mut(|held| held.retain(|turn| !Arc::ptr_eq(turn, self)));
+        self.end();
+    }
+
+    pub(crate) fn end(&self) {
+        self.errands.lock().take();
+    }
+
+    /// Has the worker run calls, and waits for them.
+    pub(crate) fn run(&self, py: Python<'_>, pg: &ProcessGroup, calls: Vec<Call>) -> PyResult<()> {
+        let errands = self.errands.lock().clone().ok_or_else(|| {
+            PyRuntimeError::new_err(
+                "this callback has waited for work that was queued after it was attached, so its own \
+                 collectives would run in no fixed order; make them before that wait",
+            )
+        })?;
+        let (reply, replied) = mpsc::channel();
+        drop(errands.send(Errand { calls, timeout: pg.timeout(), reply }));
+        // The worker stops listening only when the group has failed, and any call then says why.
+        let outcome = signals::receive(py, pg, replied)?;
+        outcome.unwrap_or_else(|| py.detach(|| pg.barrier())).map_err(raise)
+    }
+}
+
+impl Errands {
+    /// Runs the callback's calls until its turn ends. While it `holds_up_others`, it has the group's
+    /// timeout from one call to the next.
+    pub(crate) fn serve(self, pg: &ProcessGroup, holds_up_others: impl Fn() -> bool) -> Result<()> {
+        let mut idle = Duration::ZERO;
+        loop {
+            match self.0.recv_timeout(MAX_SLEEP) {
+                Ok(Errand { calls, timeout, reply }) => {
+                    let pg = pg.with_timeout(timeout);
+                    let outcome = calls.iter().try_for_each(|call| call.run(&pg));
+                    drop(reply.send(outcome.clone()));
+                    outcome?;
+                    idle = Duration::ZERO;
+                }
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                Err(RecvTimeoutError::Timeout) => {
+                    idle += if holds_up_others() { MAX_SLEEP } else { Duration::ZERO };
+                    if idle > pg.timeout() {
+                        let timeout = pg.timeout();
+                        pg.abort(format_args!(
+                            "a future's callback has held up later calls for {timeout:?}"
+                        ));
+                    }
+                    // This only looks whether the group has failed.
+                    pg.synchronize()?;
+                }
+            }
+        }
+    }
+}
