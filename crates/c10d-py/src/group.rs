@@ -171,12 +171,12 @@ impl Group {
     }
 
     #[getter]
-    fn is_in_callback(&self) -> bool {
-        self.queue.is_in_callback()
+    fn is_in_place(&self) -> bool {
+        self.queue.is_in_place()
     }
 
-    fn completed_calls(&self) -> PyResult<u64> {
-        Ok(self.open()?.last_completed_call())
+    fn issued(&self) -> u64 {
+        self.queue.issued()
     }
 
     fn set_timeout(&self, timeout: Duration) {

@@ -32,6 +32,11 @@ fn is_plain(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 #[pyfunction]
+fn is_in_callback() -> bool {
+    turn::is_any_held()
+}
+
+#[pyfunction]
 fn is_set(variable: &str) -> PyResult<bool> {
     Ok(launch::flag(variable).map_err(error::raise)? == Some(true))
 }
@@ -46,6 +51,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     c10d_sys::process::run_after_sleep(signals::check);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(finish_for_exit, module)?)?;
+    module.add_function(wrap_pyfunction!(is_in_callback, module)?)?;
     module.add_function(wrap_pyfunction!(is_plain, module)?)?;
     module.add_function(wrap_pyfunction!(is_set, module)?)?;
     module.add_class::<group::Group>()?;

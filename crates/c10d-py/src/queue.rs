@@ -1,5 +1,6 @@
 //! The order of a group's collectives, as the threads of a Python program draw from it.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use c10d::{ProcessGroup, Result};
@@ -16,6 +17,7 @@ pub(crate) struct Queue {
     /// Each queued closure holds a clone until it has run. Its address stands for the group.
     token: Arc<()>,
     tail: Mutex<Tail>,
+    issued: AtomicU64,
 }
 
 #[derive(Default)]
@@ -64,6 +66,7 @@ impl Queue {
         calls: Vec<Call>,
         is_async: bool,
     ) -> PyResult<Option<Py<Work>>> {
+        self.issued.fetch_add(1, Ordering::Relaxed);
         if let Some(turn) = turn::held(self.id()) {
             return turn.run(py, pg, calls).map(|()| None);
         }
@@ -86,11 +89,16 @@ impl Queue {
         work.get().outcome(py).map(|_| None)
     }
 
+    /// How many collectives the program has asked for, however many have ended.
+    pub(crate) fn issued(&self) -> u64 {
+        self.issued.load(Ordering::Relaxed)
+    }
+
     /// Waits for all that would run before this thread's next call.
     pub(crate) fn settle(&self, py: Python<'_>) -> PyResult<()> {
         let last = self.tail(py).last.as_ref().map(|work| work.clone_ref(py));
         match last {
-            Some(work) if !self.is_in_callback() => work.get().wait(py, None).map(drop),
+            Some(work) if !self.is_in_place() => work.get().wait(py, None).map(drop),
             _ => Ok(()),
         }
     }
@@ -108,7 +116,7 @@ impl Queue {
         Ok(Place { turn: reserved.expect("the closure has been made"), earlier })
     }
 
-    pub(crate) fn is_in_callback(&self) -> bool {
+    pub(crate) fn is_in_place(&self) -> bool {
         turn::held(self.id()).is_some()
     }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use c10d::{ProcessGroup, Result};
 use c10d_core::backend::MAX_SLEEP;
+use c10d_sys::wait_notice;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -19,8 +20,11 @@ use crate::call::Call;
 use crate::error::raise;
 use crate::signals;
 
+/// How long a callback holds up other calls before a warning says so.
+const NOTICE_AFTER: Duration = Duration::from_secs(10);
+
 /// Where a closure stands in a group's queue.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Position {
     pub(crate) group: usize,
     pub(crate) index: u64,
@@ -47,16 +51,38 @@ thread_local! {
     static HELD: RefCell<Vec<Arc<Turn>>> = const { RefCell::new(Vec::new()) };
 }
 
+/// For each turn whose callback has waited for queued work: the turn, and the last such work.
+static WAITS: Mutex<Vec<(Position, Position)>> = Mutex::new(Vec::new());
+
 pub(crate) fn held(group: usize) -> Option<Arc<Turn>> {
     HELD.with_borrow(|held| held.iter().rfind(|turn| turn.position.group == group).cloned())
 }
 
-/// Ends this thread's turns that stand before work which it is about to wait for.
+pub(crate) fn is_any_held() -> bool {
+    HELD.with_borrow(|held| !held.is_empty())
+}
+
+/// Whether `work` cannot run before `turn` ends: it is behind that, or behind a callback that waits
+/// for such work. No circle is ever entered in `waits`.
+fn is_held_up(work: Position, turn: Position, waits: &[(Position, Position)]) -> bool {
+    let is_behind = |at: Position| at.group == work.group && at.index <= work.index;
+    is_behind(turn)
+        || waits
+            .iter()
+            .any(|&(other, awaited)| is_behind(other) && is_held_up(awaited, turn, waits))
+}
+
+/// Ends this thread's turns that hold up work which it is about to wait for.
 pub(crate) fn make_way_for(work: Position) {
-    let is_before = |at: Position| at.group == work.group && at.index <= work.index;
-    HELD.with_borrow(|held| {
-        held.iter().filter(|turn| is_before(turn.position)).for_each(|turn| turn.end())
-    });
+    for turn in HELD.with_borrow(Vec::clone) {
+        let mut waits = WAITS.lock();
+        waits.retain(|&(other, _)| other != turn.position);
+        if is_held_up(work, turn.position, &waits) {
+            turn.errands.lock().take();
+        } else if turn.errands.lock().is_some() {
+            waits.push((turn.position, work));
+        }
+    }
 }
 
 impl Turn {
@@ -76,6 +102,7 @@ impl Turn {
 
     pub(crate) fn end(&self) {
         self.errands.lock().take();
+        WAITS.lock().retain(|&(turn, _)| turn != self.position);
     }
 
     /// Has the worker run calls, and waits for them.
@@ -110,7 +137,15 @@ impl Errands {
                 }
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 Err(RecvTimeoutError::Timeout) => {
+                    let before = idle;
                     idle += if holds_up_others() { MAX_SLEEP } else { Duration::ZERO };
+                    if before < NOTICE_AFTER && idle >= NOTICE_AFTER {
+                        wait_notice::warn(&format!(
+                            "group {}: later collectives have waited {NOTICE_AFTER:?} for a \
+                             future's callback; it must not wait for them in turn",
+                            pg.name()
+                        ));
+                    }
                     if idle > pg.timeout() {
                         let timeout = pg.timeout();
                         pg.abort(format_args!(

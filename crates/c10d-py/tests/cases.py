@@ -263,12 +263,14 @@ def into_a_given_output(rank, size):
 
 
 @case()
-def options_and_timeout(rank, size):
+def the_groups_backend(rank, size):
     group = dist.new_group(timeout=timedelta(seconds=77))
     backend = group._get_backend(torch.device("cpu"))
+    backend.allreduce(tensor := data(rank, 3), ReduceOp.MAX).wait()
+    backend.broadcast(tensor.mul_(rank), 2).wait()
     before = backend.options._timeout
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=88), group)
-    return before, backend.options._timeout
+    return tensor, before, backend.options._timeout
 
 
 @case()

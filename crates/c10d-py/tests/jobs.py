@@ -11,6 +11,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -19,6 +20,15 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "c10d_rs"])
 DEADLINE = 180
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ALONE_AND_MIXED = [
+    "c10d_rs",
+    pytest.param(
+        "cpu:c10d_rs,cuda:gloo",
+        marks=pytest.mark.skipif(
+            torch.__version__ < "2.14", reason="a mixed group needs PyTorch 2.14"
+        ),
+    ),
+]
 
 
 def init(backend, rank, size):

@@ -2,6 +2,7 @@
 
 import queue
 import random
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -17,14 +18,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 
-MIXED = pytest.param(
-    "cpu:c10d_rs,cuda:gloo",
-    marks=pytest.mark.skipif(torch.__version__ < "2.14", reason="a mixed group needs PyTorch 2.14"),
-)
 
-
-def total(value):
-    return dist.all_reduce(torch.tensor([value]), async_op=True).get_future()
+def total(value, group=None):
+    return dist.all_reduce(torch.tensor([value]), group=group, async_op=True).get_future()
 
 
 def chains(rank, size):
@@ -40,18 +36,19 @@ def chains(rank, size):
 
     futures = []
     for index in range(60):
-        future = total(1000 * index)
+        future, between = total(1000 * index), total(index)
         for _ in range(2):
             dawdle()
             future = future.then(again)
         futures.append(future)
+        assert index % 5 or between.wait()[0].item() == 2 * index
         if index % 7 == 0:
             dist.all_reduce(tensor := torch.tensor([-index]))
             assert tensor.item() == -2 * index
     assert [it.wait()[0].item() for it in futures] == [8000 * it + 6 for it in range(60)]
 
 
-@pytest.mark.parametrize("backend", ["c10d_rs", MIXED])
+@pytest.mark.parametrize("backend", jobs.ALONE_AND_MIXED)
 def test_the_calls_of_callbacks_pair_up_whatever_the_timing(backend):
     jobs.run(chains, backend=backend)
 
@@ -99,6 +96,50 @@ def waiting_for_later_work(rank, size):
 
 def test_a_callback_that_waits_for_later_work_gives_up_its_place():
     jobs.run(waiting_for_later_work)
+
+
+def two_groups(rank, size):
+    first, second = dist.new_group(), dist.new_group()
+
+    def via(group):
+        return lambda future: total(future.value()[0].item(), group).wait()
+
+    def there_and_back(future):
+        return total(future.value()[0].item(), second).then(via(first)).wait()
+
+    for _ in range(10):
+        time.sleep(0.005 * rank)
+        assert total(1, first).then(there_and_back).wait()[0].item() == 8
+    # Each of these waits for work behind the other.
+    if rank == 1:
+        jobs.await_file("attached")
+    parents = [total(1, first), total(10, second)]
+    crossed = [parents[0].then(via(second)), parents[1].then(via(first))]
+    Path("attached").touch()
+    assert [it.wait()[0].item() for it in crossed] == [4, 40]
+
+
+def test_callbacks_may_call_on_each_others_groups():
+    jobs.run(two_groups)
+
+
+def apart(rank, size):
+    def leave(_):
+        sys.exit()
+
+    if rank == 1:
+        jobs.await_file("attached")
+    left = total(1).then(leave) if rank == 0 else total(1)
+    future = total(1)
+    for _ in range(1200):
+        future = future.then(lambda _: torch.is_grad_enabled())
+    Path("attached").touch()
+    with torch.no_grad():
+        assert future.wait() and left.done()
+
+
+def test_a_callback_inherits_nothing_from_a_waiter_or_an_earlier_callback():
+    jobs.run(apart)
 
 
 def stuck(rank, size):
@@ -154,7 +195,7 @@ def power_sgd(rank, size):
     return [gradients(partial(add, hook), rank, steps=25) for hook in hooks]
 
 
-@pytest.mark.parametrize("backend", ["c10d_rs", MIXED])
+@pytest.mark.parametrize("backend", jobs.ALONE_AND_MIXED)
 def test_replicas_stay_identical_under_power_sgd(backend):
     assert_same(*jobs.run(power_sgd, backend=backend))
 

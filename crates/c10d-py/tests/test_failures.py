@@ -92,21 +92,25 @@ def test_a_block_of_another_length_than_the_root_has_is_a_mismatch():
 
 
 def shapes(rank, size):
-    dist.all_reduce(tensor := torch.ones(2, 3))
-    assert tensor.eq(2).all()
+    tensor = torch.ones(2, 3)
+    for _ in range(5):
+        work = dist.all_reduce(tensor, async_op=True)
+        time.sleep(0.01 * rank)
+    assert work.wait() and tensor.eq(32).all()
     dist.all_gather([torch.ones(1), torch.ones(2)], torch.ones(1 + rank))
     with pytest.raises(RuntimeError, match="(?s)mismatch.*3, 2"):
         dist.all_reduce(tensor.view(3, 2) if rank else tensor)
 
 
-def with_detail(rank, size):
+def with_detail(backend, rank, size):
     dist.set_debug_level(dist.DebugLevel.DETAIL)
-    jobs.init("c10d_rs", rank, size)
+    jobs.init(backend, rank, size)
     shapes(rank, size)
 
 
-def test_the_debug_level_detail_compares_shapes():
-    jobs.run(with_detail, backend=None)
+@pytest.mark.parametrize("backend", jobs.ALONE_AND_MIXED)
+def test_the_debug_level_detail_compares_shapes(backend):
+    jobs.run(partial(with_detail, backend), backend=None)
 
 
 def death_in_training(rank, size):

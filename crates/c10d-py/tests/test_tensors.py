@@ -136,11 +136,14 @@ def one_call(rank, size):
 
     inputs = [data(rank, length(rank, peer), salt=peer) for peer in range(size)]
     outputs = [torch.empty(length(peer, rank)) for peer in range(size)]
-    before = dist.group.WORLD._get_sequence_number_for_group()
     dist.all_to_all(outputs, inputs)
-    assert dist.group.WORLD._get_sequence_number_for_group() == before + 1
+    jobs.meet("exchanged", rank, size)
     for peer, output in enumerate(outputs):
         assert torch.equal(output, data(peer, length(peer, rank), salt=rank))
+    # An error gives the number of its call.
+    with pytest.raises(dist.DistBackendError, match="of call 2:"):
+        dist.all_reduce(torch.ones(1 + rank))
+    jobs.meet("failed", rank, size)
 
 
 def test_all_to_all_on_lists_is_one_call():
@@ -277,6 +280,14 @@ def lifetimes(rank, size):
     # Once the next future is complete, the completer's thread has dropped the one before it.
     dist.barrier(async_op=True).get_future().then(lambda _: None).wait()
     while storage() is not None:
+        dist.group.WORLD._get_sequence_number_for_group()
+
+    tensor = torch.ones(4)
+    storage = weakref.ref(tensor.untyped_storage())
+    kept = dist.all_reduce(tensor, async_op=True).get_future().then(lambda _: 5)
+    del tensor
+    while storage() is not None:
+        assert kept.wait() == 5
         dist.group.WORLD._get_sequence_number_for_group()
 
 

@@ -6,20 +6,18 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch._C._distributed_c10d import Backend as TorchBackend
 
-from . import _native, _profiling, _sparse
+from . import _native, _profiling, _shapes, _sparse
 from ._compiler import methods_never_compiled, never_compiled
 from ._completer import Completers
 from ._methods import METHODS, TRANSFERS, Method
-from ._tensors import Staging, as_if_unobserved, leaves
+from ._tensors import AllGather, Staging, as_if_unobserved, leaves
 from ._work import Work
 
 NAME = "c10d_rs"
@@ -27,6 +25,8 @@ NAME = "c10d_rs"
 IS_SUBCLASS = torch.__version__ >= "2.14.0.dev"
 _Base: Any = TorchBackend if IS_SUBCLASS else object
 _BY_NAME = {method.name: method for method in METHODS}
+# PyTorch's debug wrapper keeps only the C++ half of a backend alive.
+_OPEN: set[Backend] = set()
 
 
 class Dispatch(NamedTuple):
@@ -57,11 +57,15 @@ class Backend(_Base):
         self.completers = Completers(native)
         # The last queued call, if it writes to copies that may not have been delivered yet.
         self.undelivered: Work | None = None
+        self.compares_shapes = False
         self._rank, self._size = rank, size
         self._options = TorchBackend.Options(NAME, timeout)
+        _OPEN.add(self)
 
     def start(self, method: Method, given: tuple[Any, ...], options: Any) -> Work:
         with as_if_unobserved():
+            if self.compares_shapes:
+                _shapes.compare(method, given, self._size, self._all_gather(options))
             is_sparse = method.name == "allreduce" and any(it.is_sparse for it in leaves(given))
             end_event = None
             if _profiling.is_on():
@@ -76,9 +80,7 @@ class Backend(_Base):
                 raise
         if end_event is not None:
             work.profile(end_event)
-        if (dispatch := DISPATCH.get()) is None:
-            work.is_wrapped = True
-        else:
+        if (dispatch := DISPATCH.get()) is not None:
             dispatch.works.append(work)
         return work
 
@@ -111,19 +113,19 @@ class Backend(_Base):
         (tensor,) = leaves(given)
         if options is not None and int(options.reduceOp.op) != int(dist.ReduceOp.SUM):
             raise NotImplementedError("all_reduce: sparse tensors can only be summed")
-        at_once = blocking(getattr(options, "timeout", None))
-        _sparse.all_reduce(tensor, self._size, partial(self.all_gather_unseen, options=at_once))
+        _sparse.all_reduce(tensor, self._size, self._all_gather(options))
         return Work(None, [tensor], self.completers)
 
-    def all_gather_unseen(self, outputs: list[Tensor], tensor: Tensor, options: Any) -> None:
-        """For calls of our own, which get no event."""
-        self._start(_BY_NAME["allgather"], (outputs, tensor), options)
+    def _all_gather(self, options: Any) -> AllGather:
+        """For calls of our own, which block and get no event."""
+        at_once = blocking(getattr(options, "timeout", None))
+        return lambda outputs, own: self._start(_BY_NAME["allgather"], (outputs, own), at_once)
 
     def deliver(self) -> None:
         """A call sees the results of those before it, even if the program never waits for them."""
         work = self.undelivered
         # In a callback, a work that has yet to end is a later one.
-        if work is not None and work.has_ended(0 if self.native.is_in_callback else None):
+        if work is not None and work.has_ended(0 if self.native.is_in_place else None):
             work.exception()
             self.undelivered = None
 
@@ -150,10 +152,12 @@ class Backend(_Base):
 
     def abort(self) -> None:
         self.native.abort("the program aborted the group")
+        _OPEN.discard(self)
         self.completers.close()
 
     def shutdown(self) -> None:
         """Only warns of a failure, since PyTorch has yet to forget the group."""
+        _OPEN.discard(self)
         try:
             self.native.close()
         except dist.DistBackendError as error:
@@ -183,22 +187,41 @@ class Backend(_Base):
         """The ranks have connected already."""
 
     def _get_sequence_number_for_group(self) -> int:
-        return self.native.completed_calls()
+        return self.native.issued()
 
     def _set_sequence_number_for_group(self) -> None:
         """The calls are counted from the start."""
+
+
+def _options(method: Method, rest: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """The last arguments of a method are its options, or else their fields one by one."""
+    options = rest[0] if rest else named.get("opts")
+    if hasattr(options, "asyncOp") or not (rest or named):
+        return options
+    fields = ["root"] * (method.name in ("broadcast", "reduce", "gather", "scatter"))
+    fields += ["op"] * ("reduce" in method.name) + ["timeout"]
+    values = dict(zip(fields, rest, strict=False), **named)
+    if len(values) < len(rest) + len(named) or not values.keys() <= set(fields):
+        raise TypeError(f"{method.name} ends with its options, or else with {', '.join(fields)}")
+    op = values.get("op", dist.ReduceOp.SUM)
+    return SimpleNamespace(
+        rootRank=values.get("root", 0),
+        reduceOp=op if hasattr(op, "op") else dist.ReduceOp(op),
+        timeout=values.get("timeout"),
+        asyncOp=True,
+    )
 
 
 def _backend_method(method: Method) -> Callable[..., Work]:
     count = len(method.roles)
 
     @never_compiled
-    def call(self: Backend, *given: Any, opts: Any = None) -> Work:
-        (options,) = given[count:] or (opts,)
-        return self.start(method, given[:count], options)
+    def call(self: Backend, *given: Any, **named: Any) -> Work:
+        return self.start(method, given[:count], _options(method, given[count:], named))
 
     return call
 
 
 for _method in METHODS:
-    setattr(Backend, _method.name, _backend_method(_method))
+    for _name in (_method.name, _method.old_name or _method.name):
+        setattr(Backend, _name, _backend_method(_method))

@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 _POLL_INTERVAL = 0.1
 # In seconds: how long the completers get to finish at exit, before their groups are aborted.
 _JOIN_TIMEOUT = 5
-_EXITING = threading.Event()
+EXITING = threading.Event()
 _COMPLETERS: weakref.WeakSet[Completer] = weakref.WeakSet()
 
 
 def wait_unless_exiting(wait: Callable[[float], bool]) -> bool:
     """Repeats `wait` until it is true, but a daemon thread gives up when the interpreter exits."""
     while not wait(_POLL_INTERVAL):
-        if _EXITING.is_set() and threading.current_thread().daemon:
+        if EXITING.is_set() and threading.current_thread().daemon:
             return False
     return True
 
 
 class Completer:
-    """Runs tasks in the order of submission. Its thread starts with the first."""
+    """Runs tasks, which may run twice, in the order of submission. The first starts its thread."""
 
     def __init__(self, group: _native.Group) -> None:
         self._group = group
@@ -51,6 +51,9 @@ class Completer:
         if self._unstarted.acquire(blocking=False):
             _COMPLETERS.add(self)
             self._thread.start()
+        # If it has been closed meanwhile, the thread may end first.
+        if self._is_closed:
+            task()
 
     def _run(self) -> None:
         while (task := self._tasks.get()) is not None:
@@ -99,7 +102,7 @@ class Completers:
 @atexit.register
 def stop_completers() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-    _EXITING.set()
+    EXITING.set()
     until = time.monotonic() + _JOIN_TIMEOUT
     for completer in list(_COMPLETERS):
         completer.join(until)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import logging
 import threading
+import time
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.distributed import DistBackendError
 
+from . import _native
 from ._compiler import methods_never_compiled
-from ._completer import Completers, wait_unless_exiting
+from ._completer import EXITING, Completers, wait_unless_exiting
 
 if TYPE_CHECKING:
-    from . import _native
+    from ._work import Work
 
 
 def is_in_backward_pass() -> bool:
@@ -28,68 +30,82 @@ def after_backward_pass(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+class _Task(NamedTuple):
+    """What completes a future."""
+
+    # Waits for up to so many seconds, and tells whether `compute` can run.
+    is_due: Callable[[float], bool]
+    compute: Callable[[], object]
+    place: _native.Place | None = None
+
+
 @methods_never_compiled
 class Future(torch.futures.Future):
-    """Holds what `compute` gives once `is_due`. A thread that waits does a busy completer's work.
+    """The future of a work or of a callback.
 
     The callbacks of a collective's future take their places in the group's order. A transfer may
     end at any time, so its callbacks have none, and it has no `completers`.
     """
 
-    def __init__(
-        self,
-        is_due: Callable[[float], bool],
-        compute: Callable[[], object],
-        completers: Completers | None,
-        place: _native.Place | None = None,
-    ) -> None:
+    def __init__(self, task: _Task, completers: Completers | None) -> None:
         super().__init__()
-        self._is_due = is_due
-        self._compute = compute
+        # Whoever takes it out completes the future.
+        self._tasks = [task]
         self._completers = completers
-        self._place = place
-        self._claim = threading.Lock()
         self._is_computed = threading.Event()
         self._has_callback = False
 
-    def drive(self, seconds: float) -> bool:
+    @classmethod
+    def of_work(cls, work: Work, completers: Completers | None) -> Future:
+        return cls(_Task(work.has_ended, work.result), completers)
+
+    def _drive(self, seconds: float, runs_callbacks: bool = True) -> bool:
         """Completes the future unless another thread does. False means that it is too early."""
-        if self.done():
-            return True
-        if not self._is_due(seconds):
-            return False
-        if self._claim.acquire(blocking=False):
-            with self._place or nullcontext():
+        for task in self._tasks[:]:
+            if task.place is None or runs_callbacks:
+                if not task.is_due(seconds):
+                    return False
                 self._complete()
         if not self._is_computed.wait(seconds):
             return False
-        with suppress(Exception):
-            super().wait()
+        # `wait` would raise the error, and add this frame to its traceback.
+        while not self.done():
+            time.sleep(0)
         return True
 
     def _complete(self) -> None:
         try:
+            task = self._tasks.pop()
+        except IndexError:
+            return
+        with task.place or nullcontext():
             try:
-                value = self._compute()
-            finally:
-                self._is_computed.set()
-        except Exception as error:
-            self.set_exception(error)
-        except BaseException as error:
-            self.set_exception(RuntimeError(f"it was interrupted by {error!r}"))
-            raise
-        else:
-            self.set_result(value)
+                try:
+                    value = task.compute()
+                finally:
+                    self._is_computed.set()
+            except Exception as error:
+                self.set_exception(error)
+            except BaseException as error:
+                self.set_exception(RuntimeError(f"it was interrupted by {error!r}"))
+                if threading.current_thread() is threading.main_thread():
+                    raise
+            else:
+                self.set_result(value)
 
-    def finish(self) -> bool:
-        """Returns false if it gave up because the interpreter is exiting."""
-        has_ended = wait_unless_exiting(self.drive)
-        if not has_ended and self._place is not None:
-            self._place.give_up()
-        return has_ended
+    def finish(self) -> None:
+        """For a completer, which gives up if the interpreter is exiting."""
+        if not wait_unless_exiting(self._drive):
+            for task in self._tasks[:]:
+                if task.place is not None:
+                    task.place.give_up()
 
     def wait(self) -> Any:
-        if not self.finish():
+        # A thread that waits does a busy completer's work. But a callback would inherit its modes,
+        # so it runs one only if it may be holding up the completer, or that has ended.
+        runs_callbacks = _native.is_in_callback() or EXITING.is_set()
+        drive = functools.partial(self._drive, runs_callbacks=runs_callbacks)
+        if not wait_unless_exiting(drive):
             raise DistBackendError("the interpreter is exiting")
         return super().wait()
 
@@ -97,11 +113,11 @@ class Future(torch.futures.Future):
         self._has_callback = True
         completers = self._completers
         compute = functools.partial(callback, self)
-        if completers is not None and completers.group.is_in_callback:
+        if completers is not None and _native.is_in_callback():
             # Whether this future happens to be done yet must not decide where the calls run.
             self.finish()
         if completers is None or self.done():
-            future = Future(self.drive, compute, completers)
+            future = Future(_Task(self._drive, compute), completers)
             # If it runs now, its calls stand just where its place would have.
             super().add_done_callback(lambda _: future.finish())
         else:
@@ -109,9 +125,9 @@ class Future(torch.futures.Future):
                 place = completers.group.reserve()
 
                 def is_due(seconds: float) -> bool:
-                    return self.drive(seconds) and (place is None or place.wait(seconds))
+                    return self._drive(seconds) and (place is None or place.wait(seconds))
 
-                future = Future(is_due, compute, completers, place)
+                future = Future(_Task(is_due, compute, place), completers)
                 completers.of_callbacks.submit(future.finish)
         if completers is not None and is_in_backward_pass():
             after_backward_pass(future._wait_if_last)

@@ -1,12 +1,13 @@
 """The process group, which takes each call past PyTorch's dispatcher or through it.
 
 The dispatcher costs more than a small collective does. But modes, tracers, subclasses, the profiler
-and the debug wrapper all live there. So only a call that none of them would see goes past it. Ranks
+and debugging checks all live there. So only a call that none of them would see goes past it. Ranks
 choose for themselves, and both paths make the same native calls.
 """
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -16,12 +17,12 @@ import torch
 import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
 
-from . import _debug, _kernels
+from . import _kernels
 from ._backend import DISPATCH, IS_SUBCLASS, NAME, Backend, Dispatch
 from ._compiler import methods_never_compiled, never_compiled
 from ._methods import METHODS, Method
 from ._tensors import leaves
-from ._work import Work
+from ._work import Work, unwrap_futures
 
 # At these keys PyTorch swaps a lazy view for a copy, and so would lose a collective's result.
 _LAZY_VIEWS = DispatchKeySet(DispatchKey.Conjugate) | DispatchKeySet(DispatchKey.Negative)
@@ -35,14 +36,14 @@ class ProcessGroup(dist.ProcessGroup):
         self._store = store
         self._devices = devices
         self._name = self._description = ""
-        self._needs_dispatcher = _debug.checks_calls()
+        backend.compares_shapes = dist.get_debug_level() == dist.DebugLevel.DETAIL
+        checks_values = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+        self._needs_dispatcher = backend.compares_shapes or checks_values
         if IS_SUBCLASS:
-            registered = _debug.wrap(backend, store)
             self._set_default_backend(self.BackendType.CUSTOM)
             for device in devices:
-                self._register_backend(torch.device(device), self.BackendType.CUSTOM, registered)
-        else:
-            _kernels.install()
+                self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
+        _kernels.install()
 
     def register_pre_hook(self, *given: Any, **named: Any) -> None:
         self._needs_dispatcher = True
@@ -75,9 +76,6 @@ class ProcessGroup(dist.ProcessGroup):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._backend.set_timeout(timeout)
-        if IS_SUBCLASS:
-            # The debug wrapper has a timeout too.
-            super().set_timeout(timeout)
 
     def abort(self) -> None:
         self._backend.abort()
@@ -124,6 +122,9 @@ class ProcessGroup(dist.ProcessGroup):
     def _get_sequence_number_for_group(self) -> int:
         return self._backend._get_sequence_number_for_group()
 
+    def _set_sequence_number_for_group(self) -> None:
+        self._backend._set_sequence_number_for_group()
+
 
 @contextmanager
 def _dispatching(given: tuple[Any, ...]) -> Iterator[list[Work]]:
@@ -144,8 +145,8 @@ def _unwrap(returned: Any, made: list[Work]) -> Any:
     is_registered = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
     if len(made) == 1 and type(returned) is dist.Work and not is_registered:
         return made[0]
-    for work in made:
-        work.is_wrapped = True
+    if made:
+        unwrap_futures()
     return returned
 
 

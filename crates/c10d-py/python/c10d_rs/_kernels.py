@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._C import DispatchKey, DispatchKeySet
 
-from . import _debug
-from ._backend import DISPATCH, Backend
+from ._backend import DISPATCH, IS_SUBCLASS, Backend
 from ._compiler import methods_never_compiled, never_compiled
 from ._methods import METHODS, Method
 from ._work import Work
@@ -70,8 +69,6 @@ def _options(arguments: dict[str, Any]) -> SimpleNamespace:
 def _start(method: Method, backend: Backend, arguments: dict[str, Any]) -> Any:
     tensors = list(arguments.values())[: len(method.roles.rstrip("-"))]
     given = (*tensors, *(arguments[name] for name in _TRANSFER_ARGUMENTS if name in arguments))
-    if _debug.compares_shapes():
-        _debug.compare_shapes(backend, method, given)
     work = backend.start(method, given, _options(arguments))
     boxed = dist.ProcessGroup.barrier(_Courier(work), dist.BarrierOptions()).boxed()
     returns = getattr(torch.ops.c10d, method.operator).default._schema.returns
@@ -106,8 +103,13 @@ def _kernel(name: str, handler: _Handler) -> Callable[..., Any]:
 def install() -> torch.library.Library:
     """The kernels last as long as the library, which the cache keeps."""
     handlers: dict[str, _Handler] = {it.operator: functools.partial(_start, it) for it in METHODS}
+    handlers["monitored_barrier_"] = _monitored_barrier
+    if IS_SUBCLASS:
+        # Backends in Python came to have this one later than the rest.
+        late = ["gather_into_tensor_"] if torch.__version__ < "2.16.0.dev" else []
+        handlers = {name: handlers[name] for name in late}
     library = torch.library.Library("c10d", "IMPL")
-    for name, handler in (handlers | {"monitored_barrier_": _monitored_barrier}).items():
+    for name, handler in handlers.items():
         if hasattr(torch.ops.c10d, name):
             library.impl(name, _kernel(name, handler), "BackendSelect", with_keyset=True)
     return library

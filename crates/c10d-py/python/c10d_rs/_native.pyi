@@ -12,6 +12,7 @@ __all__ = [
     "Work",
     "__version__",
     "finish_for_exit",
+    "is_in_callback",
     "is_plain",
     "is_set",
 ]
@@ -19,6 +20,9 @@ __version__: str
 
 # The work of a call unless it has ended, and the tensors that hold its result.
 _Started: TypeAlias = tuple[Work | None, list[Tensor]]
+
+def is_in_callback() -> bool:
+    """Whether this thread runs a callback that has a place in any group."""
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's own memory is on the host, and holds its values in order."""
@@ -82,8 +86,12 @@ class Group:
         """Gives `None` if the group is closed."""
 
     @property
-    def is_in_callback(self) -> bool: ...
-    def completed_calls(self) -> int: ...
+    def is_in_place(self) -> bool:
+        """Whether this thread runs a callback that has a place in this group."""
+
+    def issued(self) -> int:
+        """How many collectives the program has asked for."""
+
     def set_timeout(self, timeout: timedelta) -> None: ...
     def abort(self, reason: str) -> None: ...
     def close(self) -> None: ...

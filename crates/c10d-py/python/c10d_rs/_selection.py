@@ -15,6 +15,7 @@ from torch.distributed import distributed_c10d
 from . import _exit, _gloo_only, _native
 from ._backend import IS_SUBCLASS, NAME, Backend
 from ._group import ProcessGroup
+from ._work import unwrap_futures
 
 # The name under which we are made in Gloo's place. The program goes on seeing "gloo".
 _STAND_IN = "c10d_rs_for_gloo"
@@ -135,5 +136,6 @@ def _create(settings: Any, _: object) -> ProcessGroup | Backend:
     halves = {"cpu": NAME} if config is None else config.get_device_backend_map()
     backend = _connect(settings)
     if IS_SUBCLASS and not {NAME, _STAND_IN}.issuperset(halves.values()):
+        unwrap_futures()
         return backend
     return ProcessGroup(backend, settings.store, list(halves))

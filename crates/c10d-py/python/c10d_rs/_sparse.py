@@ -1,14 +1,12 @@
 """The sum of sparse tensors, which DDP needs for the gradients of embeddings."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from ._tensors import AllGather
 
-def all_reduce(
-    tensor: Tensor, size: int, all_gather: Callable[[list[Tensor], Tensor], None]
-) -> None:
+
+def all_reduce(tensor: Tensor, size: int, all_gather: AllGather) -> None:
     """Every rank gets all entries and adds them up alike, so all have the same bits."""
     own = tensor.detach().coalesce()
     header = torch.tensor([own._nnz(), own.sparse_dim(), *own.shape], device="cpu")

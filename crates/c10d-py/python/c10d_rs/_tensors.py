@@ -13,6 +13,9 @@ from torch import Tensor
 
 from . import _native
 
+# Takes a tensor for each rank to fill, and this rank's own.
+AllGather = Callable[[list[Tensor], Tensor], object]
+
 _DELIVERING = threading.RLock()
 
 

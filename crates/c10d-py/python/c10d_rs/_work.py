@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _futures, _native
-from ._compiler import methods_never_compiled
+from ._compiler import methods_never_compiled, never_compiled
 from ._completer import Completers, wait_unless_exiting
 from ._tensors import Staging
+
+# Collects our futures while the program asks a wrapper for its own.
+_ASKED: ContextVar[list[_futures.Future] | None] = ContextVar("c10d_rs.asked", default=None)
 
 
 @methods_never_compiled
@@ -22,8 +28,6 @@ class Work(dist.Work):
 
     # The copies that hold results, until those have been delivered.
     staging: Staging | None = None
-    # Whether the program gets this work only inside one of PyTorch's, with PyTorch's futures.
-    is_wrapped = False
 
     def __init__(
         self, native: _native.Work | None, outputs: list[Tensor], completers: Completers
@@ -95,13 +99,13 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         future = self._start_future()
+        if (asked := _ASKED.get()) is not None:
+            asked.append(future)
+            return future
         # If the innermost Python code did not ask, C++ did, such as DDP's reducer.
         caller = sys._getframe().f_back
-        if caller is not None and "get_future" in caller.f_code.co_names:
-            if not self.is_wrapped:
-                return future
-            # We cannot see callbacks being attached, so they all run in the place of this one.
-            return future.then(_futures.Future.value).for_cpp()
+        if caller and "get_future" in caller.f_code.co_names + caller.f_code.co_consts:
+            return future
         if any(output.dtype is torch.float16 for output in self._outputs):
             # DDP's built-in hook for FP16 takes nothing else.
             return _futures.as_tensor_list(future.for_cpp(), self._outputs)
@@ -111,10 +115,10 @@ class Work(dist.Work):
         completers = self._completers
         if self._native is not None and not self._native.is_ordered:
             self._native.start_deadline()
-            future = _futures.Future(self.has_ended, self.result, None)
+            future = _futures.Future.of_work(self, None)
             completers.run_apart(future.finish)
             return future
-        future = _futures.Future(self.has_ended, self.result, completers)
+        future = _futures.Future.of_work(self, completers)
         if self._native is None:
             future.finish()
             return future
@@ -122,3 +126,24 @@ class Work(dist.Work):
         if _futures.is_in_backward_pass():
             _futures.after_backward_pass(self.wait)
         return future
+
+
+@functools.cache
+def unwrap_futures() -> None:
+    """Has a work of PyTorch's that wraps one of ours give our future, and not a bare copy of it.
+
+    Callbacks that were attached to the copy would have no place in the group's order.
+    """
+    get_bare_future = dist.Work.get_future
+
+    @never_compiled
+    def get_future(work: dist.Work) -> Any:
+        asked: list[_futures.Future] = []
+        outer = _ASKED.set(asked)
+        try:
+            bare = get_bare_future(work)
+        finally:
+            _ASKED.reset(outer)
+        return asked[0] if asked else bare
+
+    dist.Work.get_future = get_future
