@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Context, Result};
 
 use crate::python::PyTorch;
-use crate::shell::{command, run, target_directory};
+use crate::shell::{command, output, run, target_directory};
 use crate::{examples, python};
 
 const PACKAGE: &str = "crates/c10d-py";
@@ -29,7 +29,7 @@ pub(crate) struct Args {
 
 /// Builds the wheel and installs it, alone, into a directory for `PYTHONPATH`.
 pub(crate) fn install(profile: &str) -> Result<PathBuf> {
-    build(profile, &format!("--profile {profile}"))
+    build(profile, &format!("--profile {profile}"), &[])
 }
 
 /// Like [`install`], but the wheel is for any Linux with glibc 2.17 or later. Zig links it against
@@ -42,11 +42,15 @@ pub(crate) fn install_portable(install_tools: bool) -> Result<PathBuf> {
             "-m pip install --quiet --root-user-action ignore ziglang",
         ))?;
     }
-    build("manylinux", "--release --strip --zig --compatibility manylinux2014")
+    // Python ends a daemon thread with `pthread_exit`, which unwinds with libgcc_s. Zig would link in
+    // LLVM's unwinder instead, which crashes on libgcc's state as soon as it meets a frame of ours.
+    let unwinder = output(&mut command("cc", "-print-file-name=libgcc_s.so.1"))?;
+    let link = format!("-Clink-arg={}", unwinder.trim());
+    build("manylinux", "--release --strip --zig --compatibility manylinux2014", &[&link])
 }
 
 /// The wheel stays in `target/wheel/<name>`.
-fn build(name: &str, flags: &str) -> Result<PathBuf> {
+fn build(name: &str, flags: &str, for_rustc: &[&str]) -> Result<PathBuf> {
     let home = Path::new(&target_directory()?).join("wheel").join(name);
     if home.exists() {
         fs::remove_dir_all(&home)?;
@@ -54,7 +58,8 @@ fn build(name: &str, flags: &str) -> Result<PathBuf> {
     let words = format!("build --locked {flags} --manifest-path {PACKAGE}/Cargo.toml");
     let with_zig = absolute(format!("{}/bin/python", python::HOME))?;
     let mut maturin = python::tool("maturin", &words);
-    run(maturin.env("CARGO_ZIGBUILD_PYTHON_PATH", with_zig).arg("--out").arg(&home))?;
+    maturin.env("CARGO_ZIGBUILD_PYTHON_PATH", with_zig).arg("--out").arg(&home);
+    run(maturin.arg("--").args(for_rustc))?;
     let wheel = fs::read_dir(&home)?.next().context("there is no wheel")?;
     let site = home.join("site");
     let words = "-m pip install --quiet --no-deps --no-index --root-user-action ignore --target";
