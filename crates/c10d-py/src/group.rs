@@ -136,7 +136,7 @@ impl Group {
 
     fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, timeout: Duration) -> PyResult<Self> {
         let pg = self.open()?.with_timeout(timeout);
-        self.queue.leave_place();
+        self.queue.leave_place(py)?;
         signals::block(py, Some(&pg), || pg.new_group(&ranks)).map(Self::of)
     }
 
@@ -165,9 +165,9 @@ impl Group {
         self.queue.settle(py)
     }
 
-    fn reserve(&self, py: Python<'_>) -> PyResult<Option<Place>> {
+    fn reserve(&self, py: Python<'_>, on_making_way: Py<PyAny>) -> PyResult<Option<Place>> {
         let group = self.group.lock().clone();
-        group.map(|pg| self.queue.reserve(py, &pg)).transpose()
+        group.map(|pg| self.queue.reserve(py, &pg, on_making_way)).transpose()
     }
 
     #[getter]
@@ -195,7 +195,7 @@ impl Group {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let group = self.group.lock().take();
-        self.queue.close(py);
+        self.queue.close(py)?;
         // A signal handler that closed the group would wait for the very call that it interrupted.
         // Instead, the group closes when that call, or its work, drops the last handle.
         let Some(pg) = group.filter(|_| !signals::is_in_handler()) else { return Ok(()) };

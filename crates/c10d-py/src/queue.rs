@@ -103,10 +103,15 @@ impl Queue {
         }
     }
 
-    pub(crate) fn reserve(&self, py: Python<'_>, pg: &ProcessGroup) -> PyResult<Place> {
+    pub(crate) fn reserve(
+        &self,
+        py: Python<'_>,
+        pg: &ProcessGroup,
+        on_making_way: Py<PyAny>,
+    ) -> PyResult<Place> {
         let mut reserved = None;
         let (_, earlier) = self.push(py, pg, |position| {
-            let (turn, requests) = Turn::new(position);
+            let (turn, requests) = Turn::new(position, on_making_way);
             reserved = Some(turn);
             // The queue has one token, and this closure another.
             move |pg: &ProcessGroup, token: &Arc<()>| {
@@ -121,15 +126,15 @@ impl Queue {
     }
 
     /// Gives up this thread's place, if it has one, for a call that cannot run there.
-    pub(crate) fn leave_place(&self) {
-        turn::make_way_for(Position { group: self.id(), index: u64::MAX });
+    pub(crate) fn leave_place(&self, py: Python<'_>) -> PyResult<()> {
+        turn::make_way_for(py, Position { group: self.id(), index: u64::MAX })
     }
 
     /// Lets go of the last work, which has a handle on the group.
-    pub(crate) fn close(&self, py: Python<'_>) {
-        self.leave_place();
+    pub(crate) fn close(&self, py: Python<'_>) -> PyResult<()> {
         let last = self.tail(py).last.take();
         drop(last);
+        self.leave_place(py)
     }
 }
 

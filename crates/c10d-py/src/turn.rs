@@ -41,6 +41,8 @@ pub(crate) struct Turn {
     position: Position,
     /// `None` once the turn has ended.
     errands: Mutex<Option<Sender<Errand>>>,
+    /// Called if the turn ends while its callback goes on, so that later callbacks get a thread.
+    on_making_way: Py<PyAny>,
 }
 
 /// The worker's end.
@@ -51,8 +53,13 @@ thread_local! {
     static HELD: RefCell<Vec<Arc<Turn>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// For each turn whose callback has waited for queued work: the turn, and the last such work.
-static WAITS: Mutex<Vec<(Position, Position)>> = Mutex::new(Vec::new());
+/// The last queued work that a turn's callback has waited for.
+struct Wait {
+    turn: Arc<Turn>,
+    work: Position,
+}
+
+static WAITS: Mutex<Vec<Wait>> = Mutex::new(Vec::new());
 
 pub(crate) fn held(group: usize) -> Option<Arc<Turn>> {
     HELD.with_borrow(|held| held.iter().rfind(|turn| turn.position.group == group).cloned())
@@ -64,31 +71,58 @@ pub(crate) fn is_any_held() -> bool {
 
 /// Whether `work` cannot run before `turn` ends: it is behind that, or behind a callback that waits
 /// for such work. No circle is ever entered in `waits`.
-fn is_held_up(work: Position, turn: Position, waits: &[(Position, Position)]) -> bool {
-    let is_behind = |at: Position| at.group == work.group && at.index <= work.index;
-    is_behind(turn)
-        || waits
-            .iter()
-            .any(|&(other, awaited)| is_behind(other) && is_held_up(awaited, turn, waits))
+fn is_held_up(work: Position, turn: &Turn, waits: &[Wait]) -> bool {
+    turn.is_ahead_of(work)
+        || waits.iter().any(|it| it.turn.is_ahead_of(work) && is_held_up(it.work, turn, waits))
 }
 
 /// Ends this thread's turns that hold up work which it is about to wait for.
-pub(crate) fn make_way_for(work: Position) {
+pub(crate) fn make_way_for(py: Python<'_>, work: Position) -> PyResult<()> {
     for turn in HELD.with_borrow(Vec::clone) {
-        let mut waits = WAITS.lock();
-        waits.retain(|&(other, _)| other != turn.position);
-        if is_held_up(work, turn.position, &waits) {
-            turn.errands.lock().take();
-        } else if turn.errands.lock().is_some() {
-            waits.push((turn.position, work));
+        for ended in turn.wait_for(work) {
+            ended.on_making_way.call0(py)?;
         }
     }
+    Ok(())
 }
 
 impl Turn {
-    pub(crate) fn new(position: Position) -> (Arc<Self>, Errands) {
+    pub(crate) fn new(position: Position, on_making_way: Py<PyAny>) -> (Arc<Self>, Errands) {
         let (sender, receiver) = mpsc::channel();
-        (Arc::new(Self { position, errands: Mutex::new(Some(sender)) }), Errands(receiver))
+        let turn = Self { position, errands: Mutex::new(Some(sender)), on_making_way };
+        (Arc::new(turn), Errands(receiver))
+    }
+
+    fn is_ahead_of(&self, work: Position) -> bool {
+        self.position.group == work.group && self.position.index <= work.index
+    }
+
+    fn has_ended(&self) -> bool {
+        self.errands.lock().is_none()
+    }
+
+    /// Notes that the callback waits for `work`. If that closes a circle of waits, it ends every turn
+    /// in the circle and returns them. Ending only this one would not do: another rank may close the
+    /// circle at another turn, and the two would then each free a group that the other still holds.
+    fn wait_for(self: &Arc<Self>, work: Position) -> Vec<Arc<Self>> {
+        let mut waits = WAITS.lock();
+        waits.retain(|wait| wait.turn.position != self.position);
+        if self.has_ended() {
+            return Vec::new();
+        }
+        if !is_held_up(work, self, &waits) {
+            waits.push(Wait { turn: self.clone(), work });
+            return Vec::new();
+        }
+        let others = waits
+            .iter()
+            .filter(|it| is_held_up(work, &it.turn, &waits) && is_held_up(it.work, self, &waits));
+        let circle: Vec<_> = others.map(|wait| &wait.turn).chain([self]).cloned().collect();
+        for turn in &circle {
+            turn.errands.lock().take();
+        }
+        waits.retain(|wait| !wait.turn.has_ended());
+        circle
     }
 
     pub(crate) fn enter(self: &Arc<Self>) {
@@ -102,7 +136,7 @@ impl Turn {
 
     pub(crate) fn end(&self) {
         self.errands.lock().take();
-        WAITS.lock().retain(|&(turn, _)| turn != self.position);
+        WAITS.lock().retain(|wait| wait.turn.position != self.position);
     }
 
     /// Has the worker run calls, and waits for them.

@@ -83,7 +83,7 @@ impl Work {
     pub(crate) fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<bool> {
         let timeout = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         if let Some(position) = self.position.filter(|_| timeout != Some(Duration::ZERO)) {
-            turn::make_way_for(position);
+            turn::make_way_for(py, position)?;
         }
         signals::wait(py, timeout.unwrap_or(Duration::MAX), |limit| {
             self.state.read().ongoing.as_ref().is_none_or(|work| work.wait_timeout(limit))

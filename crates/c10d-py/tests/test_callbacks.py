@@ -80,22 +80,28 @@ def attach(rank, callback, group=None):
     return future
 
 
-def waiting_for_later_work(rank, size):
+def waiting_for_later_work(rank, size, as_future):
     later = queue.SimpleQueue()
 
     def callback(_):
-        assert later.get().wait()[0].item() == 2
+        later.get().wait()
+        assert tensor.item() == 2
         with pytest.raises(RuntimeError, match="no fixed order"):
             dist.barrier()
 
     future = attach(rank, callback)
-    later.put(total(1))
+    # This callback stands between the two, so it must run while the first waits.
+    between = total(3).then(lambda _: total(4).wait())
+    work = dist.all_reduce(tensor := torch.tensor([1]), async_op=True)
+    later.put(work.get_future() if as_future else work)
     future.wait()
+    assert between.wait()[0].item() == 8
     dist.barrier()
 
 
-def test_a_callback_that_waits_for_later_work_gives_up_its_place():
-    jobs.run(waiting_for_later_work)
+@pytest.mark.parametrize("as_future", [False, True])
+def test_a_callback_that_waits_for_later_work_gives_up_its_place(as_future):
+    jobs.run(partial(waiting_for_later_work, as_future=as_future))
 
 
 def two_groups(rank, size):
@@ -110,17 +116,35 @@ def two_groups(rank, size):
     for _ in range(10):
         time.sleep(0.005 * rank)
         assert total(1, first).then(there_and_back).wait()[0].item() == 8
-    # Each of these waits for work behind the other.
-    if rank == 1:
-        jobs.await_file("attached")
-    parents = [total(1, first), total(10, second)]
-    crossed = [parents[0].then(via(second)), parents[1].then(via(first))]
-    Path("attached").touch()
-    assert [it.wait()[0].item() for it in crossed] == [4, 40]
 
 
 def test_callbacks_may_call_on_each_others_groups():
     jobs.run(two_groups)
+
+
+def crossing(rank, size):
+    """Each callback waits for work behind the other. Ranks 0 and 1 begin at opposite ends."""
+    first, second = dist.new_group(), dist.new_group()
+
+    def via(group, is_late):
+        def callback(future):
+            time.sleep(0.2 * is_late)
+            return total(future.value()[0].item(), group).wait()
+
+        return callback
+
+    # No future completes before the last rank has come.
+    if rank == 2:
+        jobs.await_file("attached-0")
+        jobs.await_file("attached-1")
+    one, other = total(1, first), total(10, second)
+    crossed = [one.then(via(second, rank == 0)), other.then(via(first, rank == 1))]
+    Path(f"attached-{rank}").touch()
+    assert [it.wait()[0].item() for it in crossed] == [9, 90]
+
+
+def test_callbacks_that_wait_for_each_other_all_give_up_their_places():
+    jobs.run(crossing, size=3)
 
 
 def apart(rank, size):

@@ -38,25 +38,42 @@ class Completer:
     def __init__(self, group: _native.Group) -> None:
         self._group = group
         self._tasks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="c10d_rs-futures", daemon=True)
-        self._unstarted = threading.Lock()
+        # Only the last takes new tasks.
+        self._threads: list[threading.Thread] = []
+        self._starting = threading.RLock()
         self._is_closed = False
 
     def submit(self, task: Callable[[], object]) -> None:
         # A callback may wait for a future of its own making.
-        if self._is_closed or threading.current_thread() is self._thread:
+        if self._is_closed or threading.current_thread() in self._threads:
             task()
             return
         self._tasks.put(task)
-        if self._unstarted.acquire(blocking=False):
-            _COMPLETERS.add(self)
-            self._thread.start()
+        with self._starting:
+            if not self._threads:
+                _COMPLETERS.add(self)
+                self._start_thread()
         # If it has been closed meanwhile, the thread may end first.
         if self._is_closed:
             task()
 
+    def relieve(self) -> None:
+        """Has a new thread take the later tasks, since the present one may be waiting for them."""
+        if not EXITING.is_set():
+            self._start_thread()
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._run, name="c10d_rs-futures", daemon=True)
+        with self._starting:
+            self._threads = [*(it for it in self._threads if it.is_alive()), thread]
+            thread.start()
+
     def _run(self) -> None:
-        while (task := self._tasks.get()) is not None:
+        while threading.current_thread() is self._threads[-1]:
+            if (task := self._tasks.get()) is None:
+                # A thread that relieves this one needs the word too.
+                self._tasks.put(None)
+                return
             task()
             del task
 
@@ -66,12 +83,14 @@ class Completer:
 
     def join(self, until: float) -> None:
         self.close()
-        if self._thread.is_alive():
-            self._thread.join(until - time.monotonic())
-        if self._thread.is_alive():
-            # A callback may be in a blocking call.
-            self._group.abort("the interpreter exited")
-            self._thread.join()
+        with self._starting:
+            threads = self._threads
+        for thread in threads:
+            thread.join(until - time.monotonic())
+            if thread.is_alive():
+                # A callback may be in a blocking call.
+                self._group.abort("the interpreter exited")
+                thread.join()
 
 
 class Completers:

@@ -59,14 +59,18 @@ class Future(torch.futures.Future):
     def of_work(cls, work: Work, completers: Completers | None) -> Future:
         return cls(_Task(work.has_ended, work.result), completers)
 
-    def _drive(self, seconds: float, runs_callbacks: bool = True) -> bool:
+    def _attempt(self, seconds: float, runs_callbacks: bool = True) -> bool:
         """Completes the future unless another thread does. False means that it is too early."""
         for task in self._tasks[:]:
             if task.place is None or runs_callbacks:
                 if not task.is_due(seconds):
                     return False
                 self._complete()
-        if not self._is_computed.wait(seconds):
+        return True
+
+    def _drive(self, seconds: float, runs_callbacks: bool = True) -> bool:
+        """Like `_attempt`, but it also waits for that other thread."""
+        if not (self._attempt(seconds, runs_callbacks) and self._is_computed.wait(seconds)):
             return False
         # `wait` would raise the error, and add this frame to its traceback.
         while not self.done():
@@ -95,7 +99,7 @@ class Future(torch.futures.Future):
 
     def finish(self) -> None:
         """For a completer, which gives up if the interpreter is exiting."""
-        if not wait_unless_exiting(self._drive):
+        if not wait_unless_exiting(self._attempt):
             for task in self._tasks[:]:
                 if task.place is not None:
                     task.place.give_up()
@@ -115,14 +119,14 @@ class Future(torch.futures.Future):
         compute = functools.partial(callback, self)
         if completers is not None and _native.is_in_callback():
             # Whether this future happens to be done yet must not decide where the calls run.
-            self.finish()
+            wait_unless_exiting(self._drive)
         if completers is None or self.done():
             future = Future(_Task(self._drive, compute), completers)
             # If it runs now, its calls stand just where its place would have.
             super().add_done_callback(lambda _: future.finish())
         else:
             with completers.attaching:
-                place = completers.group.reserve()
+                place = completers.group.reserve(completers.of_callbacks.relieve)
 
                 def is_due(seconds: float) -> bool:
                     return self._drive(seconds) and (place is None or place.wait(seconds))

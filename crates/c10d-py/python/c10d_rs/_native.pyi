@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias, final
 
@@ -82,8 +82,11 @@ class Group:
     def settle(self) -> None:
         """Waits for all that would run before this thread's next call."""
 
-    def reserve(self) -> Place | None:
-        """Gives `None` if the group is closed."""
+    def reserve(self, on_making_way: Callable[[], object]) -> Place | None:
+        """`on_making_way` is called if the callback gives up its place in order to wait.
+
+        Gives `None` if the group is closed.
+        """
 
     @property
     def is_in_place(self) -> bool:
