@@ -48,7 +48,11 @@ pub(crate) fn form(context: &CallContext<'_>) -> Result<(Hosts, Option<Seat>), F
 
     let mut attached = vec![u8::from(matches!(attachment, Some(Ok(_)))); group.size()];
     lane.drive(pin!(all_gather::bruck::run(lane, &mut attached, Blocks::equal(1, group.size()))))?;
-    // Only now is it certain that a failure to attach was not the leader's death.
+    // A rank also fails to attach if its leader dies, and a leader may have sent its part of the
+    // all-gather before that. One that enters this barrier has outlived every such failure.
+    if leaders.iter().enumerate().any(|(rank, &leader)| leader != rank && attached[rank] == 0) {
+        lane.drive(pin!(barrier::dissemination::run(lane)))?;
+    }
     let attachment = match attachment.transpose() {
         Ok(attachment) => attachment,
         Err(error) if rank_context.peers.requires_shm => {

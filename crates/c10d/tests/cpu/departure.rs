@@ -263,3 +263,22 @@ fn a_child_that_outlives_its_rank_does_not_hide_the_death() {
         job(2, layout).expendable(1).run(body);
     }
 }
+
+/// The leader may die after its last message, and before it has handed over the group's segment.
+#[test]
+fn a_leader_that_dies_while_groups_form_is_named() {
+    for trial in 0..60 {
+        job(2, Layout::Shm).expendable(0).run(|rank| {
+            let pg = c10d::init().unwrap();
+            rank.meet("formed", 0..2);
+            if rank.rank == 0 {
+                std::thread::spawn(move || {
+                    std::thread::sleep(Duration::from_micros(3000 + 97 * trial));
+                    die();
+                });
+            }
+            let error = std::iter::repeat_with(|| pg.new_group(&[0, 1])).find_map(|it| it.err());
+            assert!(matches!(error, Some(Error::PeerLost { rank: 0, .. })), "{error:?}");
+        });
+    }
+}
