@@ -84,8 +84,8 @@ def waiting_for_later_work(rank, size, as_future):
     later = queue.SimpleQueue()
 
     def callback(_):
-        later.get().wait()
-        assert tensor.item() == 2
+        waited = later.get().wait()
+        assert (waited[0] if as_future else tensor).item() == 2
         with pytest.raises(RuntimeError, match="no fixed order"):
             dist.barrier()
 
