@@ -272,10 +272,7 @@ fn a_leader_that_dies_while_groups_form_is_named() {
             let pg = c10d::init().unwrap();
             rank.meet("formed", 0..2);
             if rank.rank == 0 {
-                std::thread::spawn(move || {
-                    std::thread::sleep(Duration::from_micros(3000 + 97 * trial));
-                    die();
-                });
+                die_after(Duration::from_micros(3000 + 97 * trial));
             }
             let error = std::iter::repeat_with(|| pg.new_group(&[0, 1])).find_map(|it| it.err());
             assert!(matches!(error, Some(Error::PeerLost { rank: 0, .. })), "{error:?}");

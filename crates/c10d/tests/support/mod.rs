@@ -195,8 +195,13 @@ pub(crate) fn now_us() -> u64 {
 
 /// Kills this process after a delay, which lets the caller get into its next calls first.
 pub(crate) fn die_soon() {
-    thread::spawn(|| {
-        sleep_ms(150);
+    die_after(Duration::from_millis(150));
+}
+
+/// Returns at once, and kills this process when `delay` has passed.
+pub(crate) fn die_after(delay: Duration) {
+    thread::spawn(move || {
+        thread::sleep(delay);
         die();
     });
 }
