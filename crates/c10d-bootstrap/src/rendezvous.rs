@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::relay::{self, Relay};
 
 /// The version of the entries, and of the records in them.
-const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 const ANNOUNCEMENT: &str = "c10d/generation";
 /// How often a waiting rank looks for a newer announcement, or rank 0 at the list, for every
 /// [`RANKS_PER_POLL`] in the job.

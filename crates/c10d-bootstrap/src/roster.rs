@@ -7,13 +7,19 @@ use c10d_core::{Error, Result, Route};
 use c10d_sys::host;
 use serde::{Deserialize, Serialize};
 
+use crate::launch::Ticket;
+
 /// What each rank publishes.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RankRecord {
     pub backend: String,
     pub checked: bool,
     pub reproducible: bool,
     pub tls: bool,
+    pub is_elastic: bool,
+    pub min_world_size: usize,
+    pub serves_store: bool,
+    pub ticket: Option<Ticket>,
     pub place: Place,
     /// Empty in a job of one. An unspecified address means "wherever you reach the store".
     pub addresses: Vec<SocketAddr>,
@@ -30,6 +36,24 @@ impl RankRecord {
             self.backend,
             u8::from(self.reproducible)
         )
+    }
+
+    /// The same for how the job heals.
+    fn policy(&self) -> String {
+        let kind = if self.is_elastic { "an elastic job" } else { "a plain group" };
+        format!("{kind} with min_world_size={}", self.min_world_size)
+    }
+
+    /// Whether the rank listens on more than loopback.
+    pub fn is_exposed(&self) -> bool {
+        self.addresses.iter().any(|address| !address.ip().is_loopback())
+    }
+
+    /// Whether the rank listens on a loopback that a rank at `place` is known not to share.
+    pub fn is_out_of_reach_from(&self, place: &Place) -> bool {
+        let network = |place: &Place| place.boot_id.clone().zip(place.network);
+        self.addresses.iter().any(|address| address.ip().is_loopback())
+            && network(&self.place).zip(network(place)).is_some_and(|(own, theirs)| own != theirs)
     }
 }
 
@@ -67,10 +91,10 @@ pub fn check(records: &[RankRecord]) -> Result<()> {
 }
 
 fn check_agreement(records: &[RankRecord]) -> Result<()> {
-    let usual = records[0].common();
+    let usual = [records[0].common(), records[0].policy()];
     for (rank, record) in records.iter().enumerate() {
-        let theirs = record.common();
-        if theirs != usual {
+        let mut pairs = [record.common(), record.policy()].into_iter().zip(&usual);
+        if let Some((theirs, usual)) = pairs.find(|(theirs, usual)| theirs != *usual) {
             return Err(Error::config(format!(
                 "init: rank {rank} has {theirs} but rank 0 has {usual}; they must be the same on all ranks"
             )));
@@ -93,9 +117,7 @@ fn check_loopback(records: &[RankRecord]) -> Result<()> {
     let is_on_loopback =
         |record: &RankRecord| record.addresses.iter().any(|address| address.ip().is_loopback());
     let Some(rank) = records.iter().position(is_on_loopback) else { return Ok(()) };
-    let network = |record: &RankRecord| record.place.boot_id.clone().zip(record.place.network);
-    let Some(own) = network(&records[rank]) else { return Ok(()) };
-    let is_remote = |record| network(record).is_some_and(|theirs| theirs != own);
+    let is_remote = |record: &RankRecord| records[rank].is_out_of_reach_from(&record.place);
     if let Some(remote) = records.iter().position(is_remote) {
         return Err(Error::config(format!(
             "init: rank {rank} listens on loopback, but rank {remote} is on another host; \

@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const MAGIC: [u8; 4] = *b"c10d";
 /// The version of this handshake and of all that follows it. Only the preamble never changes.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 /// A hello is padded to this length, so that a stranger cannot make us wait for or reserve more.
 const HELLO_LEN: usize = 80;
 

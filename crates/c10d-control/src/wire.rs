@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Duration;
 
+use c10d_core::agreement::{self, Arbiter};
 use c10d_core::failure::Cause;
 use c10d_core::log::RankStatus;
 use serde::de::DeserializeOwned;
@@ -20,6 +21,11 @@ pub enum Notice {
     Failed {
         group: u64,
         cause: Cause,
+    },
+    /// Some rank has gone on from a group, in the one with this token.
+    Replaced {
+        group: u64,
+        by: u64,
     },
 }
 
@@ -49,6 +55,8 @@ pub enum Request {
     Relay(usize, Question),
     /// "That rank refuses my calls. What do you see of it?"
     Testify(usize),
+    /// For an arbiter, about this key.
+    Table(String, agreement::Request),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,6 +65,7 @@ pub enum Response {
     /// `None` if a relayed question got no answer either.
     Status(Option<Answer>),
     Testimony(Testimony),
+    Value(Vec<u8>),
 }
 
 /// "Which call are you in, and what were your calls up to this one?"
@@ -76,8 +85,8 @@ pub struct Answer {
     pub blocked_on: Vec<usize>,
     /// The ranks of the job that have left its own questions unanswered.
     pub unheard: Vec<usize>,
-    /// The groups that it is shrinking, each with how long it has been at that.
-    pub shrinking: Vec<(u64, Duration)>,
+    /// The groups that it is shrinking, each with its arbiter and how long it has been there.
+    pub shrinking: Vec<(u64, Arbiter, Duration)>,
 }
 
 /// What a witness sees of a rank that may have died.

@@ -137,6 +137,11 @@ impl Error {
     }
 
     #[doc(hidden)]
+    pub fn excluded(message: impl Into<String>) -> Self {
+        Self::Excluded { message: message.into() }
+    }
+
+    #[doc(hidden)]
     pub fn timeout(ranks: Vec<usize>, message: impl Into<String>) -> Self {
         Self::Timeout { ranks, message: message.into() }
     }

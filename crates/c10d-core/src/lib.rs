@@ -47,7 +47,7 @@ pub use c10d_kernels::{Element, ReduceOp, Reducible};
 pub use call::Status;
 pub use error::{Error, Field, Result, TransferError};
 #[doc(hidden)]
-pub use group::Job;
+pub use group::{Charter, Job, Membership, encode_object};
 pub use group::{ProcessGroup, Scope, Transfer, Work};
 pub use half::{bf16, f16};
 pub use log::{LabelGuard, label};

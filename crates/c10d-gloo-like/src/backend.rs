@@ -125,10 +125,9 @@ impl Backend for CpuBackend {
             Stamp::default(),
             1,
         ))?;
-        if is_world {
-            let lifeline = seat.as_ref().map(|seat| seat.share_lifelines(&endpoint.rank));
-            endpoint.start_progress(lifeline)?;
-        }
+        // The world is the first group to form, unless it has lost a rank on the way.
+        let world_seat = seat.as_ref().filter(|_| is_world);
+        endpoint.start_progress(world_seat.map(|seat| seat.share_lifelines(&endpoint.rank)))?;
         let sizes = match endpoint.rank.peers.are_on_one_host(&group.identity.members) {
             true => Sizes::on_one_host(group.size()),
             false => Sizes::across_hosts(group.size()),

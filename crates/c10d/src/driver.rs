@@ -24,6 +24,11 @@ pub(crate) trait Driver {
         Ok(())
     }
 
+    /// Fails if [`start`](Self::start) would, for what the ranks have published.
+    fn check(&self, _peer_infos: &[Vec<u8>], _places: &[Place]) -> Result<()> {
+        Ok(())
+    }
+
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>>;
 }
 

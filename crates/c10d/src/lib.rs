@@ -20,7 +20,8 @@
 //! ```
 //!
 //! Start it with `c10d run -n 4 PROGRAM`, `torchrun`, `mpirun` or `srun`. The calls are the
-//! methods of [`ProcessGroup`], and [`Builder`] has the settings.
+//! methods of [`ProcessGroup`], and [`Builder`] has the settings. An [`Elastic`] job goes on
+//! when ranks are lost, and takes in new ones.
 //!
 //! # Features
 //!
@@ -45,6 +46,8 @@
 mod backends;
 mod builder;
 mod driver;
+mod elastic;
+mod member;
 mod settings;
 mod start;
 mod threads;
@@ -59,6 +62,7 @@ pub use c10d_core::{
 #[cfg(feature = "gloo")]
 #[doc(hidden)]
 pub use c10d_gloo_like::setup::algorithms;
+pub use elastic::Elastic;
 pub use threads::run_on_threads;
 
 /// The key-value stores through which ranks find each other.
@@ -120,7 +124,7 @@ pub mod mpi {
         communicator: &impl rsmpi::topology::Communicator,
     ) -> Result<ProcessGroup> {
         crate::backends::check_can_init()?;
-        let settings = builder.backend("mpi").resolve()?;
+        let settings = builder.backend("mpi").resolve(false)?;
         backends::mpi::init(settings, Some(communicator))
     }
 }
@@ -166,6 +170,7 @@ pub fn init() -> Result<ProcessGroup> {
 ///     .nccl_library("libnccl.so.2")
 ///     .object_limit(1 << 20)
 ///     .stack_size(8 << 20)
+///     .min_world_size(1)
 ///     .init()?;
 /// assert_eq!(pg.timeout().as_secs(), 60);
 /// # }

@@ -1,11 +1,14 @@
 //! The settings of a group, once each has its value.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use c10d_bootstrap::launch::{Launch, Method};
-use c10d_core::Transport;
+use c10d_bootstrap::interface;
+use c10d_bootstrap::launch::{Launch, Method, Ticket};
+use c10d_core::{Result, Transport};
+use c10d_store::TcpStoreOptions;
 use c10d_sys::tls::{self, Tls};
 
 pub(crate) const NCCL_LIBRARY: &str = "C10D_NCCL_LIBRARY";
@@ -20,6 +23,7 @@ impl fmt::Debug for Redacted {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub(crate) backend: String,
     pub(crate) method: Method,
@@ -45,4 +49,23 @@ pub(crate) struct Settings {
     pub(crate) gpu: Option<std::sync::Arc<dyn c10d_nccl::gpu::Gpu>>,
     pub(crate) object_limit: usize,
     pub(crate) stack_size: usize,
+    pub(crate) min_world_size: usize,
+    pub(crate) is_elastic: bool,
+    /// What this process's launcher knows it by.
+    pub(crate) ticket: Option<Ticket>,
+}
+
+impl Settings {
+    pub(crate) fn store_options(&self) -> TcpStoreOptions {
+        TcpStoreOptions::default()
+            .timeout(self.timeout)
+            .secret(&self.secret.0)
+            .tls_files(self.tls_files.clone())
+            .stack_size(self.stack_size)
+    }
+
+    /// The addresses of the interfaces that the user has named, if any.
+    pub(crate) fn named_addresses(&self) -> Result<Option<Vec<IpAddr>>> {
+        self.socket_ifname.as_deref().map(interface::interface_addresses).transpose()
+    }
 }

@@ -1,5 +1,5 @@
 //! From settings to a group: reach the store, publish a record, start the control plane and the
-//! backend. After that the job needs the store only to shrink.
+//! backend. After that the job needs the store only to shrink and to grow.
 
 use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
@@ -16,9 +16,9 @@ use c10d_core::backend::{Checked, GroupState};
 use c10d_core::log::Recorder;
 use c10d_core::ranks::Identity;
 use c10d_core::topology::Place;
-use c10d_core::{Error, Job, ProcessGroup, Result, Route, Store, Topology};
-use c10d_store::{PrefixStore, TcpStoreOptions};
-use c10d_sys::countdown::{Countdown, count_in_full};
+use c10d_core::{Charter, Error, Job, ProcessGroup, Result, Route, Store, Topology};
+use c10d_store::PrefixStore;
+use c10d_sys::countdown::count_in_full;
 use c10d_sys::process::CloseOnFork;
 use c10d_sys::secret::Secret;
 use c10d_sys::{secret, wait_notice};
@@ -47,6 +47,10 @@ pub(crate) fn own_record(
         checked: settings.checked,
         reproducible: settings.reproducible,
         tls: settings.tls.is_some(),
+        is_elastic: settings.is_elastic,
+        min_world_size: settings.min_world_size,
+        serves_store: settings.method.is_served_by(&settings.launch),
+        ticket: settings.ticket,
         place: roster::place(settings.host_id.clone()),
         addresses,
         peer_info: driver.peer_info(),
@@ -58,36 +62,29 @@ pub(crate) fn nonce() -> Result<u128> {
     secret::nonce().map_err(|error| Error::io("init: cannot draw a random number", error))
 }
 
-pub(crate) fn init(settings: &Settings, driver: Box<dyn Driver>) -> Result<ProcessGroup> {
-    let countdown = Countdown::start(settings.timeout);
-    let time_left = || countdown.left();
-    let rendezvous = meet_through_store(settings, &*driver, time_left)?;
-    let store = rendezvous.store.clone();
-    let generation = rendezvous.roster.generation;
-
-    let outcome = start(settings, driver, rendezvous, time_left);
-    if settings.launch.rank == 0 {
-        if outcome.is_err() {
-            rendezvous::linger(&*store, generation, settings.launch.world_size);
-        } else if let Err(error) = rendezvous::tidy(&*store, generation, settings.launch.world_size)
-        {
-            tracing::debug!("cannot remove the keys of this init from the store: {error}");
-        }
-    }
-    outcome
+/// What a generation of a job starts with, besides its roster.
+pub(crate) struct Plan<'a> {
+    /// The job's first generation.
+    pub(crate) lineage: u128,
+    pub(crate) charter: Charter,
+    /// Is shown the control thread and the group before anything waits for another rank.
+    pub(crate) watch: &'a dyn Fn(&Arc<Node>, &Arc<GroupState>),
 }
 
+/// Returns the group, and what came of connecting it.
 pub(crate) fn start(
     settings: &Settings,
     driver: Box<dyn Driver>,
     rendezvous: Rendezvous,
+    Plan { lineage, charter, watch }: Plan<'_>,
     time_left: impl Fn() -> Duration,
-) -> Result<ProcessGroup> {
+) -> Result<(ProcessGroup, Result<()>)> {
     let &Settings { launch: Launch { rank, world_size, .. }, stack_size, .. } = settings;
     let Rendezvous { store, listeners, roster: Roster { generation, records, relayed } } =
         rendezvous;
     roster::check(&records)?;
-    if rank == 0 && settings.tls.is_some() && settings.backend != "gloo" {
+    let is_first = generation == lineage;
+    if is_first && rank == 0 && settings.tls.is_some() && settings.backend != "gloo" {
         let backend = &settings.backend;
         wait_notice::warn(&format!("TLS does not protect what the {backend} library itself sends"));
     }
@@ -102,11 +99,21 @@ pub(crate) fn start(
     let host_name = places[rank].host_name.clone();
     let recorder =
         Recorder::new(generation, rank, world_size, host_name, settings.trace_dir.clone());
-    let own_keys = Arc::new(PrefixStore::new(rendezvous::prefix(generation), store.clone()));
-    let job = Job::new(node.plane.clone(), own_keys, recorder, settings.object_limit, stack_size);
-    let identity =
-        Identity { id: 0, name: "world".into(), rank, members: (0..world_size).collect() };
+    let own_keys = Arc::new(PrefixStore::new(rendezvous::prefix(lineage), store.clone()));
+    let job = Job::new(
+        node.plane.clone(),
+        own_keys,
+        charter,
+        recorder,
+        settings.object_limit,
+        stack_size,
+    );
+    // The generations share their keys in the store, so their groups' ids must differ. They are also
+    // tokens in the agreement, where the top bit keeps them apart from the numbers of rounds.
+    let id = if is_first { 0 } else { generation as u64 | 1 << 63 };
+    let identity = Identity { id, name: "world".into(), rank, members: (0..world_size).collect() };
     let world = GroupState::new(identity, node.plane.clone());
+    watch(&node, &world);
     let context = StartContext {
         settings,
         node: &node,
@@ -122,7 +129,7 @@ pub(crate) fn start(
 
     // A rank that arrived at the last moment still gets time to connect.
     let connect_limit = time_left().max(settings.timeout.min(Duration::from_secs(1)));
-    ProcessGroup::start(job, world, backend, topology, settings.timeout, connect_limit)
+    Ok(ProcessGroup::start(job, world, backend, topology, settings.timeout, connect_limit))
 }
 
 fn credentials(settings: &Settings, job: u128) -> Credentials {
@@ -164,18 +171,14 @@ impl Relay for TcpRelay<'_> {
     }
 }
 
-fn meet_through_store(
+pub(crate) fn meet_through_store(
     settings: &Settings,
     driver: &dyn Driver,
     time_left: impl Fn() -> Duration,
 ) -> Result<Rendezvous> {
     let Launch { rank, world_size, .. } = settings.launch;
-    let named =
-        settings.socket_ifname.as_deref().map(interface::interface_addresses).transpose()?;
-    let options = TcpStoreOptions::default()
-        .secret(&settings.secret.0)
-        .tls_files(settings.tls_files.clone())
-        .stack_size(settings.stack_size);
+    let named = settings.named_addresses()?;
+    let options = settings.store_options();
     let connect = || settings.method.open(&settings.launch, &options.clone().timeout(time_left()));
     let mut store = connect()?;
     let ips =

@@ -88,6 +88,21 @@ fn innermost() -> Result<Option<Assignment>> {
 }
 
 impl Launch {
+    /// For a process that joins a running job, and so has no rank yet.
+    pub fn of_newcomer() -> Result<Self> {
+        let size: Option<usize> = number("WORLD_SIZE", A_SIZE)?;
+        let one_host = size.is_some() && size == number("LOCAL_WORLD_SIZE", A_SIZE)?;
+        let job_id = text("TORCHELASTIC_RUN_ID")?.filter(|id| id != Master::NO_ID);
+        // All that follows from these two numbers is that it has peers, and serves no store.
+        Ok(Self { rank: 1, world_size: 2, one_host, job_id, launcher: None })
+    }
+
+    /// Whether this is the place that `RANK` and `WORLD_SIZE` give, and not one in some other job.
+    pub fn is_launchers_job(&self) -> bool {
+        let is = |name, own| number(name, "").is_ok_and(|exported| exported == Some(own));
+        is("RANK", self.rank) && is("WORLD_SIZE", self.world_size)
+    }
+
     /// What is given wins over `RANK` and `WORLD_SIZE`, and those over a launcher's own variables.
     /// If nothing says anything and the process `may_be_alone`, it is a job of one.
     pub fn detect(

@@ -124,6 +124,21 @@ impl Master {
         Ok((server, Self { host, port }))
     }
 
+    /// The store's successor: one on the same port of this host, which this process serves unless
+    /// another of the job does already.
+    pub fn succeed(&self, job: &str, options: &TcpStoreOptions) -> Result<TcpStore> {
+        let everywhere = Self { host: Ipv6Addr::UNSPECIFIED.to_string(), port: self.port };
+        let server = match if self.is_loopback() { self } else { &everywhere }.serve(job, options) {
+            Ok((server, _)) => Some(server),
+            Err(error) if Self::is_taken(&error) => None,
+            Err(error) => return Err(error),
+        };
+        let at_once = options.clone().timeout(Duration::ZERO);
+        let store =
+            self.on_loopback().connect(Some(job), "this host", &at_once)?.with_options(options);
+        Ok(server.into_iter().fold(store, TcpStore::hosting))
+    }
+
     /// Whether [`serve`](Self::serve) failed because something else listens on the port.
     pub fn is_taken(error: &Error) -> bool {
         matches!(error, Error::Io { cause, .. } if cause.kind() == io::ErrorKind::AddrInUse)

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use c10d_core::{Error, Result, Store};
 use c10d_store::{FileStore, MemoryStore, PrefixStore, TcpStoreOptions};
@@ -19,6 +20,8 @@ const SPARE_PORTS: u16 = 4096;
 /// Where the ranks of a job meet.
 #[derive(Clone, Debug)]
 pub enum Method {
+    /// A job of one meets nobody.
+    Private,
     Given(Arc<dyn Store>),
     File(PathBuf),
     Tcp(Master),
@@ -31,7 +34,82 @@ fn port_of(job_id: &str) -> u16 {
     FIRST_SPARE_PORT + digest % SPARE_PORTS
 }
 
+fn master_variables() -> Result<(Option<String>, Option<u16>)> {
+    let host =
+        variable("MASTER_ADDR", "a host name or an address, without a port", Master::parse_host)?;
+    Ok((host, variable("MASTER_PORT", "a port from 1 to 65535", parse_port)?))
+}
+
+/// Whether the launcher serves this store. A `tcp://` URL with a port of its own names one that the
+/// launcher knows nothing of.
+fn is_launchers(master: &Master) -> Result<bool> {
+    let launchers_port = text("MASTER_PORT")?.as_deref().and_then(parse_port);
+    Ok(flag("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false)
+        && launchers_port.is_none_or(|port| port == master.port))
+}
+
+/// Where this host reaches a job's store, and the id of its owner if that is known.
+fn locate(master: &Master, launch: &Launch) -> Result<(Master, Option<String>)> {
+    if is_launchers(master)? {
+        // The ranks may have an id of their own within the launcher's job.
+        return Ok((master.clone(), text("TORCHELASTIC_RUN_ID")?.or(launch.job_id.clone())));
+    }
+    Ok((if launch.one_host { master.on_loopback() } else { master.clone() }, launch.job_id.clone()))
+}
+
+fn part_of_job(store: Arc<dyn Store>, launch: &Launch) -> Arc<dyn Store> {
+    match &launch.job_id {
+        Some(id) => Arc::new(PrefixStore::new(format!("c10d/job/{id}"), store)),
+        None => store,
+    }
+}
+
 impl Method {
+    /// Where others would look for a job of one that they are to join.
+    pub fn of_job_of_one() -> Option<Self> {
+        let (host, port) = master_variables().ok()?;
+        Some(Self::Tcp(Master { host: host?, port: port? }))
+    }
+
+    /// Whether [`open`](Self::open) makes this rank the store's server.
+    pub fn is_served_by(&self, launch: &Launch) -> bool {
+        launch.rank == 0
+            && matches!(self, Self::Tcp(master) if matches!(is_launchers(master), Ok(false)))
+    }
+
+    /// Opens the store of a running job, and tries to connect for `limit`. A newcomer that has no job
+    /// id takes that of the store's owner.
+    pub fn visit(
+        &self,
+        launch: &mut Launch,
+        options: &TcpStoreOptions,
+        limit: Duration,
+    ) -> Result<Arc<dyn Store>> {
+        let store: Arc<dyn Store> = match self {
+            Self::Private | Self::Given(_) => return self.open(launch, options),
+            Self::File(path) => Arc::new(FileStore::open_within(path, options.time_limit())?),
+            Self::Tcp(master) => {
+                let (master, owner) = locate(master, launch)?;
+                let store =
+                    master.connect(owner.as_deref(), "the job", &options.clone().timeout(limit))?;
+                if owner.is_none() {
+                    let owner = store.get(Master::OWNER)?.and_then(|id| String::from_utf8(id).ok());
+                    launch.job_id = owner.filter(|id| id != Master::NO_ID);
+                }
+                Arc::new(store.with_options(options))
+            }
+        };
+        Ok(part_of_job(store, launch))
+    }
+
+    /// Opens the [successor](Master::succeed) of a TCP store that is lost.
+    pub fn succeed(&self, launch: &Launch, options: &TcpStoreOptions) -> Result<Arc<dyn Store>> {
+        let Self::Tcp(master) = self else { return self.open(launch, options) };
+        let (master, owner) = locate(master, launch)?;
+        let store = master.succeed(owner.as_deref().unwrap_or(Master::NO_ID), options)?;
+        Ok(part_of_job(Arc::new(store), launch))
+    }
+
     /// Reads `env://`, `tcp://host:port` or `file://path`.
     pub fn resolve(url: &str, launch: &Launch) -> Result<Self> {
         let (scheme, rest) = url.trim().split_once("://").unwrap_or_default();
@@ -52,14 +130,9 @@ impl Method {
 
     fn from_environment(launch: &Launch) -> Result<Self> {
         if launch.world_size == 1 {
-            return Ok(Self::Given(Arc::new(MemoryStore::new())));
+            return Ok(Self::Private);
         }
-        let host = variable(
-            "MASTER_ADDR",
-            "a host name or an address, without a port",
-            Master::parse_host,
-        )?;
-        let port = variable("MASTER_PORT", "a port from 1 to 65535", parse_port)?;
+        let (host, port) = master_variables()?;
         let unset =
             |name: &str, remedy: &str| Error::config(format!("{name} is not set; {remedy}"));
         let (host, port) = match (host, port, launch.launcher) {
@@ -91,6 +164,7 @@ impl Method {
     /// Opens the job's part of the store. If this rank is to serve the store, it starts it first.
     pub fn open(&self, launch: &Launch, options: &TcpStoreOptions) -> Result<Arc<dyn Store>> {
         let store: Arc<dyn Store> = match self {
+            Self::Private => return Ok(Arc::new(MemoryStore::new())),
             Self::Given(store) => return Ok(store.clone()),
             Self::File(path) => {
                 let store = FileStore::open_within(path, options.time_limit())?;
@@ -104,10 +178,7 @@ impl Method {
                 Arc::new(store)
             }
         };
-        Ok(match &launch.job_id {
-            Some(id) => Arc::new(PrefixStore::new(format!("c10d/job/{id}"), store)),
-            None => store,
-        })
+        Ok(part_of_job(store, launch))
     }
 }
 
@@ -117,11 +188,7 @@ fn open_tcp_store(
     options: &TcpStoreOptions,
 ) -> Result<c10d_store::TcpStore> {
     let job = launch.job_id.as_deref().unwrap_or(Master::NO_ID);
-    // A `tcp://` URL with a port of its own names a store that the launcher knows nothing of.
-    let launchers_port = text("MASTER_PORT")?.as_deref().and_then(parse_port);
-    if flag("TORCHELASTIC_USE_AGENT_STORE")?.unwrap_or(false)
-        && launchers_port.is_none_or(|port| port == master.port)
-    {
+    if is_launchers(master)? {
         // The ranks may have an id of their own within the launcher's job.
         return master.connect(text("TORCHELASTIC_RUN_ID")?.as_deref(), "the launcher", options);
     }

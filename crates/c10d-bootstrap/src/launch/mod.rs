@@ -1,5 +1,6 @@
 //! What a launcher tells its workers, and the store that follows from it.
 
+mod desk;
 mod launcher;
 mod master;
 mod method;
@@ -8,6 +9,7 @@ mod slurm;
 mod tls;
 mod variables;
 
+pub use self::desk::{Desk, Report, Roll, Ticket};
 pub use self::launcher::{Launch, Launcher};
 pub use self::master::Master;
 pub use self::method::Method;

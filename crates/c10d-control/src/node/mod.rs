@@ -17,6 +17,7 @@ use c10d_sys::tls::Side;
 use c10d_sys::wait::Pauses;
 use c10d_sys::{process, tcp};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
 use tokio::time::sleep;
 
 pub use self::sockets::DataSocket;
@@ -29,6 +30,7 @@ pub struct Node {
     sockets: Arc<Sockets>,
     /// Kept only by a rank that others fetch it from.
     roster: Option<Arc<[u8]>>,
+    impatience: Notify,
 }
 
 /// Repeats an attempt until it succeeds, is refused, or fails for good.
@@ -55,7 +57,12 @@ impl Node {
     ) -> Result<Arc<Self>> {
         let Credentials { rank, world_size, .. } = credentials;
         let sockets = Sockets::start(credentials, addresses, stack_size)?;
-        Ok(Arc::new(Self { plane: Plane::new(rank, world_size, sockets.clone()), sockets, roster }))
+        Ok(Arc::new(Self {
+            plane: Plane::new(rank, world_size, sockets.clone()),
+            sockets,
+            roster,
+            impatience: Notify::new(),
+        }))
     }
 
     pub fn credentials(&self) -> &Credentials {
@@ -79,7 +86,11 @@ impl Node {
                 let greet = move |socket| owner.clone().answer(socket, on_data.clone());
                 tokio::spawn(node.clone().accept(listener.try_map(TcpListener::from_std)?, greet));
             }
-            plane.link_neighbours().await.map_err(|error| match error.raw_os_error() {
+            let linked = tokio::select! {
+                linked = plane.link_neighbours() => linked,
+                () = node.impatience.notified() => Ok(()),
+            };
+            linked.map_err(|error| match error.raw_os_error() {
                 Some(code) => io::Error::from_raw_os_error(code),
                 None => io::Error::new(error.kind(), error),
             })
@@ -89,6 +100,11 @@ impl Node {
             .block_on(limit, opening)
             .unwrap_or(io::Result::Ok(()))
             .map_err(|error| Error::io("init: cannot connect to the other ranks", error))
+    }
+
+    /// Makes [`open`](Self::open) return without waiting for the links.
+    pub fn stop_opening(&self) {
+        self.impatience.notify_one();
     }
 
     async fn answer(
@@ -157,6 +173,13 @@ impl Node {
     /// Gives the control plane the lifelines of the ranks on this host. `sign_of` must not block.
     pub fn watch_lifelines(&self, sign_of: impl Fn(usize) -> Sign + Send + Sync + 'static) {
         self.sockets.lifelines.get_or_init(|| Box::new(sign_of));
+    }
+
+    /// Gives the control plane each rank's beacon: a port that is open for as long as its process is
+    /// a member. A job that grows is replaced by another, and its ports close. A rank that was cut off
+    /// meanwhile must not take that for the death of the others, or it would go on alone.
+    pub fn watch_beacons(&self, beacons: Vec<SocketAddr>) {
+        self.sockets.beacons.get_or_init(|| beacons);
     }
 
     /// Fails all of this rank's groups because it cannot serve its peers.

@@ -39,6 +39,8 @@ type Lifelines = Box<dyn Fn(usize) -> Sign + Send + Sync>;
 pub(super) struct Sockets {
     pub(super) credentials: Credentials,
     pub(super) lifelines: OnceLock<Lifelines>,
+    /// See [`Node::watch_beacons`](super::Node::watch_beacons).
+    pub(super) beacons: OnceLock<Vec<SocketAddr>>,
     addresses: Vec<Vec<SocketAddr>>,
     runtime: Handle,
     running: Mutex<Option<Running>>,
@@ -79,6 +81,7 @@ impl Sockets {
         Ok(Arc::new_cyclic(|this| Self {
             credentials,
             lifelines: OnceLock::new(),
+            beacons: OnceLock::new(),
             addresses,
             runtime,
             running: Mutex::new(Some(Running { stop, thread })),
@@ -96,7 +99,16 @@ impl Sockets {
         purpose: Purpose,
     ) -> Result<AsyncStream, Failure> {
         let addresses = &self.addresses[rank];
-        let connecting = net::connect(addresses[index % addresses.len()]);
+        self.connect_at(addresses[index % addresses.len()], rank, purpose).await
+    }
+
+    async fn connect_at(
+        &self,
+        address: SocketAddr,
+        rank: usize,
+        purpose: Purpose,
+    ) -> Result<AsyncStream, Failure> {
+        let connecting = net::connect(address);
         let socket = timeout(CONNECT_LIMIT, connecting).await.map_err(io::Error::from)??;
         tcp::tune(&*socket)?;
         self.note_round_trip(rank, &*socket);
@@ -201,8 +213,15 @@ impl Host for Sockets {
     fn dial(&self, rank: usize) -> Task<Result<Connection, Failure>> {
         let this = self.this.upgrade().expect("the plane owns its host");
         Box::pin(async move {
-            let stream = this.connect(rank, 0, Purpose::Control).await?;
-            Ok(this.carry(rank, stream))
+            let mut stream = this.connect(rank, 0, Purpose::Control).await;
+            let beacon = this.beacons.get().map(|beacons| beacons[rank]);
+            if let (Err(Failure::Refused(_)), Some(beacon)) = (&stream, beacon)
+                && beacon != this.addresses[rank][0]
+            {
+                // Nobody answers there, so a process that lives looks like one that is stopped.
+                stream = this.connect_at(beacon, rank, Purpose::Control).await;
+            }
+            Ok(this.carry(rank, stream?))
         })
     }
 

@@ -32,8 +32,6 @@ const PROPAGATION_DELAY: Duration = Duration::from_millis(250);
 const BATCH: usize = 64;
 /// When a timeout stops following the chain of waiting ranks, and names those it has found.
 const SURVEY_LIMIT: Duration = Duration::from_secs(5);
-/// How long a probe keeps its link, so that the next probe needs no new one.
-const PROBE_LINGER: Duration = Duration::from_secs(2);
 /// How long a call waits for a rank that is shrinking a group which this rank is not in. That
 /// shrink does not need this rank, and may soon be over.
 const OUTSIDER_WAIT: Duration = Duration::from_secs(1);
@@ -112,10 +110,8 @@ impl Plane {
         let brief = Question { is_brief: true, ..question(group, &own) };
         let reply = self.ask(job_rank, brief, ANSWER_LIMIT).await;
         self.probing.lock().remove(&(group.identity.id, rank));
-        self.spawn(|_| async move {
-            sleep(PROBE_LINGER).await;
-            drop(lease);
-        });
+        self.linger(job_rank);
+        drop(lease);
 
         let answer = reply.ok()?.into_answer()?;
         if answer.status.is_none() && !call_id.forms_group() {
@@ -130,8 +126,7 @@ impl Plane {
             let divergence = Divergence::find(&own, &replies).unwrap_or(divergence);
             return Some(self.find_minority(group, &own, divergence, replies).await);
         }
-        let reason = "it is inside shrink on another group, and cannot take part in this call";
-        is_away.then(|| Cause::Aborted { rank, reason: reason.into() })
+        is_away.then_some(Cause::Shrinking { rank, elsewhere: true })
     }
 
     /// Whether a rank has gone into `shrink` instead of this call. It would wait there for this
@@ -143,11 +138,11 @@ impl Plane {
         }
         let outsider_wait = self.limit(OUTSIDER_WAIT);
         let knowledge = self.knowledge.lock();
-        answer.shrinking.iter().any(|(id, duration)| {
-            let is_member = knowledge.groups.contains_key(id);
-            *id != group.identity.id
-                && !knowledge.shrinks.contains_key(id)
-                && (is_member || *duration > outsider_wait)
+        answer.shrinking.iter().any(|(id, arbiter, duration)| match knowledge.shrinks.get(id) {
+            _ if *id == group.identity.id => false,
+            // It has lost the arbiter before it heard which group to form.
+            Some(own) => call_id.op == Op::Shrink && own.arbiter != *arbiter,
+            None => knowledge.groups.contains_key(id) || *duration > outsider_wait,
         })
     }
 

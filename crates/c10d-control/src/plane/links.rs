@@ -26,6 +26,8 @@ const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 const REPAIR_DELAY: Duration = Duration::from_millis(50);
 /// How long a starting rank waits for a neighbour's call before it calls that neighbour.
 const CALLER_WAIT: Duration = Duration::from_millis(100);
+/// How long a link stays that will likely be needed again.
+const LINGER: Duration = Duration::from_secs(2);
 /// The pauses between calls that fail. The first are short because a dying process closes its
 /// sockets one by one.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(1), Duration::from_millis(100));
@@ -102,6 +104,15 @@ impl Plane {
         Lease { plane: self.clone(), rank }
     }
 
+    /// Keeps a rank dialled for a while, so that the next request needs no new link.
+    pub(super) fn linger(self: &Arc<Self>, rank: usize) {
+        let lease = self.lease(rank);
+        self.host.spawn(Box::pin(async move {
+            sleep(LINGER).await;
+            drop(lease);
+        }));
+    }
+
     /// Dials a rank until there is no reason to.
     async fn keep(self: Arc<Self>, rank: usize) {
         let mut pauses = PAUSES;
@@ -152,16 +163,17 @@ impl Plane {
         };
         let link = Link { id, outbox, is_dialled, is_greeted: false, is_closing: false };
         link.send(Message::Hello);
+        // A rank that was declared dead is told so, and is not listened to. Any other gets its link
+        // before the news so far, so that it misses none that another thread spreads meanwhile.
+        if fate != Some(Fate::Died) {
+            self.update(rank, |peer| peer.links.push(link.clone()));
+            self.host.spawn(Box::pin(self.clone().run_link(rank, id, inbox)));
+        }
         for notice in &self.knowledge.lock().notices {
             link.send(Message::Notice(notice.clone()));
         }
         if stage == Stage::Leaving {
             link.send(Message::Goodbye);
-        }
-        // A rank that was declared dead has now been told so, and is not listened to.
-        if fate != Some(Fate::Died) {
-            self.update(rank, |peer| peer.links.push(link));
-            self.host.spawn(Box::pin(self.clone().run_link(rank, id, inbox)));
         }
         id
     }

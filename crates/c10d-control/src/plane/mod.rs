@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `inquiry` | From what a call has noticed to a cause |
 //! | `liveness` | Whether a rank that refuses calls is gone |
+//! | `arbitration` | Standing in for the store |
 //! | `questions` | Requests and responses |
 //! | `news` | Failures, and the groups that they poison |
 //! | `links`, `peers` | Which ranks are dialled, and what is known of each |
@@ -12,6 +13,7 @@
 //! an `await`, and no two at once. Nothing here depends on chance or on a hash's order, so a
 //! simulation repeats exactly.
 
+mod arbitration;
 mod host;
 mod inquiry;
 mod links;
@@ -26,16 +28,17 @@ use std::fmt;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
+use c10d_core::agreement::{Arbiter, Request, Table};
 use c10d_core::backend::{Control, GroupState, MAX_SLEEP};
 use c10d_core::call::CallId;
 use c10d_core::failure::{Cause, Suspicion};
 use c10d_sys::countdown::Countdown;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 pub use self::host::{Break, Connection, Host, Sign, Task};
-use self::news::Knowledge;
+use self::news::{Knowledge, Shrink};
 use self::peers::{Fate, Peers};
 use crate::wire::{Notice, Response};
 
@@ -52,6 +55,9 @@ pub struct Plane {
     pending: Mutex<BTreeMap<u64, oneshot::Sender<Response>>>,
     /// The groups and ranks with a probe under way, which a thousand posted receives can share.
     probing: Mutex<BTreeSet<(u64, usize)>>,
+    table: Mutex<Table>,
+    /// Signals a proposal in the table.
+    proposed: Notify,
     this: Weak<Self>,
 }
 
@@ -65,6 +71,8 @@ impl Plane {
             knowledge: Mutex::default(),
             pending: Mutex::default(),
             probing: Mutex::default(),
+            table: Mutex::default(),
+            proposed: Notify::new(),
             this: this.clone(),
         })
     }
@@ -165,8 +173,35 @@ impl Control for Plane {
         self.spawn(|plane| async move { report(plane.find_unreached(&job_ranks, limit).await) });
     }
 
-    fn set_shrinking(&self, group: &GroupState, is_choosing: bool) {
-        self.knowledge.lock().shrinks.insert(group.identity.id, is_choosing.then(Instant::now));
+    fn set_shrinking(&self, group: &GroupState, arbiter: Arbiter, is_choosing: bool) {
+        let shrink = Shrink { arbiter, since: is_choosing.then(Instant::now) };
+        self.knowledge.lock().shrinks.insert(group.identity.id, shrink);
+    }
+
+    fn consult(
+        &self,
+        job_rank: usize,
+        key: &str,
+        request: Request,
+        limit: Duration,
+        reply: Box<dyn FnOnce(Option<Vec<u8>>) + Send>,
+    ) {
+        let key = key.to_owned();
+        self.spawn(|plane| async move {
+            reply(plane.ask_arbiter(job_rank, key, request, limit).await);
+        });
+    }
+
+    fn announce_successor(&self, group: u64, token: u64) {
+        self.spread(&Notice::Replaced { group, by: token });
+    }
+
+    fn successors(&self, id: u64) -> Vec<u64> {
+        let token = |notice: &Notice| match *notice {
+            Notice::Replaced { group, by } if group == id => Some(by),
+            _ => None,
+        };
+        self.knowledge.lock().notices.iter().filter_map(token).collect()
     }
 
     fn allow_for_delay(&self, limit: Duration) -> Duration {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
+use c10d_core::agreement::Arbiter;
 use c10d_core::backend::GroupState;
 use c10d_core::failure::{Cause, Departure};
 use tokio::time::Instant;
@@ -11,17 +12,22 @@ use super::Plane;
 use super::peers::Fate;
 use crate::wire::{Message, Notice};
 
-/// How many failed groups a rank remembers, for members that join or ask late.
-const FAILURES_KEPT: usize = 1024;
+/// How many notices about groups a rank remembers, for members that join or ask late.
+const NOTICES_KEPT: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Knowledge {
     pub(super) groups: BTreeMap<u64, Weak<GroupState>>,
     /// In the order they were learned, so that the first cause stays first.
     pub(super) notices: Vec<Notice>,
-    /// The open groups on which this rank has called `shrink`; with the time of the call, until the
-    /// survivors are chosen.
-    pub(super) shrinks: BTreeMap<u64, Option<Instant>>,
+    /// The open groups on which this rank has called `shrink`.
+    pub(super) shrinks: BTreeMap<u64, Shrink>,
+}
+
+pub(super) struct Shrink {
+    pub(super) arbiter: Arbiter,
+    /// When this rank came to the arbiter. `None` once the survivors are chosen.
+    pub(super) since: Option<Instant>,
 }
 
 impl Knowledge {
@@ -31,22 +37,22 @@ impl Knowledge {
 
     /// Keeps a notice, and tells whether it is news.
     fn note(&mut self, notice: &Notice) -> bool {
-        let failed_group = |notice: &Notice| match notice {
-            Notice::Failed { group, .. } => Some(*group),
-            Notice::Died(_) => None,
-        };
-        let group = failed_group(notice);
-        let is_same = |known: &Notice| match group {
-            Some(_) => failed_group(known) == group,
-            None => known == notice,
+        let is_same = |known: &Notice| match (known, notice) {
+            (Notice::Failed { group: a, .. }, Notice::Failed { group: b, .. }) => a == b,
+            _ => known == notice,
         };
         if self.notices.iter().any(is_same) {
             return false;
         }
         self.notices.push(notice.clone());
-        let is_failure = |known: &Notice| failed_group(known).is_some();
-        if self.notices.iter().filter(|known| is_failure(known)).count() > FAILURES_KEPT
-            && let Some(oldest) = self.notices.iter().position(is_failure)
+        let may_forget = |known: &Notice| match known {
+            Notice::Died(_) => false,
+            Notice::Failed { .. } => true,
+            // It may be all that keeps this rank from going on as a second group.
+            Notice::Replaced { group, .. } => !self.groups.contains_key(group),
+        };
+        if self.notices.iter().filter(|known| may_forget(known)).count() > NOTICES_KEPT
+            && let Some(oldest) = self.notices.iter().position(may_forget)
         {
             self.notices.remove(oldest);
         }
@@ -66,20 +72,30 @@ fn cause_for(group: &GroupState, notice: &Notice) -> Option<Cause> {
             Cause::Lost { rank, how }
         }),
         Notice::Failed { group: id, cause } => (*id == group.identity.id).then(|| cause.clone()),
+        Notice::Replaced { .. } => None,
     }
 }
 
 impl Plane {
+    /// Keeps a notice and passes it on, if it is news. Any thread may call it.
+    pub(super) fn spread(&self, notice: &Notice) -> bool {
+        let is_news = self.knowledge.lock().note(notice);
+        if is_news {
+            self.peers.lock().send_all(&Message::Notice(notice.clone()));
+        }
+        is_news
+    }
+
     /// Takes note of a failure: passes it on if it is news, then poisons the groups it concerns.
     pub(super) async fn learn(self: &Arc<Self>, notice: Notice) {
         let is_valid = match &notice {
             Notice::Died(rank) => *rank < self.size,
             Notice::Failed { cause, .. } => *cause != Cause::Closed,
+            Notice::Replaced { .. } => true,
         };
-        if !is_valid || !self.knowledge.lock().note(&notice) {
+        if !is_valid || !self.spread(&notice) {
             return;
         }
-        self.peers.lock().send_all(&Message::Notice(notice.clone()));
         if let Notice::Died(rank) = notice {
             self.settle(rank, Fate::Died);
         }

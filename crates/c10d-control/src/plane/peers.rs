@@ -51,6 +51,7 @@ impl Fate {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Link {
     pub(super) id: u64,
     pub(super) outbox: mpsc::UnboundedSender<Message>,

@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
 use super::Plane;
+use super::news::Shrink;
 use super::peers::{self, Dialled, Peer};
 use super::time::within;
 use crate::diagnosis::Reply;
@@ -110,6 +111,9 @@ impl Plane {
             Request::Testify(rank) if is_peer(rank) => self.spawn(|plane| async move {
                 respond(Response::Testimony(plane.testify(rank).await));
             }),
+            Request::Table(key, request) => self.spawn(|plane| async move {
+                respond(Response::Value(plane.arbitrate(&key, request).await));
+            }),
             Request::Relay(..) | Request::Testify(_) => {}
         }
     }
@@ -136,7 +140,9 @@ impl Plane {
         };
         let shrinking = {
             let knowledge = self.knowledge.lock();
-            let ongoing = |(&id, since): (&u64, &Option<Instant>)| Some((id, (*since)?.elapsed()));
+            let ongoing = |(&id, shrink): (&u64, &Shrink)| {
+                Some((id, shrink.arbiter, shrink.since?.elapsed()))
+            };
             knowledge.shrinks.iter().filter_map(ongoing).collect()
         };
         Answer { status, blocked_on, unheard, shrinking }

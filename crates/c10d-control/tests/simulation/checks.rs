@@ -6,7 +6,7 @@ use std::time::Duration;
 use c10d_core::failure::{Cause, Departure, Lateness};
 
 use crate::program::End;
-use crate::scenario::{Harm, Hiccup, Run, Scenario};
+use crate::scenario::{Harm, Hiccup, Run, Scenario, StoreFate};
 
 pub(crate) fn check(scenario: &Scenario, run: &Run) {
     let members = one_group_goes_on(scenario, run);
@@ -14,7 +14,39 @@ pub(crate) fn check(scenario: &Scenario, run: &Run) {
     // Such a rank may be lost, or may have given up on the others. Then only the above is promised.
     if run.looked_dead.is_empty() {
         all_name_the_cause(scenario, run);
-        as_many_go_on_as_can(scenario, run, &members);
+        if can_go_on(scenario) {
+            as_many_go_on_as_can(scenario, run, &members);
+        }
+    }
+}
+
+/// Whether the largest set of ranks that reach each other is sure to have a quorum.
+fn can_go_on(scenario: &Scenario) -> bool {
+    let is_any_living_rank_lost = matches!(
+        scenario.harm,
+        Harm::Stop(_) | Harm::Firewall(_) | Harm::Split(_) | Harm::CutLink(..)
+    );
+    let has_majority = 2 * (scenario.size - unavoidable_losses(scenario)) > scenario.size;
+    match (scenario.store, &scenario.harm) {
+        _ if !is_any_living_rank_lost => true,
+        (StoreFate::Safe, _) | (StoreFate::OnHost(_), Harm::Stop(_) | Harm::Firewall(_)) => {
+            !scenario.needs_majority || has_majority
+        }
+        (StoreFate::OnHost(_), Harm::Split(_)) => scenario.needs_majority && has_majority,
+        _ => false,
+    }
+}
+
+fn unavoidable_losses(scenario: &Scenario) -> usize {
+    let on_hosts = |is_counted: &dyn Fn(usize) -> bool| {
+        (0..scenario.size).filter(|&rank| is_counted(scenario.host(rank))).count()
+    };
+    match scenario.harm {
+        Harm::None => 0,
+        Harm::Death(_) | Harm::Exit(_) | Harm::Stop(_) | Harm::Firewall(_) => 1,
+        Harm::TwoDeaths(..) => 2,
+        Harm::Split(first) => on_hosts(&|host| host < first).min(on_hosts(&|host| host >= first)),
+        Harm::CutLink(a, b) => on_hosts(&|host| host == a).min(on_hosts(&|host| host == b)),
     }
 }
 
@@ -119,17 +151,10 @@ fn all_name_the_cause(scenario: &Scenario, run: &Run) {
 
 fn as_many_go_on_as_can(scenario: &Scenario, run: &Run, members: &[usize]) {
     let ranks = || 0..scenario.size;
-    let on_hosts = |is_counted: &dyn Fn(usize) -> bool| {
-        ranks().filter(|&rank| is_counted(scenario.host(rank))).count()
-    };
-    let lost = match scenario.harm {
-        Harm::None => 0,
-        Harm::Death(_) | Harm::Exit(_) | Harm::Stop(_) | Harm::Firewall(_) => 1,
-        // The second may have died only once the group had formed.
-        Harm::TwoDeaths(_, second, _) => 2 - usize::from(members.contains(&second)),
-        Harm::Split(first) => on_hosts(&|host| host < first).min(on_hosts(&|host| host >= first)),
-        Harm::CutLink(a, b) => on_hosts(&|host| host == a).min(on_hosts(&|host| host == b)),
-    };
+    // The second of two may have died only once the group had formed.
+    let is_spared =
+        matches!(scenario.harm, Harm::TwoDeaths(_, second, _) if members.contains(&second));
+    let lost = unavoidable_losses(scenario) - usize::from(is_spared);
     assert_eq!(members.len(), scenario.size - lost, "{members:?} went on");
     for &rank in members {
         assert!(
@@ -142,12 +167,14 @@ fn as_many_go_on_as_can(scenario: &Scenario, run: &Run, members: &[usize]) {
         let is_right = if members.contains(&rank) {
             matches!(end, End::WentOn { .. })
         } else {
-            *end == End::Excluded
+            *end == End::Excluded || (*end == End::GaveUp && scenario.store != StoreFate::Safe)
         };
         assert!(is_right, "rank {rank} ended with {end:?}, and {members:?} went on");
     }
     // A rank that ends in the middle of `shrink` may leave keys behind.
-    if !matches!(scenario.harm, Harm::TwoDeaths(..) | Harm::Exit(_)) {
+    if scenario.store == StoreFate::Safe
+        && !matches!(scenario.harm, Harm::TwoDeaths(..) | Harm::Exit(_))
+    {
         assert_eq!(run.keys, ["shrink/finished"]);
     }
 }

@@ -5,15 +5,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use c10d_control::plane::Plane;
-use c10d_core::Result;
-use c10d_core::agreement::{Ending, Shrink, Surroundings, Survivors};
+use c10d_core::agreement::{
+    Agreement, Arbiter, Ending, Progress, Request, Setback, Standing, Surroundings, Survivors,
+    Table, Terms,
+};
 use c10d_core::backend::{Control, GroupState};
 use c10d_core::call::{CallId, Op, Signature};
 use c10d_core::failure::{Cause, Suspicion};
 use c10d_core::ranks::{Identity, distances};
+use c10d_core::{Error, Result};
 use c10d_kernels::DType;
 use c10d_sys::clock::RunningTime;
 use parking_lot::Mutex;
@@ -21,8 +25,11 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::network::Network;
+use crate::scenario::StoreFate;
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(8);
+/// How long the client of a store that has died tries to connect again.
+const REFUSAL_LIMIT: Duration = Duration::from_secs(2);
 const CALLS: u64 = 50;
 const STEP: Duration = RunningTime::STEP;
 
@@ -39,9 +46,14 @@ pub(crate) struct Story {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum End {
-    WentOn { round: u64, members: Vec<usize> },
+    WentOn {
+        round: u64,
+        members: Vec<usize>,
+    },
     Failed,
     Excluded,
+    /// It could not rule out that others go on.
+    GaveUp,
 }
 
 /// What the ranks share, besides their control planes' connections.
@@ -49,7 +61,8 @@ pub(crate) struct Job {
     pub(crate) network: Arc<Network>,
     pub(crate) started: Instant,
     pub(crate) stories: Mutex<Vec<Story>>,
-    pub(crate) store: Mutex<BTreeMap<String, Vec<u8>>>,
+    pub(crate) store: Mutex<Table>,
+    pub(crate) has_lost_store: AtomicBool,
     /// The last call that each rank has entered.
     entered: Mutex<Vec<u64>>,
     /// The ranks that have begun to form each round's group.
@@ -66,7 +79,23 @@ impl Job {
             store: Mutex::default(),
             entered: Mutex::new(vec![0; size]),
             forming: Mutex::default(),
+            has_lost_store: false.into(),
         })
+    }
+
+    /// If `rank` cannot reach the store now, how long its client would keep trying.
+    fn store_trouble(&self, rank: usize) -> Option<Duration> {
+        let scenario = &self.network.scenario;
+        match scenario.store {
+            StoreFate::Dies(_) => {
+                self.has_lost_store.load(Ordering::Relaxed).then_some(REFUSAL_LIMIT)
+            }
+            StoreFate::OnHost(host) => {
+                let neighbour = (0..scenario.size).find(|&other| scenario.host(other) == host)?;
+                self.network.is_cut(rank, neighbour).then_some(DEADLINE)
+            }
+            StoreFate::Safe => None,
+        }
     }
 }
 
@@ -126,16 +155,22 @@ pub(crate) async fn run(job: Arc<Job>, plane: Arc<Plane>, own: usize) {
     job.stories.lock()[own].failure =
         Some((world.failure().unwrap().clone(), job.started.elapsed()));
 
-    let shrink = Shrink { group: 0, rank: own, size, completed: 0, timeout: DEADLINE };
-    let ending = shrink.run(&mut rank, world.failure()).await.unwrap();
+    let needs_majority = job.network.scenario.needs_majority;
+    let members = (0..size).collect();
+    let terms = Terms { group: 0, rank: own, members, timeout: DEADLINE, needs_majority };
+    let mut standing = Standing::new(Arbiter::Store);
+    let agreement = Agreement::new(&terms, &mut rank, &mut standing, Progress::default(), None);
+    let ending = agreement.run(world.failure()).await;
     job.stories.lock()[own].end = Some(match &ending {
-        Ending::Formed(group) => {
+        Ok(Ending::Formed(group) | Ending::Rumoured(group)) => {
             End::WentOn { round: group.identity.id - 1, members: group.identity.members.clone() }
         }
-        Ending::Failed(_) => End::Failed,
-        Ending::Excluded => End::Excluded,
+        Ok(Ending::Failed(_)) => End::Failed,
+        Ok(Ending::Excluded) => End::Excluded,
+        Err(Setback::ArbiterLost(_) | Setback::NoQuorum(_)) => End::GaveUp,
+        Err(Setback::Other(error)) => panic!("{error}"),
     });
-    if let Ending::Formed(group) = &ending {
+    if let Ok(Ending::Formed(group) | Ending::Rumoured(group)) = &ending {
         let failed = Arc::downgrade(group);
         group.on_failure(move || {
             job.stories.lock()[own].later_failure = failed.upgrade().unwrap().failure().cloned();
@@ -204,41 +239,43 @@ impl Rank {
             }
         }
     }
-
-    async fn request<T>(
-        &mut self,
-        run: impl FnOnce(&mut BTreeMap<String, Vec<u8>>) -> T,
-    ) -> Result<T> {
-        let one_way = self.job.network.scenario.round_trip / 2;
-        self.pause(one_way).await;
-        let value = run(&mut self.job.store.lock());
-        self.pause(one_way).await;
-        Ok(value)
-    }
 }
 
 impl Surroundings for Rank {
     type Group = Arc<GroupState>;
 
-    async fn get(&mut self, key: &str) -> Result<Vec<u8>> {
-        self.request(|store| store.get(key).cloned().unwrap_or_default()).await
+    async fn request(&mut self, arbiter: Arbiter, key: &str, request: Request) -> Result<Vec<u8>> {
+        let lost = || Error::unavailable("the arbiter is lost");
+        if let Arbiter::Member(host) = arbiter {
+            let (done, reply) = oneshot::channel();
+            let limit = self.allow_for_delay(DEADLINE);
+            self.plane.consult(host, key, request, limit, Box::new(|value| drop(done.send(value))));
+            return self.during(reply).await.unwrap().ok_or_else(lost);
+        }
+        let (network, own) = (self.job.network.clone(), self.world.rank());
+        let one_way = network.scenario.round_trip / 2;
+        // A request and its reply each wait for the store to be reachable, until the deadline.
+        let travel = async |rank: &mut Self| {
+            let started = rank.now();
+            rank.pause(one_way).await;
+            while let Some(patience) = rank.job.store_trouble(own) {
+                if rank.now() - started >= patience {
+                    return Err(lost());
+                }
+                rank.pause(STEP).await;
+            }
+            Ok(())
+        };
+        if let Request::Await(limit) = request {
+            self.pause(limit).await;
+        }
+        travel(self).await?;
+        let value = self.job.store.lock().serve(key, request);
+        travel(self).await.map(|()| value)
     }
 
-    async fn append(&mut self, key: &str, value: Vec<u8>) -> Result<()> {
-        self.request(|store| store.entry(key.into()).or_default().extend(value)).await
-    }
-
-    async fn propose(&mut self, key: &str, value: Vec<u8>) -> Result<Vec<u8>> {
-        self.request(|store| store.entry(key.into()).or_insert(value).clone()).await
-    }
-
-    async fn delete(&mut self, key: &str) -> Result<()> {
-        self.request(|store| drop(store.remove(key))).await
-    }
-
-    async fn wait(&mut self, key: &str, limit: Duration) -> Result<bool> {
-        self.pause(limit).await;
-        self.request(|store| store.contains_key(key)).await
+    fn has_ended(&self, arbiter: Arbiter) -> bool {
+        matches!(arbiter, Arbiter::Member(rank) if self.plane.is_gone(rank))
     }
 
     fn now(&mut self) -> Duration {
@@ -261,8 +298,16 @@ impl Surroundings for Rank {
         self.plane.ping(rank);
     }
 
-    fn set_choosing(&self, is_choosing: bool) {
-        self.plane.set_shrinking(&self.world, is_choosing);
+    fn set_choosing(&self, arbiter: Arbiter, is_choosing: bool) {
+        self.plane.set_shrinking(&self.world, arbiter, is_choosing);
+    }
+
+    fn announce_successor(&self, token: u64) {
+        self.plane.announce_successor(0, token);
+    }
+
+    fn successors(&self) -> Vec<u64> {
+        self.plane.successors(0)
     }
 
     async fn check_links(&mut self, ranks: &[usize], limit: Duration) -> Vec<usize> {
@@ -273,6 +318,7 @@ impl Surroundings for Rank {
 
     async fn form(
         &mut self,
+        _: Arbiter,
         round: u64,
         ranks: &Survivors,
     ) -> Result<(Self::Group, Option<Cause>)> {

@@ -1,6 +1,7 @@
 //! A job and its faults, drawn from a seed.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use c10d_core::backend::Control;
@@ -54,6 +55,16 @@ impl Harm {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StoreFate {
+    /// All ranks always reach it.
+    Safe,
+    /// It is lost to the ranks that are cut off from this host.
+    OnHost(usize),
+    /// This long after the first rank has failed, and so in the midst of the agreement.
+    Dies(Duration),
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Scenario {
     pub(crate) seed: u64,
@@ -66,6 +77,8 @@ pub(crate) struct Scenario {
     pub(crate) hiccups: Vec<(Hiccup, Duration, Duration)>,
     pub(crate) harm: Harm,
     pub(crate) harm_at: Duration,
+    pub(crate) store: StoreFate,
+    pub(crate) needs_majority: bool,
 }
 
 /// What came of a scenario.
@@ -126,7 +139,24 @@ impl Scenario {
         // The ranks have linked up by then, unless a hiccup is in the way.
         let harm_at = round_trip * 5 + Duration::from_millis(10) + millis(random, 2500);
         let has_data_sockets = random.random();
-        Self { seed, size, ranks_per_host, round_trip, has_data_sockets, hiccups, harm, harm_at }
+        let store = match random.random_range(0..4) {
+            0 => StoreFate::OnHost(random.random_range(0..hosts)),
+            1 => StoreFate::Dies(round_trip.mul_f64(random.random_range(0.0..25.0))),
+            _ => StoreFate::Safe,
+        };
+        let needs_majority = random.random_bool(0.25);
+        Self {
+            seed,
+            size,
+            ranks_per_host,
+            round_trip,
+            has_data_sockets,
+            hiccups,
+            harm,
+            harm_at,
+            store,
+            needs_majority,
+        }
     }
 
     pub(crate) fn host(&self, rank: usize) -> usize {
@@ -172,6 +202,17 @@ impl Scenario {
             .cloned()
             .map(|it| tokio::spawn(pass(network.clone(), it)))
             .collect();
+
+        if let StoreFate::Dies(delay) = self.store {
+            let job = job.clone();
+            tokio::spawn(async move {
+                while job.stories.lock().iter().all(|story| story.failure.is_none()) {
+                    sleep(Duration::from_millis(5)).await;
+                }
+                sleep(delay).await;
+                job.has_lost_store.store(true, Ordering::Relaxed);
+            });
+        }
 
         sleep(self.harm_at).await;
         // A job that never starts has no group to shrink. But it must notice a death.
@@ -246,7 +287,7 @@ impl Scenario {
                 .filter(|&rank| state.processes[rank].has_looked_dead)
                 .collect(),
             taken_for_gone,
-            keys: job.store.lock().keys().cloned().collect(),
+            keys: job.store.lock().0.keys().cloned().collect(),
             connections: state.connections,
         }
     }

@@ -1,7 +1,7 @@
-//! How the survivors of a failure agree on a group that works. No I/O: that is left to the
+//! How the members of a group agree on the one group that replaces it. No I/O: that is left to the
 //! [`Surroundings`], so that a simulation can run the same code.
 //!
-//! A round has three keys in the store:
+//! A round has three keys at the [arbiter](Arbiter):
 //!
 //! 1. Each rank adds itself to `joined`, checks its links to the others, and adds what it found.
 //! 2. Whoever first finds nobody left to wait for proposes a group, and compare-and-set picks one
@@ -9,91 +9,87 @@
 //! 3. The chosen ranks form the group, and agree the same way on the `outcome`. If it did not
 //!    form, they go into another round.
 //!
-//! Once a group has formed, one rank adds a line to the job's list of finished shrinks and then
+//! A rank may come with a [`Candidate`], a group that it has connected already, and what is chosen
+//! may be to adopt that. This is how a group grows, and how one stands whose arbiter died while
+//! only some members had heard the outcome. For that, whoever goes on tells all ranks so first.
+//!
+//! Once a group stands, one rank adds a line to the arbiter's list of replaced groups and then
 //! deletes the keys. A slower rank may create them anew, so it trusts nothing that it has read from
 //! them until it has looked at that list.
 
+mod arbiter;
 mod roll;
+mod round;
 mod selection;
+mod surroundings;
 
 use std::time::Duration;
 
 use c10d_sys::wait::Pauses;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use self::roll::Survivors;
+pub use self::arbiter::{Arbiter, Request, Standing, Table};
 use self::roll::{Entry, Roll, decode, encode};
-use crate::backend::LINKS_AT_ONCE;
-use crate::failure::{Cause, Lateness};
-use crate::{Error, Result};
+pub use self::roll::{Progress, Survivors};
+pub use self::round::Terms;
+use self::round::{Finding, Round};
+pub use self::surroundings::Surroundings;
+use crate::Error;
+use crate::failure::Cause;
 
-/// How long the survivors wait for a rank that has already missed a deadline.
-const GRACE_PERIOD: Duration = Duration::from_secs(1);
-/// How long any other rank has to answer before the link to it counts as cut.
-const LINK_LIMIT: Duration = Duration::from_secs(3);
-/// How long after the deadline a rank that has joined may still report, for each batch of links.
-const REPORT_LIMIT: Duration = Duration::from_secs(5);
 /// How often a round may follow one that excluded nobody and failed all the same.
 const IDLE_RETRIES: u32 = 2;
 /// The pauses between two reads of the list.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(200));
-/// Each finished shrink's group, with the round in which its successor formed.
+/// Each group that has been replaced, with the token of its successor.
 const FINISHED: &str = "shrink/finished";
 
-/// The store, the control plane, the backend and the clock. Ranks are ranks of the old group.
-#[allow(async_fn_in_trait, reason = "no caller is generic over it and spawns")]
-pub trait Surroundings {
-    /// The new group, which may have failed to connect.
-    type Group;
-
-    /// A missing key is empty.
-    async fn get(&mut self, key: &str) -> Result<Vec<u8>>;
-    async fn append(&mut self, key: &str, value: Vec<u8>) -> Result<()>;
-    /// Sets a key unless it is set, and returns its value.
-    async fn propose(&mut self, key: &str, value: Vec<u8>) -> Result<Vec<u8>>;
-    async fn delete(&mut self, key: &str) -> Result<()>;
-    /// Whether a key is set within `limit`.
-    async fn wait(&mut self, key: &str, limit: Duration) -> Result<bool>;
-
-    /// The time for which this process has been running, from any start.
-    fn now(&mut self) -> Duration;
-    /// See [`Control`](crate::backend::Control) for these six.
-    fn allow_for_delay(&self, limit: Duration) -> Duration;
-    fn is_gone(&self, rank: usize) -> bool;
-    fn is_barred(&self, rank: usize) -> bool;
-    fn ping(&self, rank: usize);
-    fn set_choosing(&self, is_choosing: bool);
-    async fn check_links(&mut self, ranks: &[usize], limit: Duration) -> Vec<usize>;
-
-    /// Forms a group. Gives the cause, in the new group's ranks, if it has failed to connect.
-    async fn form(&mut self, round: u64, ranks: &Survivors)
-    -> Result<(Self::Group, Option<Cause>)>;
-}
-
-/// One rank's part in shrinking a group.
+/// A group that this rank has entered, and that may or may not come to stand.
 #[derive(Debug)]
-pub struct Shrink {
-    pub group: u64,
-    pub rank: usize,
-    pub size: usize,
-    /// The last call that this rank completed.
-    pub completed: u64,
-    pub timeout: Duration,
+pub struct Candidate<G> {
+    /// Tells it from the other candidates. That of a group which a round forms is the round's number.
+    pub token: u64,
+    pub group: G,
+    /// Whether all members of the old group are known to have connected it.
+    pub is_ready: bool,
 }
 
 #[derive(Debug)]
 pub enum Ending<G> {
-    /// The group has formed. It may have failed since, even before this rank had connected.
+    /// The group stands. It may have failed since, even before this rank had connected.
     Formed(G),
+    /// The same, but this rank has not heard so from the arbiter that decided it.
+    Rumoured(G),
     /// The group did not form, and no further round would help.
     Failed(G),
     /// The others have gone on without this rank.
     Excluded,
 }
 
+#[derive(Debug)]
+pub enum Setback {
+    ArbiterLost(Error),
+    /// These ranks may be alive, and may be going on elsewhere.
+    NoQuorum(Vec<usize>),
+    Other(Error),
+}
+
+type Result<T> = std::result::Result<T, Setback>;
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Choice {
+    Form(Survivors),
+    /// The rank that says so first tidies the arbiter's keys.
+    Adopt {
+        token: u64,
+        by: usize,
+    },
+}
+
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Outcome {
-    /// The rank that says so first tidies the store.
+    /// The rank that says so first tidies the arbiter's keys.
     Formed {
         by: usize,
     },
@@ -101,190 +97,245 @@ enum Outcome {
     Failed,
 }
 
-struct Round {
-    number: u64,
-    candidates: Vec<usize>,
-    /// The candidates that caused the timeout which led to this round.
-    overdue: Vec<(usize, Lateness)>,
+/// One rank's run of the agreement.
+#[allow(missing_debug_implementations, reason = "the surroundings have none")]
+pub struct Agreement<'a, S: Surroundings> {
+    terms: &'a Terms,
+    around: &'a mut S,
+    standing: &'a mut Standing,
+    progress: Progress,
+    candidate: Option<Candidate<S::Group>>,
+    /// The tokens of earlier candidates, against which something else was chosen.
+    discarded: Vec<u64>,
 }
 
-impl Round {
-    /// `cause` is the failure of a group of the `candidates`.
-    fn after(cause: Option<&Cause>, number: u64, candidates: Vec<usize>) -> Self {
-        let late = if let Some(Cause::Timeout { late, .. }) = cause { &late[..] } else { &[] };
-        let overdue = late.iter().filter_map(|&(rank, how)| Some((*candidates.get(rank)?, how)));
-        Self { number, overdue: overdue.collect(), candidates }
+impl<'a, S: Surroundings> Agreement<'a, S> {
+    pub fn new(
+        terms: &'a Terms,
+        around: &'a mut S,
+        standing: &'a mut Standing,
+        progress: Progress,
+        candidate: Option<Candidate<S::Group>>,
+    ) -> Self {
+        Self { terms, around, standing, progress, candidate, discarded: Vec::new() }
     }
 
-    fn lateness(&self, rank: usize) -> Option<Lateness> {
-        self.overdue.iter().find(|(late, _)| *late == rank).map(|&(_, how)| how)
+    /// `cause` is the old group's failure.
+    pub async fn run(mut self, cause: Option<&Cause>) -> Result<Ending<S::Group>> {
+        loop {
+            let everyone = (0..self.terms.members.len()).collect();
+            let first =
+                Round::after(self.terms, cause, self.standing.arbiter.first_round(), everyone);
+            let outcome = self.run_rounds(first).await;
+            self.standing.is_pledged |= self.candidate.is_some();
+            let Err(Setback::ArbiterLost(error)) = outcome else { return outcome };
+            if self.is_passed_over() || self.around.is_gone(self.terms.rank) {
+                return Ok(Ending::Excluded);
+            }
+            if !self.move_to_successor(cause).await {
+                return Err(Setback::ArbiterLost(error));
+            }
+        }
     }
-}
 
-impl Shrink {
-    /// `cause` is the old group's failure. An error is the store's, or that of `form`.
-    pub async fn run<S: Surroundings>(
-        &self,
-        around: &mut S,
-        cause: Option<&Cause>,
-    ) -> Result<Ending<S::Group>> {
-        let mut round = Round::after(cause, 0, (0..self.size).collect());
+    /// Gives up the arbiter for the next, unless no other could decide anything.
+    async fn move_to_successor(&mut self, cause: Option<&Cause>) -> bool {
+        let Terms { members, needs_majority, .. } = self.terms;
+        let lost = self.standing.arbiter;
+        if lost != Arbiter::Store && !needs_majority && !self.around.has_ended(lost) {
+            return false;
+        }
+        let mut passed = vec![lost];
+        if *needs_majority {
+            let round = Round::after(self.terms, cause, 0, (0..members.len()).collect());
+            let unreached = round.check_links(self.around).await;
+            passed.extend(unreached.into_iter().map(|rank| Arbiter::Member(members[rank])));
+        }
+        self.standing.abandoned.extend(passed);
+        let is_left = |next: &Arbiter| {
+            !self.standing.abandoned.contains(next) && !self.around.has_ended(*next)
+        };
+        let Some(next) = members.iter().map(|&rank| Arbiter::Member(rank)).find(is_left) else {
+            return false;
+        };
+        tracing::debug!("lost the arbiter {lost:?}, and turning to {next:?}");
+        self.standing.arbiter = next;
+        self.standing.is_common = false;
+        true
+    }
+
+    async fn run_rounds(&mut self, mut round: Round<'a>) -> Result<Ending<S::Group>> {
+        let arbiter = self.standing.arbiter;
         let mut idle_retries = 0;
         loop {
-            around.set_choosing(true);
-            let chosen = self.choose(around, &round).await;
-            around.set_choosing(false);
-            let Some(survivors) = chosen?.filter(|chosen| chosen.contains_key(&self.rank)) else {
-                return Ok(Ending::Excluded);
+            let choice = self.choose(&round).await;
+            self.around.set_choosing(arbiter, false);
+            let survivors = match choice? {
+                Some(Choice::Form(survivors)) if survivors.contains_key(&self.terms.rank) => {
+                    survivors
+                }
+                Some(Choice::Adopt { token, .. }) => return Ok(self.go_on(token)),
+                _ => return Ok(Ending::Excluded),
             };
+            // A quorum has come here, so nothing can stand that was begun elsewhere.
+            self.discarded.extend(self.candidate.take().map(|candidate| candidate.token));
+            self.standing.is_common = true;
+            self.standing.is_pledged = false;
+
             idle_retries += u32::from(survivors.len() == round.candidates.len());
-            let (group, failure) = around.form(round.number, &survivors).await?;
-            let proposal = match failure {
-                None => Outcome::Formed { by: self.rank },
-                Some(Cause::Lost { .. } | Cause::Timeout { .. })
-                    if idle_retries <= IDLE_RETRIES =>
-                {
+            let forming = self.around.form(arbiter, round.number, &survivors);
+            let (group, failure) = forming.await.map_err(Setback::Other)?;
+            self.candidate = Some(Candidate { token: round.number, group, is_ready: false });
+            let proposal = match &failure {
+                None => Outcome::Formed { by: self.terms.rank },
+                Some(cause) if cause.is_survivable() && idle_retries <= IDLE_RETRIES => {
                     Outcome::Again
                 }
                 Some(_) => Outcome::Failed,
             };
-            match self.settle(around, round.number, &proposal).await? {
-                None => return Ok(Ending::Excluded),
-                Some(Outcome::Formed { .. }) => return Ok(Ending::Formed(group)),
-                Some(Outcome::Failed) => return Ok(Ending::Failed(group)),
+            let outcome = self.settle(round.number, &proposal).await?;
+            if let Some(Outcome::Formed { .. }) = outcome {
+                return Ok(self.go_on(round.number));
+            }
+            let tried = self.candidate.take().expect("it was just set").group;
+            match outcome {
                 Some(Outcome::Again) => {
                     let candidates = survivors.into_keys().collect();
-                    round = Round::after(failure.as_ref(), round.number + 1, candidates);
+                    round =
+                        Round::after(self.terms, failure.as_ref(), round.number + 1, candidates);
                 }
+                Some(_) => return Ok(Ending::Failed(tried)),
+                None => return Ok(Ending::Excluded),
             }
         }
     }
 
-    fn key(&self, round: u64, name: &str) -> String {
-        format!("shrink/{:016x}/{round}/{name}", self.group)
+    /// Takes up the candidate with this token, if this rank has it.
+    fn go_on(&mut self, token: u64) -> Ending<S::Group> {
+        let Some(Candidate { group, .. }) = self.candidate.take_if(|it| it.token == token) else {
+            return Ending::Excluded;
+        };
+        self.around.announce_successor(token);
+        if self.standing.is_common { Ending::Formed(group) } else { Ending::Rumoured(group) }
     }
 
-    /// The ranks that are to form a group. `None` if the others have gone on without this rank.
-    async fn choose(
-        &self,
-        around: &mut impl Surroundings,
-        round: &Round,
-    ) -> Result<Option<Survivors>> {
+    /// Whether some rank has gone on in a group that this one never entered.
+    fn is_passed_over(&self) -> bool {
+        let own = self.candidate.as_ref().map(|candidate| candidate.token);
+        let is_foreign = |token: &u64| Some(*token) != own && !self.discarded.contains(token);
+        self.around.successors().iter().any(is_foreign)
+    }
+
+    /// The proposal to adopt this rank's candidate, if it is known to be fit for that.
+    fn adoption(&self, has_quorum: bool) -> Option<Choice> {
+        let &Candidate { token, is_ready, .. } = self.candidate.as_ref()?;
+        let is_fit = (is_ready && has_quorum) || self.around.successors().contains(&token);
+        is_fit.then_some(Choice::Adopt { token, by: self.terms.rank })
+    }
+
+    /// What is to replace the group. `None` if the others have gone on without this rank.
+    async fn choose(&mut self, round: &Round<'_>) -> Result<Option<Choice>> {
         let [joined_key, chosen_key] =
             ["joined", "chosen"].map(|name| self.key(round.number, name));
-        let started = around.now();
-        around.append(&joined_key, encode(&Entry::Joined(self.rank))).await?;
-        let unreached = self.check_links(around, round).await;
-        let report = Entry::checked(self.rank, self.completed, unreached);
-        around.append(&joined_key, encode(&report)).await?;
+        let Standing { arbiter, is_common, is_pledged, .. } = *self.standing;
+        let rank = self.terms.rank;
+        let started = self.around.now();
+        if self.adoption(is_common).is_none() {
+            self.around.set_choosing(arbiter, true);
+            self.request(&joined_key, Request::Append(encode(&Entry::Joined(rank)))).await?;
+            let unreached = round.check_links(self.around).await;
+            let report = Entry::checked(rank, self.progress, is_pledged, unreached);
+            self.request(&joined_key, Request::Append(encode(&report))).await?;
+        }
 
         let mut pauses = PAUSES;
         loop {
-            let waited = around.now().saturating_sub(started);
-            let roll = Roll::parse(&around.get(&joined_key).await?);
-            let chosen = match self.proposal(around, round, &roll, waited) {
-                // The others take this rank for dead, and will not listen to it.
-                _ if around.is_gone(self.rank) => return Ok(None),
-                Some(survivors) => around.propose(&chosen_key, encode(&survivors)).await?,
-                None if around.wait(&chosen_key, pauses.advance()).await? => {
-                    around.get(&chosen_key).await?
-                }
-                None => Vec::new(),
+            let waited = self.around.now().saturating_sub(started);
+            let mut proposal = self.adoption(is_common);
+            if proposal.is_none() {
+                let roll = Roll::parse(&self.request(&joined_key, Request::Get).await?);
+                proposal = match round.examine(self.around, &roll, is_common, waited) {
+                    // The others take this rank for dead, and will not listen to it.
+                    _ if self.around.is_gone(rank) => return Ok(None),
+                    Finding::Wait => None,
+                    Finding::Propose(survivors) => {
+                        let has_everyone = survivors.len() == self.terms.members.len();
+                        self.adoption(has_everyone).or(Some(Choice::Form(survivors)))
+                    }
+                    Finding::NoQuorum(needed) => return Err(Setback::NoQuorum(needed)),
+                };
+            }
+            let request = match &proposal {
+                Some(choice) => Request::Propose(encode(choice)),
+                None => Request::Await(pauses.advance()),
             };
-            if self.finished_round(around).await?.is_some() {
-                self.tidy(around, round.number).await;
-                return Ok(None);
+            let chosen = self.request(&chosen_key, request).await?;
+            if let Some(token) = self.finished().await? {
+                self.tidy(round.number).await;
+                return Ok(Some(Choice::Adopt { token, by: rank }));
             }
             if !chosen.is_empty() {
-                return parse(&chosen_key, &chosen).map(Some);
+                let choice = parse(&chosen_key, &chosen)?;
+                if let Choice::Adopt { token, by } = choice
+                    && by == rank
+                {
+                    self.finish(round.number, token).await;
+                }
+                return Ok(Some(choice));
+            }
+            if self.is_passed_over() {
+                return Ok(None);
             }
         }
-    }
-
-    async fn check_links(&self, around: &mut impl Surroundings, round: &Round) -> Vec<usize> {
-        // Each rank starts after itself, so that not all call the same ranks at once.
-        let (before, after) =
-            round.candidates.split_at(round.candidates.partition_point(|&rank| rank < self.rank));
-        let (overdue, others): (Vec<usize>, Vec<usize>) =
-            after.iter().skip(1).chain(before).partition(|&&rank| round.lateness(rank).is_some());
-        let mut unreached = around.check_links(&overdue, GRACE_PERIOD).await;
-        unreached.extend(
-            around.check_links(&others, self.timeout.clamp(GRACE_PERIOD, LINK_LIMIT)).await,
-        );
-        unreached
-    }
-
-    /// The group to propose, unless a rank is still to be waited for.
-    fn proposal(
-        &self,
-        around: &impl Surroundings,
-        round: &Round,
-        roll: &Roll,
-        waited: Duration,
-    ) -> Option<Survivors> {
-        let living: Vec<usize> = round
-            .candidates
-            .iter()
-            .copied()
-            .filter(|&rank| !around.is_gone(rank) || around.is_barred(rank))
-            .collect();
-        let reported = living.iter().filter(|&&rank| roll.has_reported(rank)).count();
-        let grace = around.allow_for_delay(GRACE_PERIOD);
-        let batches = round.candidates.len().div_ceil(LINKS_AT_ONCE) as u32;
-        let last_call = self.timeout.saturating_add(around.allow_for_delay(REPORT_LIMIT) * batches);
-        let lateness =
-            |rank| around.is_barred(rank).then_some(Lateness::Silent).or(round.lateness(rank));
-        let patience = |rank: usize| match lateness(rank) {
-            _ if roll.has_joined(rank) => last_call,
-            // If most ranks seem silent, it is more likely this side that is cut off. They come when
-            // their own calls have timed out.
-            Some(Lateness::Silent) if 2 * reported < living.len() => last_call,
-            Some(_) => grace.min(around.allow_for_delay(self.timeout)),
-            None => around.allow_for_delay(self.timeout),
-        };
-        let mut missing = living.iter().copied().filter(|&rank| !roll.has_reported(rank));
-        if let Some(rank) = missing.find(|&rank| waited < patience(rank)) {
-            // A rank that exits tells only those that it has links to.
-            around.ping(rank);
-            return None;
-        }
-        Some(roll.select(&living))
     }
 
     /// Agrees on a round's outcome. `None` if a later round has formed a group without this rank.
-    async fn settle(
-        &self,
-        around: &mut impl Surroundings,
-        round: u64,
-        proposal: &Outcome,
-    ) -> Result<Option<Outcome>> {
+    async fn settle(&mut self, round: u64, proposal: &Outcome) -> Result<Option<Outcome>> {
         let key = self.key(round, "outcome");
-        let outcome = parse(&key, &around.propose(&key, encode(proposal)).await?)?;
-        let is_own = outcome == *proposal;
-        if let Some(finished) = self.finished_round(around).await? {
-            if is_own {
-                self.tidy(around, round).await;
+        let outcome = parse(&key, &self.request(&key, Request::Propose(encode(proposal))).await?)?;
+        let own = Outcome::Formed { by: self.terms.rank };
+        if let Some(finished) = self.finished().await? {
+            if outcome == *proposal {
+                self.tidy(round).await;
             }
-            return Ok((finished == round).then_some(Outcome::Formed { by: self.rank }));
+            return Ok((finished == round).then_some(own));
         }
-        if outcome == (Outcome::Formed { by: self.rank })
-            && around.append(FINISHED, encode(&(self.group, round))).await.is_ok()
-        {
-            self.tidy(around, round).await;
+        if outcome == own {
+            self.finish(round, round).await;
         }
         Ok(Some(outcome))
     }
 
-    async fn finished_round(&self, around: &mut impl Surroundings) -> Result<Option<u64>> {
-        let finished = around.get(FINISHED).await?;
-        Ok(decode::<(u64, u64)>(&finished).find(|line| line.0 == self.group).map(|line| line.1))
+    fn key(&self, round: u64, name: &str) -> String {
+        format!("shrink/{:016x}/{round}/{name}", self.terms.group)
+    }
+
+    async fn request(&mut self, key: &str, request: Request) -> Result<Vec<u8>> {
+        self.around.request(self.standing.arbiter, key, request).await.map_err(Setback::ArbiterLost)
+    }
+
+    /// The token of the group's successor, if the arbiter has one on its list.
+    async fn finished(&mut self) -> Result<Option<u64>> {
+        let finished = self.request(FINISHED, Request::Get).await?;
+        Ok(decode::<(u64, u64)>(&finished)
+            .find(|line| line.0 == self.terms.group)
+            .map(|line| line.1))
+    }
+
+    async fn finish(&mut self, round: u64, token: u64) {
+        // First, in case the arbiter has just died and takes long to say so.
+        self.around.announce_successor(token);
+        let line = Request::Append(encode(&(self.terms.group, token)));
+        if self.request(FINISHED, line).await.is_ok() {
+            self.tidy(round).await;
+        }
     }
 
     /// Deletes the keys of the rounds up to `last`. Keys that stay do no harm.
-    async fn tidy(&self, around: &mut impl Surroundings, last: u64) {
-        for round in 0..=last {
+    async fn tidy(&mut self, last: u64) {
+        for round in self.standing.arbiter.first_round()..=last {
             for name in ["joined", "chosen", "outcome"] {
-                if around.delete(&self.key(round, name)).await.is_err() {
+                if self.request(&self.key(round, name), Request::Delete).await.is_err() {
                     return;
                 }
             }
@@ -292,7 +343,7 @@ impl Shrink {
     }
 }
 
-fn parse<T: serde::de::DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T> {
+fn parse<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T> {
     let foreign = || Error::unavailable(format!("another program has written to the key {key}"));
-    decode(bytes).next().ok_or_else(foreign)
+    decode(bytes).next().ok_or_else(|| Setback::Other(foreign()))
 }

@@ -1,4 +1,4 @@
-//! The list in the store to which the ranks of one round add themselves, and what follows from it.
+//! The list at the arbiter to which the ranks of one round add themselves, and what follows from it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,8 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::selection::ranks_to_drop;
 
-/// Ranks, each with the last call that it completed in the group that `shrink` was called on.
-pub type Survivors = BTreeMap<usize, u64>;
+/// How far a rank has come. All members of the new group learn it of each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The last call that it completed in the old group.
+    pub completed: u64,
+    /// For whoever drives the group, such as an elastic job that counts its steps.
+    pub mark: u64,
+}
+
+pub type Survivors = BTreeMap<usize, Progress>;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Entry {
@@ -17,16 +25,22 @@ pub(super) enum Entry {
     /// so they are given as the first and the last of each run.
     Checked {
         rank: usize,
-        completed: u64,
+        progress: Progress,
+        is_pledged: bool,
         unreached: Vec<(usize, usize)>,
     },
 }
 
 impl Entry {
-    pub(super) fn checked(rank: usize, completed: u64, mut unreached: Vec<usize>) -> Self {
+    pub(super) fn checked(
+        rank: usize,
+        progress: Progress,
+        is_pledged: bool,
+        mut unreached: Vec<usize>,
+    ) -> Self {
         unreached.sort_unstable();
         let runs = unreached.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1]));
-        Self::Checked { rank, completed, unreached: runs.collect() }
+        Self::Checked { rank, progress, is_pledged, unreached: runs.collect() }
     }
 }
 
@@ -44,7 +58,8 @@ pub(super) fn decode<T: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Ite
 struct Report {
     /// The report's place in the list.
     place: usize,
-    completed: u64,
+    progress: Progress,
+    is_pledged: bool,
     unreached: Vec<(usize, usize)>,
 }
 
@@ -60,8 +75,8 @@ impl Roll {
         for (place, entry) in decode(bytes).enumerate() {
             match entry {
                 Entry::Joined(rank) => drop(roll.joined.insert(rank)),
-                Entry::Checked { rank, completed, unreached } => {
-                    roll.reports.insert(rank, Report { place, completed, unreached });
+                Entry::Checked { rank, progress, is_pledged, unreached } => {
+                    roll.reports.insert(rank, Report { place, progress, is_pledged, unreached });
                 }
             }
         }
@@ -74,6 +89,10 @@ impl Roll {
 
     pub(super) fn has_reported(&self, rank: usize) -> bool {
         self.reports.contains_key(&rank)
+    }
+
+    pub(super) fn is_pledged(&self, rank: usize) -> bool {
+        self.reports.get(&rank).is_some_and(|report| report.is_pledged)
     }
 
     /// As many of the `living` as have reported and can all reach each other.
@@ -92,7 +111,7 @@ impl Roll {
         });
         let dropped = ranks_to_drop(cut);
         let kept = reports.iter().filter(|(rank, _)| !dropped.contains(rank));
-        kept.map(|(&rank, report)| (rank, report.completed)).collect()
+        kept.map(|(&rank, report)| (rank, report.progress)).collect()
     }
 }
 
@@ -102,7 +121,7 @@ mod tests {
 
     fn selected(reports: &[(usize, &[usize])]) -> Vec<usize> {
         let entry = |&(rank, unreached): &(usize, &[usize])| {
-            encode(&Entry::checked(rank, 0, unreached.to_vec()))
+            encode(&Entry::checked(rank, Progress::default(), false, unreached.to_vec()))
         };
         let bytes: Vec<u8> = reports.iter().flat_map(entry).collect();
         Roll::parse(&bytes).select(&[0, 1, 2]).into_keys().collect()

@@ -35,6 +35,7 @@ operations! {
     Init "init", Split "split", NewGroup "new_group", Shrink "shrink",
     Enqueue "enqueue", Synchronize "synchronize", Abort "abort", Close "close",
     Wait "wait", WriteTrace "write_trace",
+    Admit "admit", Step "step", Finish "finish",
 }
 
 impl fmt::Display for Op {

@@ -31,6 +31,11 @@ pub enum Cause {
         rank: usize,
         reason: String,
     },
+    /// The rank has called `shrink`, on this group or `elsewhere`.
+    Shrinking {
+        rank: usize,
+        elsewhere: bool,
+    },
     /// This rank closed the group. Never sent.
     Closed,
 }
@@ -70,6 +75,11 @@ pub enum Lateness {
 }
 
 impl Cause {
+    /// Whether a new group of the survivors may well work, as it would not after a fault of the program.
+    pub fn is_survivable(&self) -> bool {
+        matches!(self, Self::Lost { .. } | Self::Timeout { .. } | Self::Shrinking { .. })
+    }
+
     /// The error for this cause. `site` names the failed call, and `members` maps the group's
     /// ranks to the job's.
     pub fn to_error(&self, site: &str, members: &[usize]) -> Error {
@@ -79,6 +89,10 @@ impl Cause {
         };
         let between =
             |a: usize, b: usize| format!("between {} and {}", name(a.min(b)), name(a.max(b)));
+        let aborted = |rank: usize, reason: &str| Error::Aborted {
+            rank,
+            message: format!("{site}: {} aborted the group: {reason}", name(rank)),
+        };
         match self {
             &Self::Mismatch {
                 call_id,
@@ -163,10 +177,12 @@ impl Cause {
                 );
                 Error::Timeout { ranks: late.iter().map(|&(rank, _)| rank).collect(), message }
             }
-            Self::Aborted { rank, reason } => Error::Aborted {
-                rank: *rank,
-                message: format!("{site}: {} aborted the group: {reason}", name(*rank)),
-            },
+            Self::Aborted { rank, reason } => aborted(*rank, reason),
+            &Self::Shrinking { rank, elsewhere: false } => aborted(rank, "it called shrink"),
+            &Self::Shrinking { rank, elsewhere: true } => aborted(
+                rank,
+                "it is inside shrink on another group, and cannot take part in this call",
+            ),
             Self::Closed => Error::Closed { message: format!("{site}: the group has been closed") },
         }
     }

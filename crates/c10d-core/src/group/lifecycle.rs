@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::scribe::Scribe;
 use super::sequencer::Sequencer;
-use super::{Group, Origin, ProcessGroup};
+use super::{Charter, Group, Origin, ProcessGroup, Succession};
 use crate::backend::{Backend, Control, Deadline, GroupState};
 use crate::call::Op;
 use crate::failure::{Cause, Departure, Suspicion};
@@ -30,6 +30,7 @@ const REASON_LIMIT: usize = 4096;
 pub struct Job {
     pub(super) control: Arc<dyn Control>,
     pub(super) store: Arc<dyn Store>,
+    pub(super) charter: Charter,
     scribe: Arc<Scribe>,
     object_limit: usize,
     stack_size: usize,
@@ -42,12 +43,21 @@ impl Job {
     pub fn new(
         control: Arc<dyn Control>,
         store: Arc<dyn Store>,
+        charter: Charter,
         recorder: Recorder,
         object_limit: usize,
         stack_size: usize,
     ) -> Self {
         let scribe = Scribe::new(recorder, control.clone(), stack_size);
-        Self { control, store, scribe, object_limit, stack_size, has_given_up: false.into() }
+        Self {
+            control,
+            store,
+            charter,
+            scribe,
+            object_limit,
+            stack_size,
+            has_given_up: false.into(),
+        }
     }
 }
 
@@ -132,6 +142,7 @@ impl Group {
     fn shut_down(&self) {
         let closing = self.closing.lock();
         let Some(job) = self.job.lock().take() else { return };
+        drop(self.succession.end());
         self.backend.flush(LINGER);
         let has_given_up = job.has_given_up.load(Ordering::Relaxed);
         let timeout = if has_given_up { self.timeout.min(LINGER) } else { self.timeout };
@@ -157,7 +168,8 @@ impl Group {
 }
 
 impl ProcessGroup {
-    /// Makes the first group of a job, and connects to the other ranks within `connect_limit`.
+    /// Makes the first group of a job, and connects to the other ranks within `connect_limit`. A
+    /// group that has failed to connect can still be shrunk.
     #[doc(hidden)]
     pub fn start(
         job: Job,
@@ -166,10 +178,12 @@ impl ProcessGroup {
         topology: Topology,
         timeout: Duration,
         connect_limit: Duration,
-    ) -> Result<Self> {
-        let world = Self::assemble(Arc::new(job), state, backend, topology, timeout, None);
-        world.with_timeout(connect_limit).connect(Op::Init, None)?;
-        Ok(world)
+    ) -> (Self, Result<()>) {
+        let succession = Succession::new(job.charter.arbiter, Some(job.charter.epoch));
+        let world =
+            Self::assemble(Arc::new(job), state, backend, topology, timeout, None, succession);
+        let connected = world.with_timeout(connect_limit).connect(Op::Init, None);
+        (world, connected)
     }
 
     pub(super) fn assemble(
@@ -179,6 +193,7 @@ impl ProcessGroup {
         topology: Topology,
         timeout: Duration,
         origin: Option<Origin>,
+        succession: Succession,
     ) -> Self {
         let sequencer = Arc::<Sequencer>::default();
         state.on_failure({
@@ -187,6 +202,8 @@ impl ProcessGroup {
         });
         job.scribe.recorder.open(&state.identity, &state.log);
         job.scribe.watch(&state);
+        let numbers =
+            state.identity.members.iter().map(|&rank| job.charter.numbers[rank]).collect();
         let group = Arc::new(Group {
             state,
             capabilities: backend.capabilities(),
@@ -203,7 +220,8 @@ impl ProcessGroup {
             reported: false.into(),
             formed: Mutex::default(),
             objects_sent: 0.into(),
-            shrunk: false.into(),
+            numbers,
+            succession,
             origin,
         });
         process::run_at_exit(group.clone());

@@ -1,7 +1,9 @@
 //! `ProcessGroup`: the handle, and the path that every call takes to the backend and back.
 
+mod blocking;
 mod collectives;
 mod courier;
+mod growth;
 mod lifecycle;
 mod objects;
 mod point_to_point;
@@ -22,11 +24,14 @@ use std::time::Duration;
 use c10d_sys::process::ForkEpoch;
 use parking_lot::Mutex;
 
+pub use self::growth::{Charter, Membership};
 pub use self::lifecycle::Job;
+pub use self::objects::encode_object;
 pub use self::point_to_point::Transfer;
 pub use self::queue::Scope;
 use self::scribe::Scribe;
 use self::sequencer::{Sequencer, Turn};
+use self::shrink::Succession;
 use self::subgroups::Origin;
 pub use self::work::Work;
 use crate::backend::{Backend, Capabilities, GroupState, Intent, Refusal};
@@ -84,7 +89,9 @@ struct Group {
     /// How often `new_group` was called with each list of ranks, by the list's digest.
     formed: Mutex<HashMap<u64, u64>>,
     objects_sent: AtomicU32,
-    shrunk: AtomicBool,
+    /// Each member's number in the job.
+    numbers: Vec<usize>,
+    succession: Succession,
     origin: Option<Origin>,
 }
 
@@ -368,7 +375,7 @@ impl Group {
     fn failure(&self, site: &str) -> Error {
         self.scribe.record(&self.state);
         let cause = self.state.failure().unwrap_or(&Cause::Closed);
-        let error = cause.to_error(site, &self.state.identity.members);
+        let error = cause.to_error(site, &self.numbers);
         tracing::warn!("{error}");
         error
     }

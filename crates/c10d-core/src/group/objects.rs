@@ -35,6 +35,24 @@ fn announce(encoded: Encoded) -> (u64, Vec<u8>) {
     }
 }
 
+/// A reason completes a sentence that starts with "the value".
+#[doc(hidden)]
+pub fn encode_object<T: Serialize + ?Sized>(value: &T, limit: usize) -> Encoded {
+    let mut bytes = Vec::new();
+    ciborium::into_writer(value, &mut bytes)
+        .map_err(|error| format!("cannot be serialised: {error}"))?;
+    if bytes.len() > limit {
+        return Err(over_limit(bytes.len() as u64, limit));
+    }
+    Ok(bytes)
+}
+
+fn over_limit(len: u64, limit: usize) -> String {
+    format!(
+        "takes {len} bytes, over the limit of {limit}; raise the builder's `object_limit` on every rank"
+    )
+}
+
 impl ProcessGroup {
     /// Returns `root`'s value on every rank. The others pass `None`; a value there is ignored.
     ///
@@ -221,15 +239,8 @@ impl ProcessGroup {
         values.collect::<Result<_>>().map(Some)
     }
 
-    /// A reason completes a sentence that starts with "the value".
     fn encode<T: Serialize + ?Sized>(&self, value: &T) -> Encoded {
-        let mut bytes = Vec::new();
-        ciborium::into_writer(value, &mut bytes)
-            .map_err(|error| format!("cannot be serialised: {error}"))?;
-        if bytes.len() > self.group().object_limit {
-            return Err(self.over_limit(bytes.len() as u64));
-        }
-        Ok(bytes)
+        encode_object(value, self.group().object_limit)
     }
 
     /// If `rank` has announced a refusal, fails the call on all ranks with its reason. `own` is what
@@ -253,15 +264,11 @@ impl ProcessGroup {
         {
             return Ok(len);
         }
-        group.abort(format_args!("the value from rank {rank} {}", self.over_limit(len)));
+        group.abort(format_args!(
+            "the value from rank {rank} {}",
+            over_limit(len, group.object_limit)
+        ));
         Err(group.fail(op.into(), crate::failure::Fault::Poisoned))
-    }
-
-    fn over_limit(&self, len: u64) -> String {
-        let limit = self.group().object_limit;
-        format!(
-            "takes {len} bytes, over the limit of {limit}; raise the builder's `object_limit` on every rank"
-        )
     }
 
     fn decode<T: DeserializeOwned>(&self, op: Op, rank: usize, bytes: &[u8]) -> Result<T> {

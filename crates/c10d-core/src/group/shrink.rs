@@ -1,24 +1,58 @@
-//! Carrying on without the ranks that were lost: the [agreement](crate::agreement), run on the real
-//! store and backend.
+//! Replacing a group by one without the ranks that were lost, or by one that has grown.
 
 use std::pin::pin;
-use std::sync::atomic::Ordering;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
 
-use c10d_sys::clock::RunningTime;
+use c10d_sys::wait_notice;
+use parking_lot::Mutex;
 
-use super::courier::Courier;
+use super::blocking::Blocking;
 use super::{Origin, ProcessGroup};
-use crate::agreement::{Ending, Shrink, Surroundings, Survivors};
-use crate::backend::GroupState;
+use crate::agreement::{Agreement, Arbiter, Candidate, Ending, Progress, Setback, Standing, Terms};
 use crate::call::Op;
 use crate::failure::{Cause, Fault};
-use crate::{Error, Result, Store};
+use crate::{Error, Result};
 
-/// The least time that the store gets for a request, however short the deadline.
-const STORE_LIMIT: Duration = Duration::from_secs(1);
+/// What a group keeps for when it is replaced.
+pub(super) struct Succession {
+    /// The arbiter that all members start with.
+    pub(super) arbiter: Arbiter,
+    /// How many groups of the whole job came before this one. `None` in a sub-group.
+    pub(super) epoch: Option<u64>,
+    mark: AtomicU64,
+    standing: Mutex<Standing>,
+    fate: Mutex<Fate>,
+}
+
+enum Fate {
+    Current,
+    /// A growth has failed, and the members have agreed on this group for `shrink` to return.
+    Prepared(ProcessGroup),
+    Replaced,
+}
+
+impl Succession {
+    pub(super) fn new(arbiter: Arbiter, epoch: Option<u64>) -> Self {
+        let standing = Mutex::new(Standing::new(arbiter));
+        Self { arbiter, epoch, mark: 0.into(), standing, fate: Mutex::new(Fate::Current) }
+    }
+
+    /// That of the group which replaces this one.
+    pub(super) fn next(&self, arbiter: Arbiter) -> Self {
+        Self::new(arbiter, self.epoch.map(|epoch| epoch + 1))
+    }
+
+    pub(super) fn is_current(&self) -> bool {
+        matches!(*self.fate.lock(), Fate::Current)
+    }
+
+    /// Returns the group that was prepared, if there is one.
+    pub(super) fn end(&self) -> Option<ProcessGroup> {
+        let fate = std::mem::replace(&mut *self.fate.lock(), Fate::Replaced);
+        if let Fate::Prepared(group) = fate { Some(group) } else { None }
+    }
+}
 
 impl ProcessGroup {
     /// Forms a new group of the ranks that are left. Every survivor calls it, usually after an
@@ -48,61 +82,12 @@ impl ProcessGroup {
     /// # Errors
     ///
     /// [`Error::Excluded`] if the others went on without this rank. [`Error::Unavailable`] if the
-    /// store does not answer by the deadline, or died: have the launcher host it, as `c10d run` and `torchrun` do, rather than rank 0.
+    /// ranks that this one reaches cannot rule out that others go on too: as when the store is lost
+    /// and a member is neither here nor known to be dead, or when `min_world_size` calls for a majority.
     pub fn shrink(&self) -> Result<ProcessGroup> {
-        let group = self.group();
-        let op = Op::Shrink;
-        group.check_process(op)?;
-        if !group.capabilities.shrink {
-            let message = format!(
-                "{}: the {} backend cannot shrink a group",
-                group.site(op),
-                group.capabilities.name
-            );
-            return Err(Error::Unsupported { message });
-        }
-        let store = group.job(op)?.store.clone();
-        group.abort("it called shrink");
-        let _turn = group.sequencer.turn();
-        if group.shrunk.load(Ordering::Relaxed) {
-            return Err(group
-                .invalid(op, "this group has been shrunk already; use the group that came of it"));
-        }
-        let shrink = Shrink {
-            group: group.state.identity.id,
-            rank: self.rank(),
-            size: self.world_size(),
-            completed: self.last_completed_call(),
-            timeout: self.timeout,
-        };
-        let mut around = Blocking {
-            parent: self,
-            courier: Courier::start(store, group.stack_size)?,
-            started: Instant::now(),
-            running: RunningTime::default(),
-        };
-        let run = pin!(shrink.run(&mut around, group.state.failure()));
-        let Poll::Ready(ending) = run.poll(&mut Context::from_waker(Waker::noop())) else {
-            unreachable!("these surroundings block, and are never pending")
-        };
-        match ending? {
-            Ending::Formed((child, _)) => {
-                group.shrunk.store(true, Ordering::Relaxed);
-                group.reported.store(true, Ordering::Relaxed);
-                Ok(child)
-            }
-            Ending::Failed((child, connected)) => {
-                connected?;
-                Err(child.group().fail(op.into(), Fault::Poisoned))
-            }
-            Ending::Excluded => Err(Error::Excluded {
-                message: format!(
-                    "{}: rank {} came too late or could not reach the others, and they went on without it",
-                    group.site(op),
-                    self.rank()
-                ),
-            }),
-        }
+        self.check_can_regroup(Op::Shrink)?;
+        self.group().declare_failure(Cause::Shrinking { rank: self.rank(), elsewhere: false });
+        self.regroup(Op::Shrink)
     }
 
     /// For a group made by [`shrink`](Self::shrink), the last call on the old group that every
@@ -115,129 +100,156 @@ impl ProcessGroup {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn last_common_call(&self) -> Option<u64> {
-        self.group().origin.as_ref()?.last_common_call
-    }
-}
-
-/// The surroundings of a thread that has called `shrink`.
-struct Blocking<'a> {
-    parent: &'a ProcessGroup,
-    courier: Courier,
-    started: Instant,
-    running: RunningTime,
-}
-
-impl Blocking<'_> {
-    fn state(&self) -> &GroupState {
-        &self.parent.group().state
+        self.progress().iter().map(|progress| progress.completed).min()
     }
 
-    fn receive<T>(&mut self, reply: &mpsc::Receiver<T>, limit: Duration) -> Option<T> {
-        let received = RunningTime::steps(limit).find_map(|step| {
-            let received = reply.recv_timeout(step);
-            self.now();
-            (!matches!(received, Err(mpsc::RecvTimeoutError::Timeout))).then_some(received)
-        });
-        received?.ok()
+    /// For a group made by `shrink`, how far each member had come in the old group.
+    #[doc(hidden)]
+    pub fn progress(&self) -> &[Progress] {
+        self.group().origin.as_ref().map_or(&[], |origin| &origin.progress)
     }
 
-    fn request<T: Send + 'static>(
-        &mut self,
-        key: &str,
-        request: impl FnOnce(&dyn Store, &str) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let limit = self.allow_for_delay(self.parent.timeout.max(STORE_LIMIT));
-        let key = key.to_owned();
-        let reply = self.courier.send(move |store| request(store, &key));
-        let site = self.parent.group().site(Op::Shrink);
-        match self.receive(&reply, limit) {
-            Some(Ok(value)) => Ok(value),
-            Some(Err(error)) => Err(Error::unavailable(format!(
-                "{site}: shrink needs a living store, which a launcher should host: {error}"
+    /// Sets what the next group's [`progress`](Self::progress) says of this rank.
+    #[doc(hidden)]
+    pub fn set_mark(&self, mark: u64) {
+        self.group().succession.mark.store(mark, Ordering::Relaxed);
+    }
+
+    pub(super) fn cannot_regroup(&self, op: Op) -> Error {
+        let (site, name) = (self.group().site(op), self.backend());
+        Error::unsupported(format!("{site}: the {name} backend cannot shrink or grow a group"))
+    }
+
+    pub(super) fn check_can_regroup(&self, op: Op) -> Result<()> {
+        let group = self.group();
+        group.check_process(op)?;
+        if !group.capabilities.shrink {
+            return Err(self.cannot_regroup(op));
+        }
+        group.job(op).map(drop)
+    }
+
+    /// `shrink`, but without aborting the group: all members are known to be coming.
+    #[doc(hidden)]
+    pub fn regroup(&self, op: Op) -> Result<ProcessGroup> {
+        let group = self.group();
+        let _turn = group.sequencer.turn();
+        let next = match group.succession.is_current() {
+            true => Some(self.agree(op, None)?),
+            false => None,
+        };
+        let next = group.succession.end().or(next).ok_or_else(|| self.replaced(op))?;
+        group.reported.store(true, Ordering::Relaxed);
+        next.note_membership();
+        Ok(next)
+    }
+
+    /// Settles whether `grown` replaces this group. This rank has connected it and voted for it, and
+    /// `vote` is how that call ended. After an error, `shrink` gives the group to go on in.
+    #[doc(hidden)]
+    pub fn settle_growth(&self, grown: &ProcessGroup, vote: Result<()>) -> Result<()> {
+        let group = self.group();
+        let op = Op::Admit;
+        let _turn = group.sequencer.turn();
+        let token = grown.group().state.identity.id;
+        let candidate = Candidate { token, group: (grown.clone(), Ok(())), is_ready: vote.is_ok() };
+        let next = self.agree(op, Some(candidate))?;
+        if next.group().state.identity.id == token {
+            group.succession.end();
+            group.reported.store(true, Ordering::Relaxed);
+            return Ok(());
+        }
+        *group.succession.fate.lock() = Fate::Prepared(next);
+        group.declare_failure(Cause::Shrinking { rank: self.rank(), elsewhere: false });
+        vote.and(Err(group.fail(op.into(), Fault::Poisoned)))
+    }
+
+    /// Closes a grown group that does not stand. A member that thinks otherwise cannot shrink it.
+    #[doc(hidden)]
+    pub fn discard(self) {
+        let state = &self.group().state;
+        state.control.announce_successor(state.identity.id, u64::MAX);
+        // Nobody needs what this rank has sent, so the drop need not wait for it.
+        state.poison(Cause::Closed);
+    }
+
+    /// Replaces this group, failed or not, by one of `ranks`. All of them call it with the same list,
+    /// and it is up to them that the rest do not go on.
+    #[doc(hidden)]
+    pub fn shrink_to(&self, ranks: &[usize]) -> Result<ProcessGroup> {
+        let group = self.group();
+        let op = Op::Shrink;
+        self.check_can_regroup(op)?;
+        self.check_members(op, ranks)?;
+        let origin = Origin { ranks: ranks.to_vec(), progress: Vec::new() };
+        let succession = group.succession.next(group.succession.arbiter);
+        let child = self.child(op, self.salt_for(ranks), origin, succession)?;
+        child.connect(op, None)?;
+        group.reported.store(true, Ordering::Relaxed);
+        child.note_membership();
+        Ok(child)
+    }
+
+    pub(super) fn replaced(&self, op: Op) -> Error {
+        let problem =
+            "this group has been shrunk already, or has grown; use the group that came of it";
+        self.group().invalid(op, problem)
+    }
+
+    /// Runs the agreement, and returns the group that stands.
+    fn agree(
+        &self,
+        op: Op,
+        candidate: Option<Candidate<(ProcessGroup, Result<()>)>>,
+    ) -> Result<ProcessGroup> {
+        let group = self.group();
+        let job = group.job(op)?;
+        let Succession { epoch, mark, standing, .. } = &group.succession;
+        let least = job.charter.min_world_size;
+        let terms = Terms {
+            group: group.state.identity.id,
+            rank: self.rank(),
+            members: group.state.identity.members.clone(),
+            timeout: self.timeout,
+            needs_majority: epoch.is_some() && 2 * least > self.world_size(),
+        };
+        let progress =
+            Progress { completed: self.last_completed_call(), mark: mark.load(Ordering::Relaxed) };
+        let mut around = Blocking::start(self, &job)?;
+        let mut standing = standing.lock();
+        let agreement = Agreement::new(&terms, &mut around, &mut standing, progress, candidate);
+        let run = pin!(agreement.run(group.state.failure()));
+        let Poll::Ready(ending) = run.poll(&mut Context::from_waker(Waker::noop())) else {
+            unreachable!("these surroundings block, and are never pending")
+        };
+
+        let site = group.site(op);
+        match ending {
+            Ok(Ending::Formed((next, _))) => Ok(next),
+            Ok(Ending::Rumoured((next, _))) => {
+                next.group().succession.standing.lock().doubt();
+                Ok(next)
+            }
+            Ok(Ending::Failed((child, connected))) => {
+                connected?;
+                Err(child.group().fail(op.into(), Fault::Poisoned))
+            }
+            Ok(Ending::Excluded) => Err(Error::excluded(format!(
+                "{site}: rank {} came too late or could not reach the others, and they went on without it",
+                self.rank()
             ))),
-            None => {
-                self.courier.abandon();
+            Err(Setback::ArbiterLost(error)) => Err(Error::unavailable(format!("{site}: {error}"))),
+            Err(Setback::NoQuorum(ranks)) => {
+                let rule = match terms.needs_majority {
+                    true => format!("with a min_world_size of {least} only a majority may go on"),
+                    false => "the store is lost".into(),
+                };
                 Err(Error::unavailable(format!(
-                    "{site}: the store has not answered for {limit:.1?}; check the network"
+                    "{site}: cannot go on without {}, who may be alive and going on elsewhere, since {rule}; check the network",
+                    wait_notice::names("rank", &ranks)
                 )))
             }
+            Err(Setback::Other(error)) => Err(error),
         }
-    }
-}
-
-impl Surroundings for Blocking<'_> {
-    /// With what came of connecting it.
-    type Group = (ProcessGroup, Result<()>);
-
-    async fn get(&mut self, key: &str) -> Result<Vec<u8>> {
-        self.request(key, |store, key| store.get(key)).map(Option::unwrap_or_default)
-    }
-
-    async fn append(&mut self, key: &str, value: Vec<u8>) -> Result<()> {
-        self.request(key, move |store, key| store.append(key, &value))
-    }
-
-    async fn propose(&mut self, key: &str, value: Vec<u8>) -> Result<Vec<u8>> {
-        self.request(key, move |store, key| store.compare_set(key, b"", &value))
-    }
-
-    async fn delete(&mut self, key: &str) -> Result<()> {
-        self.request(key, |store, key| store.delete(key)).map(drop)
-    }
-
-    async fn wait(&mut self, key: &str, limit: Duration) -> Result<bool> {
-        self.request(key, move |store, key| store.wait(&[key], limit))
-    }
-
-    fn now(&mut self) -> Duration {
-        self.running.update(self.started.elapsed())
-    }
-
-    fn allow_for_delay(&self, limit: Duration) -> Duration {
-        self.state().control.allow_for_delay(limit)
-    }
-
-    fn is_gone(&self, rank: usize) -> bool {
-        self.state().control.is_gone(self.state().identity.members[rank])
-    }
-
-    fn is_barred(&self, rank: usize) -> bool {
-        self.state().control.is_barred(self.state().identity.members[rank])
-    }
-
-    fn ping(&self, rank: usize) {
-        self.state().control.ping(self.state().identity.members[rank]);
-    }
-
-    fn set_choosing(&self, is_choosing: bool) {
-        self.state().control.set_shrinking(self.state(), is_choosing);
-    }
-
-    async fn check_links(&mut self, ranks: &[usize], limit: Duration) -> Vec<usize> {
-        let state = self.parent.group().state.clone();
-        let job_ranks = ranks.iter().map(|&rank| state.identity.members[rank]).collect();
-        let (done, reply) = mpsc::channel();
-        state.control.check_links(
-            job_ranks,
-            limit,
-            Box::new(move |unreached| drop(done.send(unreached))),
-        );
-        // There is no reply if the job has been closed, and then the group cannot form either.
-        let unreached = self.receive(&reply, Duration::MAX).unwrap_or_default();
-        unreached.into_iter().filter_map(|job_rank| state.rank_of(job_rank)).collect()
-    }
-
-    async fn form(
-        &mut self,
-        round: u64,
-        survivors: &Survivors,
-    ) -> Result<(Self::Group, Option<Cause>)> {
-        let ranks: Vec<usize> = survivors.keys().copied().collect();
-        let origin =
-            Origin { ranks: ranks.clone(), last_common_call: survivors.values().copied().min() };
-        let child = self.parent.child(Op::Shrink, round, &ranks, origin)?;
-        let connected = child.connect(Op::Shrink, None);
-        let cause = child.group().state.failure().filter(|_| connected.is_err()).cloned();
-        Ok(((child, connected), cause))
     }
 }

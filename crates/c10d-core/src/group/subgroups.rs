@@ -6,7 +6,8 @@
 use std::collections::HashSet;
 use std::sync::atomic::Ordering;
 
-use super::ProcessGroup;
+use super::{ProcessGroup, Succession};
+use crate::agreement::Progress;
 use crate::backend::{GroupState, Intent};
 use crate::buffer::Target;
 use crate::call::{Collective, Counts, Op, digest};
@@ -18,8 +19,8 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub(super) struct Origin {
     pub(super) ranks: Vec<usize>,
-    /// Set only for a group that `shrink` made.
-    pub(super) last_common_call: Option<u64>,
+    /// Empty unless `shrink` made the group.
+    pub(super) progress: Vec<Progress>,
 }
 
 impl ProcessGroup {
@@ -76,6 +77,13 @@ impl ProcessGroup {
         let group = self.group();
         let op = Op::NewGroup;
         group.check_usable(op)?;
+        self.check_members(op, ranks)?;
+        group.vet(op, || Intent::Subgroup)?;
+        self.form(op, self.salt_for(ranks), ranks)
+    }
+
+    pub(super) fn check_members(&self, op: Op, ranks: &[usize]) -> Result<()> {
+        let group = self.group();
         let mut seen = HashSet::new();
         for &rank in ranks {
             group.check_rank(op, "member", rank)?;
@@ -89,10 +97,14 @@ impl ProcessGroup {
                 format_args!("only members call, and rank {} is not listed", self.rank()),
             ));
         }
-        group.vet(op, || Intent::Subgroup)?;
+        Ok(())
+    }
+
+    /// A number that only these ranks derive, and another each time.
+    pub(super) fn salt_for(&self, ranks: &[usize]) -> u64 {
         let list = digest(ranks.iter().map(|&rank| rank as u64));
-        let repeat = *group.formed.lock().entry(list).and_modify(|count| *count += 1).or_default();
-        self.form(op, digest([list, repeat]), ranks)
+        let mut formed = self.group().formed.lock();
+        digest([list, *formed.entry(list).and_modify(|count| *count += 1).or_default()])
     }
 
     /// Each rank's rank in the group on which [`split`](Self::split),
@@ -112,8 +124,9 @@ impl ProcessGroup {
     /// Makes and connects a child. A lost or missing member fails this group too.
     fn form(&self, op: Op, salt: u64, ranks: &[usize]) -> Result<ProcessGroup> {
         let group = self.group();
-        let origin = Origin { ranks: ranks.to_vec(), last_common_call: None };
-        let child = self.child(op, salt, ranks, origin)?;
+        let origin = Origin { ranks: ranks.to_vec(), progress: Vec::new() };
+        let child =
+            self.child(op, salt, origin, Succession::new(group.succession.arbiter, None))?;
         let Err(error) = child.connect(op, Some(group)) else { return Ok(child) };
         let Some(mut cause) = child.group().state.failure().cloned() else { return Err(error) };
         let translate = |rank: &mut usize| *rank = ranks.get(*rank).copied().unwrap_or(*rank);
@@ -140,14 +153,15 @@ impl ProcessGroup {
         Err(group.fail(op.into(), cause.into()))
     }
 
-    /// Makes a group of `ranks`, which include this rank. It is not connected yet.
+    /// Makes a group of the origin's ranks, which include this one. It is not connected yet.
     pub(super) fn child(
         &self,
         op: Op,
         salt: u64,
-        ranks: &[usize],
         origin: Origin,
+        succession: Succession,
     ) -> Result<ProcessGroup> {
+        let ranks = &origin.ranks;
         let group = self.group();
         let job = group.job(op)?;
         let parent = &group.state.identity;
@@ -163,6 +177,6 @@ impl ProcessGroup {
         let state = GroupState::new(identity, job.control.clone());
         let backend = group.backend.subgroup(state.clone());
         let topology = group.topology.subset(ranks);
-        Ok(Self::assemble(job, state, backend, topology, self.timeout, Some(origin)))
+        Ok(Self::assemble(job, state, backend, topology, self.timeout, Some(origin), succession))
     }
 }

@@ -1,7 +1,8 @@
 //! Starting the CPU backend.
 
-use c10d_core::Result;
 use c10d_core::backend::Backend;
+use c10d_core::topology::Place;
+use c10d_core::{Result, Topology};
 use c10d_gloo_like::setup::{PeerTable, Setup};
 
 use crate::driver::{Driver, StartContext, decode, encode};
@@ -21,6 +22,10 @@ pub(super) fn setup(settings: &Settings) -> Result<Setup> {
 impl Driver for Setup {
     fn peer_info(&self) -> Vec<u8> {
         encode(&Setup::peer_info(self))
+    }
+
+    fn check(&self, peer_infos: &[Vec<u8>], places: &[Place]) -> Result<()> {
+        PeerTable::new(0, places, &Topology::new(places), &decode(peer_infos)?).map(drop)
     }
 
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {

@@ -7,8 +7,9 @@ pub(crate) mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;
 
-use c10d_core::{Error, ProcessGroup, Result};
+use c10d_core::{Error, Result};
 
+use crate::driver::Driver;
 use crate::settings::Settings;
 
 const NAMES: [&str; 3] = ["gloo", "nccl", "mpi"];
@@ -69,15 +70,18 @@ pub(crate) fn check_can_init() -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn init(settings: Settings) -> Result<ProcessGroup> {
+/// A backend whose ranks meet through a store.
+pub(crate) fn driver(settings: &Settings) -> Result<Box<dyn Driver>> {
     check_can_init()?;
     match &*settings.backend {
         #[cfg(feature = "gloo")]
-        "gloo" => crate::start::init(&settings, Box::new(gloo::setup(&settings)?)),
+        "gloo" => Ok(Box::new(gloo::setup(settings)?)),
         #[cfg(feature = "nccl")]
-        "nccl" => crate::start::init(&settings, Box::new(nccl::Setup::new(&settings)?)),
+        "nccl" => Ok(Box::new(nccl::Setup::new(settings)?)),
         #[cfg(feature = "mpi")]
-        "mpi" => mpi::init(settings, None),
+        "mpi" => Err(Error::unsupported(
+            "the mpi backend cannot shrink or grow a group; use gloo or nccl",
+        )),
         name if NAMES.contains(&name) => Err(Error::unavailable(switched_off(name))),
         name => Err(Error::config(format!(
             "C10D_BACKEND is {name:?}, but must be one of: {}",

@@ -6,10 +6,11 @@ use std::time::Instant;
 
 use c10d_bootstrap::rendezvous::Roster;
 use c10d_bootstrap::roster;
+use c10d_core::agreement::Arbiter;
 use c10d_core::backend::Backend;
 use c10d_core::ranks::check_world_size;
 use c10d_core::topology::Place;
-use c10d_core::{Error, ProcessGroup, Result, Topology};
+use c10d_core::{Charter, Error, ProcessGroup, Result, Topology};
 use c10d_mpi::rsmpi::topology::Communicator;
 use c10d_mpi::setup::Assembly;
 use c10d_store::MemoryStore;
@@ -18,19 +19,14 @@ use c10d_sys::net;
 use crate::driver::{Driver, StartContext, decode, encode};
 use crate::settings::Settings;
 use crate::start;
-use crate::start::Rendezvous;
+use crate::start::{Plan, Rendezvous};
 
 pub(crate) fn init(
     mut settings: Settings,
     theirs: Option<&dyn Communicator>,
 ) -> Result<ProcessGroup> {
     let started = Instant::now();
-    let interface = settings
-        .socket_ifname
-        .as_deref()
-        .map(c10d_bootstrap::interface::interface_addresses)
-        .transpose()?
-        .map(|addresses| addresses[0]);
+    let interface = settings.named_addresses()?.map(|addresses| addresses[0]);
     let assembly = Assembly::meet(theirs, settings.timeout, settings.stack_size)?;
     let (rank, size) = (assembly.rank(), assembly.size());
     let launch = &mut settings.launch;
@@ -56,7 +52,17 @@ pub(crate) fn init(
         }
     };
     let time_left = || settings.timeout.saturating_sub(started.elapsed());
-    let outcome = start::start(&settings, driver, rendezvous, time_left);
+    let charter = Charter {
+        numbers: (0..size).collect(),
+        epoch: 0,
+        arbiter: Arbiter::Store,
+        store_host: None,
+        min_world_size: 1,
+        membership: None,
+    };
+    let plan = Plan { lineage: rendezvous.roster.generation, charter, watch: &|_, _| {} };
+    let outcome = start::start(&settings, driver, rendezvous, plan, time_left)
+        .and_then(|(world, connected)| connected.map(|()| world));
     // All ranks see alike that their settings differ, so a `Config` error leaves none waiting.
     if let Err(error) = &outcome
         && !matches!(error, Error::Config { .. })

@@ -68,6 +68,11 @@ impl Driver for Setup {
         Ok(())
     }
 
+    fn check(&self, peer_infos: &[Vec<u8>], places: &[Place]) -> Result<()> {
+        let host_infos = decode::<PeerInfos>(peer_infos)?.into_iter().map(|(_, host)| host);
+        self.host.check(&Vec::from_iter(host_infos), places)
+    }
+
     fn start(self: Box<Self>, context: StartContext<'_>) -> Result<Box<dyn Backend>> {
         let (nccl_infos, host_infos): (Vec<_>, _) =
             decode::<PeerInfos>(&context.peer_infos)?.into_iter().unzip();

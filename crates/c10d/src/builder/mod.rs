@@ -6,11 +6,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use c10d_core::{ProcessGroup, Result, Store, Transport};
+use c10d_core::{Error, ProcessGroup, Result, Store, Transport};
 use c10d_sys::tls;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+#[cfg(feature = "mpi")]
 use crate::backends;
-use crate::settings::Redacted;
+use crate::elastic::Elastic;
+use crate::member;
+use crate::settings::{Redacted, Settings};
 
 /// The settings of a group. Each wins over the environment variable named beside it. A bad
 /// one is reported by [`init`](Self::init), and [`builder`](crate::builder()) shows them all in use.
@@ -61,6 +66,7 @@ pub struct Builder {
     gpu: Option<Arc<dyn c10d_nccl::gpu::Gpu>>,
     object_limit: Option<usize>,
     stack_size: Option<usize>,
+    min_world_size: Option<usize>,
 }
 
 impl Builder {
@@ -219,15 +225,72 @@ impl Builder {
         Self { stack_size: Some(bytes), ..self }
     }
 
+    /// The fewest ranks with which an [`elastic`](Self::elastic) job takes a step. The default is 1,
+    /// and it must be the same on all ranks.
+    ///
+    /// While it is above half of the group, only a majority of the members goes on without any that
+    /// may be alive, in [`shrink`](ProcessGroup::shrink) too. Such a majority needs no store, so the
+    /// job then outlives the silence of any one host.
+    pub fn min_world_size(self, ranks: usize) -> Self {
+        Self { min_world_size: Some(ranks), ..self }
+    }
+
     /// Meets the other ranks, and returns the group of all of them.
     ///
     /// # Errors
     ///
-    /// [`Config`](crate::Error::Config) for a bad setting, or one on which ranks disagree.
-    /// [`Unavailable`](crate::Error::Unavailable) if the backend is not compiled in or lacks its
+    /// [`Config`](Error::Config) for a bad setting, or one on which ranks disagree.
+    /// [`Unavailable`](Error::Unavailable) if the backend is not compiled in or lacks its
     /// library or device, or the store cannot be reached.
-    /// [`Timeout`](crate::Error::Timeout), naming the ranks that did not come.
+    /// [`Timeout`](Error::Timeout), naming the ranks that did not come.
     pub fn init(self) -> Result<ProcessGroup> {
-        backends::init(self.resolve()?)
+        if self.is_newcomer()? {
+            return Err(Error::config(
+                "init: C10D_JOIN is set, so the job is running already; call `elastic` or `join` instead",
+            ));
+        }
+        let settings = self.resolve(false)?;
+        #[cfg(feature = "mpi")]
+        if settings.backend == "mpi" {
+            backends::check_can_init()?;
+            return backends::mpi::init(settings, None);
+        }
+        member::found(settings)
+    }
+
+    /// Waits until the members of a running job [`admit`](ProcessGroup::admit) this process, and returns
+    /// their new group. It needs the job's store and settings, but no rank and no world size.
+    ///
+    /// If the job's TCP store is lost, give it the same port on any member's host.
+    ///
+    /// ```no_run
+    /// let pg = c10d::builder().init_method("tcp://node-3:29500").join()?;
+    /// let step: u64 = pg.broadcast_object(None, 0)?;
+    /// # Ok::<(), c10d::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] with the reason if the job turns it away, as for another release, secret or
+    /// setting. [`Error::Excluded`] if the job has finished. [`Error::Timeout`] if it is not in by the
+    /// deadline. [`Error::Unsupported`] on MPI; and those of [`init`](Self::init).
+    pub fn join(self) -> Result<ProcessGroup> {
+        member::join(self.resolve(true)?, |_, _| Ok(()))
+    }
+
+    /// Starts a job that heals, with a `state` that is the same on all ranks. [`Elastic`] has an example.
+    ///
+    /// With `C10D_JOIN=1` it joins such a job instead, and the job's state takes the place of this one.
+    /// The state travels like [any object](ProcessGroup::broadcast_object).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::InvalidArgument`] if the state cannot be serialised, or is over the
+    /// [`object_limit`](Self::object_limit). [`Error::InvalidData`] if the job's state is not an `S`;
+    /// and those of [`init`](Self::init) or [`join`](Self::join).
+    pub fn elastic<S: Serialize + DeserializeOwned>(self, state: S) -> Result<Elastic<S>> {
+        let is_newcomer = self.is_newcomer()?;
+        let settings = Settings { is_elastic: true, ..self.resolve(is_newcomer)? };
+        Elastic::start(settings, is_newcomer, state)
     }
 }

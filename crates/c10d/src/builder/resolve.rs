@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use c10d_bootstrap::launch::{self, Launch, Method, TLS_VARIABLES, flag, path, text, variable};
+use c10d_core::ranks::check_world_size;
 use c10d_core::{Error, Result, Transport};
 use c10d_sys::process::{DEFAULT_STACK_SIZE, check_stack_size};
 
@@ -39,7 +40,12 @@ fn debug_level(name: &str) -> Result<Option<bool>> {
 }
 
 impl Builder {
-    pub(crate) fn resolve(self) -> Result<Settings> {
+    /// Whether `C10D_JOIN` speaks of this group, and not of another in the same process.
+    pub(super) fn is_newcomer(&self) -> Result<bool> {
+        Ok(self.rank.is_none() && flag("C10D_JOIN")?.unwrap_or(false))
+    }
+
+    pub(crate) fn resolve(self, is_newcomer: bool) -> Result<Settings> {
         let backend = or(self.backend, || text("C10D_BACKEND"))?
             .map_or("gloo".into(), |name| name.trim().to_ascii_lowercase());
         let url = or(self.init_method, || {
@@ -47,7 +53,12 @@ impl Builder {
         })?;
         let is_default = url.as_deref().is_none_or(|url| url.trim().eq_ignore_ascii_case("env://"));
         let may_be_alone = backend == "mpi" || (is_default && self.store.is_none());
-        let mut launch = Launch::detect(self.rank, self.world_size, may_be_alone)?;
+        let mut launch = match is_newcomer {
+            true => Launch::of_newcomer()?,
+            false => Launch::detect(self.rank, self.world_size, may_be_alone)?,
+        };
+        let min_world_size = self.min_world_size.unwrap_or(1);
+        check_world_size("min_world_size", min_world_size)?;
         launch.job_id = or(self.job_id, || text("C10D_JOB_ID"))?.or(launch.job_id);
         let method = match (self.store, url) {
             (Some(_), Some(_)) => {
@@ -56,9 +67,7 @@ impl Builder {
                 ));
             }
             // MPI needs no store, and a program that names one must still run on it.
-            _ if backend == "mpi" => {
-                Method::Given(std::sync::Arc::new(c10d_store::MemoryStore::new()))
-            }
+            _ if backend == "mpi" => Method::Private,
             (Some(store), None) => Method::Given(store),
             (None, url) => Method::resolve(url.as_deref().unwrap_or("env://"), &launch)?,
         };
@@ -104,6 +113,9 @@ impl Builder {
             tls,
             object_limit: self.object_limit.unwrap_or(1 << 30),
             stack_size,
+            min_world_size,
+            is_elastic: false,
+            ticket: None,
         })
     }
 }

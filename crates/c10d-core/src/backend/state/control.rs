@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::agreement::{Arbiter, Request};
 use crate::backend::GroupState;
 use crate::call::CallId;
 use crate::failure::Suspicion;
@@ -52,9 +53,27 @@ pub trait Control: fmt::Debug + Send + Sync {
         report: Box<dyn FnOnce(Vec<usize>) + Send>,
     );
 
-    /// Notes that this rank has called `shrink` on a group. While it `is_choosing` the survivors,
-    /// calls that wait for it in other groups fail.
-    fn set_shrinking(&self, group: &GroupState, is_choosing: bool);
+    /// Notes that this rank has called `shrink` on a group, and is at `arbiter`. While it
+    /// `is_choosing` the survivors, calls that wait for it in other groups fail.
+    fn set_shrinking(&self, group: &GroupState, arbiter: Arbiter, is_choosing: bool);
+
+    /// Puts a request to a rank of the job as an arbiter. The reply comes on the control thread, and
+    /// is `None` if the rank is gone or does not answer within `limit`.
+    fn consult(
+        &self,
+        job_rank: usize,
+        key: &str,
+        request: Request,
+        limit: Duration,
+        reply: Box<dyn FnOnce(Option<Vec<u8>>) + Send>,
+    );
+
+    /// Tells all ranks that a group has been replaced by the one with this token. They hear it before
+    /// they hear that this rank has left.
+    fn announce_successor(&self, group: u64, token: u64);
+
+    /// What any rank has announced of a group.
+    fn successors(&self, group: u64) -> Vec<u64>;
 
     /// `limit`, plus the time that an exchange with the farthest rank spends on the network.
     fn allow_for_delay(&self, limit: Duration) -> Duration;

@@ -120,7 +120,7 @@ impl ProcessGroup {
     }
 
     #[inline(always)]
-    fn reducer<T: Reducible>(&self, call: Op, op: ReduceOp) -> Result<Reducer> {
+    pub(super) fn reducer<T: Reducible>(&self, call: Op, op: ReduceOp) -> Result<Reducer> {
         let dtype = DType::of::<T>();
         Reducer::new(dtype, op, self.world_size()).ok_or_else(|| {
             self.group().invalid(call, format_args!("{op} has no meaning for {dtype}"))

@@ -24,8 +24,11 @@ const EXPRESS_RUSH: u64 = 8;
 const GLANCE: Duration = Duration::from_micros(200);
 
 impl Endpoint {
-    /// Starts the thread. It lives as long as the rank does, so it also holds the rank's lifeline.
+    /// Starts the thread, unless it runs. It lives as long as the rank does, so it also holds the rank's lifeline.
     pub(crate) fn start_progress(self: &Arc<Self>, lifeline: Option<Lifeline>) -> Result<()> {
+        if self.state.lock().progress.is_some() {
+            return Ok(());
+        }
         let endpoint = self.clone();
         let thread =
             process::spawn("c10d-progress", self.rank.stack_size, move || match lifeline {

@@ -1,0 +1,100 @@
+//! Where a group's members agree, and what they do when that place is lost.
+//!
+//! The arbiter is the job's store at first. Its successor is a [`Table`] in the lowest living member.
+//! A rank cannot tell an arbiter that has died from one that only it has lost, where the others may
+//! be going on. So a successor decides nothing until every member has come to it or is known to be
+//! dead, and a rank never returns to an arbiter that it has left.
+//!
+//! If the group `needs_majority`, a majority will do instead, and then every arbiter demands one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Result, Store};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Arbiter {
+    Store,
+    /// The control thread of this rank of the job.
+    Member(usize),
+}
+
+impl Arbiter {
+    /// The number of its first round. No two arbiters have a round in common.
+    pub(super) fn first_round(self) -> u64 {
+        match self {
+            Self::Store => 0,
+            Self::Member(rank) => (rank as u64 + 1) << 32,
+        }
+    }
+}
+
+/// One rank's dealings with the arbiters of a group. It outlasts a `shrink` that fails.
+#[derive(Debug)]
+pub struct Standing {
+    pub(super) arbiter: Arbiter,
+    /// Whether all members are known to have this arbiter, so that it may leave any of them out.
+    pub(super) is_common: bool,
+    pub(super) abandoned: Vec<Arbiter>,
+    /// Whether this rank has entered a new group under an earlier arbiter. That group may have
+    /// formed with its help, so it cannot count towards a majority for another.
+    pub(super) is_pledged: bool,
+}
+
+impl Standing {
+    /// For a group whose members all start with `arbiter`.
+    pub fn new(arbiter: Arbiter) -> Self {
+        Self { arbiter, is_common: true, abandoned: Vec::new(), is_pledged: false }
+    }
+
+    /// For a group that this rank knows of only by hearsay, so that the others may have given it up.
+    pub fn doubt(&mut self) {
+        self.is_common = false;
+    }
+}
+
+/// What the agreement asks of an arbiter. The reply is the key's value, or empty if it has none.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Request {
+    Get,
+    /// It does no harm if it runs twice. The reply is empty.
+    Append(Vec<u8>),
+    /// Sets the key unless it is set.
+    Propose(Vec<u8>),
+    Delete,
+    /// Waits for at most this long until the key is set.
+    Await(Duration),
+}
+
+impl Request {
+    pub(crate) fn run_on(self, store: &dyn Store, key: &str) -> Result<Vec<u8>> {
+        match self {
+            Self::Await(limit) if !store.wait(&[key], limit)? => Ok(Vec::new()),
+            Self::Get | Self::Await(_) => store.get(key).map(Option::unwrap_or_default),
+            Self::Append(value) => store.append(key, &value).map(|()| Vec::new()),
+            Self::Propose(value) => store.compare_set(key, b"", &value),
+            Self::Delete => store.delete(key).map(|_| Vec::new()),
+        }
+    }
+}
+
+/// The keys of a member that is an arbiter.
+#[derive(Debug, Default)]
+pub struct Table(pub BTreeMap<String, Vec<u8>>);
+
+impl Table {
+    /// It does not wait: that is left to the caller.
+    pub fn serve(&mut self, key: &str, request: Request) -> Vec<u8> {
+        match request {
+            Request::Get | Request::Await(_) => {
+                return self.0.get(key).cloned().unwrap_or_default();
+            }
+            Request::Propose(value) => return self.0.entry(key.into()).or_insert(value).clone(),
+            Request::Append(value) => self.0.entry(key.into()).or_default().extend(value),
+            Request::Delete => drop(self.0.remove(key)),
+        }
+        Vec::new()
+    }
+}
