@@ -39,15 +39,22 @@ pub fn count_in_full<T>(call: impl FnOnce() -> T) -> T {
 /// A time limit for a thread that looks at this or another countdown at least once a second.
 #[derive(Clone, Copy, Debug)]
 pub struct Countdown {
+    start: Duration,
     end: Duration,
-    /// `end` means nothing on another thread's clock.
+    /// Those mean nothing on another thread's clock.
     not_send: PhantomData<*const ()>,
 }
 
 impl Countdown {
     /// Starts to count down from `limit`.
     pub fn start(limit: Duration) -> Self {
-        Self { end: advance(LONGEST_STEP).saturating_add(limit), not_send: PhantomData }
+        let start = advance(LONGEST_STEP);
+        Self { start, end: start.saturating_add(limit), not_send: PhantomData }
+    }
+
+    /// The time since the start, which goes on after the limit.
+    pub fn elapsed(self) -> Duration {
+        advance(LONGEST_STEP) - self.start
     }
 
     /// The time that is left.

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fmt, fs, thread};
 
 use c10d_bootstrap::launch;
 use c10d_bootstrap::launch::Master;
@@ -17,9 +17,9 @@ pub(crate) struct Args {
     #[arg(short = 'n', long, alias = "nproc_per_node", env = "PET_NPROC_PER_NODE", value_name = "N", default_value = "1", value_parser = parse_per_node)]
     pub(super) nproc_per_node: usize,
 
-    /// The number of nodes, each with a `c10d run` of its own
-    #[arg(long, env = "PET_NNODES", value_name = "N", default_value = "1", value_parser = parse_nodes, help_heading = NODES)]
-    pub(super) nnodes: usize,
+    /// The number of nodes, each with a `c10d run` of its own. With a range, nodes may come and go
+    #[arg(long, env = "PET_NNODES", value_name = "N|MIN:MAX", default_value = "1", value_parser = parse_nodes, help_heading = NODES)]
+    pub(super) nnodes: Nodes,
 
     /// This node's index. Node 0 serves the store
     #[arg(long, alias = "node_rank", env = "PET_NODE_RANK", value_name = "INDEX", value_parser = parse_number, help_heading = NODES)]
@@ -53,7 +53,11 @@ pub(crate) struct Args {
     #[arg(long, alias = "node_timeout", value_name = "TIME", default_value = "10m", value_parser = parse_time, help_heading = NODES)]
     pub(super) node_timeout: Duration,
 
-    /// Start all ranks of all nodes again after a failure, at most this often
+    /// With a range of nodes, how long to wait for more once there are enough
+    #[arg(long, alias = "last_call", value_name = "TIME", default_value = "5s", value_parser = parse_grace, help_heading = NODES)]
+    pub(super) last_call: Duration,
+
+    /// Start all ranks of all nodes again after a failure, or under `replace` the one that failed, at most this often
     #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "N", default_value = "0", value_parser = parse_number, help_heading = FAILURES)]
     pub(super) max_restarts: usize,
 
@@ -107,6 +111,36 @@ pub(super) enum OnFailure {
     Stop,
     /// Let them shrink the group; the job succeeds if the last rank to end does
     Continue,
+    /// Let them go on without it, and end it; any other rank's failure fails the job
+    Shrink,
+    /// The same, and start it again as a newcomer
+    Replace,
+}
+
+impl OnFailure {
+    /// Whether the launcher follows who is in the job.
+    pub(super) fn heals(self) -> bool {
+        matches!(self, Self::Shrink | Self::Replace)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Nodes {
+    pub(super) least: usize,
+    pub(super) most: usize,
+}
+
+impl Nodes {
+    pub(super) fn is_range(self) -> bool {
+        self.least < self.most
+    }
+}
+
+impl fmt::Display for Nodes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { least, most } = self;
+        if self.is_range() { write!(f, "{least}:{most}") } else { write!(f, "{most}") }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -137,6 +171,21 @@ impl Args {
         clap::Parser::parse_from(flags.into_iter().chain(command))
     }
 
+    /// The flags that must be the same on all nodes.
+    pub(super) fn policy(&self) -> String {
+        let on_failure = self.on_failure.to_possible_value().expect("every policy has a name");
+        let range = if self.nnodes.is_range() {
+            format!(" --nnodes {}", self.nnodes)
+        } else {
+            String::new()
+        };
+        format!(
+            "--max-restarts {} --on-failure {}{range}",
+            self.max_restarts,
+            on_failure.get_name()
+        )
+    }
+
     /// The command line that starts a rank.
     pub(super) fn command_line(&self) -> Vec<OsString> {
         let is_script = !self.no_python && self.command[0].as_encoded_bytes().ends_with(b".py");
@@ -156,7 +205,7 @@ impl Args {
 /// For a flag of `torchrun` that is missing here, what to do instead.
 pub(crate) fn instead_of(flag: &str) -> Option<&'static str> {
     Some(match flag.trim_start_matches('-').replace('_', "-").as_str() {
-        "rdzv-conf" => "--node-timeout sets how long nodes wait for each other",
+        "rdzv-conf" => "--node-timeout and --last-call set how long nodes wait for each other",
         "monitor-interval" => "a rank's exit is seen at once, so leave it out",
         "r" | "redirects" | "t" | "tee" | "logs-specs" => {
             "--log-dir keeps the output and shows it too"
@@ -212,14 +261,12 @@ fn parse_per_node(text: &str) -> Result<usize, String> {
     }
 }
 
-fn parse_nodes(text: &str) -> Result<usize, String> {
-    match text.split_once(':') {
-        Some((least, most)) if parse_ranks(least)? != parse_ranks(most)? => {
-            Err("torchrun's elastic range is not supported; give one number".into())
-        }
-        Some((least, _)) => parse_ranks(least),
-        None => parse_ranks(text),
-    }
+fn parse_nodes(text: &str) -> Result<Nodes, String> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    let nodes = Nodes { least: parse_ranks(least)?, most: parse_ranks(most)? };
+    (nodes.least <= nodes.most)
+        .then_some(nodes)
+        .ok_or("expected MIN:MAX, with MIN no more than MAX".into())
 }
 
 fn parse_number(text: &str) -> Result<usize, &'static str> {

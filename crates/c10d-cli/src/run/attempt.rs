@@ -1,7 +1,7 @@
 //! One attempt on one node: from starting its ranks until nothing of them is left.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use c10d_sys::host;
@@ -10,9 +10,11 @@ use nix::unistd::Pid;
 
 use super::args::OnFailure;
 use super::children::{self, ExitStatus};
-use super::cluster::{Reporter, Round};
-use super::outcome::{Failure, Verdict, VoteEvent};
+use super::cluster::Round;
+use super::messages::say_with_timeout;
+use super::outcome::{Failure, News, Placement, Verdict};
 use super::output;
+use super::referee::Referee;
 use super::supervisor::{Event, Events};
 use super::worker::{Worker, WorkerSpec};
 
@@ -25,6 +27,8 @@ const ORPHAN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Outcome {
     pub(super) verdict: Verdict,
+    /// Whether this node was told to stop, or could not start a rank.
+    pub(super) has_left: bool,
     /// The ranks of this node that failed by themselves, in order.
     pub(super) failed: Vec<(Worker, ExitStatus)>,
 }
@@ -63,9 +67,15 @@ struct Departure {
 struct Attempt<'a> {
     spec: &'a WorkerSpec<'a>,
     round: &'a Round,
-    reporter: Reporter,
+    referee: Referee,
     phase: Phase,
     running: BTreeMap<Pid, Worker>,
+    /// The processes that the job has gone on without, each with the time at which to kill it.
+    left_behind: BTreeMap<Pid, Instant>,
+    /// Each output thread holds a clone. `None` once no more ranks will start.
+    busy: Option<Sender<()>>,
+    /// This node's number, which a node that joins a running job learns late.
+    node: usize,
     failed: Vec<(Worker, ExitStatus)>,
     first_failure: Option<Failure>,
     /// Whether the rank that ended most recently exited with code 0.
@@ -80,12 +90,16 @@ pub(super) fn run(
     round: &Round,
     events: &Events,
 ) -> anyhow::Result<Outcome> {
+    let (busy, drained) = mpsc::channel();
     let mut attempt = Attempt {
         spec,
         round,
-        reporter: Reporter::open(round, spec.args, events.sender())?,
+        referee: Referee::open(round, spec.args, events.sender())?,
         phase: Phase::Running,
         running: BTreeMap::new(),
+        left_behind: BTreeMap::new(),
+        busy: Some(busy),
+        node: round.node,
         failed: Vec::new(),
         first_failure: None,
         last_succeeded: true,
@@ -93,28 +107,16 @@ pub(super) fn run(
         is_cut_off: false,
         departure: None,
     };
-    // Each output thread holds a clone of `busy`, so `drained` disconnects when all have finished.
-    let (busy, drained) = mpsc::channel();
-    for local_rank in 0..spec.args.nproc_per_node {
-        match spec.start(round, local_rank, &busy) {
-            Ok(worker) => {
-                attempt.running.insert(worker.pid, worker);
-            }
-            Err(error) => {
-                attempt.leave(&crate::describe(&error), 1, Signal::SIGTERM);
-                break;
-            }
-        }
-    }
-    drop(busy);
+    round.placements.iter().for_each(|&placement| attempt.start(placement));
     let verdict = loop {
         attempt.reap();
-        let due = attempt.advance();
+        let due = [attempt.end_left_behind(), attempt.advance()].into_iter().flatten().min();
         match attempt.conclusion() {
             Some(verdict) => break verdict,
             None => attempt.handle(events.next(due)),
         }
     };
+    attempt.busy = None;
     // A slow reader of the output may take its time, unless the job was told to stop.
     while drained.recv_timeout(REPORTING_TIME) == Err(RecvTimeoutError::Timeout)
         && attempt.may_wait_for_output()
@@ -126,13 +128,13 @@ pub(super) fn run(
         let _ = drained.recv_timeout(REPORTING_TIME);
     }
     let verdict = attempt.conclusion().unwrap_or(verdict);
-    attempt.reporter.close();
-    Ok(Outcome { verdict, failed: attempt.failed })
+    attempt.referee.close();
+    Ok(Outcome { verdict, has_left: attempt.departure.is_some(), failed: attempt.failed })
 }
 
 impl Attempt<'_> {
     fn node_name(&self) -> String {
-        format!("node {} ({})", self.round.node, host::name())
+        format!("node {} ({})", self.node, host::name())
     }
 
     fn stops_on_failure(&self) -> bool {
@@ -143,27 +145,67 @@ impl Attempt<'_> {
         self.departure.is_none() && !children::has_children()
     }
 
+    fn heals(&self) -> bool {
+        self.spec.args.on_failure.heals()
+    }
+
+    fn start(&mut self, placement: Placement) {
+        let Some(busy) = self.busy.as_ref().filter(|_| matches!(self.phase, Phase::Running)) else {
+            return;
+        };
+        self.node = placement.node;
+        match self.spec.start(self.round, placement, busy) {
+            Ok(worker) => {
+                self.referee.started(worker.pid, placement);
+                self.running.insert(worker.pid, worker);
+            }
+            // The job need not lose this node's other ranks over one that it cannot replace.
+            Err(error) if placement.is_newcomer && !self.running.is_empty() => {
+                say_with_timeout(crate::describe(&error));
+            }
+            Err(error) => self.leave(&crate::describe(&error), 1, Signal::SIGTERM),
+        }
+    }
+
     fn reap(&mut self) {
         while let Some((pid, status)) = children::reap() {
             let Some(worker) = self.running.remove(&pid) else { continue };
+            self.left_behind.remove(&pid);
             self.last_succeeded = status.code() == 0;
-            if !self.last_succeeded && self.phase.is_before_stopping() {
-                self.note_failure(&worker, status);
-                self.failed.push((worker, status));
+            if self.phase.is_before_stopping() {
+                let failure = (!self.last_succeeded).then(|| self.describe(&worker, status));
+                if failure.is_some() {
+                    self.note_failure(&worker, status);
+                }
+                self.referee.rank_ended(worker.placement, failure);
+                self.failed.extend((!self.last_succeeded).then_some((worker, status)));
             }
-            if self.running.is_empty() {
-                self.reporter.ended(self.last_succeeded);
+            if self.running.is_empty() && !self.heals() {
+                self.referee.all_ended(self.last_succeeded);
                 self.wind_down();
             }
         }
     }
 
+    fn describe(&self, worker: &Worker, status: ExitStatus) -> Failure {
+        let rank = worker.placement.rank;
+        let is_alone = self.spec.args.nnodes.most == 1;
+        let place = if is_alone { String::new() } else { format!(" on {}", self.node_name()) };
+        Failure {
+            rank: Some(rank),
+            text: format!("rank {rank}{place} {status}"),
+            code: status.code(),
+        }
+    }
+
     fn note_failure(&mut self, worker: &Worker, status: ExitStatus) {
+        if self.heals() {
+            // If it was only a script around the real rank, that must not stay in the job.
+            let _ = killpg(worker.pid, Signal::SIGKILL);
+            return;
+        }
         if !self.stops_on_failure() && !self.running.is_empty() {
-            super::messages::say_with_timeout(format!(
-                "rank {} {status}; the others go on",
-                worker.rank
-            ));
+            say_with_timeout(format!("rank {} {status}; the others go on", worker.placement.rank));
         }
         if self.first_failure.is_some() {
             return;
@@ -171,21 +213,36 @@ impl Attempt<'_> {
         // A large process that has crashed is slow to go, so its peers may notice and exit first.
         let earlier_crash = if status.is_crash() { None } else { self.crashing_worker() };
         let (worker, status) = earlier_crash.unwrap_or((worker, status));
-        let place = if self.spec.args.nnodes > 1 {
-            format!(" on {}", self.node_name())
-        } else {
-            String::new()
-        };
-        let failure = Failure {
-            rank: Some(worker.rank),
-            text: format!("rank {}{place} {status}", worker.rank),
-            code: status.code(),
-        };
-        self.reporter.rank_failed(failure.clone());
+        let failure = self.describe(worker, status);
+        self.referee.first_failure(failure.clone());
         self.first_failure = Some(failure);
         if self.stops_on_failure() {
             self.wind_down();
         }
+    }
+
+    /// One that is running gets time to say what went wrong.
+    fn leave_behind(&mut self, serial: u32) {
+        if let Some(worker) = self.running.values().find(|worker| worker.placement.serial == serial)
+        {
+            let grace =
+                if children::is_stopped(worker.pid) { Duration::ZERO } else { REPORTING_TIME };
+            self.left_behind.insert(worker.pid, Instant::now() + grace);
+        }
+    }
+
+    /// Kills the ranks that were left behind and whose time is up, and tells when the next one's is.
+    fn end_left_behind(&mut self) -> Option<Instant> {
+        for (pid, _) in self.left_behind.extract_if(.., |_, due| *due <= Instant::now()) {
+            if let Some(worker) = self.running.get(&pid) {
+                let _ = killpg(pid, Signal::SIGKILL);
+                say_with_timeout(format!(
+                    "the job has gone on without rank {}, so it is killed",
+                    worker.placement.rank
+                ));
+            }
+        }
+        self.left_behind.values().copied().min()
     }
 
     /// A rank that has crashed and cannot be reaped yet.
@@ -203,13 +260,13 @@ impl Attempt<'_> {
     }
 
     fn leave(&mut self, why: &str, code: u8, signal: Signal) {
-        let text = if self.spec.args.nnodes > 1 {
+        let text = if self.spec.args.nnodes.most > 1 {
             format!("{}: {why}", self.node_name())
         } else {
             why.into()
         };
         let failure = Failure { rank: None, text, code };
-        self.reporter.leaving(failure.clone());
+        self.referee.leaving(failure.clone());
         self.departure = Some(Departure { time: Instant::now(), cause: failure });
         if self.phase.is_before_stopping() {
             self.phase = Phase::stopping(signal, Instant::now());
@@ -236,8 +293,14 @@ impl Attempt<'_> {
             Event::Forward(signal) => {
                 // A group in a session of its own ignores `SIGTSTP`.
                 let signal = if signal == Signal::SIGTSTP { Signal::SIGSTOP } else { signal };
+                if matches!(signal, Signal::SIGSTOP | Signal::SIGCONT) {
+                    self.referee.set_suspended(signal == Signal::SIGSTOP);
+                }
                 self.signal_ranks(signal);
             }
+            Event::News(News::Start(placement)) => self.start(placement),
+            Event::News(News::LeftBehind(serial)) => self.leave_behind(serial),
+            Event::News(News::NodeWaiting) => self.referee.make_room(),
             Event::Stop(signal) => {
                 let is_repeated = self
                     .departure
@@ -250,11 +313,15 @@ impl Attempt<'_> {
                     self.kill();
                 }
             }
-            Event::Vote(VoteEvent::Verdict(verdict)) => {
+            Event::News(News::Verdict(verdict)) => {
+                // No rank has anything to report if nothing has failed.
+                if verdict == Verdict::Resized && self.phase.is_before_stopping() {
+                    self.phase = Phase::stopping(Signal::SIGTERM, Instant::now());
+                }
                 self.verdict.get_or_insert(verdict);
                 self.wind_down();
             }
-            Event::Vote(VoteEvent::CutOff(reason)) if self.stops_on_failure() => {
+            Event::News(News::CutOff(reason)) if self.stops_on_failure() => {
                 let lost = Failure {
                     rank: None,
                     text: format!("{} lost the others: {reason}", self.node_name()),
@@ -264,7 +331,7 @@ impl Attempt<'_> {
                 self.verdict.get_or_insert(Verdict::Broken(cause));
                 self.wind_down();
             }
-            Event::Vote(VoteEvent::CutOff(_)) => self.is_cut_off = true,
+            Event::News(News::CutOff(_)) => self.is_cut_off = true,
         }
     }
 
@@ -289,7 +356,7 @@ impl Attempt<'_> {
                 }
                 if since.elapsed() >= self.spec.args.shutdown_timeout {
                     if !self.running.is_empty() {
-                        self.reporter.ended(false);
+                        self.referee.all_ended(false);
                     }
                     self.kill();
                 }

@@ -70,6 +70,11 @@ pub(super) fn children() -> Vec<Pid> {
     pids.map(Pid::from_raw).filter(|&pid| is_child(Id::Pid(pid))).collect()
 }
 
+pub(super) fn is_stopped(pid: Pid) -> bool {
+    const STATE: usize = 3;
+    c10d_sys::host::stat_field(pid.as_raw() as u32, STATE) == Some('T')
+}
+
 /// The process groups of the children.
 pub(super) fn groups() -> BTreeSet<Pid> {
     children()

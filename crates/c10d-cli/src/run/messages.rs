@@ -15,7 +15,7 @@ const MOST_LISTED: usize = 8;
 
 pub(super) fn list<'a>(failed: impl Iterator<Item = &'a (Worker, ExitStatus)>) -> String {
     let mut parts: Vec<_> =
-        failed.map(|(worker, status)| format!("rank {} {status}", worker.rank)).collect();
+        failed.map(|(worker, status)| format!("rank {} {status}", worker.placement.rank)).collect();
     let more = parts.len().saturating_sub(MOST_LISTED);
     if more > 0 {
         parts.truncate(MOST_LISTED);
@@ -27,8 +27,9 @@ pub(super) fn list<'a>(failed: impl Iterator<Item = &'a (Worker, ExitStatus)>) -
 pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, ExitStatus)]) -> String {
     let mut text = format!("{heading}: {}", first.text);
     let (culprit, others): (Vec<_>, Vec<_>) =
-        failed.iter().partition(|(worker, _)| Some(worker.rank) == first.rank);
-    for (worker, _) in culprit {
+        failed.iter().partition(|(worker, _)| Some(worker.placement.rank) == first.rank);
+    // A rank that was replaced may have failed before.
+    if let Some((worker, _)) = culprit.last() {
         for (name, tail) in ["output", "error"].into_iter().zip(&worker.tails) {
             let lines = tail.lines();
             if !lines.is_empty() {

@@ -20,7 +20,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 
 use super::children;
-use super::outcome::VoteEvent;
+use super::outcome::News;
 
 /// The signals that end the job.
 const STOPPING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
@@ -31,7 +31,7 @@ pub(super) enum Event {
     /// A signal that ends the job. `SIGKILL` says that the user's process is gone.
     Stop(Signal),
     Forward(Signal),
-    Vote(VoteEvent),
+    News(News),
     /// A child has exited, work on another thread has finished, or the wait has timed out.
     Wake,
 }

@@ -11,6 +11,7 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc::Sender;
 
 use anyhow::Context;
+use c10d_bootstrap::launch::Desk;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
@@ -19,6 +20,7 @@ use nix::unistd::{Pid, setsid};
 
 use super::args::Args;
 use super::cluster::Round;
+use super::outcome::Placement;
 use super::output::{Sink, Stream, Tail};
 use crate::limits::Descriptors;
 
@@ -32,7 +34,7 @@ pub(super) struct WorkerSpec<'a> {
 }
 
 pub(super) struct Worker {
-    pub(super) rank: usize,
+    pub(super) placement: Placement,
     pub(super) pid: Pid,
     /// The last bytes of its standard output, and of its standard error.
     pub(super) tails: [Tail; 2],
@@ -40,22 +42,23 @@ pub(super) struct Worker {
 }
 
 impl WorkerSpec<'_> {
-    fn command(&self, round: &Round, local_rank: usize, logs: Option<&Path>) -> Command {
+    fn command(&self, round: &Round, placement: Placement, logs: Option<&Path>) -> Command {
         let words = self.args.command_line();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
-        let rank = round.first_rank + local_rank;
+        let Placement { serial, rank, world_size, local_rank, node, nodes, restarts, .. } =
+            placement;
         let numbers = [
             ("RANK", rank),
-            ("WORLD_SIZE", round.world_size),
+            ("WORLD_SIZE", world_size),
             ("LOCAL_RANK", local_rank),
             ("LOCAL_WORLD_SIZE", self.args.nproc_per_node),
-            ("GROUP_RANK", round.node),
-            ("GROUP_WORLD_SIZE", self.args.nnodes),
+            ("GROUP_RANK", node),
+            ("GROUP_WORLD_SIZE", nodes),
             ("ROLE_RANK", rank),
-            ("ROLE_WORLD_SIZE", round.world_size),
+            ("ROLE_WORLD_SIZE", world_size),
             ("MASTER_PORT", round.master.port.into()),
-            ("TORCHELASTIC_RESTART_COUNT", round.restarts),
+            ("TORCHELASTIC_RESTART_COUNT", restarts),
             ("TORCHELASTIC_MAX_RESTARTS", self.args.max_restarts),
         ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string()))).envs([
@@ -69,6 +72,14 @@ impl WorkerSpec<'_> {
         command.env("TORCHELASTIC_ERROR_FILE", error_file);
         // The job id has become the run id, unless a flag has overridden it.
         command.env_remove("C10D_JOB_ID");
+        match &round.entrance {
+            Some(entrance) => command.env(Desk::VARIABLE, entrance.office.address_for(serial)),
+            None => command.env_remove(Desk::VARIABLE),
+        };
+        match placement.is_newcomer {
+            true => command.env("C10D_JOIN", "1"),
+            false => command.env_remove("C10D_JOIN"),
+        };
         if self.args.nproc_per_node > 1 && env::var_os("OMP_NUM_THREADS").is_none() {
             command.env("OMP_NUM_THREADS", "1");
         }
@@ -82,12 +93,11 @@ impl WorkerSpec<'_> {
     pub(super) fn start(
         &self,
         round: &Round,
-        local_rank: usize,
+        placement: Placement,
         busy: &Sender<()>,
     ) -> anyhow::Result<Worker> {
-        let rank = round.first_rank + local_rank;
-        let logs =
-            self.logs.as_ref().map(|logs| logs.join(format!("attempt_{}/{rank}", round.restarts)));
+        let Placement { rank, local_rank, restarts, .. } = placement;
+        let logs = self.logs.as_ref().map(|logs| logs.join(format!("attempt_{restarts}/{rank}")));
         let tails = <[Tail; 2]>::default();
         let sink = |stream: Stream, name: &str| {
             let open = |logs: &PathBuf| {
@@ -107,7 +117,7 @@ impl WorkerSpec<'_> {
         let out = sink(Stream::Out, "stdout.log")?;
         let err = sink(Stream::Err, "stderr.log")?;
 
-        let mut command = self.command(round, local_rank, logs.as_deref());
+        let mut command = self.command(round, placement, logs.as_deref());
         command
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stderr(Stdio::piped());
@@ -138,6 +148,6 @@ impl WorkerSpec<'_> {
         if let Some(source) = child.stderr.take() {
             err.start(source)?;
         }
-        Ok(Worker { rank, pid: Pid::from_raw(child.id() as i32), tails, logs })
+        Ok(Worker { placement, pid: Pid::from_raw(child.id() as i32), tails, logs })
     }
 }

@@ -20,7 +20,7 @@ fn bad_input_gets_a_clear_error() {
         ("run -n 2 /no/such/program", "cannot start /no/such/program"),
         ("run --tee 3 true", "torchrun's --tee is not supported; --log-dir"),
         ("run --rdzv_conf=a=b true", "torchrun's --rdzv_conf is not supported"),
-        ("run --nnodes 1:4 true", "elastic range"),
+        ("run --nnodes 4:1 true", "MIN no more than MAX"),
         ("run --nnodes 2 --node-rank 2 true", "less than --nnodes"),
         ("run --nnodes 2 --standalone true", "for one node"),
         ("run --nnodes 2 --rdzv-endpoint localhost:0 true", "name a port"),

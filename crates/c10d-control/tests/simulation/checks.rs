@@ -14,20 +14,22 @@ pub(crate) fn check(scenario: &Scenario, run: &Run) {
     // Such a rank may be lost, or may have given up on the others. Then only the above is promised.
     if run.looked_dead.is_empty() {
         all_name_the_cause(scenario, run);
-        if can_go_on(scenario) {
+        if can_go_on(scenario, run) {
             as_many_go_on_as_can(scenario, run, &members);
         }
     }
 }
 
 /// Whether the largest set of ranks that reach each other is sure to have a quorum.
-fn can_go_on(scenario: &Scenario) -> bool {
+fn can_go_on(scenario: &Scenario, run: &Run) -> bool {
     let is_any_living_rank_lost = matches!(
         scenario.harm,
         Harm::Stop(_) | Harm::Firewall(_) | Harm::Split(_) | Harm::CutLink(..)
     );
     let has_majority = 2 * (scenario.size - unavoidable_losses(scenario)) > scenario.size;
     match (scenario.store, &scenario.harm) {
+        // To the last rank, whose links were all reset, the dead look as if they were behind a firewall.
+        (_, Harm::TwoDeaths(..)) if run.has_felt_barred && scenario.size == 3 => false,
         _ if !is_any_living_rank_lost => true,
         (StoreFate::Safe, _) | (StoreFate::OnHost(_), Harm::Stop(_) | Harm::Firewall(_)) => {
             !scenario.needs_majority || has_majority

@@ -89,6 +89,8 @@ pub(crate) struct Run {
     pub(crate) looked_dead: Vec<usize>,
     /// The ranks that any rank took for gone when the job was about to finish.
     pub(crate) taken_for_gone: Vec<usize>,
+    /// Whether any rank took itself to be behind a firewall then.
+    pub(crate) has_felt_barred: bool,
     pub(crate) keys: Vec<String>,
     connections: u64,
 }
@@ -268,6 +270,8 @@ impl Scenario {
             planes.iter().any(|plane| plane.is_gone(rank) && !plane.is_barred(rank))
         };
         let taken_for_gone = (0..self.size).filter(is_gone).collect();
+        let has_felt_barred =
+            planes.iter().any(|plane| (0..self.size).any(|it| plane.is_barred(it)));
 
         // Whatever a barred rank has concluded must do no harm once it is heard again.
         if network.state().barred.take().is_some() {
@@ -287,6 +291,7 @@ impl Scenario {
                 .filter(|&rank| state.processes[rank].has_looked_dead)
                 .collect(),
             taken_for_gone,
+            has_felt_barred,
             keys: job.store.lock().0.keys().cloned().collect(),
             connections: state.connections,
         }

@@ -38,18 +38,19 @@ pub struct Standing {
     /// Whether all members are known to have this arbiter, so that it may leave any of them out.
     pub(super) is_common: bool,
     pub(super) abandoned: Vec<Arbiter>,
-    /// Whether this rank has entered a new group under an earlier arbiter. That group may have
-    /// formed with its help, so it cannot count towards a majority for another.
-    pub(super) is_pledged: bool,
+    /// The ranks of each group that this rank has entered without hearing the outcome. Such a group may
+    /// stand, so no other may unless it has a majority of those ranks too.
+    pub(super) pledges: Vec<Vec<usize>>,
 }
 
 impl Standing {
     /// For a group whose members all start with `arbiter`.
     pub fn new(arbiter: Arbiter) -> Self {
-        Self { arbiter, is_common: true, abandoned: Vec::new(), is_pledged: false }
+        Self { arbiter, is_common: true, abandoned: Vec::new(), pledges: Vec::new() }
     }
 
-    /// For a group that this rank knows of only by hearsay, so that the others may have given it up.
+    /// For a group that this rank has gone on in, though the others may have given it up. It can then
+    /// leave out no member that may be alive, except by a majority.
     pub fn doubt(&mut self) {
         self.is_common = false;
     }

@@ -127,7 +127,6 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
             let first =
                 Round::after(self.terms, cause, self.standing.arbiter.first_round(), everyone);
             let outcome = self.run_rounds(first).await;
-            self.standing.is_pledged |= self.candidate.is_some();
             let Err(Setback::ArbiterLost(error)) = outcome else { return outcome };
             if self.is_passed_over() || self.around.is_gone(self.terms.rank) {
                 return Ok(Ending::Excluded);
@@ -177,10 +176,10 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
                 Some(Choice::Adopt { token, .. }) => return Ok(self.go_on(token)),
                 _ => return Ok(Ending::Excluded),
             };
-            // A quorum has come here, so nothing can stand that was begun elsewhere.
+            // A quorum has come here, so nothing that was begun elsewhere can go on.
             self.discarded.extend(self.candidate.take().map(|candidate| candidate.token));
             self.standing.is_common = true;
-            self.standing.is_pledged = false;
+            self.standing.pledges.push(survivors.keys().copied().collect());
 
             idle_retries += u32::from(survivors.len() == round.candidates.len());
             let forming = self.around.form(arbiter, round.number, &survivors);
@@ -197,6 +196,7 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
             if let Some(Outcome::Formed { .. }) = outcome {
                 return Ok(self.go_on(round.number));
             }
+            self.standing.pledges.pop();
             let tried = self.candidate.take().expect("it was just set").group;
             match outcome {
                 Some(Outcome::Again) => {
@@ -237,14 +237,14 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
     async fn choose(&mut self, round: &Round<'_>) -> Result<Option<Choice>> {
         let [joined_key, chosen_key] =
             ["joined", "chosen"].map(|name| self.key(round.number, name));
-        let Standing { arbiter, is_common, is_pledged, .. } = *self.standing;
+        let Standing { arbiter, is_common, .. } = *self.standing;
         let rank = self.terms.rank;
         let started = self.around.now();
         if self.adoption(is_common).is_none() {
             self.around.set_choosing(arbiter, true);
             self.request(&joined_key, Request::Append(encode(&Entry::Joined(rank)))).await?;
             let unreached = round.check_links(self.around).await;
-            let report = Entry::checked(rank, self.progress, is_pledged, unreached);
+            let report = Entry::checked(rank, self.progress, &self.standing.pledges, unreached);
             self.request(&joined_key, Request::Append(encode(&report))).await?;
         }
 

@@ -21,26 +21,32 @@ pub type Survivors = BTreeMap<usize, Progress>;
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Entry {
     Joined(usize),
-    /// The rank has checked its links, and these ranks did not answer. Every rank reads every entry,
-    /// so they are given as the first and the last of each run.
+    /// The rank has checked its links, and these ranks did not answer.
     Checked {
         rank: usize,
         progress: Progress,
-        is_pledged: bool,
-        unreached: Vec<(usize, usize)>,
+        pledges: Vec<Runs>,
+        unreached: Runs,
     },
+}
+
+/// A set of ranks as the first and the last of each run, since every rank reads every entry.
+type Runs = Vec<(usize, usize)>;
+
+fn runs(mut ranks: Vec<usize>) -> Runs {
+    ranks.sort_unstable();
+    ranks.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect()
 }
 
 impl Entry {
     pub(super) fn checked(
         rank: usize,
         progress: Progress,
-        is_pledged: bool,
-        mut unreached: Vec<usize>,
+        pledges: &[Vec<usize>],
+        unreached: Vec<usize>,
     ) -> Self {
-        unreached.sort_unstable();
-        let runs = unreached.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1]));
-        Self::Checked { rank, progress, is_pledged, unreached: runs.collect() }
+        let pledges = pledges.iter().cloned().map(runs).collect();
+        Self::Checked { rank, progress, pledges, unreached: runs(unreached) }
     }
 }
 
@@ -59,14 +65,14 @@ struct Report {
     /// The report's place in the list.
     place: usize,
     progress: Progress,
-    is_pledged: bool,
-    unreached: Vec<(usize, usize)>,
+    unreached: Runs,
 }
 
 #[derive(Default)]
 pub(super) struct Roll {
     joined: BTreeSet<usize>,
     reports: BTreeMap<usize, Report>,
+    pledges: BTreeSet<Runs>,
 }
 
 impl Roll {
@@ -75,8 +81,9 @@ impl Roll {
         for (place, entry) in decode(bytes).enumerate() {
             match entry {
                 Entry::Joined(rank) => drop(roll.joined.insert(rank)),
-                Entry::Checked { rank, progress, is_pledged, unreached } => {
-                    roll.reports.insert(rank, Report { place, progress, is_pledged, unreached });
+                Entry::Checked { rank, progress, pledges, unreached } => {
+                    roll.pledges.extend(pledges);
+                    roll.reports.insert(rank, Report { place, progress, unreached });
                 }
             }
         }
@@ -91,8 +98,10 @@ impl Roll {
         self.reports.contains_key(&rank)
     }
 
-    pub(super) fn is_pledged(&self, rank: usize) -> bool {
-        self.reports.get(&rank).is_some_and(|report| report.is_pledged)
+    /// The ranks of each group that may have formed under an earlier arbiter.
+    pub(super) fn pledges(&self, size: usize) -> impl Iterator<Item = Vec<usize>> {
+        let ranks = move |&(first, last): &(usize, usize)| first..last.saturating_add(1).min(size);
+        self.pledges.iter().map(move |runs| runs.iter().flat_map(ranks).collect())
     }
 
     /// As many of the `living` as have reported and can all reach each other.
@@ -121,7 +130,7 @@ mod tests {
 
     fn selected(reports: &[(usize, &[usize])]) -> Vec<usize> {
         let entry = |&(rank, unreached): &(usize, &[usize])| {
-            encode(&Entry::checked(rank, Progress::default(), false, unreached.to_vec()))
+            encode(&Entry::checked(rank, Progress::default(), &[], unreached.to_vec()))
         };
         let bytes: Vec<u8> = reports.iter().flat_map(entry).collect();
         Roll::parse(&bytes).select(&[0, 1, 2]).into_keys().collect()

@@ -1,5 +1,6 @@
 //! Whom a round waits for, and when those who have come may go on.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::roll::{Roll, Survivors};
@@ -105,12 +106,16 @@ impl<'a> Round<'a> {
         }
 
         let survivors = roll.select(&living);
-        let votes = survivors.keys().filter(|&&rank| !roll.is_pledged(rank)).count();
+        let short_of_majority = |ranks: Vec<usize>| {
+            let left_out =
+                Vec::from_iter(ranks.iter().copied().filter(|it| !survivors.contains_key(it)));
+            let has_majority = 2 * left_out.len() < ranks.len();
+            left_out.into_iter().filter(move |rank| !has_majority && may_live(rank))
+        };
         let needed = match needs_majority {
-            true if 2 * votes > members.len() => Vec::new(),
             true => {
-                let left_out = (0..members.len()).filter(|rank| !survivors.contains_key(rank));
-                left_out.filter(may_live).collect()
+                let groups = roll.pledges(members.len()).chain([(0..members.len()).collect()]);
+                BTreeSet::from_iter(groups.flat_map(short_of_majority)).into_iter().collect()
             }
             false if is_common => Vec::new(),
             false => missing,

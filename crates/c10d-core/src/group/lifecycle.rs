@@ -212,6 +212,7 @@ impl ProcessGroup {
             sequencer,
             scribe: job.scribe.clone(),
             timeout,
+            min_world_size: job.charter.min_world_size,
             object_limit: job.object_limit,
             stack_size: job.stack_size,
             fork_epoch: ForkEpoch::now(),

@@ -77,6 +77,7 @@ struct Group {
     scribe: Arc<Scribe>,
     /// The deadline of the handle that the group was formed with.
     timeout: Duration,
+    min_world_size: usize,
     object_limit: usize,
     stack_size: usize,
     fork_epoch: ForkEpoch,

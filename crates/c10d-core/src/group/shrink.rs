@@ -164,6 +164,22 @@ impl ProcessGroup {
         vote.and(Err(group.fail(op.into(), Fault::Poisoned)))
     }
 
+    /// The first call on a `grown` group once it stands. It tells the newcomers so. If it fails, so does
+    /// the caller's next.
+    #[doc(hidden)]
+    pub fn confirm_growth(&self, grown: &ProcessGroup) {
+        if grown.highest(Op::Admit, 0).is_ok() {
+            grown.note_membership();
+        } else if self.needs_majority() {
+            // A majority that had lost the arbiter may have gone on from this group instead.
+            grown.group().succession.standing.lock().doubt();
+        }
+    }
+
+    fn needs_majority(&self) -> bool {
+        self.epoch().is_some() && 2 * self.group().min_world_size > self.world_size()
+    }
+
     /// Closes a grown group that does not stand. A member that thinks otherwise cannot shrink it.
     #[doc(hidden)]
     pub fn discard(self) {
@@ -204,14 +220,14 @@ impl ProcessGroup {
     ) -> Result<ProcessGroup> {
         let group = self.group();
         let job = group.job(op)?;
-        let Succession { epoch, mark, standing, .. } = &group.succession;
-        let least = job.charter.min_world_size;
+        let Succession { mark, standing, .. } = &group.succession;
+        let least = group.min_world_size;
         let terms = Terms {
             group: group.state.identity.id,
             rank: self.rank(),
             members: group.state.identity.members.clone(),
             timeout: self.timeout,
-            needs_majority: epoch.is_some() && 2 * least > self.world_size(),
+            needs_majority: self.needs_majority(),
         };
         let progress =
             Progress { completed: self.last_completed_call(), mark: mark.load(Ordering::Relaxed) };

@@ -13,7 +13,7 @@ use c10d_bootstrap::roster::{self, RankRecord};
 use c10d_core::agreement::Arbiter;
 use c10d_core::call::Op;
 use c10d_core::ranks::MAX_WORLD_SIZE;
-use c10d_core::{Error, Membership, ProcessGroup, Result};
+use c10d_core::{Error, ProcessGroup, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -191,9 +191,7 @@ impl Generation {
             trial.group.discard();
             return Err(error);
         }
-        trial.generation.note(&trial.group);
-        // This tells the newcomers that the group stands. If it fails, so does the caller's next call.
-        let _ = trial.group.highest(Op::Admit, 0);
+        group.confirm_growth(&trial.group);
         Ok(Some(trial.group))
     }
 }

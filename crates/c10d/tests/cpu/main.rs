@@ -9,6 +9,7 @@ mod control_thread;
 mod data;
 mod departure;
 mod groups;
+mod healing;
 mod init;
 mod large_hosts;
 mod large_jobs;

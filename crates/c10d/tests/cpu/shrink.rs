@@ -190,22 +190,6 @@ fn a_healthy_group_shrinks_to_all_who_are_still_there() {
 }
 
 #[test]
-fn shrink_says_so_when_the_store_has_died() {
-    plain_job(3).expendable(0).run(|rank| {
-        let (builder, _server) = store_on_rank_zero(&rank);
-        let pg = builder.init().unwrap();
-        rank.meet("formed", 0..3);
-        if pg.rank() == 0 {
-            die();
-        }
-        assert_lost(&failure(|| pg.barrier()), 0);
-        let error = failure(|| pg.shrink());
-        assert!(matches!(error, Error::Unavailable { .. }), "{error}");
-        assert_says(&error, "needs a living store");
-    });
-}
-
-#[test]
 fn a_rank_that_waits_in_a_sub_group_is_called_to_the_shrink() {
     for &layout in LAYOUTS {
         // The deadline is longer than `failure` allows, so no rank may wait it out.
@@ -245,8 +229,7 @@ fn keys_do_not_pile_up_yet_a_rank_that_wakes_very_late_is_told() {
             assert!(matches!(error, Error::Excluded { .. }), "{error}");
             return rank.post("told", true);
         }
-        let address = ("127.0.0.1", std::env::var("MASTER_PORT").unwrap().parse().unwrap());
-        let store = TcpStore::connect(address, &TcpStoreOptions::default()).unwrap();
+        let store = launchers_store();
         failure(|| pg.with_timeout(Duration::from_millis(500)).barrier());
         let mut keys = Vec::new();
         for round in 1..=20 {

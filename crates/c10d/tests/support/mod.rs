@@ -70,6 +70,12 @@ fn launcher() -> (Box<dyn Any>, Variables) {
     (Box::new(server), variables.map(|(name, value)| (name.to_owned(), value)).into())
 }
 
+/// A client of the store that a [`plain_job`]'s launcher serves.
+pub(crate) fn launchers_store() -> TcpStore {
+    let port: u16 = std::env::var("MASTER_PORT").unwrap().parse().unwrap();
+    TcpStore::connect((Ipv4Addr::LOCALHOST, port), &TcpStoreOptions::default()).unwrap()
+}
+
 /// A job whose launcher serves the store, with every setting at its default.
 pub(crate) fn plain_job(size: usize) -> Job {
     Job::new(size).launcher(launcher)

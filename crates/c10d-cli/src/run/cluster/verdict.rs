@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Round;
 use crate::run::args::{Args, OnFailure};
-use crate::run::outcome::{Failure, Verdict, VoteEvent};
+use crate::run::outcome::{Failure, News, Verdict};
 use crate::run::supervisor::{self, Event};
 
 /// An attempt has this key once a node is gone.
@@ -40,6 +40,7 @@ enum Report {
     RankFailed(Failure),
     NodeGone(usize, Failure),
     Ended { succeeded: bool },
+    NodeWaiting,
 }
 
 /// Reports this node's events to the others during one attempt. A thread of its own talks to the
@@ -58,6 +59,7 @@ struct OutcomeVote {
     on_failure: OnFailure,
     silence_limit: Duration,
     may_restart: bool,
+    may_resize: bool,
     owned: Option<Arc<TcpStore>>,
     /// Whether this node has read a verdict that ends the job, so that no report matters any more.
     is_final: AtomicBool,
@@ -80,20 +82,21 @@ impl Reporter {
         let vote = Arc::new(OutcomeVote {
             store: round.store.clone(),
             node: round.node,
-            nodes: args.nnodes,
+            nodes: round.nodes,
             on_failure: args.on_failure,
             may_restart: round.restarts < args.max_restarts,
+            may_resize: args.nnodes.is_range(),
             owned: round.owned.clone(),
             is_final: AtomicBool::new(false),
             silence_limit: args.node_timeout.max(HEARTBEAT * 3),
         });
-        let cut_off = |error: anyhow::Error| Event::Vote(VoteEvent::CutOff(error.to_string()));
+        let cut_off = |error: anyhow::Error| Event::News(News::CutOff(error.to_string()));
 
         let watcher = vote.clone();
         let watcher_events = events.clone();
         supervisor::spawn("watch", move || {
             let event = match watcher.watch() {
-                Ok(verdict) => Event::Vote(VoteEvent::Verdict(verdict)),
+                Ok(verdict) => Event::News(News::Verdict(verdict)),
                 Err(error) => cut_off(error),
             };
             let _ = watcher_events.send(event);
@@ -129,6 +132,11 @@ impl Reporter {
     /// This node was told to stop.
     pub(in crate::run) fn leaving(&self, failure: Failure) {
         let _ = self.reports.send(Report::NodeGone(self.vote.node, failure));
+    }
+
+    /// Another node is waiting to get in.
+    pub(in crate::run) fn make_room(&self) {
+        let _ = self.reports.send(Report::NodeWaiting);
     }
 
     /// Waits briefly until the others have what they need from this node.
@@ -179,6 +187,7 @@ impl OutcomeVote {
                 }
             }
             Report::Ended { succeeded } => self.count_ended(self.node, succeeded)?,
+            Report::NodeWaiting => drop(self.propose("verdict", &Verdict::Resized)?),
         }
         Ok(())
     }
@@ -226,7 +235,11 @@ impl OutcomeVote {
             }
         }
         let verdict = self.read("verdict")?.context("the verdict has vanished from the store")?;
-        let will_restart = self.may_restart && matches!(verdict, Verdict::Failed(_));
+        let will_restart = match verdict {
+            Verdict::Succeeded => false,
+            Verdict::Failed(_) => self.may_restart || self.may_resize,
+            Verdict::Broken(_) | Verdict::Resized => self.may_resize,
+        };
         self.is_final.store(!will_restart, Ordering::Relaxed);
         // This node's next launcher may come while the store is still up, and must not join it.
         if !will_restart && let Some(store) = &self.owned {

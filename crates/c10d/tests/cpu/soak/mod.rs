@@ -1,5 +1,6 @@
 //! Faults of processes and of the network at random moments. `cargo xtask soak` runs it with a seed.
 
+mod healing;
 mod network;
 mod process;
 
@@ -13,6 +14,10 @@ use rand::{RngExt, SeedableRng};
 
 /// The time that each trial measured, by its fault.
 type Times<F> = BTreeMap<F, Vec<Duration>>;
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
 
 /// Runs a trial, and returns its time unless it failed.
 fn attempt<T: Debug + RefUnwindSafe>(trial: &T, run: fn(&T) -> Duration) -> Option<Duration> {
@@ -73,8 +78,6 @@ fn a_random_network_fault_of_each_kind_costs_no_reachable_rank() {
 #[test]
 #[ignore = "slow: injects a thousand faults"]
 fn many_random_faults_each_name_their_culprit() {
-    let setting =
-        |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
     let seed = setting("SOAK_SEED", 1);
     let faults = setting("SOAK_FAULTS", 1000);
     println!("\nseed {seed}");
