@@ -73,13 +73,15 @@ fn candle(programs: &str) -> Result<()> {
 fn survive(programs: &str) -> Result<()> {
     let program = format!("{programs}/examples/survive");
     let alone = launch(programs, "-n 1", &program, &[])?;
-    let survivors = launch(programs, "-n 4 --on-failure continue", &program, &["2"])?;
-    ensure!(
-        alone.starts_with("after")
-            && survivors.contains("on 3 ranks")
-            && survivors.ends_with(&alone),
-        "one process reached: {alone}"
-    );
+    for (policy, members) in
+        [("continue", "[0, 1, 3]"), ("replace --max-restarts 1", "[0, 1, 3, 4]")]
+    {
+        let healed = launch(programs, &format!("-n 4 --on-failure {policy}"), &program, &["2"])?;
+        ensure!(
+            alone.starts_with("after") && healed.contains(members) && healed.ends_with(&alone),
+            "one process reached: {alone}"
+        );
+    }
     Ok(())
 }
 

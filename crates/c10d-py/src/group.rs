@@ -140,6 +140,12 @@ impl Group {
         signals::block(py, Some(&pg), || pg.new_group(&ranks)).map(Self::of)
     }
 
+    fn shrink_to(&self, py: Python<'_>, ranks: Vec<usize>, timeout: Duration) -> PyResult<Self> {
+        let pg = self.open()?.with_timeout(timeout);
+        self.queue.leave_place(py)?;
+        signals::block(py, Some(&pg), || pg.shrink_to(&ranks)).map(Self::of)
+    }
+
     #[pyo3(signature = (method, given, options))]
     fn start_unobserved<'py>(
         &self,

@@ -184,6 +184,7 @@ impl<S: Serialize + DeserializeOwned> Elastic<S> {
             apply(&mut self.state, value);
             self.is_torn = false;
             self.applied += 1;
+            self.idle_regroupings = 0;
             if word == NEWCOMERS { self.let_in() } else { Ok(()) }
         });
         outcome.or_else(|error| self.recover(error, false).map(drop))

@@ -60,6 +60,8 @@ enum Suite {
     Streams,
     /// Launch, init and exit beside `mpirun`
     Startup,
+    /// A job that heals beside one that `torchrun` restarts, and what healing costs
+    Healing,
     /// The store with 10,000 clients beside PyTorch's
     Store,
 }
@@ -110,6 +112,15 @@ pub(crate) fn main(args: &Args) -> Result<()> {
                 Table::printed(&rows, &["Work", "`shm-transport`", "`UnixStream`", "Ratio"])
             }
             Suite::Startup => startup::main(&ours, args)?,
+            Suite::Healing => {
+                let python =
+                    format!("{}/{}/bin/python", std::env::current_dir()?.display(), python::HOME);
+                let rows = output(
+                    in_tests("healing", "")
+                        .envs([("BENCH_C10D", &ours), ("BENCH_PYTHON", &python)]),
+                )?;
+                Table::printed(&rows, &["Scene", "Median", "Worst"])
+            }
             Suite::Store => store::main(&ours, args)?,
         };
         table.publish(suite.to_possible_value().unwrap_or_default().get_name())?;

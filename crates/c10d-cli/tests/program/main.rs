@@ -3,6 +3,7 @@
 #![cfg(feature = "gloo")]
 
 mod bench;
+mod healing;
 mod launchers;
 mod nodes;
 mod run;

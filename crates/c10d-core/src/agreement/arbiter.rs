@@ -37,6 +37,8 @@ pub struct Standing {
     pub(super) arbiter: Arbiter,
     /// Whether all members are known to have this arbiter, so that it may leave any of them out.
     pub(super) is_common: bool,
+    /// See [`doubt`](Self::doubt).
+    pub(super) elders: usize,
     pub(super) abandoned: Vec<Arbiter>,
     /// The ranks of each group that this rank has entered without hearing the outcome. Such a group may
     /// stand, so no other may unless it has a majority of those ranks too.
@@ -46,13 +48,18 @@ pub struct Standing {
 impl Standing {
     /// For a group whose members all start with `arbiter`.
     pub fn new(arbiter: Arbiter) -> Self {
-        Self { arbiter, is_common: true, abandoned: Vec::new(), pledges: Vec::new() }
+        Self { arbiter, is_common: true, elders: 0, abandoned: Vec::new(), pledges: Vec::new() }
     }
 
-    /// For a group that this rank has gone on in, though the others may have given it up. It can then
-    /// leave out no member that may be alive, except by a majority.
-    pub fn doubt(&mut self) {
-        self.is_common = false;
+    /// For a group that this rank has gone on in, though the others may have given it up. It then leaves
+    /// out no member that may be alive, unless a majority of the first `elders` agrees.
+    pub fn doubt(&mut self, elders: usize) {
+        (self.is_common, self.elders) = (false, elders);
+    }
+
+    /// All members have turned out to be in the group.
+    pub fn trust(&mut self) {
+        (self.is_common, self.elders) = (true, 0);
     }
 }
 

@@ -159,7 +159,7 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
         };
         tracing::debug!("lost the arbiter {lost:?}, and turning to {next:?}");
         self.standing.arbiter = next;
-        self.standing.is_common = false;
+        self.standing.doubt(0);
         true
     }
 
@@ -178,7 +178,7 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
             };
             // A quorum has come here, so nothing that was begun elsewhere can go on.
             self.discarded.extend(self.candidate.take().map(|candidate| candidate.token));
-            self.standing.is_common = true;
+            self.standing.trust();
             self.standing.pledges.push(survivors.keys().copied().collect());
 
             idle_retries += u32::from(survivors.len() == round.candidates.len());
@@ -254,7 +254,7 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
             let mut proposal = self.adoption(is_common);
             if proposal.is_none() {
                 let roll = Roll::parse(&self.request(&joined_key, Request::Get).await?);
-                proposal = match round.examine(self.around, &roll, is_common, waited) {
+                proposal = match round.examine(self.around, &roll, self.standing, waited) {
                     // The others take this rank for dead, and will not listen to it.
                     _ if self.around.is_gone(rank) => return Ok(None),
                     Finding::Wait => None,

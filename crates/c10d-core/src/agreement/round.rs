@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::arbiter::Standing;
 use super::roll::{Roll, Survivors};
 use super::surroundings::Surroundings;
 use crate::backend::LINKS_AT_ONCE;
@@ -73,12 +74,11 @@ impl<'a> Round<'a> {
         unreached
     }
 
-    /// `is_common` tells whether all candidates are known to have this round's arbiter.
     pub(super) fn examine(
         &self,
         around: &impl Surroundings,
         roll: &Roll,
-        is_common: bool,
+        standing: &Standing,
         waited: Duration,
     ) -> Finding {
         let Terms { timeout, needs_majority, ref members, .. } = *self.terms;
@@ -117,7 +117,8 @@ impl<'a> Round<'a> {
                 let groups = roll.pledges(members.len()).chain([(0..members.len()).collect()]);
                 BTreeSet::from_iter(groups.flat_map(short_of_majority)).into_iter().collect()
             }
-            false if is_common => Vec::new(),
+            false if standing.is_common => Vec::new(),
+            false if 2 * survivors.range(..standing.elders).count() > standing.elders => Vec::new(),
             false => missing,
         };
         match needed.first() {

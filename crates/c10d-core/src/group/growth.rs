@@ -28,7 +28,7 @@ pub trait Membership: Any + fmt::Debug + Send + Sync {
 pub struct Charter {
     /// The number that each rank keeps for life.
     pub numbers: Vec<usize>,
-    /// How many groups of the whole job came before.
+    /// Rises with each group of the whole job.
     pub epoch: u64,
     pub arbiter: Arbiter,
     /// The rank whose process serves the store, if one does.
@@ -103,7 +103,7 @@ impl ProcessGroup {
         }
     }
 
-    /// How many groups of the whole job came before this one. `None` in a sub-group.
+    /// Rises with each group of the whole job. `None` in a sub-group.
     #[doc(hidden)]
     pub fn epoch(&self) -> Option<u64> {
         self.group().succession.epoch

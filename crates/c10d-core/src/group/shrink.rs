@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub(super) struct Succession {
     /// The arbiter that all members start with.
     pub(super) arbiter: Arbiter,
-    /// How many groups of the whole job came before this one. `None` in a sub-group.
+    /// Rises with each group of the whole job. `None` in a sub-group.
     pub(super) epoch: Option<u64>,
     mark: AtomicU64,
     standing: Mutex<Standing>,
@@ -169,10 +169,11 @@ impl ProcessGroup {
     #[doc(hidden)]
     pub fn confirm_growth(&self, grown: &ProcessGroup) {
         if grown.highest(Op::Admit, 0).is_ok() {
+            grown.group().succession.standing.lock().trust();
             grown.note_membership();
         } else if self.needs_majority() {
             // A majority that had lost the arbiter may have gone on from this group instead.
-            grown.group().succession.standing.lock().doubt();
+            grown.group().succession.standing.lock().doubt(self.world_size());
         }
     }
 
@@ -243,7 +244,7 @@ impl ProcessGroup {
         match ending {
             Ok(Ending::Formed((next, _))) => Ok(next),
             Ok(Ending::Rumoured((next, _))) => {
-                next.group().succession.standing.lock().doubt();
+                next.group().succession.standing.lock().doubt(0);
                 Ok(next)
             }
             Ok(Ending::Failed((child, connected))) => {

@@ -49,17 +49,22 @@ def blocking(timeout: timedelta | None = None) -> SimpleNamespace:
 class Backend(_Base):
     supports_coalescing = False
     supports_splitting = True
+    supports_shrinking = True
 
-    def __init__(self, native: _native.Group, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, native: _native.Group | None, rank: int, size: int, timeout: timedelta) -> None:
         if IS_SUBCLASS:
             super().__init__(rank, size)
-        self.native = native
-        self.completers = Completers(native)
         # The last queued call, if it writes to copies that may not have been delivered yet.
         self.undelivered: Work | None = None
         self.compares_shapes = False
         self._rank, self._size = rank, size
         self._options = TorchBackend.Options(NAME, timeout)
+        if native is not None:
+            self._attach(native)
+
+    def _attach(self, native: _native.Group) -> None:
+        self.native = native
+        self.completers = Completers(native)
         _OPEN.add(self)
 
     def start(self, method: Method, given: tuple[Any, ...], options: Any) -> Work:
@@ -143,6 +148,13 @@ class Backend(_Base):
 
     def split(self, store: dist.Store, ranks: Sequence[int], options: Any) -> Backend | None:
         return self.subgroup(ranks, options._timeout)
+
+    def shrink(self, excluded: Sequence[int], flags: int = 0, options: Any = None) -> Backend:
+        """PyTorch ends this group afterwards, by aborting it if the `flags` say so."""
+        ranks = sorted(set(range(self._size)) - set(excluded))
+        timeout = (options or self._options)._timeout
+        native = self.native.shrink_to(ranks, timeout)
+        return Backend(native, ranks.index(self._rank), len(ranks), timeout)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.native.set_timeout(timeout)

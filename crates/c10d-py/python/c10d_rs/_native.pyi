@@ -71,6 +71,9 @@ class Group:
         cls, store: object, server: tuple[str, int] | None, rank: int, size: int, timeout: timedelta
     ) -> Self: ...
     def subgroup(self, ranks: Sequence[int], timeout: timedelta) -> Group: ...
+    def shrink_to(self, ranks: Sequence[int], timeout: timedelta) -> Group:
+        """Like `subgroup`, but this group may have failed."""
+
     def start(self, method: str, given: tuple[Any, ...], options: object) -> _Started:
         """Does what the `ProcessGroup` method of this name does. The tensors must be plain."""
 

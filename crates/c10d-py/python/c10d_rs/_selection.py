@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 import threading
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed import distributed_c10d
 from . import _exit, _gloo_only, _native
 from ._backend import IS_SUBCLASS, NAME, Backend
 from ._group import ProcessGroup
+from ._regrouping import ReconfigurableBackend, ReconfigurableGroup, intercept_shrunk_groups
 from ._work import unwrap_futures
 
 # The name under which we are made in Gloo's place. The program goes on seeing "gloo".
@@ -27,6 +29,7 @@ def register() -> None:
     """Also the entry point through which newer versions of PyTorch find the backend."""
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
     _intercept_new_groups()
+    intercept_shrunk_groups()
     if not IS_SUBCLASS:
         _gloo_only.extend()
 
@@ -93,8 +96,7 @@ def _intercept_new_groups() -> None:
         call = signature.bind(*given, **named)
         asked = call.arguments["backend"]
         rank = dist.get_rank() if dist.is_initialized() else call.arguments["group_rank"]
-        # Only real Gloo can be reconfigured.
-        chosen = asked if call.arguments.get("enable_reconfigure") else _choose(asked, rank)
+        chosen = _choose(asked, rank)
         if chosen is asked:
             return make(*given, **named)
         call.arguments["backend"] = chosen
@@ -118,15 +120,18 @@ def _default_backend() -> Backend | None:
     return backend if isinstance(backend, Backend) else None
 
 
+def _meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> _native.Group:
+    base = store._underlying_non_prefix_store
+    server = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
+    return _native.Group(store, server, rank, size, timeout)
+
+
 def _connect(settings: Any) -> Backend:
-    _exit.prepare()
     ranks, timeout = settings.global_ranks_in_group, settings.timeout
     rank, size = settings.group_rank, settings.group_size
     if ranks and (default := _default_backend()) is not None:
         return Backend(default.native.subgroup(ranks, timeout), rank, size, timeout)
-    base = settings.store._underlying_non_prefix_store
-    server = (base.host, base.port) if isinstance(base, dist.TCPStore) else None
-    return Backend(_native.Group(settings.store, server, rank, size, timeout), rank, size, timeout)
+    return Backend(_meet(settings.store, rank, size, timeout), rank, size, timeout)
 
 
 def _create(settings: Any, _: object) -> ProcessGroup | Backend:
@@ -134,8 +139,15 @@ def _create(settings: Any, _: object) -> ProcessGroup | Backend:
     # PyTorch does not pass on which other backends the group has.
     config = sys._getframe(1).f_locals.get("backend_config")
     halves = {"cpu": NAME} if config is None else config.get_device_backend_map()
+    is_mixed = IS_SUBCLASS and not {NAME, _STAND_IN}.issuperset(halves.values())
+    _exit.prepare()
+    # PyTorch reconfigures no mixed group.
+    if getattr(settings, "enable_reconfigure", False) and not is_mixed:
+        place = settings.group_rank, settings.group_size
+        unconnected = ReconfigurableBackend(_meet, settings.store, *place, settings.timeout)
+        return ReconfigurableGroup(unconnected, settings.store, list(halves))
     backend = _connect(settings)
-    if IS_SUBCLASS and not {NAME, _STAND_IN}.issuperset(halves.values()):
+    if is_mixed:
         unwrap_futures()
         return backend
     return ProcessGroup(backend, settings.store, list(halves))

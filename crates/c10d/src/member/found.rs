@@ -1,5 +1,7 @@
 //! Starting a job's first generation.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use c10d_bootstrap::launch::{Desk, Method, Report};
 use c10d_bootstrap::lobby::Lobby;
 use c10d_bootstrap::rendezvous;
@@ -12,6 +14,9 @@ use super::{Generation, JobStore, Member};
 use crate::backends;
 use crate::settings::Settings;
 use crate::start::{self, Plan};
+
+/// How many jobs this process has started under its launcher, which follows the highest epoch.
+static FOUNDED: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) fn found(mut settings: Settings) -> Result<ProcessGroup> {
     let driver = backends::driver(&settings)?;
@@ -43,7 +48,7 @@ pub(crate) fn found(mut settings: Settings) -> Result<ProcessGroup> {
     let first = Generation::new(&member, records, &numbers, numbers.len(), store_host);
     let charter = Charter {
         numbers,
-        epoch: 0,
+        epoch: member.desk.as_ref().map_or(0, |_| FOUNDED.fetch_add(1, Ordering::Relaxed) << 32),
         arbiter: Arbiter::Store,
         store_host,
         min_world_size: member.settings.min_world_size,

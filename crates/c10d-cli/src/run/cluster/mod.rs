@@ -3,6 +3,7 @@
 mod muster;
 mod verdict;
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -209,7 +210,7 @@ impl Cluster {
 
     fn number(&self) -> anyhow::Result<Numbering> {
         let (Args { nnodes, node_rank, .. }, serves) = (&*self.args, self.server.is_some());
-        Ok(match (self.find_hub()?, node_rank) {
+        Ok(match (self.find_hub(None)?, node_rank) {
             (Some(hub), _) => Numbering::Late(hub),
             _ if nnodes.is_range() => {
                 Numbering::Mustered(Muster::open(self.store.clone(), &self.args, serves)?)
@@ -231,8 +232,8 @@ impl Cluster {
         })
     }
 
-    fn find_hub(&self) -> anyhow::Result<Option<Node>> {
-        self.site().map_or(Ok(None), |site| site.find_hub(&Desk::options()?))
+    fn find_hub(&self, own: Option<u64>) -> anyhow::Result<Option<Node>> {
+        self.site().map_or(Ok(None), |site| site.find_hub(own, &Desk::options()?))
     }
 
     pub(super) fn run_id(&self) -> &str {
@@ -277,7 +278,7 @@ impl Cluster {
         };
         let mut change = (0, 0);
         loop {
-            let (node, nodes) = match muster.gather(|| self.find_hub())? {
+            let (node, nodes) = match muster.gather(|| self.find_hub(None))? {
                 Mustered::Interrupted(hub) => return self.enter_late(hub),
                 Mustered::Unneeded => return Ok(Sequel::Unneeded),
                 Mustered::Chosen { node, nodes, came, went } => {
@@ -348,17 +349,27 @@ impl Cluster {
             office: office.as_ref().map(|office| office.node.clone()),
             policy: self.args.policy(),
         };
+        let running = Cell::new(None);
         let is_still_on = || match last {
             Some(last) if !nnodes.is_range() && last.round.store.check(&[verdict::BROKEN])? => {
                 Err(c10d::Error::unavailable("a node has been stopped"))
             }
-            _ => Ok(()),
+            _ => match self.find_hub(office.as_ref().map(|office| office.node.id)) {
+                Ok(None) => Ok(()),
+                found => {
+                    running.set(Some(found));
+                    Err(c10d::Error::unavailable("the job is running already"))
+                }
+            },
         };
         let participant =
             Participant { words: NODES, rank: node, world_size: nodes, nonce: secret::nonce()? };
         *self.participant.lock() = Some(participant);
-        let roster =
-            rendezvous::meet(&*self.store, participant, &record, None, limit, is_still_on)?;
+        let roster = rendezvous::meet(&*self.store, participant, &record, None, limit, is_still_on);
+        if let Some(hub) = running.take().transpose()?.flatten() {
+            return self.enter_late(hub);
+        }
+        let roster = roster?;
         let records = roster.records;
         let generation = roster.generation;
 

@@ -28,7 +28,7 @@ const IDLE_SILENCE: Duration = Duration::from_secs(30);
 /// How long the hub stays for the others to read the verdict, or that it is leaving.
 const LINGER: Duration = Duration::from_secs(10);
 
-const LOG: &str = "log";
+pub(super) const LOG: &str = "log";
 const ROLL: &str = "roll";
 /// Counts the changes to the two above.
 const VERSION: &str = "version";
@@ -157,6 +157,10 @@ impl Shared {
     /// A roll is written before the facts that came after it, and read after them. So nobody sees that
     /// all members have ended without knowing who the members were by then.
     fn exchange(&self, hub: &TcpStore, session: &mut Session) -> c10d::Result<()> {
+        // The log must begin with what the hub knows, for a node that comes later to read it right.
+        if session.version == 0 && !hub.wait(&[LOG], DOUBT)? {
+            return Err(c10d::Error::unavailable("the hub has not begun its log"));
+        }
         let (roll, facts) = {
             let state = self.state.lock();
             (state.ledger.roll.clone(), state.own_facts[session.stated..].to_vec())

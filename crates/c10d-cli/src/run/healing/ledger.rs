@@ -105,25 +105,31 @@ impl Ledger {
         }
         self.facts.push(fact.clone());
         match fact {
-            Fact::Came(node) => self.nodes.push(Entry { node, seat: None, loss: None }),
+            Fact::Came(node) => {
+                self.nodes.push(Entry { node, seat: None, loss: None });
+                self.fill_seats();
+            }
             Fact::Lost(id, failure) => {
                 if let Some(entry) = self.nodes.iter_mut().find(|entry| entry.node.id == id) {
                     entry.loss.get_or_insert(failure);
                 }
+                self.fill_seats();
             }
-            Fact::Starting => return,
+            Fact::Starting => {}
             Fact::Ended(ticket, failure) => {
-                return drop(self.ends.insert(ticket, (self.facts.len(), failure)));
+                self.ends.insert(ticket, (self.facts.len(), failure));
             }
-            Fact::Replaced(ticket) => return drop(self.replaced.insert(ticket)),
+            Fact::Replaced(ticket) => {
+                self.replaced.insert(ticket);
+            }
             Fact::Stopped { launcher, check, tickets } => {
                 let latest = self.stopped.entry(launcher).or_default();
                 *latest = (check, tickets).max(latest.clone());
-                return;
             }
-            Fact::Verdict(verdict) => return drop(self.verdict.get_or_insert(verdict)),
+            Fact::Verdict(verdict) => {
+                self.verdict.get_or_insert(verdict);
+            }
         }
-        self.fill_seats();
     }
 
     fn fill_seats(&mut self) {
@@ -169,10 +175,6 @@ impl Ledger {
                 self.nodes.iter().filter(|entry| entry.node.is_founder).flat_map(tickets).collect()
             }
         }
-    }
-
-    pub(super) fn has_ended(&self, ticket: Ticket) -> bool {
-        self.ends.contains_key(&ticket)
     }
 
     /// The first failure among the members, and the members that are still there.

@@ -216,7 +216,7 @@ impl Steward {
 
     /// Waits briefly until the others have what they need from this node.
     pub(super) fn close(self) {
-        let is_hub = self.shared.desk.check(&["log"]).unwrap_or(false);
+        let is_hub = self.shared.desk.check(&[hub::LOG]).unwrap_or(false);
         let _ = self.parted.recv_timeout(if is_hub { HUB_PARTING_LIMIT } else { PARTING_LIMIT });
         self.shared.state.lock().is_closed = true;
     }

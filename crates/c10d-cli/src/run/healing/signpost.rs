@@ -22,6 +22,7 @@ const HANDOVER_LIMIT: Duration = Duration::from_secs(6);
 #[derive(Serialize, Deserialize)]
 struct Signpost {
     hub: Node,
+    founders: Vec<u64>,
     policy: String,
 }
 
@@ -38,14 +39,18 @@ pub(in crate::run) struct Site {
 }
 
 impl Site {
-    /// The hub of a job that is running already.
+    /// The hub of a job that is running already, and that has not just been started with the node `own`.
     pub(in crate::run) fn find_hub(
         &self,
+        own: Option<u64>,
         options: &TcpStoreOptions,
     ) -> anyhow::Result<Option<Node>> {
         let countdown = Countdown::start(HANDOVER_LIMIT);
         while let Some(bytes) = self.store.get(KEY)? {
-            let Signpost { hub, policy } = serde_json::from_slice(&bytes)?;
+            let Signpost { hub, founders, policy } = serde_json::from_slice(&bytes)?;
+            if own.is_some_and(|own| founders.contains(&own)) {
+                break;
+            }
             let desk = TcpStore::connect(hub.desk, &options.clone().timeout(Duration::ZERO));
             let owner = desk.and_then(|desk| desk.get(Master::OWNER)).ok().flatten();
             if owner.is_some_and(|owner| owner == hub.id.to_string().as_bytes()) {
@@ -66,10 +71,17 @@ impl Site {
 }
 
 impl Shared {
-    /// Watches the job's store, and notes if it is lost.
+    /// Watches the job's store, and notes if it is lost. A launcher that is started again in its place
+    /// serves an empty one, and must find the signpost there too, or it would start a second job.
     pub(super) fn watch_store(&self, site: &Site) {
-        if self.post(&*site.store, site, false).is_err() {
+        let mut outcome = self.post(&*site.store, site, false);
+        while outcome.is_err() && !self.state.lock().is_closed {
             self.state.lock().has_lost_store = true;
+            thread::sleep(POLL);
+            let at_once = self.options.clone().timeout(Duration::ZERO);
+            let store = site.master.connect(Some(&site.run_id), "its host", &at_once);
+            outcome = store
+                .and_then(|store| self.post(&PrefixStore::new(&*site.prefix, store), site, false));
         }
     }
 
@@ -89,13 +101,15 @@ impl Shared {
         loop {
             let state = self.state.lock();
             let hub = state.ledger.living().next().map(|entry| entry.node.clone());
+            let founders = state.ledger.nodes.iter().filter(|entry| entry.node.is_founder);
+            let founders = founders.map(|entry| entry.node.id).collect();
             let (is_closed, is_over) = (state.is_closed, state.ledger.verdict.is_some());
             drop(state);
             match hub.filter(|hub| is_successor || hub.id == self.own.id) {
                 _ if is_closed => return Ok(()),
                 Some(_) if is_over => drop(store.delete(KEY)?),
                 Some(hub) => {
-                    let signpost = Signpost { hub, policy: site.policy.clone() };
+                    let signpost = Signpost { hub, founders, policy: site.policy.clone() };
                     store.set(
                         KEY,
                         &serde_json::to_vec(&signpost).expect("it has only text for keys"),

@@ -177,6 +177,23 @@ fn a_step_that_always_times_out_is_given_up() {
 }
 
 #[test]
+fn a_step_that_succeeds_makes_up_for_the_regroupings_before_it() {
+    plain_job(2).run(|rank| {
+        let mut job = c10d::builder().elastic(0u32).unwrap();
+        // The first regrouping after a step finds progress, and so does not count.
+        for is_stuck in [true, true, true, false, true, true, true, true, false] {
+            let compute = |pg: &c10d::ProcessGroup, _: &u32| {
+                pg.barrier()?;
+                let hasty = pg.with_timeout(Duration::from_millis(50));
+                if is_stuck { hasty.recv(&mut [0u8], 1 - rank.rank, 0).map(drop) } else { Ok(()) }
+            };
+            job.step(compute, |steps, ()| *steps += 1).unwrap();
+        }
+        assert_eq!(job.finish().unwrap().0, 2);
+    });
+}
+
+#[test]
 fn a_loss_in_a_sub_group_is_survived() {
     plain_job(4).expendable(3).run(|rank| {
         let mut job = c10d::builder().elastic(Tally::new(0)).unwrap();

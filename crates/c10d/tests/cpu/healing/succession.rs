@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use c10d::Error;
+use c10d::store::{Store, TcpStore};
+use c10d::{Error, Result};
 use c10d_testkit::{Job, Rank, conformance};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -139,6 +140,57 @@ fn without_a_majority_rule_only_the_side_with_the_store_goes_on() {
         }
         rank.meet("over", 0..3);
         rank.network().heal();
+    });
+}
+
+/// A store that may stop its process just before the members agree that the job has grown.
+#[derive(Debug)]
+struct StoppingStore(TcpStore, bool);
+
+impl Store for StoppingStore {
+    fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
+        if self.1 && key.ends_with("chosen") {
+            raise(Signal::SIGSTOP);
+        }
+        self.0.compare_set(key, expected, desired)
+    }
+
+    fn set(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.0.set(key, value)
+    }
+
+    fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.0.get(key)
+    }
+
+    fn add(&self, key: &str, amount: i64) -> Result<i64> {
+        self.0.add(key, amount)
+    }
+
+    fn append(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.0.append(key, value)
+    }
+
+    fn delete(&self, key: &str) -> Result<bool> {
+        self.0.delete(key)
+    }
+
+    fn wait(&self, keys: &[&str], timeout: Duration) -> Result<bool> {
+        self.0.wait(keys, timeout)
+    }
+}
+
+/// With a `min_world_size` of 2, three ranks need a majority and four do not.
+#[test]
+fn a_rank_that_stops_just_as_the_job_grows_out_of_its_majority_rule_is_left_out() {
+    with_newcomers(plain_job(4), 3, 4).env("C10D_TIMEOUT", "3s").expendable(2).run(|rank| {
+        let store = StoppingStore(launchers_store(), rank.rank == 2);
+        let mut job =
+            c10d::builder().store(store).min_world_size(2).elastic(Tally::new(0)).unwrap();
+        run(&mut job, |pg, _| pg.job_ranks().iter().any(|&number| number > 2)).unwrap();
+        let (tally, pg) = job.finish().unwrap();
+        tally.assert_exact();
+        assert_eq!(pg.all_gather_object(&rank.rank).unwrap(), [0, 1, 3]);
     });
 }
 
