@@ -22,6 +22,7 @@ const NEEDS: &[Need] = &[
     Need("nsenter", "util-linux", "the tests across hosts"),
     Need("mount", "mount", "the tests in namespaces"),
     Need("prlimit", "util-linux", "the test of a killed writer"),
+    Need("setpriv", "util-linux", "the soak of elastic jobs"),
     Need("mpirun.openmpi", "openmpi-bin", "the tests under Open MPI"),
     Need("mpicc.openmpi", "libopenmpi-dev", "the MPI backend"),
     Need("libclang", "libclang-dev", "the MPI backend"),

@@ -79,6 +79,9 @@ struct Launcher {
 impl Drop for Launcher {
     fn drop(&mut self) {
         let _ = self.process.kill().and_then(|()| self.process.wait());
+        if thread::panicking() {
+            eprintln!("A launcher said:\n{}", fs::read_to_string(&self.errors).unwrap());
+        }
     }
 }
 

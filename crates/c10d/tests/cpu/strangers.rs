@@ -1,5 +1,6 @@
 //! Who can reach a job, and what happens when descriptors run out.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::{SocketAddr, TcpStream};
@@ -13,7 +14,7 @@ use nix::sys::socket::{SockaddrStorage, getsockname};
 use crate::support::*;
 
 /// The TCP addresses that this process listens on.
-fn listeners() -> Vec<SocketAddr> {
+fn listeners() -> BTreeSet<SocketAddr> {
     let tables = ["tcp", "tcp6"]
         .map(|table| fs::read_to_string(format!("/proc/self/net/{table}")).unwrap_or_default())
         .concat();
@@ -81,7 +82,7 @@ fn a_job_on_one_host_listens_on_loopback_only() {
         let pg = c10d::init().unwrap();
         let ports = listeners();
         // The store is on the loopback of IPv4 and on that of IPv6.
-        let numbers: std::collections::BTreeSet<_> = ports.iter().map(|port| port.port()).collect();
+        let numbers: BTreeSet<_> = ports.iter().map(|port| port.port()).collect();
         assert!(
             numbers.len() == 2 - pg.rank() && ports.iter().all(|port| port.ip().is_loopback()),
             "{ports:?}"

@@ -16,6 +16,10 @@ fn the_whole_suite_passes() {
                 conformance::random_calls(&pg, seed, 60);
             }
             assert!(matches!(pg.shrink(), Err(Error::Unsupported { .. })));
+            assert!(matches!(pg.admit(), Err(Error::Unsupported { .. })));
+            assert!(matches!(c10d::builder().join(), Err(Error::Unsupported { .. })));
+            assert!(matches!(c10d::builder().elastic(()), Err(Error::Unsupported { .. })));
+            assert_eq!(pg.job_ranks(), Vec::from_iter(0..pg.world_size()));
             pg.close().unwrap();
         });
     }

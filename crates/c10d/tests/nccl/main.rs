@@ -78,6 +78,35 @@ fn the_checked_wrapper_names_a_mismatch_before_nccl_sees_it() {
 }
 
 #[test]
+fn a_job_that_shrinks_and_grows_gets_new_communicators_on_the_same_devices() {
+    let [formed, shrunk] = [3, 3].map(std::sync::Barrier::new);
+    let machine = with_builders(4, |builder, gpu, rank| {
+        let mut pg = if rank < 3 {
+            let first = builder.world_size(3).init().unwrap();
+            formed.wait();
+            if rank == 0 {
+                return first.close().unwrap_or_default();
+            }
+            let pg = first.shrink().unwrap();
+            shrunk.wait();
+            pg
+        } else {
+            shrunk.wait();
+            builder.device(5).join().unwrap()
+        };
+        while pg.world_size() < 3 {
+            pg = pg.admit().unwrap().unwrap_or(pg);
+        }
+        assert_eq!((pg.backend(), pg.job_ranks()), ("nccl", &[1, 2, 3][..]));
+        assert_eq!(gpu.ordinal(), [0, 1, 2, 5][rank]);
+        conformance::shapes(&pg);
+        pg.close().unwrap();
+    });
+    let tally = machine.tally();
+    assert_eq!(tally.aborted + tally.destroyed, 3 + 2 + 3, "{tally:?}");
+}
+
+#[test]
 fn the_device_is_the_local_rank_and_shows_in_the_topology() {
     with_builders(3, |builder, gpu, rank| {
         let builder = if rank == 2 { builder.device(7) } else { builder };

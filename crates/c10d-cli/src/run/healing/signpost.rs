@@ -81,7 +81,7 @@ impl Shared {
             let at_once = self.options.clone().timeout(Duration::ZERO);
             let store = site.master.connect(Some(&site.run_id), "its host", &at_once);
             outcome = store
-                .and_then(|store| self.post(&PrefixStore::new(&*site.prefix, store), site, false));
+                .and_then(|store| self.post(&PrefixStore::new(&*site.prefix, store), site, true));
         }
     }
 
