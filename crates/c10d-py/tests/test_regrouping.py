@@ -125,7 +125,9 @@ def test_a_group_is_reconfigured_without_a_dead_rank_and_with_a_new_one(backend)
 
 def never_reconfigured(rank, size):
     store = dist.FileStore("store")
-    dist.init_process_group("c10d_rs", store=store, rank=rank, world_size=size, enable_reconfigure=True)
+    dist.init_process_group(
+        "c10d_rs", store=store, rank=rank, world_size=size, enable_reconfigure=True
+    )
     return first_ranks(rank)
 
 

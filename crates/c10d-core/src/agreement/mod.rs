@@ -17,10 +17,10 @@
 //! deletes the keys. A slower rank may create them anew, so it trusts nothing that it has read from
 //! them until it has looked at that list.
 
-mod arbiter;
 mod roll;
 mod round;
 mod selection;
+mod standing;
 mod surroundings;
 
 use std::time::Duration;
@@ -29,13 +29,14 @@ use c10d_sys::wait::Pauses;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub use self::arbiter::{Arbiter, Request, Standing, Table};
 use self::roll::{Entry, Roll, decode, encode};
 pub use self::roll::{Progress, Survivors};
 pub use self::round::Terms;
 use self::round::{Finding, Round};
+pub use self::standing::Standing;
 pub use self::surroundings::Surroundings;
 use crate::Error;
+pub use crate::backend::{Arbiter, Request, Table};
 use crate::failure::Cause;
 
 /// How often a round may follow one that excluded nobody and failed all the same.

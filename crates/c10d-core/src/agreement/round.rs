@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::arbiter::Standing;
 use super::roll::{Roll, Survivors};
+use super::standing::Standing;
 use super::surroundings::Surroundings;
 use crate::backend::LINKS_AT_ONCE;
 use crate::failure::{Cause, Lateness};

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::arbiter::{Arbiter, Request};
 use super::roll::Survivors;
 use crate::Result;
+use crate::backend::{Arbiter, Request};
 use crate::failure::Cause;
 
 /// The arbiters, the control plane, the backend and the clock. Ranks are ranks of the old group.

@@ -1,5 +1,6 @@
 //! What a backend must do for a `ProcessGroup`.
 
+mod arbiter;
 mod checked;
 mod credit;
 mod deadline;
@@ -11,6 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::arbiter::{Arbiter, Request, Table};
 pub use self::checked::Checked;
 pub use self::credit::allowance;
 pub use self::deadline::{Deadline, MAX_SLEEP, Start};

@@ -13,6 +13,7 @@ mod scribe;
 mod sequencer;
 mod shrink;
 mod subgroups;
+mod succession;
 mod work;
 
 use std::collections::HashMap;
@@ -31,8 +32,8 @@ pub use self::point_to_point::Transfer;
 pub use self::queue::Scope;
 use self::scribe::Scribe;
 use self::sequencer::{Sequencer, Turn};
-use self::shrink::Succession;
 use self::subgroups::Origin;
+use self::succession::Succession;
 pub use self::work::Work;
 use crate::backend::{Backend, Capabilities, GroupState, Intent, Refusal};
 use crate::buffer::View;

@@ -1,58 +1,17 @@
 //! Replacing a group by one without the ranks that were lost, or by one that has grown.
 
 use std::pin::pin;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
 
 use c10d_sys::wait_notice;
-use parking_lot::Mutex;
 
 use super::blocking::Blocking;
-use super::{Origin, ProcessGroup};
-use crate::agreement::{Agreement, Arbiter, Candidate, Ending, Progress, Setback, Standing, Terms};
+use super::{Origin, ProcessGroup, Succession};
+use crate::agreement::{Agreement, Candidate, Ending, Progress, Setback, Terms};
 use crate::call::Op;
 use crate::failure::{Cause, Fault};
 use crate::{Error, Result};
-
-/// What a group keeps for when it is replaced.
-pub(super) struct Succession {
-    /// The arbiter that all members start with.
-    pub(super) arbiter: Arbiter,
-    /// Rises with each group of the whole job. `None` in a sub-group.
-    pub(super) epoch: Option<u64>,
-    mark: AtomicU64,
-    standing: Mutex<Standing>,
-    fate: Mutex<Fate>,
-}
-
-enum Fate {
-    Current,
-    /// A growth has failed, and the members have agreed on this group for `shrink` to return.
-    Prepared(ProcessGroup),
-    Replaced,
-}
-
-impl Succession {
-    pub(super) fn new(arbiter: Arbiter, epoch: Option<u64>) -> Self {
-        let standing = Mutex::new(Standing::new(arbiter));
-        Self { arbiter, epoch, mark: 0.into(), standing, fate: Mutex::new(Fate::Current) }
-    }
-
-    /// That of the group which replaces this one.
-    pub(super) fn next(&self, arbiter: Arbiter) -> Self {
-        Self::new(arbiter, self.epoch.map(|epoch| epoch + 1))
-    }
-
-    pub(super) fn is_current(&self) -> bool {
-        matches!(*self.fate.lock(), Fate::Current)
-    }
-
-    /// Returns the group that was prepared, if there is one.
-    pub(super) fn end(&self) -> Option<ProcessGroup> {
-        let fate = std::mem::replace(&mut *self.fate.lock(), Fate::Replaced);
-        if let Fate::Prepared(group) = fate { Some(group) } else { None }
-    }
-}
 
 impl ProcessGroup {
     /// Forms a new group of the ranks that are left. Every survivor calls it, usually after an
@@ -159,7 +118,7 @@ impl ProcessGroup {
             group.reported.store(true, Ordering::Relaxed);
             return Ok(());
         }
-        *group.succession.fate.lock() = Fate::Prepared(next);
+        group.succession.prepare(next);
         group.declare_failure(Cause::Shrinking { rank: self.rank(), elsewhere: false });
         vote.and(Err(group.fail(op.into(), Fault::Poisoned)))
     }

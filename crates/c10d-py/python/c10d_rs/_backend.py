@@ -51,7 +51,9 @@ class Backend(_Base):
     supports_splitting = True
     supports_shrinking = True
 
-    def __init__(self, native: _native.Group | None, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(
+        self, native: _native.Group | None, rank: int, size: int, timeout: timedelta
+    ) -> None:
         if IS_SUBCLASS:
             super().__init__(rank, size)
         # The last queued call, if it writes to copies that may not have been delivered yet.

@@ -78,7 +78,9 @@ class ReconfigurableBackend(Backend):
             peers.sort()
         tokens = [token for _, token in peers]
         if self._token not in tokens or len(set(tokens)) < len(tokens):
-            raise ValueError("reconfigure: the handles must include this rank's, and each only once")
+            raise ValueError(
+                "reconfigure: the handles must include this rank's, and each only once"
+            )
         rank, size = tokens.index(self._token), len(tokens)
         store = dist.PrefixStore(f"reconfigure/{options.uuid}/", self._store)
         native = self._connect(store, rank, size, options.timeout or self._options._timeout)
@@ -117,7 +119,7 @@ class ReconfigurableBackend(Backend):
 
 
 def _parse(handle: str) -> tuple[int, str]:
-    """A peer's last rank, by which a set of handles is ordered, and what tells it from all others."""
+    """A peer's last rank, which orders a set of handles, and what tells it from all others."""
     match handle.split(":"):
         case [name, rank, token] if name == NAME and rank.isdigit():
             return int(rank), token

@@ -3,6 +3,7 @@
 //! One watches the lobby of the store that this rank came through. Once that store is lost, another
 //! serves a successor on this host and the same port, and watches that.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::TcpStream;
@@ -224,8 +225,8 @@ impl Shared {
             }
             let knocks = lobby.knocks()?;
             for knock in &knocks {
-                if !callers.contains_key(&knock.nonce) {
-                    callers.insert(knock.nonce, self.receive(lobby, knock, has_store)?);
+                if let Entry::Vacant(unknown) = callers.entry(knock.nonce) {
+                    unknown.insert(self.receive(lobby, knock, has_store)?);
                 }
             }
             let is_over = |nonce: &u128, caller: &mut Caller| {

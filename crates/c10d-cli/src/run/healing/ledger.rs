@@ -133,13 +133,12 @@ impl Ledger {
     }
 
     fn fill_seats(&mut self) {
-        let mut number = self.nodes.iter().filter(|entry| entry.seat.is_some()).count();
+        let seated = self.nodes.iter().filter(|entry| entry.seat.is_some()).count();
         let room = self.most_nodes.saturating_sub(self.active().count());
         let waiting = self.nodes.iter_mut().filter(|it| it.seat.is_none() && it.loss.is_none());
-        for entry in waiting.take(room) {
+        for (number, entry) in (seated..).zip(waiting.take(room)) {
             entry.seat = Some(Seat { number, first_rank: self.ranks });
             self.ranks += entry.node.ranks;
-            number += 1;
         }
     }
 

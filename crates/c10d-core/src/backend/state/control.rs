@@ -4,8 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::agreement::{Arbiter, Request};
-use crate::backend::GroupState;
+use crate::backend::{Arbiter, GroupState, Request};
 use crate::call::CallId;
 use crate::failure::Suspicion;
 

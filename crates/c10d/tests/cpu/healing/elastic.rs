@@ -141,7 +141,13 @@ fn a_fault_of_the_program_is_returned_and_applies_nothing() {
             ["rank 1 aborted the group: the loss is NaN", "NaN"],
         ),
         (|pg| pg.broadcast(&mut [0u8], 0), ["disagree on the operation"; 2]),
-        (|pg| Ok(pg.abort("enough")), ["rank 1 aborted the group: enough"; 2]),
+        (
+            |pg| {
+                pg.abort("enough");
+                pg.barrier()
+            },
+            ["rank 1 aborted the group: enough"; 2],
+        ),
     ];
     for (fault, says) in faults {
         plain_job(2).run(|rank| {
