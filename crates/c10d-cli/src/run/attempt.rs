@@ -11,11 +11,11 @@ use nix::unistd::Pid;
 use super::args::OnFailure;
 use super::children::{self, ExitStatus};
 use super::cluster::Round;
-use super::messages::say_with_timeout;
 use super::outcome::{Failure, News, Placement, Verdict};
 use super::output;
 use super::referee::Referee;
 use super::supervisor::{Event, Events};
+use super::timed::say_with_timeout;
 use super::worker::{Worker, WorkerSpec};
 
 /// How long ranks get to report a failure themselves, and their children to end, before `SIGTERM`.

@@ -1,13 +1,9 @@
-//! What the launcher itself says, without ever being held up by a stuck output.
+//! How the launcher words the failures of ranks.
 
 use std::fmt::Write;
-use std::sync::mpsc;
-use std::time::Duration;
 
 use super::children::ExitStatus;
 use super::outcome::Failure;
-use super::output::say;
-use super::supervisor;
 use super::worker::Worker;
 
 /// How many failed ranks a message names.
@@ -48,19 +44,4 @@ pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, ExitSta
         let _ = write!(text, "\n  also, {}", list(others.into_iter()));
     }
     text
-}
-
-/// Like [`say`], for the thread that must stay free to end the ranks even if the output is stuck.
-pub(super) fn say_with_timeout(text: String) {
-    run_with_timeout(Duration::from_secs(5), move || say(text));
-}
-
-/// Runs `work` on a thread of its own, and waits for it no longer than `limit`.
-pub(super) fn run_with_timeout(limit: Duration, work: impl FnOnce() + Send + 'static) {
-    let (busy, done) = mpsc::channel::<()>();
-    let _ = supervisor::spawn("timed", move || {
-        work();
-        drop(busy);
-    });
-    let _ = done.recv_timeout(limit);
 }

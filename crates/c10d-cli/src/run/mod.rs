@@ -11,6 +11,7 @@ mod outcome;
 mod output;
 mod referee;
 mod supervisor;
+mod timed;
 mod worker;
 
 use std::path::{self, Path, PathBuf};
@@ -25,9 +26,10 @@ use self::args::OnFailure;
 pub(crate) use self::args::{Args, instead_of, parse_ranks};
 use self::attempt::Outcome;
 use self::cluster::{Cluster, Previous, Round, Sequel};
-use self::messages::{list, run_with_timeout, say_with_timeout, summary};
+use self::messages::{list, summary};
 use self::outcome::Verdict;
 use self::supervisor::Events;
+use self::timed::{run_with_timeout, say_with_timeout};
 use self::worker::WorkerSpec;
 use crate::limits::Descriptors;
 

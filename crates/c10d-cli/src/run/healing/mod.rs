@@ -26,9 +26,9 @@ use self::ledger::{Fact, Ledger, Prospect};
 pub(super) use self::signpost::Site;
 use super::args::{Args, OnFailure};
 use super::children;
-use super::messages::say_with_timeout;
 use super::outcome::{Failure, News, Placement, Verdict};
 use super::supervisor::{self, Event};
+use super::timed::say_with_timeout;
 
 /// How often the steward looks at the desk.
 const POLL: Duration = Duration::from_millis(50);
