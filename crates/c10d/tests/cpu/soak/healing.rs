@@ -79,7 +79,10 @@ fn work(assignment: &str) -> c10d::Result<()> {
             log.write_all((serde_json::to_string(&line).unwrap() + "\n").as_bytes()).unwrap();
         };
         match job.step(compute, apply) {
-            Err(error) if error.to_string().contains("min_world_size asks for") => {}
+            Err(error) if error.to_string().contains("min_world_size asks for") => {
+                let pg = job.group();
+                eprintln!("{}: waits in {:?} with {:?}", process::id(), pg.epoch(), pg.job_ranks());
+            }
             outcome => outcome?,
         }
     }
@@ -241,12 +244,12 @@ impl Director {
         while self.workers.len() < SIZE || !self.workers.values().all(is_well) {
             if started.elapsed() > Duration::from_secs(60) {
                 let output = fs::read_to_string(self.path("workers")).unwrap();
-                let last = Vec::from_iter(
-                    output.lines().rev().filter(|line| !line.contains("join")).take(25),
+                let last = Vec::from_iter(output.lines().rev().take(200)).join("\n");
+                let workers = Vec::from_iter(
+                    self.workers.iter().map(|(pid, worker)| (pid, worker.host, &worker.latest)),
                 );
                 panic!(
-                    "the job has not healed after {occasion}; the latest first:\n{}",
-                    last.join("\n")
+                    "the job has not healed after {occasion}: {workers:?}; the latest first:\n{last}"
                 );
             }
             self.pass(2);
