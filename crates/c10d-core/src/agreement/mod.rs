@@ -258,6 +258,9 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
                 proposal = match round.examine(self.around, &roll, self.standing, waited) {
                     // The others take this rank for dead, and will not listen to it.
                     _ if self.around.is_gone(rank) => return Ok(None),
+                    // Ranks that have gone on and grown leave this job, and so look gone. They tell of
+                    // their successor first, which is why this is asked after the roll is examined.
+                    _ if self.is_passed_over() => None,
                     Finding::Wait => None,
                     Finding::Propose(survivors) => {
                         let has_everyone = survivors.len() == self.terms.members.len();

@@ -97,6 +97,45 @@ fn a_newcomer_joins_through_any_survivor() {
         });
 }
 
+/// The others have left its generation when it wakes, and it needs nobody else to decide.
+#[test]
+fn a_stopped_successor_does_not_go_on_alone_once_the_others_have_grown() {
+    let job = with_newcomers(job_on_hosts(&[0, 1, 2, 2, 2]), 4, 5).expendable(0);
+    job.env("C10D_TIMEOUT", "2s").rank_env(4, "MASTER_ADDR", Job::address(2)).run(|rank| {
+        if rank.rank == 4 {
+            rank.fetch::<bool>("shrunk");
+        }
+        let mut job = c10d::builder().min_world_size(2).elastic(Tally::new(0)).unwrap();
+        if rank.rank == 0 {
+            die_soon();
+        }
+        let mut outcome = Ok(());
+        while outcome.is_ok() && !job.state().is_done {
+            let compute = |pg: &c10d::ProcessGroup, tally: &Tally| {
+                match pg.job_ranks() {
+                    [1, 2, 3] if rank.rank == 1 && pg.last_completed_call() == 4 => {
+                        raise(Signal::SIGSTOP)
+                    }
+                    [2, 3] => rank.post("shrunk", true),
+                    _ => {}
+                }
+                tally.compute(pg, pg.job_ranks().contains(&4))
+            };
+            outcome = job.step(compute, Tally::apply);
+        }
+        if rank.rank == 1 {
+            assert!(matches!(outcome, Err(Error::Excluded { .. })), "{outcome:?} in {job:?}");
+            return rank.post("told", true);
+        }
+        outcome.unwrap();
+        assert_finishes(job, &[2, 3, 4]);
+        if rank.rank == 2 {
+            resume(&rank, 1);
+        }
+        rank.fetch::<bool>("told");
+    });
+}
+
 /// Rank 0 is cut off together with the store, and a newcomer knocks there.
 #[test]
 fn a_majority_goes_on_without_the_store_and_the_side_that_keeps_it_does_not() {
