@@ -316,6 +316,10 @@ impl Surroundings for Rank {
         self.during(unreached).await.unwrap()
     }
 
+    fn disown(&self, group: &Self::Group) {
+        self.plane.announce_successor(group.identity.id, u64::MAX);
+    }
+
     async fn form(
         &mut self,
         _: Arbiter,

@@ -178,7 +178,10 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
                 _ => return Ok(Ending::Excluded),
             };
             // A quorum has come here, so nothing that was begun elsewhere can go on.
-            self.discarded.extend(self.candidate.take().map(|candidate| candidate.token));
+            if let Some(Candidate { token, group, .. }) = self.candidate.take() {
+                self.around.disown(&group);
+                self.discarded.push(token);
+            }
             self.standing.trust();
             self.standing.pledges.push(survivors.keys().copied().collect());
 

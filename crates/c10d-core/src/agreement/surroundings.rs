@@ -30,6 +30,9 @@ pub trait Surroundings {
     fn successors(&self) -> Vec<u64>;
     async fn check_links(&mut self, ranks: &[usize], limit: Duration) -> Vec<usize>;
 
+    /// Tells all ranks that a group does not stand, so that one which has gone on in it goes no further.
+    fn disown(&self, group: &Self::Group);
+
     /// Forms a group, whose members will start with `arbiter`. Gives the cause, in the new group's
     /// ranks, if it has failed to connect.
     async fn form(

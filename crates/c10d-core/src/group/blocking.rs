@@ -144,6 +144,10 @@ impl Surroundings for Blocking<'_> {
         unreached.into_iter().filter_map(|job_rank| self.state().rank_of(job_rank)).collect()
     }
 
+    fn disown(&self, (group, _): &Self::Group) {
+        group.disown();
+    }
+
     async fn form(
         &mut self,
         arbiter: Arbiter,

@@ -143,10 +143,15 @@ impl ProcessGroup {
     /// Closes a grown group that does not stand. A member that thinks otherwise cannot shrink it.
     #[doc(hidden)]
     pub fn discard(self) {
+        self.disown();
+        // Nobody needs what this rank has sent, so the drop need not wait for it.
+        self.group().state.poison(Cause::Closed);
+    }
+
+    /// Announces a successor that no rank has.
+    pub(super) fn disown(&self) {
         let state = &self.group().state;
         state.control.announce_successor(state.identity.id, u64::MAX);
-        // Nobody needs what this rank has sent, so the drop need not wait for it.
-        state.poison(Cause::Closed);
     }
 
     /// Replaces this group, failed or not, by one of `ranks`. All of them call it with the same list,

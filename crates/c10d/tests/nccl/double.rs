@@ -315,7 +315,8 @@ impl Gpu for Double {
     }
 
     fn select(&self, ordinal: usize) -> Result<()> {
-        self.ordinal.set(ordinal).unwrap();
+        // A job that grows selects its device again.
+        assert_eq!(*self.ordinal.get_or_init(|| ordinal), ordinal);
         Ok(())
     }
 

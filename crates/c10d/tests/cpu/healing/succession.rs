@@ -182,15 +182,18 @@ fn without_a_majority_rule_only_the_side_with_the_store_goes_on() {
     });
 }
 
-/// A store that may stop its process just before the members agree that the job has grown.
-#[derive(Debug)]
-struct StoppingStore(TcpStore, bool);
+/// The launcher's store, with a hook before each proposal. That is given the key.
+struct HookedStore<F>(TcpStore, F);
 
-impl Store for StoppingStore {
+impl<F> std::fmt::Debug for HookedStore<F> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl<F: Fn(&str) -> Result<()> + Send + Sync + 'static> Store for HookedStore<F> {
     fn compare_set(&self, key: &str, expected: &[u8], desired: &[u8]) -> Result<Vec<u8>> {
-        if self.1 && key.ends_with("chosen") {
-            raise(Signal::SIGSTOP);
-        }
+        self.1(key)?;
         self.0.compare_set(key, expected, desired)
     }
 
@@ -223,13 +226,58 @@ impl Store for StoppingStore {
 #[test]
 fn a_rank_that_stops_just_as_the_job_grows_out_of_its_majority_rule_is_left_out() {
     with_newcomers(plain_job(4), 3, 4).env("C10D_TIMEOUT", "3s").expendable(2).run(|rank| {
-        let store = StoppingStore(launchers_store(), rank.rank == 2);
+        let is_stopping = rank.rank == 2;
+        let store = HookedStore(launchers_store(), move |key: &str| {
+            if is_stopping && key.ends_with("chosen") {
+                raise(Signal::SIGSTOP);
+            }
+            Ok(())
+        });
         let mut job =
             c10d::builder().store(store).min_world_size(2).elastic(Tally::new(0)).unwrap();
         run(&mut job, |pg, _| pg.job_ranks().iter().any(|&number| number > 2)).unwrap();
         let (tally, pg) = job.finish().unwrap();
         tally.assert_exact();
         assert_eq!(pg.all_gather_object(&rank.rank).unwrap(), [0, 1, 3]);
+    });
+}
+
+/// Only rank 0 hears that a group of all three has formed. The others give it up, and later exit.
+#[test]
+fn a_rank_does_not_go_on_from_a_group_that_the_majority_has_given_up() {
+    plain_job(3).env("C10D_TIMEOUT", "2s").run(|rank| {
+        let own = rank.clone();
+        let store = HookedStore(launchers_store(), move |key: &str| match own.rank {
+            _ if !key.ends_with("outcome") => Ok(()),
+            0 => {
+                own.post("stopping", true);
+                raise(Signal::SIGSTOP);
+                own.fetch::<bool>("closed");
+                Ok(())
+            }
+            _ => {
+                own.fetch::<bool>("stopping");
+                sleep_ms(200);
+                Err(Error::unavailable("the store is cut off"))
+            }
+        });
+        let pg = c10d::builder().store(store).min_world_size(2).init().unwrap();
+        rank.meet("formed", 0..3);
+        let next = pg.shrink().unwrap();
+        if rank.rank == 0 {
+            assert_eq!(next.world_size(), 3);
+            let outcome = next.shrink();
+            assert!(matches!(outcome, Err(Error::Excluded { .. })), "{outcome:?}");
+            return rank.post("told", true);
+        }
+        assert_eq!(next.all_gather_object(&rank.rank).unwrap(), [1, 2]);
+        drop((pg, next));
+        rank.meet("left", 1..3);
+        if rank.rank == 1 {
+            rank.post("closed", true);
+            resume(&rank, 0);
+        }
+        rank.fetch::<bool>("told");
     });
 }
 
