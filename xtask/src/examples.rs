@@ -1,10 +1,11 @@
 //! Running the examples, and checking what they reach.
 
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 
+use crate::python::PyTorch;
 use crate::shell::{cargo, command, output, run, target_directory};
 
 pub(crate) const CANDLE: &str = "--manifest-path crates/c10d/examples/candle/Cargo.toml";
@@ -17,11 +18,11 @@ pub(crate) fn build(features: &str) -> Result<String> {
     Ok(format!("{}/debug", target_directory()?))
 }
 
-/// `features` must include `shm-transport/tokio`. Returns the directory of the programs.
+/// `features` must include `shm-transport/tokio` and `c10d/ndarray`. Returns the directory of the programs.
 pub(crate) fn check(features: &str) -> Result<String> {
     let programs = build(features)?;
     survive(&programs)?;
-    for name in ["tensor_parallel", "halo", "sample_sort"] {
+    for name in ["tensor_parallel", "halo", "sample_sort", "task_farm", "service"] {
         let [alone, three, four] = on_ranks(&programs, &format!("{programs}/examples/{name}"))?;
         ensure!(
             !alone.is_empty() && alone == three && alone == four,
@@ -29,7 +30,6 @@ pub(crate) fn check(features: &str) -> Result<String> {
         );
     }
     rpc(&format!("{programs}/examples/rpc"))?;
-    candle(&programs)?;
     Ok(programs)
 }
 
@@ -46,26 +46,24 @@ fn on_ranks(programs: &str, program: &str) -> Result<[String; 3]> {
     Ok([on(1)?, on(3)?, on(4)?])
 }
 
-/// Builds and lints the candle example, in a target directory of its own, and returns its path.
-pub(crate) fn build_candle() -> Result<String> {
+/// Lints the candle example, in a target directory of its own.
+pub(crate) fn lint_candle() -> Result<()> {
     let target = format!("{}/candle", target_directory()?);
-    // With clippy as the example's compiler, one pass over candle serves both to lint and to build.
-    run(cargo(&format!("build --quiet {CANDLE}"))
-        .env("CARGO_TARGET_DIR", &target)
-        .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver"))?;
-    Ok(format!("{target}/debug/c10d-candle"))
+    run(cargo(&format!("clippy --quiet {CANDLE}")).env("CARGO_TARGET_DIR", target))
 }
 
-/// Several ranks must reach the losses of one process, but for the order of their sums.
-fn candle(programs: &str) -> Result<()> {
-    let program = build_candle()?;
-    let [alone, together @ ..] = on_ranks(programs, &program)?.map(|it| {
-        it.lines().filter_map(|line| line.rsplit(' ').next()?.parse().ok()).collect::<Vec<f64>>()
-    });
-    ensure!(matches!(alone[..], [first, .., last] if last < first / 5.0), "it learns nothing");
-    let is_close = |(loss, expected): (&f64, &f64)| (loss / expected - 1.0).abs() < 1e-4;
-    let agrees = |run: &Vec<f64>| run.len() == alone.len() && run.iter().zip(&alone).all(is_close);
-    ensure!(together.iter().all(agrees), "the losses depend on the ranks");
+/// GPT-2 in candle must write the same tokens on any number of ranks as it does in transformers.
+pub(crate) fn gpt2(programs: &str, install: bool) -> Result<()> {
+    const PROMPT: &str = "The meaning of life is";
+    let target = format!("{}/candle", target_directory()?);
+    run(cargo(&format!("build --quiet --release {CANDLE}")).env("CARGO_TARGET_DIR", &target))?;
+    let (folder, program) = (format!("{target}/gpt2"), format!("{target}/release/c10d-candle"));
+    let mut reference = Command::new(PyTorch::Newest.require(install)?);
+    let expected = output(reference.args(["xtask/peers/gpt2.py", &folder, PROMPT]))?;
+    for ranks in [1, 2, 4] {
+        let printed = launch(programs, &format!("-n {ranks}"), &program, &[&folder, PROMPT])?;
+        ensure!(printed.lines().next() == Some(expected.trim()), "transformers wrote {expected}");
+    }
     Ok(())
 }
 

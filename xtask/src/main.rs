@@ -29,7 +29,11 @@ enum Task {
     /// Check the rules on dependencies, imports and `unsafe`
     Layout,
     /// Run the examples, and check their results
-    Examples,
+    Examples {
+        /// Also download GPT-2, and check it in candle against transformers
+        #[arg(long)]
+        gpt2: bool,
+    },
     /// Run the manual's snippets, from a project outside the workspace
     Manual,
     /// Build the wheel of the PyTorch backend, and test it
@@ -87,7 +91,10 @@ fn perform() -> anyhow::Result<()> {
         Task::Python(args) => wheel::main(&args),
         Task::Wheel { install } => wheel::install_portable(install).map(drop),
         Task::Layout => layout::check(),
-        Task::Examples => examples::check("--features shm-transport/tokio").map(drop),
+        Task::Examples { gpt2 } => {
+            let programs = examples::check("--features c10d/ndarray,shm-transport/tokio")?;
+            if gpt2 { examples::gpt2(&programs, true) } else { Ok(()) }
+        }
         Task::Manual => {
             let site = wheel::install_if_possible()?;
             manual::check(site.as_deref(), &examples::build("")?, Depth::Full)

@@ -69,7 +69,11 @@ impl Divergence {
         let ours = logged_call(own, seq).or(own.calls.last())?.clone();
         let decoded = stamp.signature().filter(|_| ours.seq == seq).unwrap_or(ours.signature);
         let signature = Signature { counts: ours.signature.counts, ..decoded };
-        Some(Self { rank, ours, theirs: LoggedCall { seq, signature, stamp, counts: None } })
+        Some(Self {
+            rank,
+            ours,
+            theirs: LoggedCall { seq, signature, stamp, counts: None, name: None },
+        })
     }
 
     /// How many more witnesses made the call as this rank did than as the other rank did.
@@ -102,7 +106,13 @@ impl Divergence {
         let fingerprint = |logged: &LoggedCall| {
             format!("fingerprint {:012x} at call {}", logged.stamp.0[2] >> 16, logged.seq)
         };
-        let difference = minority.signature.difference(&majority.signature);
+        let shown = |name: &str| if name.is_empty() { "none".into() } else { format!("{name:?}") };
+        let difference = match (&minority.name, &majority.name) {
+            (Some(name), Some(other)) if name != other => {
+                Some((Field::Name, shown(name), shown(other)))
+            }
+            _ => minority.signature.difference(&majority.signature),
+        };
         let difference = match (difference, &minority.counts, &majority.counts) {
             (Some((Field::Counts, ..)), Some(counts), Some(others)) => {
                 (Field::Counts, excerpt(counts, others), excerpt(others, counts))
@@ -223,7 +233,7 @@ mod tests {
         let logged = |(seq, &count)| {
             let signature = Signature::message(Op::AllReduce, DType::F32, count);
             stamp = stamp.next(&signature, seq);
-            LoggedCall { seq, signature, stamp, counts: None }
+            LoggedCall { seq, signature, stamp, counts: None, name: None }
         };
         RankStatus {
             entered: lengths.len() as u64,

@@ -13,7 +13,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// `Mismatch`, `PeerLost`, `Timeout` and `Aborted` poison the group on every rank: later calls fail
 /// at once with the same cause. Ranks in fields are ranks of the group that the call was made on.
-/// Each `message` names the group, the call and the ranks, and says what to try.
+/// Each `message` names the group, the call and the ranks, and says what to try. `Debug` shows just
+/// that, so a `main` that returns the error prints it.
 ///
 /// ```
 /// # use c10d::{Error, ReduceOp};
@@ -23,7 +24,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert!(matches!(outcome, Err(Error::Mismatch { rank: 2, field: c10d::Field::Length, .. })));
 /// # Ok(()) }).unwrap();
 /// ```
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant describes its fields")]
 pub enum Error {
@@ -100,6 +101,12 @@ pub enum Error {
     #[error("{message}")]
     #[non_exhaustive]
     Io { message: String, cause: Arc<io::Error> },
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {
@@ -179,6 +186,8 @@ pub enum Field {
     Counts,
     /// A call so long ago that only its fingerprint is left.
     History,
+    /// The name that the caller [gave](crate::ProcessGroup::named) the call.
+    Name,
 }
 
 impl fmt::Display for Field {
@@ -191,6 +200,7 @@ impl fmt::Display for Field {
             Self::Root => "root",
             Self::Counts => "counts",
             Self::History => "history of calls",
+            Self::Name => "name",
         })
     }
 }

@@ -23,8 +23,10 @@ pub mod agreement;
 #[doc(hidden)]
 pub mod backend;
 mod buffer;
+pub mod bulk;
 #[doc(hidden)]
 pub mod call;
+mod encoding;
 mod error;
 #[doc(hidden)]
 pub mod failure;
@@ -44,13 +46,15 @@ pub use buffer::{Buffer, BufferMut, Location, Memory, SharedBuffer};
 #[doc(hidden)]
 pub use buffer::{View, ViewMut};
 pub use c10d_kernels::{Element, ReduceOp, Reducible};
-pub use call::Status;
+pub use call::{Source, Status, Tag};
+#[doc(hidden)]
+pub use encoding::encode_object;
 pub use error::{Error, Field, Result, TransferError};
 #[doc(hidden)]
-pub use group::{Charter, Job, Membership, encode_object};
+pub use group::{Charter, Job, Membership};
 pub use group::{ProcessGroup, Scope, Transfer, Work};
 pub use half::{bf16, f16};
-pub use log::{LabelGuard, label};
+pub use log::{LabelGuard, label, with_label};
 pub use num_complex::{Complex32, Complex64};
 pub use store::{Route, Store};
 pub use topology::{Device, RankInfo, Topology};

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use c10d_core::backend::{Backend, Capabilities, Deadline, GroupState, Posted, Ticket};
+use c10d_core::backend::{
+    Arrival, Backend, Capabilities, Deadline, GroupState, Inbox, Patience, Pattern, Posted, Ticket,
+};
 use c10d_core::call::{Call, Channel, Message, Op, Stamp};
 use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Status, View, ViewMut};
@@ -187,6 +189,10 @@ impl Backend for CpuBackend {
         self.endpoint.cancel(ticket)
     }
 
+    fn inbox(&self) -> &dyn Inbox {
+        self
+    }
+
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
         Self::boxed(self.endpoint.clone(), state)
     }
@@ -208,5 +214,37 @@ impl Backend for CpuBackend {
         drop(self.formed.lock().take());
         let is_clean = self.group.failure() == Some(&Cause::Closed);
         self.endpoint.close_group(&self.group, is_clean);
+    }
+}
+
+impl Inbox for CpuBackend {
+    fn peek(&self, pattern: Pattern, patience: Patience<'_>) -> Result<Option<Arrival>, Fault> {
+        self.endpoint.peek(&self.group, pattern, patience)
+    }
+
+    fn take(
+        &self,
+        time: u64,
+        receive: &mut Message<'_>,
+        deadline: &mut Deadline,
+    ) -> Result<bool, Fault> {
+        self.endpoint.take(
+            &self.group,
+            time,
+            Transfer::of(&self.group, receive.reborrow()),
+            deadline,
+        )
+    }
+
+    fn abandon(&self, ticket: Ticket) {
+        self.endpoint.abandon(ticket);
+    }
+
+    fn put_back(&self, arrival: Arrival, bytes: Vec<u8>) {
+        self.endpoint.put_back(&self.group, arrival, bytes);
+    }
+
+    fn tags(&self, source: Option<usize>) -> Vec<u32> {
+        self.endpoint.tags(&self.group, source)
     }
 }

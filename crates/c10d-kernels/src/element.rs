@@ -8,11 +8,13 @@ use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 use serde::{Deserialize, Serialize};
 
+use crate::ReduceOp;
+
 /// Plain data that can travel as its bytes.
 ///
 /// Every number, `bool`, `char` and every [`bytemuck::Pod`] type is an element, so a struct of your
-/// own needs only `#[repr(C)]` and `#[derive(Clone, Copy, Pod, Zeroable)]`. Ranks compare the
-/// [`Reducible`] types by name and all others by size.
+/// own needs only `#[repr(C)]` and `#[derive(Clone, Copy, Pod, Zeroable)]`. Ranks compare `bool`
+/// and the numbers of a fixed size by name, and all others by size.
 ///
 /// ```
 /// # c10d::run_on_threads(3, |pg| {
@@ -33,8 +35,65 @@ pub trait Element: NoUninit + CheckedBitPattern + Zeroable + Send + Sync {}
 
 impl<T: NoUninit + CheckedBitPattern + Zeroable + Send + Sync> Element for T {}
 
-/// The element types that reductions accept. This trait is sealed.
-pub trait Reducible: Element + sealed::Sealed {}
+/// The element types that reductions accept: the numbers up to 64 bits, `usize` and `isize` among them,
+/// `bool`, and arrays of numbers, which reduce number by number. This trait is sealed.
+pub trait Reducible: Element + sealed::Sealed {
+    /// What a reduction takes this for: one of them, or an array.
+    #[doc(hidden)]
+    type ReducedAs: Reducible + Scalar;
+}
+
+/// A type that has a [`DType`] of its own.
+#[doc(hidden)]
+pub trait Scalar: Copy {
+    /// The value that `op` leaves all others alone with.
+    fn identity(op: ReduceOp) -> Self;
+}
+
+macro_rules! scalars {
+    ($($($type:ident),* => |$it:ident| [$zero:expr, $one:expr, $least:expr, $greatest:expr, $ones:expr];)*) => {$($(
+        impl Scalar for $type {
+            fn identity(op: ReduceOp) -> Self {
+                type $it = $type;
+                match op {
+                    ReduceOp::Sum | ReduceOp::Avg | ReduceOp::BitOr | ReduceOp::BitXor => $zero,
+                    ReduceOp::Product => $one,
+                    ReduceOp::Max => $least,
+                    ReduceOp::Min => $greatest,
+                    ReduceOp::BitAnd => $ones,
+                }
+            }
+        }
+    )*)*};
+}
+
+// Where an operator has no meaning for a type, its value is never asked for.
+scalars! {
+    u8, i8, u16, i16, u32, i32, u64, i64 => |T| [0, 1, T::MIN, T::MAX, !0];
+    f32, f64 => |T| [0.0, 1.0, T::NEG_INFINITY, T::INFINITY, 0.0];
+    f16, bf16 => |T| [T::ZERO, T::ONE, T::NEG_INFINITY, T::INFINITY, T::ZERO];
+    Complex32, Complex64 => |T| [T::ZERO, T::ONE, T::ZERO, T::ZERO, T::ZERO];
+    bool => |T| [T::default(), true, false, true, true];
+}
+
+macro_rules! reduced_as {
+    ($($type:ty => $number:ty),*) => {$(
+        impl sealed::Sealed for $type {}
+        impl Reducible for $type {
+            type ReducedAs = $number;
+        }
+    )*};
+}
+
+#[cfg(target_pointer_width = "64")]
+reduced_as!(usize => u64, isize => i64);
+#[cfg(target_pointer_width = "32")]
+reduced_as!(usize => u32, isize => i32);
+
+impl<T: Reducible, const N: usize> sealed::Sealed for [T; N] {}
+impl<T: Reducible + bytemuck::Pod, const N: usize> Reducible for [T; N] {
+    type ReducedAs = T::ReducedAs;
+}
 
 mod sealed {
     pub trait Sealed {}
@@ -114,10 +173,7 @@ macro_rules! dtypes {
             }
         }
 
-        $(
-            impl sealed::Sealed for $type {}
-            impl Reducible for $type {}
-        )*
+        reduced_as!($($type => $type),*);
     };
 }
 

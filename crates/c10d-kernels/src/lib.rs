@@ -13,7 +13,7 @@ mod op;
 #[doc(hidden)]
 pub use crate::copy::{copy, stream};
 #[doc(hidden)]
-pub use crate::element::DType;
+pub use crate::element::{DType, Scalar};
 pub use crate::element::{Element, Reducible};
 #[doc(hidden)]
 pub use crate::fold::{Reducer, Source};

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
-    Backend, Capabilities, Deadline, GroupState, Handoff, Intent, Posted, Refusal, Ticket,
+    Backend, Capabilities, Deadline, GroupState, Handoff, Inbox, Intent, Posted, Refusal, Ticket,
 };
 use c10d_core::call::{Call, Collective, Message, Op, Payload, Stamp};
 use c10d_core::failure::Fault;
@@ -364,6 +364,10 @@ impl Backend for NcclBackend {
 
     fn cancel(&self, ticket: Ticket) -> bool {
         self.host.cancel(ticket)
+    }
+
+    fn inbox(&self) -> &dyn Inbox {
+        self.host.inbox()
     }
 
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend> {

@@ -41,7 +41,11 @@ fn measure<const N: usize>(
             assert!(buffer.iter().step_by(CHECK_STRIDE).all(|&sum| sum == pg.world_size() as f32));
         }
     }
-    pg.all_reduce(times.as_flattened_mut(), ReduceOp::Max).unwrap();
+    slowest_medians(pg, times)
+}
+
+fn slowest_medians<const N: usize>(pg: &ProcessGroup, mut times: [[f64; ROUNDS]; N]) -> [f64; N] {
+    pg.all_reduce(&mut times, ReduceOp::Max).unwrap();
     times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1)
 }
 
@@ -105,4 +109,34 @@ fn enqueue_beside_blocking() {
         report(&rank, &scene, in_turn, at_once);
     };
     plain_job(2).run_and_check(body, |outcome| println!("{}", outcome.output(0)));
+}
+
+#[test]
+fn bulk_object_beside_buffer() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Bulk(#[serde(with = "c10d::bulk")] Vec<u8>);
+
+    job(2, Layout::Shm).run(|rank| {
+        let pg = c10d::init().unwrap();
+        let (mut buffer, bulk) = (vec![7u8; 8 << 20], Bulk(vec![7; 8 << 20]));
+        let mut times = [[0.0; ROUNDS]; 3];
+        for round in 0..ROUNDS {
+            for (variant, times) in times.iter_mut().enumerate() {
+                pg.barrier().unwrap();
+                let started = Instant::now();
+                match (pg.rank(), variant) {
+                    (0, 0) => pg.send(&buffer, 1, 0).unwrap(),
+                    (0, 1) => pg.send_object(&bulk, 1, 0).unwrap(),
+                    (0, _) => pg.send_object(&buffer, 1, 0).unwrap(),
+                    (_, 0) => assert_eq!(pg.recv(&mut buffer, 0, 0).unwrap().len, 8 << 20),
+                    (_, 1) => assert_eq!(pg.recv_object::<Bulk>(0, 0).unwrap().0.len(), 8 << 20),
+                    _ => assert_eq!(pg.recv_object::<Vec<u8>>(0, 0).unwrap().len(), 8 << 20),
+                }
+                times[round] = started.elapsed().as_secs_f64() * 1e3;
+            }
+        }
+        let [plain, bulk, serde] = slowest_medians(&pg, times);
+        report(&rank, "An object with `c10d::bulk`", bulk, plain);
+        report(&rank, "A plain `Vec<u8>` in an object", serde, plain);
+    });
 }

@@ -33,6 +33,7 @@
 //! | `tls` | no | Mutual TLS on TCP connections; see [`Builder::tls`]. It needs a C compiler to build |
 //! | `nccl` | no | NVIDIA GPUs, and the module `nccl`. It needs no CUDA to build |
 //! | `mpi` | no | The system's MPI, and the module `mpi`. It needs MPI and libclang to build |
+//! | `ndarray` | no | The arrays and views of `ndarray` 0.17 as [buffers](Buffer), strided ones too |
 //!
 //! # Compatibility
 //!
@@ -56,14 +57,14 @@ pub use backends::{BackendInfo, backends};
 pub use builder::Builder;
 pub use c10d_core::{
     Buffer, BufferMut, Complex32, Complex64, Device, Element, Error, Field, LabelGuard, Memory,
-    ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, SharedBuffer, Status, Topology,
-    Transfer, TransferError, Transport, Work, bf16, f16, label,
+    ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, SharedBuffer, Source, Status, Tag,
+    Topology, Transfer, TransferError, Transport, Work, bf16, bulk, f16, label, with_label,
 };
 #[cfg(feature = "gloo")]
 #[doc(hidden)]
 pub use c10d_gloo_like::setup::algorithms;
 pub use elastic::Elastic;
-pub use threads::run_on_threads;
+pub use threads::{run_on_threads, try_run_on_threads};
 
 /// The key-value stores through which ranks find each other.
 pub mod store {

@@ -44,6 +44,8 @@ enum Suite {
     Transports,
     /// Host-aware beside flat, and `enqueue` beside a blocking call
     Scenes,
+    /// Bulk data in an object beside a buffer
+    Objects,
     /// The share of a delayed link that each collective fills, beside Gloo and Open MPI
     Links,
     /// The default algorithms on 16 hosts beside the forced ones
@@ -82,8 +84,12 @@ pub(crate) fn main(args: &Args) -> Result<()> {
             Suite::Collectives => collectives::main(ON_SHARED_MEMORY, &ours, args)?,
             Suite::Transports => collectives::main(ON_OTHER_TRANSPORTS, &ours, args)?,
             Suite::Scenes => {
-                let rows = output(&mut in_tests("scenes", ""))?;
+                let rows = output(&mut in_tests("scenes", "--skip object"))?;
                 Table::printed(&rows, &["Scene", "Milliseconds", "Milliseconds", "Ratio"])
+            }
+            Suite::Objects => {
+                let rows = output(&mut in_tests("scenes", "object"))?;
+                Table::printed(&rows, &["8 MiB as", "Milliseconds", "As a buffer", "Ratio"])
             }
             Suite::Links => {
                 let home = std::env::current_dir()?.display().to_string();

@@ -102,16 +102,15 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     let all_features = if machine.has_mpi {
         "--all-features"
     } else {
-        "--features c10d-cli/nccl,shm-transport/tokio"
+        "--features c10d/ndarray,c10d-cli/nccl,c10d-testkit/ndarray,shm-transport/tokio"
     };
     let matrix = Matrix::read(all_features, machine.has_mpi)?;
 
     stages.run("formatters and layout", || check_form(machine.has_python))?;
     stages.run("clippy and rustdoc", || lint(all_features))?;
     // Each leg is a chain of crates that wait for each other, which leaves a core free.
-    stages.run("feature matrix, and candle", || {
-        both(examples::build_candle, || matrix.lint(depth))
-    })?;
+    stages
+        .run("feature matrix, and candle", || both(examples::lint_candle, || matrix.lint(depth)))?;
     stages.run("tests", || matrix.test(Action::Test))?;
     stages.run("tests under other features", || match depth {
         Depth::Usual => matrix.test(Action::Sample),
@@ -127,6 +126,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     })?;
     stages.run("manual", || manual::check(site.as_deref(), &programs, depth))?;
     if args.full {
+        stages.run("GPT-2 in candle", || examples::gpt2(&programs, args.install))?;
         stages.run("manylinux wheel on three PyTorches", || {
             wheel::test_portable(&programs, args.install)
         })?;

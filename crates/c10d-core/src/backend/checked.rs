@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{
-    Backend, Capabilities, Deadline, GroupState, Handoff, Intent, Posted, Refusal, Ticket,
+    Backend, Capabilities, Deadline, GroupState, Handoff, Inbox, Intent, Posted, Refusal, Ticket,
 };
 use crate::buffer::{View, ViewMut};
 use crate::call::{Call, Collective, Counts, Message, Stamp};
@@ -84,6 +84,10 @@ impl Backend for Checked {
 
     fn cancel(&self, ticket: Ticket) -> bool {
         self.inner.cancel(ticket)
+    }
+
+    fn inbox(&self) -> &dyn Inbox {
+        self.inner.inbox()
     }
 
     fn synchronize(&self, deadline: &mut Deadline) -> Result<(), Fault> {

@@ -1,6 +1,9 @@
 //! Pairing messages with receives, whichever comes first.
 
 use std::collections::BTreeMap;
+use std::iter;
+use std::ops::Bound::{Excluded, Included};
+use std::ops::RangeInclusive;
 
 /// The receives (`R`) that no message has matched, and the messages (`M`) that no receive has.
 ///
@@ -35,16 +38,37 @@ fn index(sender: Option<usize>) -> usize {
 impl<K: Copy + Ord, R, M> Matcher<K, R, M> {
     /// Takes the oldest message that a receive from `sender` matches, and tells who sent it.
     pub fn take_message(&mut self, key: K, sender: Option<usize>) -> Option<(usize, M)> {
-        let (sender, time) = match sender {
-            Some(sender) => (sender, self.oldest_message(key, sender)?),
-            None => {
-                let (&(_, time), &sender) =
-                    self.senders.range((key, 0)..=(key, u64::MAX)).next()?;
-                (sender, time)
-            }
-        };
+        let (sender, time) = self.next_message(key, sender)?;
         self.senders.remove(&(key, time));
         Some((sender, self.messages.remove(&(key, sender, time))?))
+    }
+
+    /// The sender and the time of the message that [`take_message`](Self::take_message) would take.
+    pub fn next_message(&self, key: K, sender: Option<usize>) -> Option<(usize, u64)> {
+        match sender {
+            Some(sender) => Some((sender, self.oldest_message(key, sender)?)),
+            None => {
+                let mut messages = self.senders.range((key, 0)..=(key, u64::MAX));
+                messages.next().map(|(&(_, time), &sender)| (sender, time))
+            }
+        }
+    }
+
+    /// For each of `keys` that has one, the oldest message from `sender`, with its sender and time.
+    pub fn heads(
+        &self,
+        keys: RangeInclusive<K>,
+        sender: Option<usize>,
+    ) -> impl Iterator<Item = (usize, u64, &M)> {
+        let last = *keys.end();
+        let first_from = move |start| {
+            self.senders.range((start, Included((last, u64::MAX)))).next().map(|(&(key, _), _)| key)
+        };
+        let next = move |&key: &K| first_from(Excluded((key, u64::MAX)));
+        iter::successors(first_from(Included((*keys.start(), 0))), next).filter_map(move |key| {
+            let (sender, time) = self.next_message(key, sender)?;
+            Some((sender, time, self.messages.get(&(key, sender, time))?))
+        })
     }
 
     /// Takes the oldest receive that a message from `sender` matches.
@@ -59,19 +83,28 @@ impl<K: Copy + Ord, R, M> Matcher<K, R, M> {
 
     /// Keeps a receive for which there was no message.
     pub fn post(&mut self, key: K, sender: Option<usize>, time: u64, receive: R) {
+        self.begin_wait(sender);
+        self.receives.insert((key, sender, time), receive);
+    }
+
+    /// Counts `sender` as [awaited](Self::awaits), as for a probe, until [`end_wait`](Self::end_wait).
+    pub fn begin_wait(&mut self, sender: Option<usize>) {
         self.awaited.resize(self.awaited.len().max(index(sender) + 1), 0);
         self.awaited[index(sender)] += 1;
-        self.receives.insert((key, sender, time), receive);
+    }
+
+    pub fn end_wait(&mut self, sender: Option<usize>) {
+        self.awaited[index(sender)] -= 1;
     }
 
     /// Takes a receive back, unless a message has matched it.
     pub fn withdraw(&mut self, key: K, sender: Option<usize>, time: u64) -> Option<R> {
         let receive = self.receives.remove(&(key, sender, time))?;
-        self.awaited[index(sender)] -= 1;
+        self.end_wait(sender);
         Some(receive)
     }
 
-    /// Whether a receive names exactly this `sender`.
+    /// Whether a receive or a probe names exactly this `sender`.
     #[inline]
     pub fn awaits(&self, sender: Option<usize>) -> bool {
         self.awaited.get(index(sender)).is_some_and(|&count| count > 0)
@@ -180,6 +213,8 @@ mod tests {
                         messages.retain(|it| it.1 != sender);
                     }
                 }
+                let oldest = matcher.heads(0..=1, Some(sender)).map(|(_, time, _)| time).min();
+                prop_assert_eq!(oldest, messages.iter().find(|it| it.1 == sender).map(|it| it.2));
                 let is_awaited = receives.iter().any(|it| it.1 == Some(sender));
                 prop_assert_eq!(matcher.awaits(Some(sender)), is_awaited);
             }

@@ -4,6 +4,7 @@ mod arbiter;
 mod checked;
 mod credit;
 mod deadline;
+mod inbox;
 mod matching;
 mod posted;
 mod state;
@@ -16,6 +17,7 @@ pub use self::arbiter::{Arbiter, Request, Table};
 pub use self::checked::Checked;
 pub use self::credit::allowance;
 pub use self::deadline::{Deadline, MAX_SLEEP, Start};
+pub use self::inbox::{Arrival, Inbox, Patience, Pattern};
 pub use self::matching::Matcher;
 pub use self::posted::Posted;
 pub use self::state::{Control, GroupState, LINKS_AT_ONCE};
@@ -105,6 +107,8 @@ pub trait Backend: fmt::Debug + Send + Sync {
 
     /// Withdraws a posted receive, unless a message has matched it.
     fn cancel(&self, ticket: Ticket) -> bool;
+
+    fn inbox(&self) -> &dyn Inbox;
 
     /// The backend of a group within this one, not yet connected.
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend>;

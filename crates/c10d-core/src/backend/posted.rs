@@ -8,7 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use crate::call::{Message, Status};
 use crate::failure::Fault;
 
-type Completion = Box<dyn FnOnce(Result<Status, Fault>) + Send>;
+type Completion = Box<dyn FnOnce(Result<Status, Fault>, u64) + Send>;
 
 /// A message together with the buffer that it points into.
 ///
@@ -38,6 +38,8 @@ pub struct Posted {
     /// Not really `'static`: the buffer is valid only as long as `done` exists.
     message: Message<'static>,
     done: Completion,
+    /// A backend sets this to the [time](super::Arrival::time) of the message that it has received.
+    pub arrival: u64,
 }
 
 impl Posted {
@@ -46,7 +48,7 @@ impl Posted {
     /// The message's buffer must stay valid, and be used by nothing else, until `done` is called or
     /// dropped.
     pub(crate) unsafe fn new(message: Message<'static>, done: Completion) -> Self {
-        Self { message, done }
+        Self { message, done, arrival: 0 }
     }
 
     pub fn message(&mut self) -> Message<'_> {
@@ -62,10 +64,10 @@ impl Posted {
     /// The only faults to pass are `Poisoned` and `Cancelled`. A backend reports any other to the
     /// control plane, and waits for the group to fail.
     pub fn complete(self, outcome: Result<Status, Fault>) {
-        let done = self.done;
+        let Self { done, arrival, .. } = self;
         // `done` drops the caller's buffers and wakes its tasks. A panic there must not end the
         // backend's thread.
-        let _ = panic::catch_unwind(AssertUnwindSafe(|| done(outcome)));
+        let _ = panic::catch_unwind(AssertUnwindSafe(|| done(outcome, arrival)));
     }
 }
 

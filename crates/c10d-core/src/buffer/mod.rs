@@ -2,13 +2,18 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod shared;
+mod strided;
 mod view;
 
 use std::sync::Arc;
 
 pub use self::shared::SharedBuffer;
-pub(crate) use self::view::{Held, Target};
+pub(crate) use self::strided::MOST_AXES;
+use self::strided::Strides;
+pub(crate) use self::view::{Held, Input, Target, read_into};
 pub use self::view::{View, ViewMut};
 use crate::Element;
 
@@ -27,6 +32,8 @@ pub enum Location {
         /// The raw handle of the stream that orders access to the memory.
         stream: usize,
     },
+    /// Host memory that has too many strided axes to be packed. Every call refuses it.
+    Scattered,
 }
 
 /// A run of elements in host or device memory. It is only a description and grants no access.
@@ -36,12 +43,20 @@ pub struct Memory<T> {
     pub(crate) len: usize,
     pub(crate) location: Location,
     pub(crate) foreign: Option<[u8; 4]>,
+    /// `None` if the elements are side by side, and in order.
+    strides: Option<Strides>,
 }
 
 impl<T> Memory<T> {
     /// Describes `len` elements of host memory.
     pub fn host(start: *const T, len: usize) -> Self {
-        Self { start: start.cast_mut(), len, location: Location::Host, foreign: None }
+        Self {
+            start: start.cast_mut(),
+            len,
+            location: Location::Host,
+            foreign: None,
+            strides: None,
+        }
     }
 
     /// Describes `len` elements on device `ordinal`, which are in use on `stream`.
@@ -58,10 +73,13 @@ impl<T> Memory<T> {
     }
 }
 
-/// Contiguous elements that a call can read.
+/// Elements that a call can read.
 ///
 /// Slices, arrays, `Vec`s and [`SharedBuffer`]s are buffers, and so are references, `Box`es and
 /// `Arc`s of buffers.
+///
+/// With the feature `ndarray`, so are that crate's arrays and views. A call takes their elements in
+/// logical order, last axis fastest, and works on a packed copy if they lie otherwise in memory.
 ///
 /// # Safety
 ///
@@ -78,7 +96,7 @@ pub unsafe trait Buffer {
     fn memory(&self) -> Memory<Self::Element>;
 }
 
-/// Contiguous elements that a call can overwrite.
+/// Elements that a call can overwrite.
 ///
 /// ```
 /// # use c10d::ReduceOp;

@@ -8,7 +8,8 @@ use std::{mem, slice};
 
 use c10d_kernels::DType;
 
-use crate::{Buffer, BufferMut, Element, Location, Memory};
+use super::strided::{Packed, pack};
+use crate::{Buffer, BufferMut, Element, Location, Memory, Reducible};
 
 /// A borrowed buffer that a backend may read.
 #[doc(hidden)]
@@ -27,14 +28,28 @@ pub struct View<'a> {
 unsafe impl Send for View<'_> {}
 
 impl<'a> View<'a> {
+    /// Views one of the library's own buffers. A caller's may be strided, and needs an `Input`.
     #[inline]
-    pub fn of<B: Buffer + ?Sized>(buffer: &'a B) -> Self {
+    pub fn of<T: Element>(buffer: &'a [T]) -> Self {
         Self::describe(buffer.memory())
+    }
+
+    /// The numbers that these `T`s consist of.
+    #[inline]
+    fn numbers<T: Reducible>(self) -> Self {
+        let unit = size_of::<T::ReducedAs>();
+        Self {
+            count: self.count * (size_of::<T>() / unit),
+            dtype: DType::of::<T::ReducedAs>(),
+            unit,
+            ..self
+        }
     }
 
     #[inline]
     fn describe<T: Element>(memory: Memory<T>) -> Self {
-        let Memory { start, len, location, foreign } = memory;
+        let Memory { start, len, location, foreign, strides } = memory;
+        debug_assert!(strides.is_none());
         let dtype = match (DType::of::<T>(), foreign) {
             (DType::U8, Some(name)) => DType::Foreign(name),
             (dtype, _) => dtype,
@@ -137,6 +152,40 @@ impl<'a> ViewMut<'a> {
     }
 }
 
+/// Copies `bytes` over `values`, and zeroes those that are not valid then.
+pub(crate) fn read_into<T: Element>(values: &mut [T], bytes: &[u8]) {
+    Target::of(values).lend().host().expect("a slice is on the host").copy_from_slice(bytes);
+}
+
+/// A caller's input buffer for the length of a call.
+#[derive(Debug)]
+pub(crate) struct Input<'a> {
+    view: View<'a>,
+    /// What `view` points into, if the buffer is strided.
+    _packed: Option<Box<dyn Packed>>,
+}
+
+impl<'a> Input<'a> {
+    #[inline(always)]
+    pub(crate) fn of<B: Buffer + ?Sized>(buffer: &'a B) -> Self {
+        // SAFETY: the buffer is borrowed.
+        let (memory, _packed) = unsafe { pack(buffer.memory()) };
+        Self { view: View::describe(memory), _packed }
+    }
+
+    /// The buffer as a reduction sees it.
+    #[inline(always)]
+    pub(crate) fn numbers<B: Buffer<Element: Reducible> + ?Sized>(buffer: &'a B) -> Self {
+        let input = Self::of(buffer);
+        Self { view: input.view.numbers::<B::Element>(), ..input }
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> View<'_> {
+        self.view
+    }
+}
+
 /// A caller's output buffer for the length of a call.
 ///
 /// Not every bit pattern is a valid `bool` or enum, and a peer may send any. Dropping the target
@@ -145,16 +194,34 @@ impl<'a> ViewMut<'a> {
 pub(crate) struct Target<'a> {
     view: View<'a>,
     repair: Option<unsafe fn(*mut u8, usize) -> bool>,
+    /// What `view` points into, if the buffer is strided.
+    packed: Option<Box<dyn Packed>>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
 impl<'a> Target<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of<B: BufferMut + ?Sized>(buffer: &'a mut B) -> Self {
-        let view = View::describe(buffer.memory_mut());
+        // SAFETY: the buffer is borrowed.
+        let (memory, packed) = unsafe { pack(buffer.memory_mut()) };
+        Self::new::<B::Element>(View::describe(memory), packed)
+    }
+
+    /// The buffer as a reduction sees it.
+    #[inline(always)]
+    pub(crate) fn numbers<B: BufferMut<Element: Reducible> + ?Sized>(buffer: &'a mut B) -> Self {
+        // SAFETY: the buffer is borrowed.
+        let (memory, packed) = unsafe { pack(buffer.memory_mut()) };
+        let view = View::describe(memory).numbers::<B::Element>();
+        Self::new::<<B::Element as Reducible>::ReducedAs>(view, packed)
+    }
+
+    /// `view` holds `T`s.
+    #[inline(always)]
+    fn new<T: Element>(view: View<'a>, packed: Option<Box<dyn Packed>>) -> Self {
         let can_be_invalid =
             view.location == Location::Host && matches!(view.dtype, DType::Bool | DType::Opaque(_));
-        Self { view, repair: can_be_invalid.then_some(repair::<B::Element>), borrow: PhantomData }
+        Self { view, repair: can_be_invalid.then_some(repair::<T>), packed, borrow: PhantomData }
     }
 
     #[inline]
@@ -167,13 +234,22 @@ impl<'a> Target<'a> {
         ViewMut { view: self.view, borrow: PhantomData }
     }
 
-    /// Zeroes the invalid elements, and tells whether there were none. No view may be lent
-    /// afterwards, because the check runs only once.
+    /// Zeroes the invalid elements, and tells whether there were none. A strided buffer gets its
+    /// elements now. The view is empty afterwards.
     #[inline]
     pub(crate) fn validate(&mut self) -> bool {
         // SAFETY: `repair` was instantiated for this buffer's element type, and `&mut self` shows
         // that no lent view is still alive.
-        self.repair.take().is_none_or(|repair| unsafe { repair(self.view.start, self.view.count) })
+        let is_valid = self
+            .repair
+            .take()
+            .is_none_or(|repair| unsafe { repair(self.view.start, self.view.count) });
+        if let Some(packed) = self.packed.take() {
+            // SAFETY: the elements have been repaired, and this target still has the borrow.
+            unsafe { packed.unpack() };
+        }
+        (self.view.start, self.view.count) = (NonNull::dangling().as_ptr(), 0);
+        is_valid
     }
 }
 
@@ -206,6 +282,7 @@ unsafe fn repair<T: Element>(start: *mut u8, count: usize) -> bool {
 pub(crate) struct Held<B> {
     // Declared before `buffer`, so that a drop repairs the elements before it frees them.
     target: Option<Target<'static>>,
+    input: Option<Input<'static>>,
     buffer: Pinned<B>,
 }
 
@@ -234,8 +311,9 @@ impl<B: 'static> Held<B> {
         let buffer = NonNull::from(Box::leak(Box::new(buffer)));
         // SAFETY: the box lives until the `Held` is released or dropped, and the caller stops using
         // the view by then.
-        let view = View::of(unsafe { buffer.as_ref() });
-        (Self { target: None, buffer: Pinned(buffer) }, view)
+        let input = Input::of(unsafe { buffer.as_ref() });
+        let view = input.view;
+        (Self { target: None, input: Some(input), buffer: Pinned(buffer) }, view)
     }
 
     /// # Safety
@@ -250,12 +328,13 @@ impl<B: 'static> Held<B> {
         // the view by then. Until then nothing but the view reaches the box.
         let target = Target::of(unsafe { buffer.as_mut() });
         let view = ViewMut { view: target.view, borrow: PhantomData };
-        (Self { target: Some(target), buffer: Pinned(buffer) }, view)
+        (Self { target: Some(target), input: None, buffer: Pinned(buffer) }, view)
     }
 
     /// Gives the buffer back, and tells whether every element was valid.
     pub(crate) fn release(self) -> (B, bool) {
-        let Self { target, buffer } = self;
+        let Self { target, input, buffer } = self;
+        drop(input);
         let valid = target.is_none_or(|mut target| target.validate());
         let buffer = mem::ManuallyDrop::new(buffer);
         // SAFETY: the pointer came from `Box::leak`, and `Pinned::drop` will not run.

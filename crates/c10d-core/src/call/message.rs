@@ -113,6 +113,50 @@ impl<'a> Message<'a> {
     }
 }
 
+/// The rank that a message must come from. A `usize` converts to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Whichever rank's message came first.
+    Any,
+    /// This rank of the group.
+    Rank(usize),
+}
+
+impl Source {
+    pub(crate) fn rank(self) -> Option<usize> {
+        if let Self::Rank(rank) = self { Some(rank) } else { None }
+    }
+}
+
+impl From<usize> for Source {
+    fn from(rank: usize) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+/// The tag that a message must have. A `u32` converts to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tag {
+    /// That of whichever message came first.
+    Any,
+    /// This one.
+    Number(u32),
+}
+
+impl Tag {
+    pub(crate) fn number(self) -> Option<u32> {
+        if let Self::Number(tag) = self { Some(tag) } else { None }
+    }
+}
+
+impl From<u32> for Tag {
+    fn from(tag: u32) -> Self {
+        Self::Number(tag)
+    }
+}
+
 /// What a receive got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use c10d_kernels::Reducer;
 
-pub use self::message::{Channel, HostPayload, Message, Payload, Status};
+pub use self::message::{Channel, HostPayload, Message, Payload, Source, Status, Tag};
 pub use self::op::{CallId, Op};
 pub use self::signature::{Difference, Signature, Stamp, digest};
 use crate::buffer::{View, ViewMut};

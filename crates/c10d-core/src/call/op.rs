@@ -36,6 +36,9 @@ operations! {
     Enqueue "enqueue", Synchronize "synchronize", Abort "abort", Close "close",
     Wait "wait", WriteTrace "write_trace",
     Admit "admit", Step "step", Finish "finish",
+    Scan "scan", ExclusiveScan "exclusive_scan", AllReduceWith "all_reduce_with",
+    AllGatherVec "all_gather_vec", GatherVec "gather_vec",
+    Probe "probe", RecvVec "recv_vec", IsendObject "isend_object", IrecvObject "irecv_object",
 }
 
 impl fmt::Display for Op {

@@ -1,10 +1,11 @@
 //! How a group begins and ends.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
-use std::{fmt, mem, thread};
+use std::{convert, fmt, mem, thread};
 
 use c10d_sys::process::{Exit, ForkEpoch};
 use c10d_sys::{process, wait_notice};
@@ -12,8 +13,9 @@ use parking_lot::Mutex;
 
 use super::scribe::Scribe;
 use super::sequencer::Sequencer;
-use super::{Charter, Group, Origin, ProcessGroup, Succession};
-use crate::backend::{Backend, Control, Deadline, GroupState};
+use super::work::{Kind, Slot};
+use super::{Charter, Group, Origin, ProcessGroup, Succession, Work};
+use crate::backend::{Backend, Control, Deadline, GroupState, Intent};
 use crate::call::Op;
 use crate::failure::{Cause, Departure, Suspicion};
 use crate::log::Recorder;
@@ -226,7 +228,7 @@ impl ProcessGroup {
             origin,
         });
         process::run_at_exit(group.clone());
-        Self { handle: Arc::new(Handle(group)), timeout }
+        Self { handle: Arc::new(Handle(group)), timeout, call_name: None }
     }
 
     /// Connects to the other members. If `parent` fails meanwhile, this returns the parent's error.
@@ -324,6 +326,32 @@ impl ProcessGroup {
         });
         group.shut_down();
         if was_reported || matches!(outcome, Err(Error::Closed { .. })) { Ok(()) } else { outcome }
+    }
+
+    /// [`close`](Self::close) on a thread of its own, so that a task can await it.
+    ///
+    /// ```
+    /// # futures_executor::block_on(async {
+    /// let pg = c10d::init()?;
+    /// pg.close_async().await
+    /// # }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work fails as [`close`](Self::close) does, or with [`Error::Io`] if there is no thread for it.
+    pub fn close_async(self) -> Work<()> {
+        let (group, slot) = (self.group(), Slot::new());
+        let (closing, result) = (self.clone(), slot.clone());
+        let close = move || result.fill(panic::catch_unwind(AssertUnwindSafe(|| closing.close())));
+        let started = group
+            .check_process(Op::Close)
+            .and_then(|()| group.vet(Op::Close, || Intent::Closure))
+            .and_then(|()| Ok(process::spawn("c10d-close", group.stack_size, close)?));
+        if let Err(error) = started {
+            slot.fill(Ok(Err(error)));
+        }
+        Work::new(slot, self, Kind::Queued(convert::identity))
     }
 
     /// Writes this rank's flight record, and returns the file's path.

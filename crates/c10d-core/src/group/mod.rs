@@ -6,8 +6,11 @@ mod courier;
 mod growth;
 mod lifecycle;
 mod objects;
+mod pickup;
 mod point_to_point;
 mod posted;
+mod posted_objects;
+mod probing;
 mod queue;
 mod scribe;
 mod sequencer;
@@ -27,7 +30,6 @@ use parking_lot::Mutex;
 
 pub use self::growth::{Charter, Membership};
 pub use self::lifecycle::Job;
-pub use self::objects::encode_object;
 pub use self::point_to_point::Transfer;
 pub use self::queue::Scope;
 use self::scribe::Scribe;
@@ -36,13 +38,26 @@ use self::subgroups::Origin;
 use self::succession::Succession;
 pub use self::work::Work;
 use crate::backend::{Backend, Capabilities, GroupState, Intent, Refusal};
-use crate::buffer::View;
-use crate::call::{CallId, Op};
+use crate::buffer::{MOST_AXES, View};
+use crate::call::{CallId, Op, digest};
 use crate::failure::{Cause, Fault};
 use crate::log::Labels;
 use crate::{Error, Location, Result, Topology};
 
 /// A set of ranks that make collective calls together and send each other messages.
+///
+/// `c10d::init()` gives the group of all ranks, and each learns its place from [`rank`](Self::rank) and
+/// [`world_size`](Self::world_size).
+///
+/// | To | Call |
+/// |---|---|
+/// | Combine numbers | [`all_reduce`](Self::all_reduce), [`all_reduce_value`](Self::all_reduce_value), [`reduce`](Self::reduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan), [`all_reduce_with`](Self::all_reduce_with) |
+/// | Share buffers | [`broadcast`](Self::broadcast), [`all_gather`](Self::all_gather), [`all_gather_vec`](Self::all_gather_vec), [`gather`](Self::gather), [`scatter`](Self::scatter), [`all_to_all`](Self::all_to_all) |
+/// | Share serde values | [`broadcast_object`](Self::broadcast_object), [`all_gather_object`](Self::all_gather_object), [`send_object`](Self::send_object) |
+/// | Talk to one rank | [`send`](Self::send), [`recv`](Self::recv), [`recv_vec`](Self::recv_vec), [`send_recv`](Self::send_recv), [`probe`](Self::probe) |
+/// | Compute or `.await` meanwhile | [`enqueue`](Self::enqueue), [`isend`](Self::isend), [`irecv`](Self::irecv), [`irecv_object`](Self::irecv_object) |
+/// | Make other groups | [`split`](Self::split), [`new_group`](Self::new_group), [`shrink`](Self::shrink) |
+/// | Wait, and end | [`barrier`](Self::barrier), [`close`](Self::close), [`abort`](Self::abort) |
 ///
 /// The handle is cheap to clone and can be shared between threads. Every rank must make the same
 /// collective calls in the same order; calls on one group run in the order of their submission.
@@ -66,7 +81,12 @@ use crate::{Error, Location, Result, Topology};
 pub struct ProcessGroup {
     handle: Arc<lifecycle::Handle>,
     timeout: Duration,
+    call_name: Option<CallName>,
 }
+
+/// What [`ProcessGroup::named`] was given, and its digest.
+#[derive(Clone)]
+struct CallName(Arc<str>, u64);
 
 /// What all handles on a group share.
 struct Group {
@@ -214,7 +234,27 @@ impl ProcessGroup {
     /// ```
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
-        Self { handle: self.handle.clone(), timeout }
+        Self { timeout, ..self.clone() }
+    }
+
+    /// A handle on the same group whose collectives carry a name, on which the ranks must agree.
+    ///
+    /// Calls of the same shape look alike. So if two tasks submit theirs in another order on another
+    /// rank, their data is mixed. With names that is an [`Error::Mismatch`] instead, wherever any other
+    /// difference would be. To let tasks run in any order, give each a [group](Self::split) of its own.
+    ///
+    /// ```
+    /// # use c10d::{Error, Field, ReduceOp};
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let name = if pg.rank() == 2 { "loss" } else { "accuracy" };
+    /// let outcome = pg.named(name).all_reduce(&mut [0.5], ReduceOp::Avg);
+    /// assert!(matches!(outcome, Err(Error::Mismatch { rank: 2, field: Field::Name, .. })));
+    /// # Ok(()) }).unwrap();
+    /// ```
+    #[must_use]
+    pub fn named(&self, name: &str) -> Self {
+        let named = || CallName(name.into(), digest(name.bytes().map(u64::from)));
+        Self { call_name: (!name.is_empty()).then(named), ..self.clone() }
     }
 
     #[inline]
@@ -328,17 +368,23 @@ impl Group {
 
     #[inline]
     fn check_location(&self, op: Op, buffer: View<'_>) -> Result<()> {
-        if buffer.location() != Location::Host && !self.capabilities.device_buffers {
-            return Err(self.not_on_host(op));
+        match buffer.location() {
+            Location::Host => Ok(()),
+            Location::Device { .. } if self.capabilities.device_buffers => Ok(()),
+            _ => Err(self.not_on_host(op, buffer)),
         }
-        Ok(())
     }
 
     #[cold]
-    fn not_on_host(&self, op: Op) -> Error {
-        let backend = self.capabilities.name;
-        let problem =
-            format!("the {backend} backend cannot use device memory; copy it to the host");
+    fn not_on_host(&self, op: Op, buffer: View<'_>) -> Error {
+        let Capabilities { name, device_buffers, .. } = self.capabilities;
+        let problem = match buffer.location() {
+            Location::Scattered => format!(
+                "the array has more than {MOST_AXES} strided axes; pass it in standard layout"
+            ),
+            _ if device_buffers => "this call cannot use device memory; copy it to the host".into(),
+            _ => format!("the {name} backend cannot use device memory; copy it to the host"),
+        };
         self.refused(op, Refusal::Unsupported(problem))
     }
 

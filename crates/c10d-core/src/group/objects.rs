@@ -1,8 +1,5 @@
 //! Calls on serde values: the length goes first, then the bytes.
 //!
-//! The encoding is CBOR, because it describes itself. Untagged enums, skipped fields and JSON
-//! values need that, and receiving the wrong type becomes an error instead of a wrong value.
-//!
 //! A rank that has no valid value for a collective still takes part, and sends the reason in its
 //! place. So all ranks fail alike, and stay in step.
 
@@ -11,18 +8,16 @@ use std::sync::atomic::Ordering;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::ProcessGroup;
+use super::{Group, ProcessGroup};
+use crate::Result;
 use crate::buffer::{Target, View, ViewMut};
 use crate::call::{Channel, Collective, Counts, Message, Op, Payload};
-use crate::{Error, Result};
+use crate::encoding::{Encoded, decode_object, encode_object, over_limit};
 
 /// Set in an announced length if the bytes that follow are a reason, and not a value.
 const REFUSED: u64 = 1 << 63;
 /// The longest reason that is sent, in bytes.
 const REASON_LIMIT: usize = 4096;
-
-/// What a rank has for a call: its value's bytes, or why there are none.
-type Encoded = Result<Vec<u8>, String>;
 
 /// The length that a rank announces, and the bytes that it then sends.
 fn announce(encoded: Encoded) -> (u64, Vec<u8>) {
@@ -35,28 +30,11 @@ fn announce(encoded: Encoded) -> (u64, Vec<u8>) {
     }
 }
 
-/// A reason completes a sentence that starts with "the value".
-#[doc(hidden)]
-pub fn encode_object<T: Serialize + ?Sized>(value: &T, limit: usize) -> Encoded {
-    let mut bytes = Vec::new();
-    ciborium::into_writer(value, &mut bytes)
-        .map_err(|error| format!("cannot be serialised: {error}"))?;
-    if bytes.len() > limit {
-        return Err(over_limit(bytes.len() as u64, limit));
-    }
-    Ok(bytes)
-}
-
-fn over_limit(len: u64, limit: usize) -> String {
-    format!(
-        "takes {len} bytes, over the limit of {limit}; raise the builder's `object_limit` on every rank"
-    )
-}
-
 impl ProcessGroup {
     /// Returns `root`'s value on every rank. The others pass `None`; a value there is ignored.
     ///
-    /// Values travel as CBOR, in which `Some(None)` and `Some(())` read back as `None`.
+    /// Values travel as CBOR, in which `Some(None)` and `Some(())` read back as `None`. They may be
+    /// nested 256 levels deep. For long vectors in them, see [`bulk`](crate::bulk).
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
@@ -89,7 +67,7 @@ impl ProcessGroup {
         let mut len = [len];
         self.run(op, Collective::Broadcast { root }, None, Target::of(&mut len))?;
         self.share_refusal(op, root, len[0], &mut bytes)?;
-        bytes.resize(self.check_len(op, root, len[0])?, 0);
+        bytes.resize(self.group().check_len(op, root, len[0])?, 0);
         self.run(op, Collective::Broadcast { root }, None, Target::of(&mut bytes))?;
         match value {
             Some(value) => Ok(value),
@@ -156,12 +134,8 @@ impl ProcessGroup {
         dst: usize,
         tag: u32,
     ) -> Result<()> {
-        let bytes = self.encode(value).map_err(|reason| {
-            self.group().invalid(Op::SendObject, format_args!("the value {reason}"))
-        })?;
-        // The bytes get a tag of their own, so threads that share a tag cannot mix objects up.
-        let body_tag = self.group().objects_sent.fetch_add(1, Ordering::Relaxed);
-        let header = [bytes.len() as u64, u64::from(body_tag)];
+        let (header, bytes) = self.group().wrap(Op::SendObject, value)?;
+        let body_tag = header[1] as u32;
         let header = Message::new(Some(dst), tag, Payload::Send(View::of(&header).into_object()));
         let body = Message::new(Some(dst), body_tag, Payload::Send(View::of(&bytes)));
         self.exchange(Op::SendObject, &mut [header, Message { channel: Channel::Object, ..body }])
@@ -190,7 +164,7 @@ impl ProcessGroup {
         let payload = Payload::Recv(ViewMut::plain(&mut header).into_object());
         self.exchange(op, &mut [Message::new(Some(src), tag, payload)])?;
         let [len, body_tag] = header;
-        let mut bytes = vec![0u8; self.check_len(op, src, len)?];
+        let mut bytes = vec![0u8; self.group().check_len(op, src, len)?];
         let body =
             Message::new(Some(src), body_tag as u32, Payload::Recv(ViewMut::plain(&mut bytes)));
         self.exchange(op, &mut [Message { channel: Channel::Object, ..body }])?;
@@ -216,7 +190,7 @@ impl ProcessGroup {
         let lens = lens
             .iter()
             .enumerate()
-            .map(|(rank, &len)| self.check_len(op, rank, len))
+            .map(|(rank, &len)| self.group().check_len(op, rank, len))
             .collect::<Result<Vec<_>>>()?;
 
         let collects = root.is_none_or(|root| root == self.rank());
@@ -255,29 +229,37 @@ impl ProcessGroup {
         Err(self.group().invalid(op, format_args!("the value from rank {rank} {reason}")))
     }
 
+    fn decode<T: DeserializeOwned>(&self, op: Op, rank: usize, bytes: &[u8]) -> Result<T> {
+        decode_object(bytes, rank, || self.group().site(op))
+    }
+}
+
+impl Group {
+    /// A value as two messages: a header with the length and the tag of the bytes, and those.
+    pub(super) fn wrap<T: Serialize + ?Sized>(
+        &self,
+        op: Op,
+        value: &T,
+    ) -> Result<([u64; 2], Vec<u8>)> {
+        let bytes = encode_object(value, self.object_limit)
+            .map_err(|reason| self.invalid(op, format_args!("the value {reason}")))?;
+        // The bytes get a tag of their own, so threads that share a tag cannot mix objects up.
+        let tag = self.objects_sent.fetch_add(1, Ordering::Relaxed);
+        Ok(([bytes.len() as u64, tag.into()], bytes))
+    }
+
     /// Checks the length that `rank` announces against this rank's limit, which may be lower than
     /// the sender's. The others cannot know of such a refusal, so it aborts the group.
-    fn check_len(&self, op: Op, rank: usize, len: u64) -> Result<usize> {
-        let group = self.group();
+    pub(super) fn check_len(&self, op: Op, rank: usize, len: u64) -> Result<usize> {
         if let Ok(len) = usize::try_from(len)
-            && len <= group.object_limit
+            && len <= self.object_limit
         {
             return Ok(len);
         }
-        group.abort(format_args!(
+        self.abort(format_args!(
             "the value from rank {rank} {}",
-            over_limit(len, group.object_limit)
+            over_limit(len, self.object_limit)
         ));
-        Err(group.fail(op.into(), crate::failure::Fault::Poisoned))
-    }
-
-    fn decode<T: DeserializeOwned>(&self, op: Op, rank: usize, bytes: &[u8]) -> Result<T> {
-        ciborium::from_reader(bytes).map_err(|error| {
-            let site = self.group().site(op);
-            let expected = std::any::type_name::<T>();
-            Error::InvalidData {
-                message: format!("{site}: the value from rank {rank} is not a {expected}: {error}"),
-            }
-        })
+        Err(self.fail(op.into(), crate::failure::Fault::Poisoned))
     }
 }

@@ -5,11 +5,12 @@ use std::slice;
 use smallvec::SmallVec;
 
 use super::{Group, ProcessGroup};
-use crate::backend::{Deadline, Intent};
-use crate::buffer::{Target, View};
+use crate::backend::{Deadline, Intent, Pattern};
+use crate::buffer::{Input, Target};
 use crate::call::{Message, Op, Payload, Signature};
+use crate::failure::Fault;
 use crate::log::{EntryId, Summary};
-use crate::{Buffer, BufferMut, Result, Status};
+use crate::{Buffer, BufferMut, Error, Result, Status};
 
 /// One send or receive of a [`batch`](ProcessGroup::batch).
 ///
@@ -23,7 +24,7 @@ pub struct Transfer<'a> {
 
 #[derive(Debug)]
 enum Borrowed<'a> {
-    Send(View<'a>),
+    Send(Input<'a>),
     Recv(Target<'a>),
 }
 
@@ -34,7 +35,7 @@ impl<'a> Transfer<'a> {
         dst: impl Into<Option<usize>>,
         tag: u32,
     ) -> Self {
-        Self { peer: dst.into(), tag, buffer: Borrowed::Send(View::of(buffer)) }
+        Self { peer: dst.into(), tag, buffer: Borrowed::Send(Input::of(buffer)) }
     }
 
     /// Fills `buffer` with a message of exactly its length from `src`.
@@ -68,7 +69,8 @@ impl ProcessGroup {
     ///
     /// `InvalidArgument` if `dst` is not a rank; and [those of any call](Self#errors).
     pub fn send<B: Buffer + ?Sized>(&self, buffer: &B, dst: usize, tag: u32) -> Result<()> {
-        self.transfer(Op::Send, &mut Message::new(Some(dst), tag, Payload::Send(View::of(buffer))))
+        let input = Input::of(buffer);
+        self.transfer(Op::Send, &mut Message::new(Some(dst), tag, Payload::Send(input.view())))
     }
 
     /// Fills `buffer` with the next message from rank `src` that has this tag. A message of another
@@ -254,7 +256,7 @@ impl ProcessGroup {
                 continue;
             }
             let payload = match &mut transfer.buffer {
-                Borrowed::Send(view) => Payload::Send(*view),
+                Borrowed::Send(input) => Payload::Send(input.view()),
                 Borrowed::Recv(target) => Payload::Recv(target.lend()),
             };
             messages.push(Message::new(transfer.peer, transfer.tag, payload));
@@ -284,7 +286,7 @@ impl ProcessGroup {
         }
         let outcome = group.backend.transfer(slice::from_mut(message), &mut deadline);
         deadline.end(&group.state, outcome.is_ok());
-        outcome.map_err(|fault| group.fail(op.into(), fault))
+        outcome.map_err(|fault| group.fail_transfer(op, fault, slice::from_ref(message)))
     }
 
     /// Validates, records and runs blocking messages, all at once.
@@ -303,7 +305,7 @@ impl ProcessGroup {
             group.state.log.end(entry, outcome.is_ok());
         }
         deadline.end(&group.state, outcome.is_ok());
-        outcome.map_err(|fault| group.fail(op.into(), fault))
+        outcome.map_err(|fault| group.fail_transfer(op, fault, messages))
     }
 }
 
@@ -314,6 +316,16 @@ impl Group {
             self.check_rank(op, "peer", peer)?;
         }
         self.check_location(op, message.view())
+    }
+
+    #[cold]
+    fn fail_transfer(&self, op: Op, fault: Fault, messages: &[Message<'_>]) -> Error {
+        let error = self.fail(op.into(), fault);
+        // Of several receives, it is not known here which one is late.
+        match Vec::from_iter(messages.iter().filter_map(Pattern::of))[..] {
+            [pattern] => self.explain(error, pattern),
+            _ => error,
+        }
     }
 
     pub(super) fn record(&self, op: Op, message: &Message<'_>) -> EntryId {

@@ -3,14 +3,16 @@
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::work::{Slot, Source};
+use super::pickup::Pickup;
+use super::work::{Kind, Slot};
 use super::{Group, ProcessGroup};
-use crate::backend::{Deadline, Intent, Posted, Start};
-use crate::buffer::Held;
-use crate::call::{Message, Op, Payload};
+use crate::backend::{Arrival, Deadline, Intent, Pattern, Posted, Start, Ticket};
+use crate::buffer::{Held, Input};
+use crate::call::{Channel, Message, Op, Payload};
 use crate::failure::Fault;
 use crate::log::Labels;
 use crate::{Buffer, BufferMut, Error, Result, Status, TransferError, Work};
@@ -36,18 +38,25 @@ impl ProcessGroup {
         dst: usize,
         tag: u32,
     ) -> Work<B, TransferError<B>> {
-        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is
-        // released.
-        let (held, view) = unsafe { Held::for_reading(buffer) };
-        let message = Message::new(Some(dst), tag, Payload::Send(view));
-        self.post(Op::Isend, None, held, message, |buffer, _| buffer)
+        let slot = Slot::new();
+        let result = slot.clone();
+        let done = move |buffer, outcome: Result<Arrival>| {
+            result.fill(Ok(match outcome {
+                Ok(_) => Ok(buffer),
+                Err(error) => Err(TransferError { error, buffer }),
+            }));
+        };
+        let posting = Posting::send(buffer, dst, tag);
+        let reclaim = posting.reclaim();
+        let ticket = posting.post(&self.handle.0, self.terms(Op::Isend, None), done);
+        Work::new(slot, self.clone(), ticket.map_or(Kind::Refused, |it| Kind::Posted(it, reclaim)))
     }
 
     /// Starts a [`recv`](Self::recv) that progresses by itself. The work gives the buffer back,
     /// after a failure too, and can be [cancelled](Work::cancel) until a message matches it.
     ///
     /// The deadline counts from now, so post a standing receive on a handle that has
-    /// [none](Self::with_timeout).
+    /// [none](Self::with_timeout). It is safe to await under a timeout or in a `select!`; see [`Work`].
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
@@ -101,64 +110,146 @@ impl ProcessGroup {
         tag: u32,
         start: Option<Start>,
     ) -> Work<(B, Status), TransferError<B>> {
-        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is
-        // released.
-        let (held, view) = unsafe { Held::for_writing(buffer) };
-        let message = Message::new(src, tag, Payload::Recv(view));
-        self.post(Op::Irecv, start, held, message, |buffer, status| (buffer, status))
+        let bytes_of =
+            |(buffer, _): (B, Status)| Input::of(&buffer).view().host().map(<[u8]>::to_vec);
+        let pickup = Pickup::new(&self.handle.0, bytes_of);
+        let own = pickup.clone();
+        let done = move |buffer, outcome: Result<Arrival>| {
+            own.received.lock().body = outcome.as_ref().ok().copied();
+            own.slot.fill(Ok(match outcome {
+                Ok(arrival) => Ok((buffer, arrival.status())),
+                Err(error) => Err(TransferError { error, buffer }),
+            }));
+            own.settle();
+        };
+        let posting = Posting::receive(buffer, src, tag);
+        let reclaim = posting.reclaim();
+        let ticket = posting.post(&self.handle.0, self.terms(Op::Irecv, start), done);
+        ticket.inspect(|&ticket| pickup.note_posted(0, ticket));
+        let kind = ticket.map_or(Kind::Refused, |ticket| Kind::Posted(ticket, reclaim));
+        Work::new(pickup.slot.clone(), self.clone(), kind).claiming(pickup.claim())
     }
 
-    /// `message` must point into `held`. `output` makes the result of a transfer that succeeded.
-    fn post<B, T>(
-        &self,
-        op: Op,
-        start: Option<Start>,
-        held: Held<B>,
-        message: Message<'static>,
-        output: fn(B, Status) -> T,
-    ) -> Work<T, TransferError<B>>
+    pub(super) fn terms(&self, op: Op, start: Option<Start>) -> Terms {
+        Terms { op, timeout: self.timeout, start, labels: Labels::current() }
+    }
+}
+
+/// What a transfer takes from the call that posts it.
+#[derive(Clone)]
+pub(super) struct Terms {
+    op: Op,
+    timeout: Duration,
+    start: Option<Start>,
+    labels: Labels,
+}
+
+impl Terms {
+    pub(super) fn site(&self, group: &Group) -> String {
+        group.site_with(self.op.into(), &self.labels)
+    }
+}
+
+/// A transfer that is about to be posted, with the buffer that its message points into.
+pub(super) struct Posting<B> {
+    message: Message<'static>,
+    held: Arc<Mutex<Option<Held<B>>>>,
+}
+
+impl<B: Send + 'static> Posting<B> {
+    pub(super) fn send(buffer: B, dst: usize, tag: u32) -> Self
     where
-        B: Send + 'static,
-        T: Send + 'static,
+        B: Buffer,
     {
-        let group = Arc::clone(&self.handle.0);
-        let slot = Slot::new();
+        // SAFETY: the view goes into a `Posted`, which lends it out only until the buffer is
+        // released.
+        let (held, view) = unsafe { Held::for_reading(buffer) };
+        Self {
+            message: Message::new(Some(dst), tag, Payload::Send(view)),
+            held: Arc::new(Some(held).into()),
+        }
+    }
+
+    pub(super) fn receive(buffer: B, src: Option<usize>, tag: u32) -> Self
+    where
+        B: BufferMut,
+    {
+        // SAFETY: as for a send.
+        let (held, view) = unsafe { Held::for_writing(buffer) };
+        Self {
+            message: Message::new(src, tag, Payload::Recv(view)),
+            held: Arc::new(Some(held).into()),
+        }
+    }
+
+    /// Makes this the transfer of an object's header.
+    pub(super) fn header(mut self) -> Self {
+        self.message.payload = match self.message.payload {
+            Payload::Send(view) => Payload::Send(view.into_object()),
+            Payload::Recv(view) | Payload::RecvUpTo(view) => Payload::Recv(view.into_object()),
+        };
+        self
+    }
+
+    /// Makes this the transfer of an object's bytes.
+    pub(super) fn body(mut self) -> Self {
+        self.message.channel = Channel::Object;
+        self
+    }
+
+    /// What takes the buffer back in a forked child.
+    fn reclaim(&self) -> Box<dyn Fn(Error) -> Option<TransferError<B>> + Send + Sync> {
+        let held = self.held.clone();
+        Box::new(move |error| {
+            let (buffer, _) = held.try_lock()?.take()?.release();
+            Some(TransferError { error, buffer })
+        })
+    }
+
+    /// Hands the transfer to the backend. If it is refused, `done` is called at once and there is no ticket.
+    pub(super) fn post(
+        self,
+        group: &Arc<Group>,
+        terms: Terms,
+        done: impl FnOnce(B, Result<Arrival>) + Send + 'static,
+    ) -> Option<Ticket> {
+        let (Self { message, held }, op) = (self, terms.op);
         let accepted = group
             .check_usable_unreported(op)
             .and_then(|()| group.check_message(op, &message))
             .and_then(|()| group.vet(op, || Intent::Post(&message)));
+        let release = move || held.lock().take().map(Held::release);
         if let Err(error) = accepted {
-            slot.fill(Ok(Err(TransferError { error, buffer: held.release().0 })));
-            return Work::new(slot, self.clone(), Source::Refused);
+            done(release()?.0, Err(error));
+            return None;
         }
-        let deadline = Deadline::new(op.into(), self.timeout).posted().counted_from(start);
+        let deadline =
+            Deadline::new(op.into(), terms.timeout).posted().counted_from(terms.start.clone());
         let entry = group.record(op, &message);
-        let labels = Labels::current();
-        let result = slot.clone();
-        let held = Arc::new(Mutex::new(Some(held)));
-        let held_by_work = held.clone();
-        let reclaim = move |error| {
-            let (buffer, _) = held_by_work.try_lock()?.take()?.release();
-            Some(TransferError { error, buffer })
-        };
-        let done = move |outcome: Result<Status, Fault>| {
-            group.state.log.end(entry, outcome.is_ok());
-            let Some((buffer, valid)) = held.lock().take().map(Held::release) else { return };
-            let site = || group.site_with(op.into(), &labels);
-            let error = match outcome {
-                Ok(status) if valid => return result.fill(Ok(Ok(output(buffer, status)))),
-                Ok(_) => Group::invalid_data(&site()),
-                Err(Fault::Cancelled) => {
-                    Error::Cancelled { message: format!("{}: the receive was cancelled", site()) }
+        let (channel, dtype, pattern) =
+            (message.channel, message.view().dtype(), Pattern::of(&message));
+        let own = group.clone();
+        let complete = move |outcome: Result<Status, Fault>, time| {
+            own.state.log.end(entry, outcome.is_ok());
+            let Some((buffer, is_valid)) = release() else { return };
+            let site = || terms.site(&own);
+            let outcome = match outcome {
+                Ok(Status { source, tag, len }) if is_valid => {
+                    Ok(Arrival { source, channel, tag, dtype, count: len, time })
                 }
-                Err(_) => group.failure(&site()),
+                Ok(_) => Err(Group::invalid_data(&site())),
+                Err(Fault::Cancelled) => Err(Error::Cancelled {
+                    message: format!("{}: the receive was cancelled", site()),
+                }),
+                Err(_) => Err(pattern
+                    .into_iter()
+                    .fold(own.failure(&site()), |error, it| own.explain(error, it))),
             };
-            result.fill(Ok(Err(TransferError { error, buffer })));
+            done(buffer, outcome);
         };
-        // SAFETY: `done` keeps the buffer that the message points into. Only `reclaim` could take
+        // SAFETY: `complete` keeps the buffer that the message points into. Only `reclaim` could take
         // it away, and `reclaim` runs only in a forked child, where no backend runs.
-        let posted = unsafe { Posted::new(message, Box::new(done)) };
-        let ticket = self.group().backend.post(posted, deadline);
-        Work::new(slot, self.clone(), Source::Posted(ticket, Box::new(reclaim)))
+        let posted = unsafe { Posted::new(message, Box::new(complete)) };
+        Some(group.backend.post(posted, deadline))
     }
 }

@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::ProcessGroup;
 use super::sequencer::{Task, Turn};
-use super::work::{Slot, Source};
+use super::work::{Kind, Slot};
 use crate::backend::{Deadline, Handoff, Intent};
 use crate::call::Op;
 use crate::log::Context;
@@ -74,11 +74,37 @@ impl ProcessGroup {
         T: Send + 'static,
         F: FnOnce(&ProcessGroup) -> Result<T> + Send + 'static,
     {
+        self.try_enqueue(work)
+    }
+
+    /// [`enqueue`](Self::enqueue) for a closure with an error type of its own. The other ranks are
+    /// told what that error displays.
+    ///
+    /// ```
+    /// type Failure = Box<dyn std::error::Error + Send + Sync>;
+    ///
+    /// # c10d::run_on_threads(3, |pg| {
+    /// let work = pg.try_enqueue(|pg| -> Result<u32, Failure> {
+    ///     Ok(pg.all_reduce_value("14".parse()?, c10d::ReduceOp::Sum)?)
+    /// });
+    /// assert_eq!(work.wait().unwrap(), 42);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The work fails with the closure's error, or with the group's failure.
+    pub fn try_enqueue<T, E, F>(&self, work: F) -> Work<T, E>
+    where
+        T: Send + 'static,
+        E: From<Error> + fmt::Display + Send + 'static,
+        F: FnOnce(&ProcessGroup) -> Result<T, E> + Send + 'static,
+    {
         let slot = Slot::new();
         if let Ok(task) = self.prepare(work, slot.clone()) {
             self.group().sequencer.submit(Box::new(move |turn| drop(task(turn))));
         }
-        Work::new(slot, self.clone(), Source::Queued(convert::identity))
+        Work::new(slot, self.clone(), Kind::Queued(E::from))
     }
 
     /// Calls `body` with a scope whose queued closures may borrow, and waits for them all.
@@ -128,11 +154,11 @@ impl ProcessGroup {
         }
     }
 
-    fn run_handed_off<T>(
+    fn run_handed_off<T, E: From<Error>>(
         &self,
         handoff: Option<Box<dyn Handoff>>,
-        work: impl FnOnce(&Self) -> Result<T>,
-    ) -> Result<T> {
+        work: impl FnOnce(&Self) -> Result<T, E>,
+    ) -> Result<T, E> {
         let group = self.group();
         // As a local, the handoff is dropped before a `work` that did not run.
         let mut handoff = handoff;
@@ -143,7 +169,7 @@ impl ProcessGroup {
             handoff.begin().map_err(fail)?;
         }
         if group.state.failure().is_some() {
-            return Err(group.failure(&group.site(Op::Enqueue)));
+            return Err(group.failure(&group.site(Op::Enqueue)).into());
         }
         let value = work(self)?;
         if let Some(handoff) = &mut handoff {
@@ -155,14 +181,15 @@ impl ProcessGroup {
 
     /// Wraps `work` for the worker; the wrapper returns the failure, if there was one. If the work
     /// cannot be queued, its slot is filled at once instead.
-    fn prepare<T, F>(
+    fn prepare<T, E, F>(
         &self,
         work: F,
-        slot: Arc<Slot<T, Error>>,
-    ) -> Result<impl FnOnce(Turn<'_>) -> Option<Error> + Send + use<T, F>>
+        slot: Arc<Slot<T, E>>,
+    ) -> Result<impl FnOnce(Turn<'_>) -> Option<Error> + Send + use<T, E, F>>
     where
         T: Send,
-        F: FnOnce(&ProcessGroup) -> Result<T> + Send,
+        E: From<Error> + fmt::Display + Send + 'static,
+        F: FnOnce(&ProcessGroup) -> Result<T, E> + Send,
     {
         let group = self.group();
         let ready = group.check_usable_unreported(Op::Enqueue).and_then(|()| {
@@ -175,7 +202,7 @@ impl ProcessGroup {
             started
         });
         if let Err(error) = ready {
-            slot.fill(Ok(Err(error.clone())));
+            slot.fill(Ok(Err(error.clone().into())));
             return Err(error);
         }
         let pg = self.clone();
@@ -198,7 +225,8 @@ impl ProcessGroup {
                         panic_message(&**payload)
                     )),
                 }
-                let own = outcome.as_ref().ok().and_then(|result| result.as_ref().err().cloned());
+                let own = outcome.as_ref().ok().and_then(|result| result.as_ref().err());
+                let own = own.and_then(|own| <dyn Any>::downcast_ref::<Error>(own).cloned());
                 (outcome, Some(own.unwrap_or_else(|| group.failure(&group.site(Op::Enqueue)))))
             });
             // Drop this handle before the result appears. The waiter's handle may be the only other
@@ -269,7 +297,7 @@ impl<'scope> Scope<'scope, '_> {
                 shared.state.lock().first_failure.get_or_insert(error);
             }
         }
-        Work::new(slot, self.group.clone(), Source::Queued(convert::identity))
+        Work::new(slot, self.group.clone(), Kind::Queued(convert::identity))
     }
 }
 

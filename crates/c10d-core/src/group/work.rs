@@ -8,22 +8,29 @@ use std::{fmt, panic, thread};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::pickup::Claim;
 use crate::backend::Ticket;
-use crate::{Error, ProcessGroup};
+use crate::{Error, ProcessGroup, Status};
 
 /// The result of [`enqueue`](ProcessGroup::enqueue), [`isend`](ProcessGroup::isend) or
 /// [`irecv`](ProcessGroup::irecv), once it is there.
 ///
 /// Wait for it, poll it, or `.await` it on any executor. The work goes on by itself, and dropping
 /// or forgetting the handle only detaches it. The handle keeps its group open.
+///
+/// A receive that has been awaited is the exception. Dropping it, as a timeout or a `select!` does,
+/// withdraws it and loses nothing: a message that it has got, or begun to get, goes back to the front
+/// of its queue.
 #[must_use = "dropping a `Work` detaches it, and discards its result"]
 pub struct Work<T, E = Error> {
+    // Declared first, so that it is dropped while the group is still open.
+    claim: Claim,
     slot: Arc<Slot<T, E>>,
     group: ProcessGroup,
-    source: Source<E>,
+    kind: Kind<E>,
 }
 
-pub(crate) enum Source<E> {
+pub(crate) enum Kind<E> {
     /// A queued closure. The function converts the error of a wait that could never end.
     Queued(fn(Error) -> E),
     /// A posted transfer. The closure takes its buffer back in a forked child, where the transfer
@@ -42,7 +49,16 @@ pub(crate) struct Slot<T, E> {
 enum State<T, E> {
     Pending(Option<Waker>),
     Done(thread::Result<Result<T, E>>),
+    /// An object, which the thread that takes it will decode.
+    Encoded(Parcel, fn(Parcel) -> Result<T, E>),
     Taken,
+}
+
+pub(super) struct Parcel {
+    pub(super) bytes: Vec<u8>,
+    pub(super) status: Status,
+    /// The start of an error's message.
+    pub(super) site: String,
 }
 
 impl<T, E> Slot<T, E> {
@@ -51,7 +67,32 @@ impl<T, E> Slot<T, E> {
     }
 
     pub(crate) fn fill(&self, outcome: thread::Result<Result<T, E>>) {
-        let before = std::mem::replace(&mut *self.state.lock(), State::Done(outcome));
+        self.set(State::Done(outcome));
+    }
+
+    pub(super) fn fill_encoded(&self, parcel: Parcel, decode: fn(Parcel) -> Result<T, E>) {
+        self.set(State::Encoded(parcel, decode));
+    }
+
+    pub(super) fn wait_for(&self, limit: Duration) {
+        self.filled.wait_while_for(&mut self.state.lock(), State::is_pending, limit);
+    }
+
+    /// Takes the result of a receive that has ended, as the bytes of its message if it got one.
+    pub(super) fn withdraw(&self, bytes_of: fn(T) -> Option<Vec<u8>>) -> Poll<Option<Vec<u8>>> {
+        let ended = match &mut *self.state.lock() {
+            State::Pending(_) => return Poll::Pending,
+            state => std::mem::replace(state, State::Taken),
+        };
+        Poll::Ready(match ended {
+            State::Done(Ok(Ok(received))) => bytes_of(received),
+            State::Encoded(parcel, _) => Some(parcel.bytes),
+            _ => None,
+        })
+    }
+
+    fn set(&self, state: State<T, E>) {
+        let before = std::mem::replace(&mut *self.state.lock(), state);
         self.filled.notify_all();
         if let State::Pending(Some(waker)) = before {
             waker.wake();
@@ -66,8 +107,12 @@ impl<T, E> State<T, E> {
 }
 
 impl<T, E> Work<T, E> {
-    pub(crate) fn new(slot: Arc<Slot<T, E>>, group: ProcessGroup, source: Source<E>) -> Self {
-        Self { slot, group, source }
+    pub(crate) fn new(slot: Arc<Slot<T, E>>, group: ProcessGroup, kind: Kind<E>) -> Self {
+        Self { claim: Claim::default(), slot, group, kind }
+    }
+
+    pub(super) fn claiming(self, claim: Claim) -> Self {
+        Self { claim, ..self }
     }
 
     /// Waits for the result.
@@ -87,7 +132,8 @@ impl<T, E> Work<T, E> {
     /// # Panics
     ///
     /// If the queued closure panicked, with its payload.
-    pub fn wait(self) -> Result<T, E> {
+    pub fn wait(mut self) -> Result<T, E> {
+        self.claim.is_awaited = false;
         if let Some(refusal) = self.refusal() {
             return Err(refusal);
         }
@@ -114,7 +160,7 @@ impl<T, E> Work<T, E> {
         self.drive(until);
         let left =
             until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
-        self.slot.filled.wait_while_for(&mut self.slot.state.lock(), State::is_pending, left);
+        self.slot.wait_for(left);
         self.is_completed()
     }
 
@@ -149,13 +195,15 @@ impl<T, E> Work<T, E> {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn cancel(&self) -> bool {
-        let Source::Posted(ticket, _) = self.source else { return false };
+        let Kind::Posted(ticket, _) = self.kind else { return false };
         self.group.live_backend().is_some_and(|backend| backend.cancel(ticket))
     }
 
     fn take(&self, state: &mut State<T, E>) -> Result<T, E> {
-        let State::Done(outcome) = std::mem::replace(state, State::Taken) else {
-            panic!("a `Work` was used after it had given its result");
+        let outcome = match std::mem::replace(state, State::Taken) {
+            State::Done(outcome) => outcome,
+            State::Encoded(parcel, decode) => return decode(parcel),
+            _ => panic!("a `Work` was used after it had given its result"),
         };
         if !matches!(outcome, Ok(Ok(_))) {
             self.group.note_reported();
@@ -164,22 +212,23 @@ impl<T, E> Work<T, E> {
     }
 
     fn drive(&self, until: Option<Instant>) {
-        if let Source::Posted(ticket, _) = self.source
+        if let Kind::Posted(ticket, _) = self.kind
             && let Some(backend) = self.group.live_backend()
         {
             backend.drive(ticket, until);
+            self.claim.sequel().inspect(|&ticket| backend.drive(ticket, until));
         }
     }
 
     /// The error for a wait that could never end.
     fn refusal(&self) -> Option<E> {
-        match &self.source {
+        match &self.kind {
             _ if self.is_completed() => None,
-            Source::Queued(convert) => {
+            Kind::Queued(convert) => {
                 self.group.check_can_wait().err().filter(|_| !self.is_completed()).map(convert)
             }
-            Source::Posted(_, reclaim) => self.group.check_process().err().and_then(reclaim),
-            Source::Refused => None,
+            Kind::Posted(_, reclaim) => self.group.check_process().err().and_then(reclaim),
+            Kind::Refused => None,
         }
     }
 }
@@ -191,12 +240,15 @@ impl<T, E> Future for Work<T, E> {
         if let Some(refusal) = self.refusal() {
             return Poll::Ready(Err(refusal));
         }
-        match &mut *self.slot.state.lock() {
+        let work = self.get_mut();
+        let mut state = work.slot.state.lock();
+        work.claim.is_awaited = state.is_pending();
+        match &mut *state {
             State::Pending(waker) => {
                 *waker = Some(context.waker().clone());
                 Poll::Pending
             }
-            state => Poll::Ready(self.take(state)),
+            state => Poll::Ready(work.take(state)),
         }
     }
 }

@@ -2,6 +2,7 @@
 //! record lists them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use c10d_sys::clock::Stopwatch;
@@ -27,6 +28,8 @@ pub struct LoggedCall {
     pub signature: Signature,
     pub stamp: Stamp,
     pub counts: Option<Vec<usize>>,
+    /// Empty if the call has none, and `None` if that is not known.
+    pub name: Option<String>,
 }
 
 /// A rank's answer to "which call are you in?".
@@ -68,6 +71,8 @@ struct Entries {
     overtaken: BTreeMap<u64, Entry>,
     /// Per-rank counts, each with the number of its call.
     counts: VecDeque<(u64, Vec<usize>)>,
+    /// The names of the latest calls that have one, each with the number of its call.
+    names: VecDeque<(u64, Arc<str>)>,
 }
 
 /// Keeps the open `entry` that message `number` replaces, if it replaces any.
@@ -112,6 +117,12 @@ impl CallLog {
         let (_, mut kept) = lists.pop_front_if(|_| is_full).unwrap_or_default();
         counts.clone_into(&mut kept);
         lists.push_back((seq, kept));
+    }
+
+    pub(crate) fn keep_name(&self, seq: u64, name: &Arc<str>) {
+        let names = &mut self.entries.lock().names;
+        while names.pop_front_if(|(kept, _)| *kept + SHOWN <= seq).is_some() {}
+        names.push_back((seq, name.clone()));
     }
 
     /// Notes that the calling thread has started a call: the collective with number `seq`, or else a
@@ -164,11 +175,18 @@ impl CallLog {
 
     /// The number of the last collective that was entered, and the latest ones up to number `upto`.
     pub(crate) fn collectives(&self, upto: u64) -> (u64, Vec<LoggedCall>) {
-        let Entries { collectives, counts, .. } = &*self.entries.lock();
+        let Entries { collectives, counts, names, .. } = &*self.entries.lock();
         let entered = collectives.count();
         let logged = |&Entry { seq, summary, .. }: &Entry| {
             let counts = counts.iter().find(|(kept, _)| *kept == seq).map(|(_, list)| list.clone());
-            LoggedCall { seq, signature: summary.signature(), stamp: summary.stamp, counts }
+            let name = names.iter().find(|(kept, _)| *kept == seq).map_or("", |(_, name)| name);
+            LoggedCall {
+                seq,
+                signature: summary.signature(),
+                stamp: summary.stamp,
+                counts,
+                name: Some(name.into()),
+            }
         };
         let is_shown = |entry: &&Entry| entry.seq + SHOWN > entered && entry.seq <= upto;
         (entered, collectives.iter().filter(is_shown).map(logged).collect())

@@ -1,7 +1,9 @@
 //! The caller's context: labels and the `tracing` span, which follow work from thread to thread.
 
 use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::marker::PhantomData;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, thread};
@@ -112,7 +114,7 @@ impl fmt::Display for Labels {
 /// Labels every call that this thread makes or enqueues until the guard is dropped.
 ///
 /// Labels show in errors, logs and the flight record. They nest, and an inner label hides an outer
-/// one with the same key.
+/// one with the same key. Other tasks share the thread, so across an `.await` use [`with_label`].
 ///
 /// ```
 /// # c10d::run_on_threads(3, |pg| {
@@ -125,6 +127,36 @@ pub fn label(key: impl Into<String>, value: impl fmt::Display) -> LabelGuard {
     let pair = Arc::new((key.into(), value.to_string()));
     Labels::current().with(pair.clone()).install();
     LabelGuard { pair, not_send: PhantomData }
+}
+
+/// Labels every call that `future` makes or enqueues, on whichever thread it is polled, and no others.
+///
+/// A [`label`] inside it follows the future too.
+///
+/// ```
+/// # c10d::run_on_threads(3, |pg| futures_executor::block_on(async {
+/// let request = async { pg.isend_object("hello", 9, 0).await };
+/// let error = c10d::with_label("request", 7, request).await.unwrap_err();
+/// assert!(error.to_string().contains("[request=7]"));
+/// # Ok(()) })).unwrap();
+/// ```
+pub fn with_label<F: IntoFuture>(
+    key: impl Into<String>,
+    value: impl fmt::Display,
+    future: F,
+) -> impl Future<Output = F::Output> {
+    let (pair, future) = (Arc::new((key.into(), value.to_string())), future.into_future());
+    async move {
+        let mut labels = Labels::current().with(pair);
+        let mut future = pin!(future);
+        poll_fn(|context| {
+            let _own = Restore(std::mem::take(&mut labels).install());
+            let poll = future.as_mut().poll(context);
+            labels = Labels::current();
+            poll
+        })
+        .await
+    }
 }
 
 /// Ends one [`label`] when it is dropped. Guards may be dropped in any order.

@@ -14,6 +14,6 @@ mod ring;
 pub(crate) use self::call_log::{CallLog, EntryId};
 pub use self::call_log::{LoggedCall, RankStatus};
 pub(crate) use self::context::{Context, Labels};
-pub use self::context::{LabelGuard, label};
+pub use self::context::{LabelGuard, label, with_label};
 pub(crate) use self::entry::Summary;
 pub use self::recorder::Recorder;

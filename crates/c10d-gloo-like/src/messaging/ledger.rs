@@ -14,6 +14,10 @@ use super::request::{Ending, Request, Stage, Transfer};
 pub(super) struct Early {
     pub(super) envelope: Envelope,
     pub(super) body: Body,
+    /// When it came.
+    pub(super) time: u64,
+    /// Whether it takes up its sender's credit. One that a receive has given back does not.
+    pub(super) is_charged: bool,
 }
 
 #[derive(Debug)]

@@ -93,6 +93,8 @@ pub(super) struct Request {
     /// or a receive from any rank is older. It is also a posted request's ticket, and a
     /// message's id.
     pub(super) time: u64,
+    /// When the message came that has matched this receive.
+    pub(super) arrival: u64,
     pub(super) is_posted: bool,
     pub(super) stage: Stage,
     pub(super) ending: Option<Ending>,
@@ -113,7 +115,8 @@ impl Request {
             Ending::Done { peer, len } => {
                 // Only a user's receive needs the rank, and finding it takes a search in a
                 // sub-group.
-                let source = if transfer.key.channel == Channel::User { rank(peer) } else { 0 };
+                let is_users = matches!(transfer.key.channel, Channel::User | Channel::Object);
+                let source = if is_users { rank(peer) } else { 0 };
                 return Some(Ok((source, elements(len))));
             }
             Ending::Gone(peer) => Suspicion::Gone(rank(peer)).into(),

@@ -1,5 +1,6 @@
 //! The `Backend` of one group.
 
+mod inbox;
 mod meeting;
 
 use std::fmt;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
-    Backend, Capabilities, Deadline, GroupState, Intent, MAX_SLEEP, Posted, Refusal, Ticket,
+    Backend, Capabilities, Deadline, GroupState, Inbox, Intent, MAX_SLEEP, Posted, Refusal, Ticket,
 };
 use c10d_core::call::{Call, Collective, Counts, Message, Payload, Stamp, digest};
 use c10d_core::failure::{Cause, Fault};
@@ -74,6 +75,27 @@ impl MpiBackend {
             deadline.check(&self.group, || vec![self.group.rank()])?;
         }
         Ok(None)
+    }
+
+    /// Steps the messages' transfers until all are done.
+    fn complete(
+        &self,
+        transfers: &mut [Transfer],
+        messages: &mut [Message<'_>],
+        deadline: &mut Deadline,
+    ) -> Result<(), Fault> {
+        let call_id = deadline.call_id;
+        self.wait(deadline, None, |state, waiting_on| {
+            for (transfer, message) in transfers.iter_mut().zip(&mut *messages) {
+                transfer.step(state, &self.group, call_id, message)?;
+                match transfer.status() {
+                    None => waiting_on.push(message.peer),
+                    Some(_) if matches!(message.payload, Payload::Send(_)) => {}
+                    status => message.status = status,
+                }
+            }
+            Ok(waiting_on.is_empty().then_some(()))
+        })
     }
 
     /// Polls until `step` has an outcome.
@@ -178,22 +200,11 @@ impl Backend for MpiBackend {
     }
 
     fn transfer(&self, messages: &mut [Message<'_>], deadline: &mut Deadline) -> Result<(), Fault> {
-        let call_id = deadline.call_id;
         let start = |message| {
             Transfer::start(&mut self.job.engine.state.lock(), self.mailbox, &self.group, message)
         };
         let mut transfers = messages.iter().map(start).collect::<Result<Vec<_>, Error>>()?;
-        self.wait(deadline, None, |state, waiting_on| {
-            for (transfer, message) in transfers.iter_mut().zip(&mut *messages) {
-                transfer.step(state, &self.group, call_id, message)?;
-                match transfer.status() {
-                    None => waiting_on.push(message.peer),
-                    Some(_) if matches!(message.payload, Payload::Send(_)) => {}
-                    status => message.status = status,
-                }
-            }
-            Ok(waiting_on.is_empty().then_some(()))
-        })
+        self.complete(&mut transfers, messages, deadline)
     }
 
     fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket {
@@ -206,6 +217,10 @@ impl Backend for MpiBackend {
 
     fn cancel(&self, ticket: Ticket) -> bool {
         self.job.engine.cancel(ticket)
+    }
+
+    fn inbox(&self) -> &dyn Inbox {
+        self
     }
 
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{Deadline, GroupState, MAX_SLEEP, Posted, Ticket};
+use c10d_core::call::Message;
 use c10d_core::failure::Fault;
 use c10d_core::{Error, Status};
 use c10d_sys::process;
@@ -151,7 +152,8 @@ impl Engine {
             background.entries.extract_if(.., |_, entry| entry.outcome().is_some()).collect();
         drop(state);
         drop(background);
-        for (_, entry) in ended {
+        for (_, mut entry) in ended {
+            entry.posted.arrival = entry.transfer.as_ref().map_or(0, |transfer| transfer.arrival);
             let outcome = entry.outcome().unwrap_or(Err(Fault::Poisoned));
             entry.posted.complete(outcome);
         }
@@ -188,10 +190,26 @@ impl Engine {
     }
 
     pub(crate) fn cancel(&self, ticket: Ticket) -> bool {
+        self.withdraw(ticket, |transfer, state, _, _| transfer.withdraw(state))
+    }
+
+    pub(crate) fn abandon(&self, ticket: Ticket) {
+        self.withdraw(ticket, Transfer::abandon);
+    }
+
+    /// Ends a receive as cancelled, if `take_out` takes it out of its mailbox.
+    fn withdraw(
+        &self,
+        ticket: Ticket,
+        take_out: fn(&Transfer, &mut EngineState, &GroupState, &Message<'_>) -> bool,
+    ) -> bool {
         let mut background = self.background.lock();
-        let transfer = background.entries.get(&ticket).and_then(|entry| entry.transfer.as_ref());
-        let is_withdrawn =
-            transfer.is_some_and(|transfer| transfer.withdraw(&mut self.state.lock()));
+        let Some(Entry { transfer: Some(transfer), group, posted, .. }) =
+            background.entries.get_mut(&ticket)
+        else {
+            return false;
+        };
+        let is_withdrawn = take_out(transfer, &mut self.state.lock(), group, &posted.message());
         if is_withdrawn && let Some(entry) = background.entries.remove(&ticket) {
             drop(background);
             entry.posted.complete(Err(Fault::Cancelled));

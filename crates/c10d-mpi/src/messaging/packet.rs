@@ -18,6 +18,9 @@ pub(crate) enum Kind {
     Data,
     /// Eager messages that cost `count` in all were received, so the sender may spend that again.
     Credit,
+    /// A message that a receive has given back. Its bytes are among the mailbox's data, or on their way.
+    /// Never sent.
+    Returned,
 }
 
 #[derive(Clone, Copy, Debug, NoUninit, CheckedBitPattern)]
@@ -47,13 +50,20 @@ pub(super) struct Packet {
     pub(super) sender: usize,
     pub(super) header: Header,
     bytes: Vec<u8>,
+    /// Its place among the packets of its mailbox.
+    pub(super) arrival: u64,
 }
 
 impl Packet {
     pub(super) fn unpack(sender: usize, bytes: Vec<u8>) -> Option<Self> {
         let header_bytes = bytes.get(..size_of::<Header>())?;
         let header = bytemuck::checked::try_pod_read_unaligned(header_bytes).ok()?;
-        Some(Self { sender, header, bytes })
+        Some(Self { sender, header, bytes, arrival: 0 })
+    }
+
+    /// A packet that has not come over the wire.
+    pub(super) fn new(sender: usize, header: Header, payload: &[u8], arrival: u64) -> Self {
+        Self { sender, header, bytes: header.pack(payload), arrival }
     }
 
     pub(super) fn payload(&self) -> &[u8] {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use c10d_core::backend::{GroupState, allowance};
+use c10d_core::backend::{Arrival, GroupState, allowance};
 use c10d_core::call::{CallId, Message, Payload, Stamp};
 use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Result, Status};
@@ -44,6 +44,8 @@ enum Stage {
 pub(crate) struct Transfer {
     pub(super) mailbox: u64,
     number: u64,
+    /// When the message came that has matched this receive.
+    pub(super) arrival: u64,
     stage: Stage,
 }
 
@@ -62,7 +64,7 @@ impl Transfer {
         let (Payload::Send(view), Some(peer)) = (&message.payload, peer) else {
             let receive = PostedReceive { transfer: number, sender: peer, channel, tag };
             state.mailbox(mailbox).post(receive);
-            return Ok(Self { mailbox, number, stage: Stage::Posted(receive) });
+            return Ok(Self { mailbox, number, arrival: 0, stage: Stage::Posted(receive) });
         };
         let bytes = view.host().expect(ON_HOST);
         let spent = state.mailbox(mailbox).spent.entry(peer).or_default();
@@ -82,7 +84,7 @@ impl Transfer {
             state.send(peer, header(Kind::Rts), &[])?;
             Stage::AwaitingCts
         };
-        Ok(Self { mailbox, number, stage })
+        Ok(Self { mailbox, number, arrival: 0, stage })
     }
 
     pub(crate) fn status(&self) -> Option<Status> {
@@ -92,6 +94,41 @@ impl Transfer {
     /// Ends a receive that no message has matched.
     pub(super) fn withdraw(&self, state: &mut EngineState) -> bool {
         matches!(self.stage, Stage::Posted(receive) if state.mailbox(self.mailbox).withdraw(receive))
+    }
+
+    /// Ends a receive that is not done, and tells whether it did. Its message is not lost.
+    pub(super) fn abandon(
+        &self,
+        state: &mut EngineState,
+        group: &GroupState,
+        message: &Message<'_>,
+    ) -> bool {
+        let mailbox = state.mailbox(self.mailbox);
+        match self.stage {
+            Stage::Posted(receive) => match mailbox.matched.remove(&self.number) {
+                Some(packet) => mailbox.offer(packet),
+                None => return mailbox.withdraw(receive),
+            },
+            Stage::Receiving { status: Status { source, tag, len, .. }, transfer, filled } => {
+                let (view, channel) = (message.view(), message.channel);
+                let arrival = Arrival {
+                    source,
+                    channel,
+                    tag,
+                    dtype: view.dtype(),
+                    count: len,
+                    time: self.arrival,
+                };
+                mailbox.put_back(
+                    group,
+                    arrival,
+                    Some(transfer),
+                    &view.host().expect(ON_HOST)[..filled],
+                );
+            }
+            _ => return false,
+        }
+        true
     }
 
     fn header(&self, kind: Kind, transfer: u64) -> Header {
@@ -117,6 +154,7 @@ impl Transfer {
         {
             let status = check_match(group, call_id, &packet, message)?;
             self.stage = Stage::Receiving { status, transfer: packet.header.transfer, filled: 0 };
+            self.arrival = packet.arrival;
             self.accept(state, group, packet)?;
         }
         let data_header = self.header(Kind::Data, self.number);
@@ -169,9 +207,12 @@ impl Transfer {
     fn accept(&self, state: &mut EngineState, group: &GroupState, packet: Packet) -> Result<()> {
         let sender = packet.sender;
         let transfer = packet.header.transfer;
-        if packet.header.kind == Kind::Rts {
-            state.send(sender, self.header(Kind::Cts, transfer), &[])?;
-            return Ok(());
+        match packet.header.kind {
+            Kind::Rts => {
+                return state.send(sender, self.header(Kind::Cts, transfer), &[]).map(drop);
+            }
+            Kind::Returned => return Ok(()),
+            _ => {}
         }
         let mailbox = state.mailbox(self.mailbox);
         let owed = mailbox.owed.entry(sender).or_default();

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::model::noise;
 
-fn payload(from: usize, tag: u32, len: usize) -> Vec<u32> {
+pub(super) fn payload(from: usize, tag: u32, len: usize) -> Vec<u32> {
     (0..len).map(|index| noise(tag.into(), from, index) as u32).collect()
 }
 
-fn neighbours(pg: &ProcessGroup) -> (usize, usize) {
+pub(super) fn neighbours(pg: &ProcessGroup) -> (usize, usize) {
     let (rank, size) = (pg.rank(), pg.world_size());
     ((rank + size - 1) % size, (rank + 1) % size)
 }

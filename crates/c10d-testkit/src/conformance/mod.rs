@@ -4,12 +4,17 @@
 //! Inputs depend on the rank, the position and the call, and expected values come from a scalar
 //! model that shares no code with the library.
 
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod collectives;
 mod edges;
+mod folds;
 mod groups;
 mod messages;
 mod model;
 mod placed;
+mod unknown;
+mod withdrawal;
 
 use bytemuck::{Pod, Zeroable};
 use c10d_core::{Complex32, Complex64, Error, ProcessGroup, ReduceOp, bf16, f16};
@@ -28,6 +33,11 @@ pub fn all(pg: &ProcessGroup, edges: &[usize]) {
     shared_buffers(pg, &[5, 9001], true);
     invalid_arguments(pg);
     messages::check(pg);
+    folds::check(pg);
+    unknown::check(pg);
+    withdrawal::check(pg);
+    #[cfg(feature = "ndarray")]
+    arrays::check(pg);
     groups::check(pg);
 }
 
@@ -136,6 +146,12 @@ pub fn invalid_arguments(pg: &ProcessGroup) {
         pg.isend(one, size, 0).wait().map(drop).map_err(Error::from),
         pg.broadcast_object(None::<u8>, size - 1).map(drop),
         pg.broadcast_object(Some(0u8), size).map(drop),
+        pg.gather_vec(&one, size).map(drop),
+        pg.probe(size, 0, std::time::Duration::ZERO).map(drop),
+        pg.recv_vec::<u8>(size, 0).map(drop),
+        pg.isend_object(&0, size, 0).wait(),
+        pg.irecv_object::<u8>(size, 0).wait().map(drop),
+        pg.scan(&mut [0f32], ReduceOp::BitOr),
         pg.new_group(&[]).map(drop),
         pg.new_group(&[pg.rank(), pg.rank()]).map(drop),
         pg.new_group(&[pg.rank(), size]).map(drop),

@@ -47,7 +47,9 @@ impl Builder {
 
     pub(crate) fn resolve(self, is_newcomer: bool) -> Result<Settings> {
         let backend = or(self.backend, || text("C10D_BACKEND"))?
-            .map_or("gloo".into(), |name| name.trim().to_ascii_lowercase());
+            .map(|name| name.trim().to_ascii_lowercase())
+            .filter(|name| name != "cpu")
+            .unwrap_or("gloo".into());
         let url = or(self.init_method, || {
             if self.store.is_some() { Ok(None) } else { text("C10D_INIT_METHOD") }
         })?;

@@ -47,3 +47,10 @@ fn tls_that_is_switched_off_names_its_feature_and_nothing_runs_in_the_clear() {
         assert!(error.to_string().contains("feature `tls`"), "{error}");
     }
 }
+
+#[test]
+#[cfg(feature = "gloo")]
+fn the_cpu_backend_answers_to_cpu_too() {
+    let pg = c10d::builder().backend("CPU").rank(0).world_size(1).init().unwrap();
+    assert_eq!(pg.backend(), "gloo");
+}

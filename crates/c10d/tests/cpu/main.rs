@@ -19,6 +19,7 @@ mod messages;
 mod mismatch;
 mod network;
 mod objects;
+mod probes;
 mod recorder;
 mod sandbox;
 mod shared_buffers;
@@ -28,6 +29,7 @@ mod startup;
 mod strangers;
 #[path = "../support/mod.rs"]
 mod support;
+mod tasks;
 #[cfg(feature = "tls")]
 mod tls;
 mod work;

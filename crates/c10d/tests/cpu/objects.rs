@@ -62,3 +62,54 @@ fn a_root_without_an_object_fails_the_broadcast_on_all() {
         assert_refused_alike(&pg, outcome, "the value from rank 1 is missing");
     });
 }
+
+/// The decoder counts each kind of level differently.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Tree {
+    Leaf,
+    Newtype(Box<Tree>),
+    Optional(Option<Box<Tree>>),
+    Struct { inner: Box<Tree> },
+}
+
+#[test]
+fn what_is_nested_too_deep_for_the_receiver_is_refused_by_the_sender() {
+    type Wrap = fn(Box<Tree>) -> Tree;
+    let wraps: [(Wrap, usize); 3] = [
+        (Tree::Newtype, 256),
+        (|it| Tree::Optional(Some(it)), 256),
+        (|inner| Tree::Struct { inner }, 128),
+    ];
+    let check = |pg: &ProcessGroup| {
+        for (wrap, most) in wraps {
+            let deepest = (0..most).fold(Tree::Leaf, |tree, _| wrap(tree.into()));
+            assert_eq!(pg.all_gather_object(&deepest)?[1], deepest);
+            let outcome = pg.all_gather_object(&wrap(deepest.into())).map(drop);
+            assert_refused_alike(pg, outcome, "deeper than the limit of 256 levels");
+        }
+        Ok(())
+    };
+    c10d::run_on_threads(2, check).unwrap();
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+struct Bulk<T: c10d::Element + bytemuck::Pod>(#[serde(with = "c10d::bulk")] Vec<T>);
+
+#[test]
+fn bulk_data_arrives_whole_and_only_as_its_own_type() {
+    let check = |pg: &ProcessGroup| {
+        // Three bytes do not divide the pieces in which it travels.
+        for len in [0, 1, 5000] {
+            let pixels = Bulk(Vec::from_iter(
+                (0..len).map(|index: u32| [index as u8, (index >> 8) as u8, 7]),
+            ));
+            assert_eq!(pg.all_gather_object(&pixels)?[0], pixels);
+            let json = serde_json::to_string(&pixels).unwrap();
+            assert_eq!(serde_json::from_str::<Bulk<[u8; 3]>>(&json).unwrap(), pixels);
+        }
+        pg.send_object(&Bulk(vec![0.5f32]), 0, 0)?;
+        assert_says(&pg.recv_object::<Bulk<u32>>(0, 0).unwrap_err(), "bulk data of f32");
+        Ok(())
+    };
+    c10d::run_on_threads(1, check).unwrap();
+}

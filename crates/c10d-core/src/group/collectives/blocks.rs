@@ -1,8 +1,13 @@
 //! The collectives on buffers that hold a block for each rank.
 
-use crate::buffer::{Target, View};
+use crate::buffer::{Input, Target};
 use crate::call::{Collective, Counts, Op};
 use crate::{Buffer, BufferMut, ProcessGroup, ReduceOp, Reducible, Result};
+
+/// How many numbers a reduction sees in one `T`.
+const fn width<T: Reducible>() -> usize {
+    size_of::<T>() / size_of::<T::ReducedAs>()
+}
 
 impl ProcessGroup {
     /// Fills every rank's `output` with all ranks' inputs, in rank order.
@@ -24,9 +29,14 @@ impl ProcessGroup {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let input = View::of(input);
-        let counts = Counts::Equal(input.count());
-        self.run(Op::AllGather, Collective::AllGather { counts }, Some(input), Target::of(output))
+        let input = Input::of(input);
+        let counts = Counts::Equal(input.view().count());
+        self.run(
+            Op::AllGather,
+            Collective::AllGather { counts },
+            Some(input.view()),
+            Target::of(output),
+        )
     }
 
     /// [`all_gather`](Self::all_gather) in which each rank's input is its own block of `buffer`.
@@ -46,7 +56,7 @@ impl ProcessGroup {
     /// call](Self#errors).
     pub fn all_gather_in_place<B: BufferMut + ?Sized>(&self, buffer: &mut B) -> Result<()> {
         let buffer = Target::of(buffer);
-        let counts = self.equal_blocks(Op::AllGather, buffer.view())?;
+        let counts = Counts::Equal(self.block_len(Op::AllGather, buffer.view().count())?);
         self.run(Op::AllGather, Collective::AllGather { counts }, None, buffer)
     }
 
@@ -73,7 +83,7 @@ impl ProcessGroup {
     {
         let counts = Counts::Each(counts);
         let collective = Collective::AllGather { counts };
-        self.run(Op::AllGatherV, collective, Some(View::of(input)), Target::of(output))
+        self.run(Op::AllGatherV, collective, Some(Input::of(input).view()), Target::of(output))
     }
 
     /// Fills `root`'s `output` with all ranks' inputs, in rank order. Elsewhere `output` is left
@@ -96,9 +106,14 @@ impl ProcessGroup {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let input = View::of(input);
-        let counts = Counts::Equal(input.count());
-        self.run(Op::Gather, Collective::Gather { counts, root }, Some(input), Target::of(output))
+        let input = Input::of(input);
+        let counts = Counts::Equal(input.view().count());
+        self.run(
+            Op::Gather,
+            Collective::Gather { counts, root },
+            Some(input.view()),
+            Target::of(output),
+        )
     }
 
     /// [`gather`](Self::gather) in which rank `r` gives `counts[r]` elements. All ranks pass the
@@ -130,7 +145,7 @@ impl ProcessGroup {
     {
         let counts = Counts::Each(counts);
         let collective = Collective::Gather { counts, root };
-        self.run(Op::GatherV, collective, Some(View::of(input)), Target::of(output))
+        self.run(Op::GatherV, collective, Some(Input::of(input).view()), Target::of(output))
     }
 
     /// Deals the blocks of `root`'s `input` to the ranks in order. Elsewhere `input` is not read
@@ -156,7 +171,12 @@ impl ProcessGroup {
     {
         let output = Target::of(output);
         let counts = Counts::Equal(output.view().count());
-        self.run(Op::Scatter, Collective::Scatter { counts, root }, Some(View::of(input)), output)
+        self.run(
+            Op::Scatter,
+            Collective::Scatter { counts, root },
+            Some(Input::of(input).view()),
+            output,
+        )
     }
 
     /// [`scatter`](Self::scatter) in which rank `r` gets `counts[r]` elements. All ranks pass the
@@ -188,7 +208,7 @@ impl ProcessGroup {
     {
         let counts = Counts::Each(counts);
         let collective = Collective::Scatter { counts, root };
-        self.run(Op::ScatterV, collective, Some(View::of(input)), Target::of(output))
+        self.run(Op::ScatterV, collective, Some(Input::of(input).view()), Target::of(output))
     }
 
     /// Gives rank `r` the reduction of block `r` of all ranks' inputs.
@@ -212,10 +232,10 @@ impl ProcessGroup {
         O: BufferMut<Element = I::Element> + ?Sized,
     {
         let reducer = self.reducer::<I::Element>(Op::ReduceScatter, op)?;
-        let output = Target::of(output);
+        let output = Target::numbers(output);
         let counts = Counts::Equal(output.view().count());
         let collective = Collective::ReduceScatter { reducer, counts };
-        self.run(Op::ReduceScatter, collective, Some(View::of(input)), output)
+        self.run(Op::ReduceScatter, collective, Some(Input::numbers(input).view()), output)
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) that leaves each rank's result in its own block of
@@ -239,8 +259,9 @@ impl ProcessGroup {
         B: BufferMut<Element: Reducible> + ?Sized,
     {
         let reducer = self.reducer::<B::Element>(Op::ReduceScatter, op)?;
-        let buffer = Target::of(buffer);
-        let counts = self.equal_blocks(Op::ReduceScatter, buffer.view())?;
+        let len = self.block_len(Op::ReduceScatter, buffer.memory().len)?;
+        let (counts, buffer) =
+            (Counts::Equal(len * width::<B::Element>()), Target::numbers(buffer));
         self.run(Op::ReduceScatter, Collective::ReduceScatter { reducer, counts }, None, buffer)
     }
 
@@ -273,9 +294,21 @@ impl ProcessGroup {
         O: BufferMut<Element = I::Element> + ?Sized,
     {
         let reducer = self.reducer::<I::Element>(Op::ReduceScatterV, op)?;
-        let counts = Counts::Each(counts);
+        let scaled: Vec<usize>;
+        let counts = Counts::Each(match width::<I::Element>() {
+            1 => counts,
+            width => {
+                scaled = counts.iter().map(|count| count.saturating_mul(width)).collect();
+                &scaled
+            }
+        });
         let collective = Collective::ReduceScatter { reducer, counts };
-        self.run(Op::ReduceScatterV, collective, Some(View::of(input)), Target::of(output))
+        self.run(
+            Op::ReduceScatterV,
+            collective,
+            Some(Input::numbers(input).view()),
+            Target::numbers(output),
+        )
     }
 
     /// Sends block `r` of `input` to rank `r`, and fills block `r` of `output` from rank `r`.
@@ -298,10 +331,10 @@ impl ProcessGroup {
         I: Buffer + ?Sized,
         O: BufferMut<Element = I::Element> + ?Sized,
     {
-        let input = View::of(input);
-        let counts = self.equal_blocks(Op::AllToAll, input)?;
+        let input = Input::of(input);
+        let counts = Counts::Equal(self.block_len(Op::AllToAll, input.view().count())?);
         let collective = Collective::AllToAll { send: counts, recv: counts };
-        self.run(Op::AllToAll, collective, Some(input), Target::of(output))
+        self.run(Op::AllToAll, collective, Some(input.view()), Target::of(output))
     }
 
     /// [`all_to_all`](Self::all_to_all) that sends `send_counts[r]` elements to rank `r` and
@@ -338,12 +371,11 @@ impl ProcessGroup {
             send: Counts::Each(send_counts),
             recv: Counts::Each(recv_counts),
         };
-        self.run(Op::AllToAllV, collective, Some(View::of(input)), Target::of(output))
+        self.run(Op::AllToAllV, collective, Some(Input::of(input).view()), Target::of(output))
     }
 
     #[inline]
-    fn equal_blocks(&self, op: Op, buffer: View<'_>) -> Result<Counts<'static>> {
-        let count = buffer.count();
+    fn block_len(&self, op: Op, count: usize) -> Result<usize> {
         let size = self.world_size();
         if !count.is_multiple_of(size) {
             return Err(self.group().invalid(
@@ -351,6 +383,6 @@ impl ProcessGroup {
                 format_args!("{count} elements do not divide into {size} equal blocks"),
             ));
         }
-        Ok(Counts::Equal(count / size))
+        Ok(count / size)
     }
 }

@@ -1,14 +1,16 @@
 //! The collectives on whole buffers, and the path that all collectives take.
 
 mod blocks;
+mod folds;
 mod validate;
+mod values;
 
 use c10d_kernels::{DType, Reducer};
 
-use super::{Group, ProcessGroup};
+use super::{CallName, Group, ProcessGroup};
 use crate::backend::{Deadline, Intent};
-use crate::buffer::{Target, View};
-use crate::call::{Call, CallId, Collective, Op};
+use crate::buffer::{Input, Target, View};
+use crate::call::{Call, CallId, Collective, Op, Signature};
 use crate::log::Summary;
 use crate::{Buffer, BufferMut, ReduceOp, Reducible, Result};
 
@@ -67,7 +69,7 @@ impl ProcessGroup {
         B: BufferMut<Element: Reducible> + ?Sized,
     {
         let reducer = self.reducer::<B::Element>(Op::AllReduce, op)?;
-        self.run(Op::AllReduce, Collective::AllReduce { reducer }, None, Target::of(buffer))
+        self.run(Op::AllReduce, Collective::AllReduce { reducer }, None, Target::numbers(buffer))
     }
 
     /// [`all_reduce`](Self::all_reduce) that leaves `input` as it is. The buffers are equally long.
@@ -92,7 +94,12 @@ impl ProcessGroup {
     {
         let reducer = self.reducer::<I::Element>(Op::AllReduce, op)?;
         let collective = Collective::AllReduce { reducer };
-        self.run(Op::AllReduce, collective, Some(View::of(input)), Target::of(output))
+        self.run(
+            Op::AllReduce,
+            collective,
+            Some(Input::numbers(input).view()),
+            Target::numbers(output),
+        )
     }
 
     /// Replaces `root`'s buffer by the reduction of all ranks' buffers, and leaves the others
@@ -116,12 +123,12 @@ impl ProcessGroup {
         B: BufferMut<Element: Reducible> + ?Sized,
     {
         let reducer = self.reducer::<B::Element>(Op::Reduce, op)?;
-        self.run(Op::Reduce, Collective::Reduce { reducer, root }, None, Target::of(buffer))
+        self.run(Op::Reduce, Collective::Reduce { reducer, root }, None, Target::numbers(buffer))
     }
 
     #[inline(always)]
     pub(super) fn reducer<T: Reducible>(&self, call: Op, op: ReduceOp) -> Result<Reducer> {
-        let dtype = DType::of::<T>();
+        let dtype = DType::of::<T::ReducedAs>();
         Reducer::new(dtype, op, self.world_size()).ok_or_else(|| {
             self.group().invalid(call, format_args!("{op} has no meaning for {dtype}"))
         })
@@ -137,18 +144,36 @@ impl ProcessGroup {
         op: Op,
         collective: Collective<'_>,
         input: Option<View<'_>>,
+        output: Target<'_>,
+    ) -> Result<()> {
+        self.run_amended(op, collective, input, output, |_| {})
+    }
+
+    /// [`run`](Self::run) for a step of a larger call, which adds that call's arguments to the signature.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn run_amended(
+        &self,
+        op: Op,
+        collective: Collective<'_>,
+        input: Option<View<'_>>,
         mut output: Target<'_>,
+        amend: impl FnOnce(&mut Signature),
     ) -> Result<()> {
         let group = self.group();
         let state = &*group.state;
         group.check_usable(op)?;
-        let (signature, counts) = group.validate(op, collective, input, output.view())?;
+        let (mut signature, counts) = group.validate(op, collective, input, output.view())?;
+        amend(&mut signature);
+        signature.counts ^= self.call_name.as_ref().map_or(0, |&CallName(_, digest)| digest);
         group.vet(op, || Intent::Collective { collective, input, output: output.view() })?;
 
         let _turn = group.turn(op)?;
         let (seq, stamp) = state.log.stamp(&signature);
         if let Some(counts) = counts {
             state.log.keep_counts(seq, counts);
+        }
+        if let Some(CallName(name, _)) = &self.call_name {
+            state.log.keep_name(seq, name);
         }
         let call_id = CallId { op, seq: Some(seq) };
         let summary = Summary::collective(stamp, &signature);

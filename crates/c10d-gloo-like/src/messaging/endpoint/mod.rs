@@ -7,6 +7,7 @@ mod confirm;
 mod dial;
 mod express;
 mod flight;
+mod inbox;
 mod mail;
 mod posted;
 mod progress;
@@ -128,9 +129,20 @@ impl Endpoint {
         group: &Arc<GroupState>,
         deadline: &mut Deadline,
         transfers: impl Iterator<Item = Transfer<'a>>,
+        report: impl FnMut(usize, usize),
+    ) -> Result<(), Fault> {
+        self.run_entered(self.enter(), group, deadline, transfers, report)
+    }
+
+    #[inline(always)]
+    fn run_entered<'a>(
+        self: &Arc<Self>,
+        mut guard: CallerGuard<'_>,
+        group: &Arc<GroupState>,
+        deadline: &mut Deadline,
+        transfers: impl Iterator<Item = Transfer<'a>>,
         mut report: impl FnMut(usize, usize),
     ) -> Result<(), Fault> {
-        let mut guard = self.enter();
         let CallerGuard { state, ids, .. } = &mut guard;
         if state.stopped || group.failure().is_some() {
             return Err(Fault::Poisoned);
@@ -169,6 +181,21 @@ impl Endpoint {
         deadline: &mut Deadline,
         ids: &[usize],
     ) -> Result<Duration, Fault> {
+        self.check_waits(engine, group, deadline, |engine| {
+            let requests = ids.iter().map(|&id| &engine.ledger.requests[id]);
+            let open = requests.filter(|request| request.ending.is_none());
+            open.map(|request| (request.transfer.key.channel, request.transfer.peer)).collect()
+        })
+    }
+
+    /// `waits` lists what is awaited: a channel, and a peer or any.
+    fn check_waits(
+        &self,
+        engine: &mut Engine,
+        group: &Arc<GroupState>,
+        deadline: &mut Deadline,
+        waits: impl FnOnce(&Engine) -> Vec<(Channel, Option<usize>)>,
+    ) -> Result<Duration, Fault> {
         self.rank.check_lifelines();
         let members = &group.identity.members;
         let group_id = group.identity.id;
@@ -177,20 +204,11 @@ impl Endpoint {
         let mut is_alone = false;
         let limit = deadline.check(group, || {
             let mut ranks = Vec::new();
-            for &id in ids {
-                let request = &engine.ledger.requests[id];
-                if request.ending.is_some() {
-                    continue;
-                }
-                let channel = request.transfer.key.channel;
-                let awaited: Vec<usize> = match request.transfer.peer {
+            for (channel, peer) in waits(engine) {
+                let awaited: Vec<usize> = match peer {
                     Some(peer) => group.rank_of(peer).into_iter().collect(),
                     None => {
-                        let has_left = |peer| {
-                            engine.has_left(peer, group_id)
-                                || (engine.is_unlinked(peer) && group.control.is_gone(peer))
-                        };
-                        others().filter(|&rank| !has_left(members[rank])).collect()
+                        others().filter(|&rank| !is_gone(engine, group, members[rank])).collect()
                     }
                 };
                 match awaited.first() {
@@ -237,6 +255,12 @@ impl Endpoint {
             control.investigate(group, Op::Send.into(), Suspicion::Severed(rank));
         }
     }
+}
+
+/// Whether nothing more can come from `peer` in a group.
+fn is_gone(engine: &Engine, group: &GroupState, peer: usize) -> bool {
+    engine.has_left(peer, group.identity.id)
+        || (engine.is_unlinked(peer) && group.control.is_gone(peer))
 }
 
 impl fmt::Debug for Endpoint {

@@ -12,6 +12,7 @@ use c10d_core::failure::Fault;
 
 use super::watch::Line;
 use super::{Endpoint, State};
+use crate::messaging::engine::Engine;
 use crate::messaging::request::Transfer;
 
 /// A posted transfer that has not ended.
@@ -33,6 +34,7 @@ impl State {
     fn finish(&mut self, ticket: Ticket, outcome: Result<Status, Fault>) {
         let Some(pending) = self.posted.get_mut(&ticket) else { return };
         if let Some(id) = pending.request.take() {
+            pending.posted.arrival = self.engine.ledger.requests[id].arrival;
             self.engine.remove(id);
         }
         // Only now, so that a panic in the engine cannot free the buffer under its request.
@@ -153,9 +155,23 @@ impl Endpoint {
     }
 
     pub(crate) fn cancel(self: &Arc<Self>, ticket: Ticket) -> bool {
+        self.withdraw(ticket, Engine::cancel)
+    }
+
+    pub(crate) fn abandon(self: &Arc<Self>, ticket: Ticket) {
+        self.withdraw(ticket, Engine::abandon);
+    }
+
+    /// Ends a receive as cancelled, if `take_out` takes its request out of the engine.
+    fn withdraw(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        take_out: fn(&mut Engine, usize) -> bool,
+    ) -> bool {
         self.update(|state| {
             let Some(pending) = state.posted.get_mut(&ticket) else { return false };
-            let is_cancelled = pending.request.take_if(|id| state.engine.cancel(*id)).is_some();
+            let is_cancelled =
+                pending.request.take_if(|id| take_out(&mut state.engine, *id)).is_some();
             if is_cancelled {
                 state.finish(ticket, Err(Fault::Cancelled));
             }

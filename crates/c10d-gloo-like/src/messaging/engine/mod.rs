@@ -1,5 +1,6 @@
 //! All of a rank's links and requests. Nothing here blocks or takes a lock.
 
+mod inbox;
 mod lifecycle;
 mod poll;
 
@@ -12,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::frame::{Frame, MatchKey};
 use super::inbound::{Context, Inbound};
-use super::ledger::{Body, Ledger};
+use super::ledger::{Body, Early, Ledger};
 use super::outbound::Outbound;
 use super::request::{Ending, Request, Stage, Transfer};
 use crate::links::{Link, Loopback};
@@ -127,12 +128,12 @@ impl Engine {
         let is_send = transfer.is_send();
         let named_peer = transfer.peer;
         let time = self.ledger.tick();
-        let request = Request { transfer, time, is_posted, stage: Stage::Idle, ending: None };
+        let request =
+            Request { transfer, time, arrival: 0, is_posted, stage: Stage::Idle, ending: None };
         let id = self.ledger.requests.insert(request);
         if !is_send && let Some((rank, early)) = self.ledger.unmatched.take_message(key, named_peer)
         {
-            let (Peer { inbound, outbound, .. }, ledger) = self.touch(rank);
-            inbound.claim(id, early, &mut Context { peer: rank, ledger, outbound });
+            self.claim(id, rank, early);
             return id;
         }
         match named_peer {
@@ -153,6 +154,11 @@ impl Engine {
             None => self.ledger.changed = true,
         }
         id
+    }
+
+    fn claim(&mut self, id: usize, rank: usize, early: Early) {
+        let (Peer { inbound, outbound, .. }, ledger) = self.touch(rank);
+        inbound.claim(id, early, &mut Context { peer: rank, ledger, outbound });
     }
 
     /// Takes a request out. Its buffer is not touched again. If the request is not complete, its
@@ -281,6 +287,7 @@ impl Engine {
             let is_kept = early.envelope.key.group != group;
             if let (false, Body::Held(_), Some(peer)) =
                 (is_kept, &early.body, &mut self.peers[sender])
+                && early.is_charged
             {
                 peer.inbound.free(early.envelope.len, &mut peer.outbound);
             }

@@ -6,10 +6,10 @@ use c10d_core::call::Channel;
 use c10d_kernels::copy;
 
 use super::{Arriving, Context, Inbound, Sink};
-use crate::messaging::frame::{Envelope, Frame, violation};
-use crate::messaging::ledger::{Body, Early};
+use crate::messaging::frame::{Envelope, Frame, MatchKey, violation};
+use crate::messaging::ledger::{Body, Early, Ledger};
 use crate::messaging::outbound::Outbound;
-use crate::messaging::request::{Ending, Stage};
+use crate::messaging::request::{Ending, Request, Stage};
 
 impl Context<'_> {
     /// Binds a receive to this peer, and tells whether the message fits. If not, the receive ends.
@@ -41,13 +41,25 @@ impl Context<'_> {
         fits
     }
 
+    /// Takes the oldest receive for a message that has just come.
+    fn take_receive(&mut self, key: MatchKey) -> Option<usize> {
+        let request = self.ledger.unmatched.take_receive(key, self.peer)?;
+        self.ledger.requests[request].arrival = self.ledger.tick();
+        Some(request)
+    }
+
     /// Keeps a message that no receive has matched, and returns its time. If no receive ever will,
     /// the peer is told so instead.
     fn hold(&mut self, envelope: Envelope, body: Body) -> Option<u64> {
         let key = envelope.key;
         (key.channel == Channel::Setup || self.confirm_open(key.group)).then(|| {
             let time = self.ledger.tick();
-            self.ledger.unmatched.hold(key, self.peer, time, Early { envelope, body });
+            self.ledger.unmatched.hold(
+                key,
+                self.peer,
+                time,
+                Early { envelope, body, time, is_charged: true },
+            );
             time
         })
     }
@@ -73,11 +85,16 @@ impl Inbound {
         if !self.account.spend(len) {
             return Err(violation("more bytes than it has credit for"));
         }
-        let sink = match context.ledger.unmatched.take_receive(key, context.peer) {
+        let sink = match context.take_receive(key) {
             Some(request) if context.bind(request, envelope, id) => Sink::Request(request),
             Some(_) => Sink::Discard,
             None => match context.hold(envelope, Body::Arriving(id)) {
-                Some(time) => Sink::Held { envelope, time, bytes: context.ledger.spare(len) },
+                Some(time) => Sink::Held {
+                    envelope,
+                    time,
+                    bytes: context.ledger.spare(len),
+                    is_charged: true,
+                },
                 None => Sink::Discard,
             },
         };
@@ -89,7 +106,7 @@ impl Inbound {
     }
 
     pub(super) fn on_offer(&mut self, envelope: Envelope, id: u64, context: &mut Context<'_>) {
-        match context.ledger.unmatched.take_receive(envelope.key, context.peer) {
+        match context.take_receive(envelope.key) {
             Some(request) => self.accept(request, envelope, id, context),
             None => drop(context.hold(envelope, Body::Offered(id))),
         }
@@ -110,10 +127,11 @@ impl Inbound {
     pub(in crate::messaging) fn claim(
         &mut self,
         request: usize,
-        Early { envelope, body }: Early,
+        Early { envelope, body, time, is_charged }: Early,
         context: &mut Context<'_>,
     ) {
         let peer = context.peer;
+        context.ledger.requests[request].arrival = time;
         match body {
             Body::Offered(id) => return self.accept(request, envelope, id, context),
             Body::Lost => return context.ledger.end(request, Ending::Gone(peer)),
@@ -135,7 +153,26 @@ impl Inbound {
                 }
             }
         }
-        self.free(envelope.len, context.outbound);
+        if is_charged {
+            self.free(envelope.len, context.outbound);
+        }
+    }
+
+    /// Takes message `id` away from the receive that it is filling, and makes it an early one again.
+    pub(in crate::messaging) fn divert(
+        &mut self,
+        request: usize,
+        id: u64,
+        ledger: &Ledger,
+    ) -> Option<Early> {
+        let arriving = self.arriving(id).find(|it| it.fills(request))?;
+        let Request { transfer, arrival: time, .. } = &ledger.requests[request];
+        let (envelope, time) = (Envelope { len: arriving.len, ..transfer.envelope() }, *time);
+        let mut bytes = vec![0; arriving.len];
+        copy(&mut bytes[..arriving.filled], &transfer.payload.bytes()[..arriving.filled]);
+        arriving.sink = Sink::Held { envelope, time, bytes, is_charged: false };
+        self.draining = true;
+        Some(Early { envelope, body: Body::Arriving(id), time, is_charged: false })
     }
 
     fn arriving(&mut self, id: u64) -> impl Iterator<Item = &mut Arriving> {
@@ -144,9 +181,8 @@ impl Inbound {
 
     /// Lets go of the buffer that message `id` is filling. What is left of it will be discarded.
     pub(in crate::messaging) fn withdraw(&mut self, request: usize, id: u64) {
-        let fills = |it: &Arriving| matches!(it.sink, Sink::Request(filled) if filled == request);
-        self.current.take_if(|current| fills(current));
-        if self.paused.get(&id).is_some_and(fills) {
+        self.current.take_if(|current| current.fills(request));
+        if self.paused.get(&id).is_some_and(|paused| paused.fills(request)) {
             self.paused.remove(&id);
         }
     }
@@ -161,8 +197,10 @@ impl Inbound {
             arriving.held().is_some_and(|held| group.is_none_or(|group| group == held.key.group))
         };
         let paused = self.paused.extract_if(.., |_, it| concerns(it)).map(|(_, it)| it);
+        let charged =
+            |it: Arriving| matches!(it.sink, Sink::Held { is_charged: true, .. }).then_some(it.len);
         let lens: Vec<usize> =
-            paused.chain(self.current.take_if(concerns)).map(|it| it.len).collect();
+            paused.chain(self.current.take_if(concerns)).filter_map(charged).collect();
         for len in lens {
             self.free(len, outbound);
         }

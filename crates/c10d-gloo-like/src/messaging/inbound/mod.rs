@@ -38,6 +38,7 @@ enum Sink {
         envelope: Envelope,
         time: u64,
         bytes: Vec<u8>,
+        is_charged: bool,
     },
     Discard,
 }
@@ -293,7 +294,7 @@ impl Inbound {
             Sink::Discard => {}
             _ if arriving.filled < arriving.len => drop(self.paused.insert(arriving.id, arriving)),
             Sink::Request(id) => ledger.end(id, Ending::Done { peer: *peer, len: arriving.len }),
-            Sink::Held { envelope, time, bytes } => {
+            Sink::Held { envelope, time, bytes, .. } => {
                 if let Some(early) = ledger.unmatched.message_mut(envelope.key, *peer, time) {
                     early.body = Body::Held(bytes);
                 }
@@ -303,6 +304,10 @@ impl Inbound {
 }
 
 impl Arriving {
+    fn fills(&self, request: usize) -> bool {
+        matches!(self.sink, Sink::Request(filled) if filled == request)
+    }
+
     /// The message's envelope, if no receive has matched the message yet.
     fn held(&self) -> Option<&Envelope> {
         if let Sink::Held { envelope, .. } = &self.sink { Some(envelope) } else { None }

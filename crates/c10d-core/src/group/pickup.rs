@@ -1,0 +1,126 @@
+//! Posted receives that can be taken back without losing a message.
+//!
+//! A task may stop awaiting a receive at any moment, as on a timeout. By then the receive may have no
+//! message, part of one, or all of it. An object takes two receives, one after the other.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Group;
+use super::work::Slot;
+use crate::backend::{Arrival, Ticket};
+
+/// How long a drop waits for a receive that is just ending on another thread, so that the next receive
+/// finds the message in its place. It has a limit because that thread may be this one.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// One call's receives.
+pub(super) struct Pickup<T, E> {
+    pub(super) group: Arc<Group>,
+    pub(super) slot: Arc<Slot<T, E>>,
+    bytes_of: fn(T) -> Option<Vec<u8>>,
+    is_abandoned: AtomicBool,
+    /// That of the first receive, and that of an object's second.
+    tickets: Mutex<[Option<Ticket>; 2]>,
+    pub(super) received: Mutex<Received>,
+}
+
+#[derive(Default)]
+pub(super) struct Received {
+    pub(super) header: Option<(Arrival, [u64; 2])>,
+    /// The message whose bytes are in the slot.
+    pub(super) body: Option<Arrival>,
+}
+
+/// A work's hold on its pickup, if it has one. It is not generic, so that a `Work` may be dropped after
+/// what its result borrows.
+#[derive(Default)]
+pub(super) struct Claim {
+    pickup: Option<Arc<dyn Abandon>>,
+    /// Whether a task has polled the work, and has not had its result.
+    pub(super) is_awaited: bool,
+}
+
+trait Abandon: Send + Sync {
+    fn abandon(&self);
+
+    fn sequel(&self) -> Option<Ticket>;
+}
+
+impl<T: Send + 'static, E: Send + 'static> Pickup<T, E> {
+    pub(super) fn new(group: &Arc<Group>, bytes_of: fn(T) -> Option<Vec<u8>>) -> Arc<Self> {
+        Arc::new(Self {
+            group: group.clone(),
+            slot: Slot::new(),
+            bytes_of,
+            is_abandoned: false.into(),
+            tickets: Mutex::default(),
+            received: Mutex::default(),
+        })
+    }
+
+    pub(super) fn claim(self: Arc<Self>) -> Claim {
+        Claim { pickup: Some(self), is_awaited: false }
+    }
+
+    pub(super) fn note_posted(&self, index: usize, ticket: Ticket) {
+        self.tickets.lock()[index] = Some(ticket);
+        if self.is_abandoned.load(Ordering::SeqCst) {
+            self.group.backend.inbox().abandon(ticket);
+        }
+    }
+
+    /// If the work has been dropped and its slot filled, puts back what it has received. Whoever does
+    /// either of those calls this.
+    pub(super) fn settle(&self) {
+        if !self.is_abandoned.load(Ordering::SeqCst) {
+            return;
+        }
+        // The lock makes a drop wait for a completion that has come here first.
+        let mut received = self.received.lock();
+        let Poll::Ready(bytes) = self.slot.withdraw(self.bytes_of) else { return };
+        let Received { header, body } = std::mem::take(&mut *received);
+        let header = header.map(|(arrival, words)| (arrival, bytemuck::bytes_of(&words).to_vec()));
+        if self.group.state.failure().is_none() {
+            for (arrival, bytes) in body.zip(bytes).into_iter().chain(header) {
+                self.group.backend.inbox().put_back(arrival, bytes);
+            }
+        }
+    }
+}
+
+impl<T: Send + 'static, E: Send + 'static> Abandon for Pickup<T, E> {
+    fn abandon(&self) {
+        if self.group.fork_epoch.is_inherited() {
+            return;
+        }
+        self.is_abandoned.store(true, Ordering::SeqCst);
+        let tickets = *self.tickets.lock();
+        tickets.into_iter().flatten().for_each(|ticket| self.group.backend.inbox().abandon(ticket));
+        self.slot.wait_for(PATIENCE);
+        self.settle();
+    }
+
+    fn sequel(&self) -> Option<Ticket> {
+        self.tickets.lock()[1]
+    }
+}
+
+impl Claim {
+    /// The receive of an object's bytes, once it has been posted.
+    pub(super) fn sequel(&self) -> Option<Ticket> {
+        self.pickup.as_ref()?.sequel()
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(pickup) = self.pickup.as_ref().filter(|_| self.is_awaited) {
+            pickup.abandon();
+        }
+    }
+}
