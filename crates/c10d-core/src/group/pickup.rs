@@ -16,7 +16,7 @@ use crate::backend::{Arrival, Ticket};
 
 /// How long a drop waits for a receive that is just ending on another thread, so that the next receive
 /// finds the message in its place. It has a limit because that thread may be this one.
-const PATIENCE: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// One call's receives.
 pub(super) struct Pickup<T, E> {
@@ -41,8 +41,8 @@ pub(super) struct Received {
 #[derive(Default)]
 pub(super) struct Claim {
     pickup: Option<Arc<dyn Abandon>>,
-    /// Whether a task has polled the work, and has not had its result.
-    pub(super) is_awaited: bool,
+    /// Whether a drop withdraws the receives.
+    pub(super) is_armed: bool,
 }
 
 trait Abandon: Send + Sync {
@@ -63,8 +63,8 @@ impl<T: Send + 'static, E: Send + 'static> Pickup<T, E> {
         })
     }
 
-    pub(super) fn claim(self: Arc<Self>) -> Claim {
-        Claim { pickup: Some(self), is_awaited: false }
+    pub(super) fn claim(self: Arc<Self>, is_armed: bool) -> Claim {
+        Claim { pickup: Some(self), is_armed }
     }
 
     pub(super) fn note_posted(&self, index: usize, ticket: Ticket) {
@@ -119,7 +119,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if let Some(pickup) = self.pickup.as_ref().filter(|_| self.is_awaited) {
+        if let Some(pickup) = self.pickup.as_ref().filter(|_| self.is_armed) {
             pickup.abandon();
         }
     }

@@ -56,7 +56,7 @@ impl ProcessGroup {
     /// after a failure too, and can be [cancelled](Work::cancel) until a message matches it.
     ///
     /// The deadline counts from now, so post a standing receive on a handle that has
-    /// [none](Self::with_timeout). It is safe to await under a timeout or in a `select!`; see [`Work`].
+    /// [none](Self::with_timeout). It is safe to await under a timeout; for `select!`, see [`Work`].
     ///
     /// ```
     /// # c10d::run_on_threads(3, |pg| {
@@ -127,7 +127,7 @@ impl ProcessGroup {
         let ticket = posting.post(&self.handle.0, self.terms(Op::Irecv, start), done);
         ticket.inspect(|&ticket| pickup.note_posted(0, ticket));
         let kind = ticket.map_or(Kind::Refused, |ticket| Kind::Posted(ticket, reclaim));
-        Work::new(pickup.slot.clone(), self.clone(), kind).claiming(pickup.claim())
+        Work::new(pickup.slot.clone(), self.clone(), kind).claiming(pickup.claim(false))
     }
 
     pub(super) fn terms(&self, op: Op, start: Option<Start>) -> Terms {

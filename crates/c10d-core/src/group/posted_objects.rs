@@ -63,7 +63,7 @@ impl ProcessGroup {
 
     /// Starts a [`recv_object`](Self::recv_object) that progresses by itself, from one rank or from any.
     ///
-    /// It is safe to await under a timeout or in a `select!`; see [`Work`]. The value is deserialised by
+    /// Dropping the work loses nothing, awaited or not, so it is safe in a `select!`. The value is deserialised by
     /// whoever takes the result.
     ///
     /// ```
@@ -99,7 +99,7 @@ impl ProcessGroup {
             Posting::receive([0u64; 2], src.into().rank(), tag).header().post(group, terms, done);
         ticket.inspect(|&ticket| pickup.note_posted(0, ticket));
         let kind = ticket.map_or(Kind::Refused, |ticket| Kind::Posted(ticket, Box::new(Some)));
-        Work::new(pickup.slot.clone(), self.clone(), kind).claiming(pickup.claim())
+        Work::new(pickup.slot.clone(), self.clone(), kind).claiming(pickup.claim(true))
     }
 }
 

@@ -18,9 +18,10 @@ use crate::{Error, ProcessGroup, Status};
 /// Wait for it, poll it, or `.await` it on any executor. The work goes on by itself, and dropping
 /// or forgetting the handle only detaches it. The handle keeps its group open.
 ///
-/// A receive that has been awaited is the exception. Dropping it, as a timeout or a `select!` does,
-/// withdraws it and loses nothing: a message that it has got, or begun to get, goes back to the front
-/// of its queue.
+/// The exceptions are an `irecv` that has been awaited, and any [`irecv_object`](ProcessGroup::irecv_object).
+/// Dropping one, as a timeout does, withdraws it and loses nothing: a message that it has got, or
+/// begun to get, goes back to the front of its queue. A `select!` may drop a branch that it has
+/// never polled, so write `async { pg.irecv(..).await }` there, which posts nothing until then.
 #[must_use = "dropping a `Work` detaches it, and discards its result"]
 pub struct Work<T, E = Error> {
     // Declared first, so that it is dropped while the group is still open.
@@ -133,7 +134,7 @@ impl<T, E> Work<T, E> {
     ///
     /// If the queued closure panicked, with its payload.
     pub fn wait(mut self) -> Result<T, E> {
-        self.claim.is_awaited = false;
+        self.claim.is_armed = false;
         if let Some(refusal) = self.refusal() {
             return Err(refusal);
         }
@@ -242,7 +243,7 @@ impl<T, E> Future for Work<T, E> {
         }
         let work = self.get_mut();
         let mut state = work.slot.state.lock();
-        work.claim.is_awaited = state.is_pending();
+        work.claim.is_armed = state.is_pending();
         match &mut *state {
             State::Pending(waker) => {
                 *waker = Some(context.waker().clone());

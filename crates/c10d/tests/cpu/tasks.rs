@@ -42,6 +42,27 @@ fn receives_under_a_timeout_lose_nothing_and_keep_the_order() {
 }
 
 #[test]
+fn branches_that_a_select_never_polls_take_no_message() {
+    on_every_layout(2, |pg, _| {
+        let peer = 1 - pg.rank();
+        pg.send_object("early", peer, 0).unwrap();
+        pg.send(&[7u8], peer, 1).unwrap();
+        pg.probe(peer, 1, PROMPTLY).unwrap().unwrap();
+        block_on(async {
+            tokio::select! {
+                biased;
+                () = async {} => {}
+                _ = pg.irecv_object::<String>(peer, 0) => unreachable!(),
+                _ = async { pg.irecv([0u8], peer, 1).await } => unreachable!(),
+            }
+        });
+        let pg = pg.with_timeout(PROMPTLY);
+        assert_eq!(pg.recv_object::<String>(peer, 0).unwrap(), "early");
+        assert_eq!(pg.recv_vec::<u8>(peer, 1).unwrap().0, [7]);
+    });
+}
+
+#[test]
 fn a_dropped_receive_has_no_deadline_left_to_miss() {
     on_every_layout(2, |pg, _| {
         let hasty = pg.with_timeout(Duration::from_millis(200));

@@ -141,7 +141,7 @@ impl ProcessGroup {
             return Err(group.not_on_host(op, buffer.view()));
         }
         let _turn = group.turn(op)?;
-        let _watch = AbortOnPanic(group);
+        let _watch = (!std::thread::panicking()).then(|| AbortOnPanic(group));
         let mut is_valid = true;
         // Every step carries the whole call's arguments, so that ranks which differ never get past the first.
         let mut run = |collective, input: Option<&[T]>, output: &mut [T]| {
