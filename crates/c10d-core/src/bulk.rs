@@ -1,4 +1,4 @@
-//! Makes a `Vec` of plain data in an object travel about as fast as a buffer.
+//! Makes a `Vec` of plain data in an object travel as its bytes, which is much faster.
 //!
 //! Serde takes a `Vec` element by element. With `#[serde(with = "c10d::bulk")]` it takes the bytes.
 //!

@@ -116,7 +116,7 @@ fn bulk_object_beside_buffer() {
     #[derive(serde::Serialize, serde::Deserialize)]
     struct Bulk(#[serde(with = "c10d::bulk")] Vec<u8>);
 
-    job(2, Layout::Shm).run(|rank| {
+    let body = |rank: Rank| {
         let pg = c10d::init().unwrap();
         let (mut buffer, bulk) = (vec![7u8; 8 << 20], Bulk(vec![7; 8 << 20]));
         let mut times = [[0.0; ROUNDS]; 3];
@@ -138,5 +138,6 @@ fn bulk_object_beside_buffer() {
         let [plain, bulk, serde] = slowest_medians(&pg, times);
         report(&rank, "An object with `c10d::bulk`", bulk, plain);
         report(&rank, "A plain `Vec<u8>` in an object", serde, plain);
-    });
+    };
+    job(2, Layout::Shm).run_and_check(body, |outcome| println!("{}", outcome.output(0)));
 }
