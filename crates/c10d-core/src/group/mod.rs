@@ -1,6 +1,7 @@
 //! `ProcessGroup`: the handle, and the path that every call takes to the backend and back.
 
 mod blocking;
+mod claim;
 mod collectives;
 mod courier;
 mod growth;

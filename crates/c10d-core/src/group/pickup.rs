@@ -11,6 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Group;
+use super::claim::{Abandon, Claim};
 use super::work::Slot;
 use crate::backend::{Arrival, Ticket};
 
@@ -34,21 +35,6 @@ pub(super) struct Received {
     pub(super) header: Option<(Arrival, [u64; 2])>,
     /// The message whose bytes are in the slot.
     pub(super) body: Option<Arrival>,
-}
-
-/// A work's hold on its pickup, if it has one. It is not generic, so that a `Work` may be dropped after
-/// what its result borrows.
-#[derive(Default)]
-pub(super) struct Claim {
-    pickup: Option<Arc<dyn Abandon>>,
-    /// Whether a drop withdraws the receives.
-    pub(super) is_armed: bool,
-}
-
-trait Abandon: Send + Sync {
-    fn abandon(&self);
-
-    fn sequel(&self) -> Option<Ticket>;
 }
 
 impl<T: Send + 'static, E: Send + 'static> Pickup<T, E> {
@@ -107,20 +93,5 @@ impl<T: Send + 'static, E: Send + 'static> Abandon for Pickup<T, E> {
 
     fn sequel(&self) -> Option<Ticket> {
         self.tickets.lock()[1]
-    }
-}
-
-impl Claim {
-    /// The receive of an object's bytes, once it has been posted.
-    pub(super) fn sequel(&self) -> Option<Ticket> {
-        self.pickup.as_ref()?.sequel()
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if let Some(pickup) = self.pickup.as_ref().filter(|_| self.is_armed) {
-            pickup.abandon();
-        }
     }
 }

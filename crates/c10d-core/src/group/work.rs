@@ -8,7 +8,7 @@ use std::{fmt, panic, thread};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::pickup::Claim;
+use super::claim::Claim;
 use crate::backend::Ticket;
 use crate::{Error, ProcessGroup, Status};
 
