@@ -136,8 +136,8 @@ fn check_coverage(legs: &[Leg]) -> Result<()> {
     let features = facade
         .and_then(|facade| facade["features"].as_object())
         .context("the facade has no features")?;
-    // No code of the facade depends on `named-segments` or `tls`, which it only passes on.
-    let is_free = |name: &&str| !["default", "named-segments", "tls"].contains(name);
+    // No code of the facade depends on `named-segments`, `ndarray` or `tls`, which it only passes on.
+    let is_free = |name: &&str| !["default", "named-segments", "ndarray", "tls"].contains(name);
     let features: Vec<&str> = features.keys().map(String::as_str).filter(is_free).collect();
     let of_facade = legs.iter().filter(|leg| leg.action == Action::Lint && leg.package == "c10d");
     let listed: Vec<BTreeSet<&str>> = of_facade
