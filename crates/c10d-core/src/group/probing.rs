@@ -142,13 +142,15 @@ impl Group {
             let mut others = self.backend.inbox().tags(source);
             others.retain(|&other| other != tag);
             let list = wait_notice::list(others.iter().map(u32::to_string));
-            *message += &match others.len() {
+            let tags = match others.len() {
                 0 => format!("; this receive is for tag {tag}, and no other message is waiting"),
                 1 => format!("; this receive is for tag {tag}, but tag {list} is waiting instead"),
                 _ => {
                     format!("; this receive is for tag {tag}, but tags {list} are waiting instead")
                 }
             };
+            // The advice stays last.
+            message.insert_str(message.rfind("; ").unwrap_or(message.len()), &tags);
         }
         error
     }
