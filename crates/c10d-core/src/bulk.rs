@@ -128,8 +128,15 @@ impl<'de, T: Pod> Visitor<'de> for &mut Filling<T> {
 
     fn visit_bytes<E>(self, piece: &[u8]) -> Result<(), E> {
         let end = self.bytes + piece.len();
-        self.values.resize(end.div_ceil(size_of::<T>()), T::zeroed());
-        bytemuck::cast_slice_mut(&mut self.values)[self.bytes..end].copy_from_slice(piece);
+        match bytemuck::try_cast_slice(piece) {
+            Ok(values) if self.bytes.is_multiple_of(size_of::<T>()) => {
+                self.values.extend_from_slice(values);
+            }
+            _ => {
+                self.values.resize(end.div_ceil(size_of::<T>()), T::zeroed());
+                bytemuck::cast_slice_mut(&mut self.values)[self.bytes..end].copy_from_slice(piece);
+            }
+        }
         self.bytes = end;
         Ok(())
     }

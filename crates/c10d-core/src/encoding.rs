@@ -3,6 +3,8 @@
 //! The encoding is CBOR, because it describes itself. Untagged enums, skipped fields and JSON
 //! values need that, and receiving the wrong type becomes an error instead of a wrong value.
 
+use std::io::Read;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -39,7 +41,7 @@ pub(crate) fn over_limit(len: u64, limit: usize) -> String {
 
 /// `site` names the call, for an error.
 pub(crate) fn decode_object<T: DeserializeOwned>(
-    bytes: &[u8],
+    bytes: impl Read,
     rank: usize,
     site: impl FnOnce() -> String,
 ) -> Result<T> {

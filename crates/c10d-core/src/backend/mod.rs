@@ -63,7 +63,7 @@ pub trait Handoff: Send {
     fn end(&mut self, deadline: &mut Deadline) -> Result<(), Fault>;
 }
 
-/// Identifies a posted transfer. Never reused.
+/// Identifies a posted transfer. A later one is greater.
 pub type Ticket = u64;
 
 /// One group's data plane.

@@ -83,6 +83,16 @@ impl Cause {
     /// The error for this cause. `site` names the failed call, and `members` maps the group's
     /// ranks to the job's.
     pub fn to_error(&self, site: &str, members: &[usize]) -> Error {
+        self.to_error_with(site, members, String::new)
+    }
+
+    /// [`to_error`](Self::to_error), with further `clauses` about a timeout ahead of its advice.
+    pub(crate) fn to_error_with(
+        &self,
+        site: &str,
+        members: &[usize],
+        clauses: impl FnOnce() -> String,
+    ) -> Error {
         let name = |rank: usize| match members.get(rank) {
             Some(&in_job) if in_job != rank => format!("rank {rank} (number {in_job} in the job)"),
             _ => format!("rank {rank}"),
@@ -172,8 +182,9 @@ impl Cause {
                 let is_same_call = call_id.seq.is_some() && site.contains(&call);
                 let call = if is_same_call { "it" } else { &call };
                 let message = format!(
-                    "{site}: {call} timed out after {timeout:?}: {}; find what holds it up, or raise C10D_TIMEOUT",
-                    wait_notice::list(late.iter().map(describe))
+                    "{site}: {call} timed out after {timeout:?}: {}{}; find what holds it up, or raise C10D_TIMEOUT",
+                    wait_notice::list(late.iter().map(describe)),
+                    clauses()
                 );
                 Error::Timeout { ranks: late.iter().map(|&(rank, _)| rank).collect(), message }
             }

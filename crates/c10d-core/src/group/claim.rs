@@ -17,13 +17,13 @@ pub(super) trait Abandon: Send + Sync {
     /// Withdraws the receives, and puts back what they have got.
     fn abandon(&self);
 
-    fn sequel(&self) -> Option<Ticket>;
+    fn latest(&self) -> Option<Ticket>;
 }
 
 impl Claim {
-    /// The receive of an object's bytes, once it has been posted.
-    pub(super) fn sequel(&self) -> Option<Ticket> {
-        self.pickup.as_ref()?.sequel()
+    /// The receive that was posted last.
+    pub(super) fn latest(&self) -> Option<Ticket> {
+        self.pickup.as_ref()?.latest()
     }
 }
 

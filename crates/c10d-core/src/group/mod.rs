@@ -8,6 +8,7 @@ mod growth;
 mod lifecycle;
 mod objects;
 mod pickup;
+mod pieces;
 mod point_to_point;
 mod posted;
 mod posted_objects;
@@ -38,7 +39,7 @@ use self::sequencer::{Sequencer, Turn};
 use self::subgroups::Origin;
 use self::succession::Succession;
 pub use self::work::Work;
-use crate::backend::{Backend, Capabilities, GroupState, Intent, Refusal};
+use crate::backend::{Backend, Capabilities, GroupState, Intent, Pattern, Refusal};
 use crate::buffer::{MOST_AXES, View};
 use crate::call::{CallId, Op, digest};
 use crate::failure::{Cause, Fault};
@@ -343,7 +344,7 @@ impl Group {
     fn check_usable_unreported(&self, op: Op) -> Result<()> {
         self.check_process(op)?;
         if self.state.failure().is_some() {
-            return Err(self.failure(&self.site(op)));
+            return Err(self.failure(&self.site(op), None));
         }
         Ok(())
     }
@@ -410,9 +411,15 @@ impl Group {
     /// Turns a backend's fault into the group's failure on every rank, and into the caller's error.
     #[cold]
     fn fail(&self, call_id: CallId, fault: Fault) -> Error {
+        self.fail_awaiting(call_id, fault, None)
+    }
+
+    /// [`fail`](Self::fail) for a call that may have waited for one message.
+    #[cold]
+    fn fail_awaiting(&self, call_id: CallId, fault: Fault, awaited: Option<Pattern>) -> Error {
         self.state.diagnose(call_id, &fault);
         self.reported.store(true, Ordering::Relaxed);
-        let error = self.failure(&self.site(call_id));
+        let error = self.failure(&self.site(call_id), awaited);
         // The rank whose local error aborted the group returns that error, not the abort.
         match (fault, &error) {
             (Fault::Local(own), Error::Aborted { rank, .. }) if *rank == self.state.rank() => *own,
@@ -421,10 +428,11 @@ impl Group {
     }
 
     /// The error of a call on a poisoned group. The flight record is on disk when it returns.
-    fn failure(&self, site: &str) -> Error {
+    fn failure(&self, site: &str, awaited: Option<Pattern>) -> Error {
         self.scribe.record(&self.state);
         let cause = self.state.failure().unwrap_or(&Cause::Closed);
-        let error = cause.to_error(site, &self.numbers);
+        let tags = || awaited.and_then(|it| self.describe_tags(it)).unwrap_or_default();
+        let error = cause.to_error_with(site, &self.numbers, tags);
         tracing::warn!("{error}");
         error
     }

@@ -8,10 +8,11 @@ use std::sync::atomic::Ordering;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::pieces::{Header, Incoming};
 use super::{Group, ProcessGroup};
 use crate::Result;
 use crate::buffer::{Target, View, ViewMut};
-use crate::call::{Channel, Collective, Counts, Message, Op, Payload};
+use crate::call::{Collective, Counts, Message, Op, Payload};
 use crate::encoding::{Encoded, decode_object, encode_object, over_limit};
 
 /// Set in an announced length if the bytes that follow are a reason, and not a value.
@@ -135,10 +136,16 @@ impl ProcessGroup {
         tag: u32,
     ) -> Result<()> {
         let (header, bytes) = self.group().wrap(Op::SendObject, value)?;
-        let body_tag = header[1] as u32;
-        let header = Message::new(Some(dst), tag, Payload::Send(View::of(&header).into_object()));
-        let body = Message::new(Some(dst), body_tag, Payload::Send(View::of(&bytes)));
-        self.exchange(Op::SendObject, &mut [header, Message { channel: Channel::Object, ..body }])
+        let header = Header { is_cut: true, ..header };
+        let words = header.to_words();
+        let ahead = Message::new(Some(dst), tag, Payload::Send(View::of(&words).into_object()));
+        let mut pieces = bytes
+            .chunks(header.piece_at(0))
+            .map(|piece| header.message(dst, Payload::Send(View::of(piece))));
+        let first = pieces.next().expect("no value takes no bytes");
+        self.exchange(Op::SendObject, &mut [ahead, first])?;
+        // One after another, since messages that are sent together take turns on the link.
+        pieces.try_for_each(|piece| self.exchange(Op::SendObject, &mut [piece]))
     }
 
     /// Receives the value that rank `src` passed to [`send_object`](Self::send_object).
@@ -163,12 +170,11 @@ impl ProcessGroup {
         let mut header = [0u64; 2];
         let payload = Payload::Recv(ViewMut::plain(&mut header).into_object());
         self.exchange(op, &mut [Message::new(Some(src), tag, payload)])?;
-        let [len, body_tag] = header;
-        let mut bytes = vec![0u8; self.group().check_len(op, src, len)?];
-        let body =
-            Message::new(Some(src), body_tag as u32, Payload::Recv(ViewMut::plain(&mut bytes)));
-        self.exchange(op, &mut [Message { channel: Channel::Object, ..body }])?;
-        self.decode(op, src, &bytes)
+        let header = Header::from_words(header);
+        self.group().check_len(op, src, header.len)?;
+        let mut incoming = Incoming::new(self, src, header);
+        let value = decode_object(&mut incoming, src, || self.group().site(op));
+        incoming.finish().and(value)
     }
 
     /// Gathers at `root`, or everywhere.
@@ -193,24 +199,9 @@ impl ProcessGroup {
             .map(|(rank, &len)| self.group().check_len(op, rank, len))
             .collect::<Result<Vec<_>>>()?;
 
-        let collects = root.is_none_or(|root| root == self.rank());
-        let mut bytes = vec![0u8; if collects { lens.iter().sum() } else { 0 }];
-        let counts = Counts::Each(&lens);
-        let collective = match root {
-            Some(root) => Collective::Gather { counts, root },
-            None => Collective::AllGather { counts },
-        };
-        self.run(op, collective, Some(View::of(&own)), Target::of(&mut bytes))?;
-
-        if !collects {
-            return Ok(None);
-        }
-        let mut rest = &bytes[..];
-        let values = lens
-            .iter()
-            .enumerate()
-            .map(|(rank, &len)| self.decode(op, rank, rest.split_off(..len).unwrap_or_default()));
-        values.collect::<Result<_>>().map(Some)
+        self.gather_parts(op, View::of(&own), &lens, root, |rank, bytes| {
+            self.decode(op, rank, bytes)
+        })
     }
 
     fn encode<T: Serialize + ?Sized>(&self, value: &T) -> Encoded {
@@ -235,17 +226,16 @@ impl ProcessGroup {
 }
 
 impl Group {
-    /// A value as two messages: a header with the length and the tag of the bytes, and those.
+    /// A value's bytes, with the header for sending them in one piece.
     pub(super) fn wrap<T: Serialize + ?Sized>(
         &self,
         op: Op,
         value: &T,
-    ) -> Result<([u64; 2], Vec<u8>)> {
+    ) -> Result<(Header, Vec<u8>)> {
         let bytes = encode_object(value, self.object_limit)
             .map_err(|reason| self.invalid(op, format_args!("the value {reason}")))?;
-        // The bytes get a tag of their own, so threads that share a tag cannot mix objects up.
         let tag = self.objects_sent.fetch_add(1, Ordering::Relaxed);
-        Ok(([bytes.len() as u64, tag.into()], bytes))
+        Ok((Header { len: bytes.len() as u64, tag, is_cut: false }, bytes))
     }
 
     /// Checks the length that `rank` announces against this rank's limit, which may be lower than

@@ -1,7 +1,7 @@
 //! Posted receives that can be taken back without losing a message.
 //!
 //! A task may stop awaiting a receive at any moment, as on a timeout. By then the receive may have no
-//! message, part of one, or all of it. An object takes two receives, one after the other.
+//! message, part of one, or all of it. An object takes several receives, one after another.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -9,6 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::Group;
 use super::claim::{Abandon, Claim};
@@ -25,16 +26,16 @@ pub(super) struct Pickup<T, E> {
     pub(super) slot: Arc<Slot<T, E>>,
     bytes_of: fn(T) -> Option<Vec<u8>>,
     is_abandoned: AtomicBool,
-    /// That of the first receive, and that of an object's second.
-    tickets: Mutex<[Option<Ticket>; 2]>,
-    pub(super) received: Mutex<Received>,
+    tickets: Mutex<SmallVec<[Ticket; 2]>>,
+    pub(super) received: Arc<Mutex<Received>>,
 }
 
 #[derive(Default)]
 pub(super) struct Received {
-    pub(super) header: Option<(Arrival, [u64; 2])>,
+    /// An object's header and pieces.
+    pub(super) object: Vec<(Arrival, Vec<u8>)>,
     /// The message whose bytes are in the slot.
-    pub(super) body: Option<Arrival>,
+    pub(super) buffer: Option<Arrival>,
 }
 
 impl<T: Send + 'static, E: Send + 'static> Pickup<T, E> {
@@ -45,7 +46,7 @@ impl<T: Send + 'static, E: Send + 'static> Pickup<T, E> {
             bytes_of,
             is_abandoned: false.into(),
             tickets: Mutex::default(),
-            received: Mutex::default(),
+            received: Arc::default(),
         })
     }
 
@@ -53,8 +54,8 @@ impl<T: Send + 'static, E: Send + 'static> Pickup<T, E> {
         Claim { pickup: Some(self), is_armed }
     }
 
-    pub(super) fn note_posted(&self, index: usize, ticket: Ticket) {
-        self.tickets.lock()[index] = Some(ticket);
+    pub(super) fn note_posted(&self, ticket: Ticket) {
+        self.tickets.lock().push(ticket);
         if self.is_abandoned.load(Ordering::SeqCst) {
             self.group.backend.inbox().abandon(ticket);
         }
@@ -69,10 +70,10 @@ impl<T: Send + 'static, E: Send + 'static> Pickup<T, E> {
         // The lock makes a drop wait for a completion that has come here first.
         let mut received = self.received.lock();
         let Poll::Ready(bytes) = self.slot.withdraw(self.bytes_of) else { return };
-        let Received { header, body } = std::mem::take(&mut *received);
-        let header = header.map(|(arrival, words)| (arrival, bytemuck::bytes_of(&words).to_vec()));
+        let Received { object, buffer } = std::mem::take(&mut *received);
         if self.group.state.failure().is_none() {
-            for (arrival, bytes) in body.zip(bytes).into_iter().chain(header) {
+            // The header goes last, so that whoever takes it finds the pieces in their order.
+            for (arrival, bytes) in buffer.zip(bytes).into_iter().chain(object.into_iter().rev()) {
                 self.group.backend.inbox().put_back(arrival, bytes);
             }
         }
@@ -85,13 +86,13 @@ impl<T: Send + 'static, E: Send + 'static> Abandon for Pickup<T, E> {
             return;
         }
         self.is_abandoned.store(true, Ordering::SeqCst);
-        let tickets = *self.tickets.lock();
-        tickets.into_iter().flatten().for_each(|ticket| self.group.backend.inbox().abandon(ticket));
+        let tickets = self.tickets.lock().clone();
+        tickets.into_iter().for_each(|ticket| self.group.backend.inbox().abandon(ticket));
         self.slot.wait_for(PATIENCE);
         self.settle();
     }
 
-    fn sequel(&self) -> Option<Ticket> {
-        self.tickets.lock()[1]
+    fn latest(&self) -> Option<Ticket> {
+        self.tickets.lock().iter().copied().max()
     }
 }

@@ -320,11 +320,10 @@ impl Group {
 
     #[cold]
     fn fail_transfer(&self, op: Op, fault: Fault, messages: &[Message<'_>]) -> Error {
-        let error = self.fail(op.into(), fault);
         // Of several receives, it is not known here which one is late.
         match Vec::from_iter(messages.iter().filter_map(Pattern::of))[..] {
-            [pattern] => self.explain(error, pattern),
-            _ => error,
+            [pattern] => self.fail_awaiting(op.into(), fault, Some(pattern)),
+            _ => self.fail(op.into(), fault),
         }
     }
 

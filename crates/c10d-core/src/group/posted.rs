@@ -115,7 +115,7 @@ impl ProcessGroup {
         let pickup = Pickup::new(&self.handle.0, bytes_of);
         let own = pickup.clone();
         let done = move |buffer, outcome: Result<Arrival>| {
-            own.received.lock().body = outcome.as_ref().ok().copied();
+            own.received.lock().buffer = outcome.as_ref().ok().copied();
             own.slot.fill(Ok(match outcome {
                 Ok(arrival) => Ok((buffer, arrival.status())),
                 Err(error) => Err(TransferError { error, buffer }),
@@ -125,7 +125,7 @@ impl ProcessGroup {
         let posting = Posting::receive(buffer, src, tag);
         let reclaim = posting.reclaim();
         let ticket = posting.post(&self.handle.0, self.terms(Op::Irecv, start), done);
-        ticket.inspect(|&ticket| pickup.note_posted(0, ticket));
+        ticket.inspect(|&ticket| pickup.note_posted(ticket));
         let kind = ticket.map_or(Kind::Refused, |ticket| Kind::Posted(ticket, reclaim));
         Work::new(pickup.slot.clone(), self.clone(), kind).claiming(pickup.claim(false))
     }
@@ -241,9 +241,7 @@ impl<B: Send + 'static> Posting<B> {
                 Err(Fault::Cancelled) => Err(Error::Cancelled {
                     message: format!("{}: the receive was cancelled", site()),
                 }),
-                Err(_) => Err(pattern
-                    .into_iter()
-                    .fold(own.failure(&site()), |error, it| own.explain(error, it))),
+                Err(_) => Err(own.failure(&site(), pattern)),
             };
             done(buffer, outcome);
         };

@@ -8,8 +8,9 @@ use serde::de::DeserializeOwned;
 
 use super::ProcessGroup;
 use super::pickup::Pickup;
+use super::pieces::Header;
 use super::posted::{Posting, Terms};
-use super::work::{Kind, Parcel, Slot};
+use super::work::{Kind, Slot};
 use crate::backend::Arrival;
 use crate::call::Op;
 use crate::encoding::decode_object;
@@ -47,13 +48,13 @@ impl ProcessGroup {
             }
         };
         let header_done = done.clone();
-        Posting::send(header, dst, tag)
-            .header()
-            .post(group, terms.clone(), move |_, it| header_done(it));
+        Posting::send(header.to_words(), dst, tag).header().post(
+            group,
+            terms.clone(),
+            move |_, it| header_done(it),
+        );
         let ticket =
-            Posting::send(bytes, dst, header[1] as u32)
-                .body()
-                .post(group, terms, move |_, it| done(it));
+            Posting::send(bytes, dst, header.tag).body().post(group, terms, move |_, it| done(it));
         Work::new(
             slot,
             self.clone(),
@@ -87,46 +88,56 @@ impl ProcessGroup {
         // A value is never decoded while it could still be put back.
         let pickup = Pickup::new(group, |_| None);
         let (own, own_terms) = (pickup.clone(), terms.clone());
-        let done = move |header, outcome: Result<Arrival>| {
-            if let Err(error) =
-                outcome.and_then(|arrival| receive_body(&own, own_terms, arrival, header))
-            {
-                own.slot.fill(Ok(Err(error)));
-                own.settle();
-            }
+        let done = move |words: [u64; 2], outcome: Result<Arrival>| {
+            let header = Header::from_words(words);
+            let checked = outcome.and_then(|arrival| {
+                own.group.check_len(Op::IrecvObject, arrival.source, header.len)?;
+                Ok((arrival, bytemuck::bytes_of(&words).to_vec()))
+            });
+            go_on(own, own_terms, header, 0, checked);
         };
         let ticket =
             Posting::receive([0u64; 2], src.into().rank(), tag).header().post(group, terms, done);
-        ticket.inspect(|&ticket| pickup.note_posted(0, ticket));
+        ticket.inspect(|&ticket| pickup.note_posted(ticket));
         let kind = ticket.map_or(Kind::Refused, |ticket| Kind::Posted(ticket, Box::new(Some)));
         Work::new(pickup.slot.clone(), self.clone(), kind).claiming(pickup.claim(true))
     }
 }
 
-/// Posts the receive of the bytes that a header has announced.
-fn receive_body<T: DeserializeOwned + Send + 'static>(
-    pickup: &Arc<Pickup<(T, Status), Error>>,
+/// Keeps a message of an object, and then posts the receive of the piece at `start` or ends the work.
+fn go_on<T: DeserializeOwned + Send + 'static>(
+    pickup: Arc<Pickup<(T, Status), Error>>,
     terms: Terms,
-    header: Arrival,
-    [len, tag]: [u64; 2],
-) -> Result<()> {
-    let (group, own) = (&pickup.group, pickup.clone());
-    let bytes = vec![0u8; group.check_len(Op::IrecvObject, header.source, len)?];
-    pickup.received.lock().header = Some((header, [len, tag]));
-    let site = terms.site(group);
-    let decode = |Parcel { bytes, status, site }| {
-        Ok((decode_object(&bytes, status.source, || site)?, status))
-    };
-    let done = move |bytes, outcome: Result<Arrival>| {
-        own.received.lock().body = outcome.as_ref().ok().copied();
-        match outcome {
-            Ok(_) => own.slot.fill_encoded(Parcel { bytes, status: header.status(), site }, decode),
-            Err(error) => own.slot.fill(Ok(Err(error))),
+    header: Header,
+    start: usize,
+    message: Result<(Arrival, Vec<u8>)>,
+) {
+    let source = match message {
+        Ok((arrival, bytes)) => {
+            pickup.received.lock().object.push((arrival, bytes));
+            arrival.source
         }
-        own.settle();
+        Err(error) => {
+            pickup.slot.fill(Ok(Err(error)));
+            return pickup.settle();
+        }
     };
-    let ticket =
-        Posting::receive(bytes, Some(header.source), tag as u32).body().post(group, terms, done);
-    ticket.inspect(|&ticket| pickup.note_posted(1, ticket));
-    Ok(())
+    let len = header.piece_at(start);
+    if len == 0 {
+        let (received, site) = (pickup.received.clone(), terms.site(&pickup.group));
+        pickup.slot.fill_encoded(move || {
+            let messages = std::mem::take(&mut received.lock().object);
+            let status = messages[0].0.status();
+            let mut pieces = Vec::from_iter(messages.into_iter().skip(1).map(|(_, bytes)| bytes));
+            let bytes = if pieces.len() == 1 { pieces.swap_remove(0) } else { pieces.concat() };
+            Ok((decode_object(&bytes[..], source, || site)?, status))
+        });
+        return pickup.settle();
+    }
+    let (own, own_terms) = (pickup.clone(), terms.clone());
+    let done = move |bytes, outcome: Result<Arrival>| {
+        go_on(own, own_terms, header, start + len, outcome.map(|arrival| (arrival, bytes)));
+    };
+    let piece = Posting::receive(vec![0u8; len], Some(source), header.tag).body();
+    piece.post(&pickup.group, terms, done).inspect(|&ticket| pickup.note_posted(ticket));
 }

@@ -107,7 +107,7 @@ impl ProcessGroup {
         let outcome = group.logged(op, DType::of::<T>(), pattern, receive);
         deadline.end(&group.state, outcome.is_ok());
         let received =
-            outcome.map_err(|fault| group.explain(group.fail(op.into(), fault), pattern))?;
+            outcome.map_err(|fault| group.fail_awaiting(op.into(), fault, Some(pattern)))?;
         received.ok_or_else(|| Group::invalid_data(&group.site(op)))
     }
 }
@@ -135,23 +135,17 @@ impl Group {
         outcome
     }
 
-    /// Adds to a receive's timeout which tag it has waited for, and which have come instead.
-    #[cold]
-    pub(super) fn explain(&self, mut error: Error, Pattern { source, tag }: Pattern) -> Error {
-        if let (Error::Timeout { message, .. }, Some(tag)) = (&mut error, tag) {
-            let mut others = self.backend.inbox().tags(source);
-            others.retain(|&other| other != tag);
-            let list = wait_notice::list(others.iter().map(u32::to_string));
-            let tags = match others.len() {
-                0 => format!("; this receive is for tag {tag}, and no other message is waiting"),
-                1 => format!("; this receive is for tag {tag}, but tag {list} is waiting instead"),
-                _ => {
-                    format!("; this receive is for tag {tag}, but tags {list} are waiting instead")
-                }
-            };
-            // The advice stays last.
-            message.insert_str(message.rfind("; ").unwrap_or(message.len()), &tags);
-        }
-        error
+    /// A clause for a receive's timeout: which tag it has waited for, and which have come instead.
+    pub(super) fn describe_tags(&self, Pattern { source, tag }: Pattern) -> Option<String> {
+        let tag = tag?;
+        let mut others = self.backend.inbox().tags(source);
+        others.retain(|&other| other != tag);
+        let list = wait_notice::list(others.iter().map(u32::to_string));
+        let instead = match others.len() {
+            0 => "and no other message is waiting".into(),
+            1 => format!("but tag {list} is waiting instead"),
+            _ => format!("but tags {list} are waiting instead"),
+        };
+        Some(format!("; this receive is for tag {tag}, {instead}"))
     }
 }

@@ -169,7 +169,7 @@ impl ProcessGroup {
             handoff.begin().map_err(fail)?;
         }
         if group.state.failure().is_some() {
-            return Err(group.failure(&group.site(Op::Enqueue)).into());
+            return Err(group.failure(&group.site(Op::Enqueue), None).into());
         }
         let value = work(self)?;
         if let Some(handoff) = &mut handoff {
@@ -227,7 +227,10 @@ impl ProcessGroup {
                 }
                 let own = outcome.as_ref().ok().and_then(|result| result.as_ref().err());
                 let own = own.and_then(|own| <dyn Any>::downcast_ref::<Error>(own).cloned());
-                (outcome, Some(own.unwrap_or_else(|| group.failure(&group.site(Op::Enqueue)))))
+                (
+                    outcome,
+                    Some(own.unwrap_or_else(|| group.failure(&group.site(Op::Enqueue), None))),
+                )
             });
             // Drop this handle before the result appears. The waiter's handle may be the only other
             // one, and dropping that one must then close the group.

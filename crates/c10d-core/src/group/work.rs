@@ -10,7 +10,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::claim::Claim;
 use crate::backend::Ticket;
-use crate::{Error, ProcessGroup, Status};
+use crate::{Error, ProcessGroup};
 
 /// The result of [`enqueue`](ProcessGroup::enqueue), [`isend`](ProcessGroup::isend) or
 /// [`irecv`](ProcessGroup::irecv), once it is there.
@@ -51,15 +51,8 @@ enum State<T, E> {
     Pending(Option<Waker>),
     Done(thread::Result<Result<T, E>>),
     /// An object, which the thread that takes it will decode.
-    Encoded(Parcel, fn(Parcel) -> Result<T, E>),
+    Encoded(Box<dyn FnOnce() -> Result<T, E> + Send>),
     Taken,
-}
-
-pub(super) struct Parcel {
-    pub(super) bytes: Vec<u8>,
-    pub(super) status: Status,
-    /// The start of an error's message.
-    pub(super) site: String,
 }
 
 impl<T, E> Slot<T, E> {
@@ -71,15 +64,15 @@ impl<T, E> Slot<T, E> {
         self.set(State::Done(outcome));
     }
 
-    pub(super) fn fill_encoded(&self, parcel: Parcel, decode: fn(Parcel) -> Result<T, E>) {
-        self.set(State::Encoded(parcel, decode));
+    pub(super) fn fill_encoded(&self, decode: impl FnOnce() -> Result<T, E> + Send + 'static) {
+        self.set(State::Encoded(Box::new(decode)));
     }
 
     pub(super) fn wait_for(&self, limit: Duration) {
         self.filled.wait_while_for(&mut self.state.lock(), State::is_pending, limit);
     }
 
-    /// Takes the result of a receive that has ended, as the bytes of its message if it got one.
+    /// Takes the result of a receive that has ended, as the bytes of its buffer if it has filled one.
     pub(super) fn withdraw(&self, bytes_of: fn(T) -> Option<Vec<u8>>) -> Poll<Option<Vec<u8>>> {
         let ended = match &mut *self.state.lock() {
             State::Pending(_) => return Poll::Pending,
@@ -87,7 +80,6 @@ impl<T, E> Slot<T, E> {
         };
         Poll::Ready(match ended {
             State::Done(Ok(Ok(received))) => bytes_of(received),
-            State::Encoded(parcel, _) => Some(parcel.bytes),
             _ => None,
         })
     }
@@ -203,7 +195,7 @@ impl<T, E> Work<T, E> {
     fn take(&self, state: &mut State<T, E>) -> Result<T, E> {
         let outcome = match std::mem::replace(state, State::Taken) {
             State::Done(outcome) => outcome,
-            State::Encoded(parcel, decode) => return decode(parcel),
+            State::Encoded(decode) => return decode(),
             _ => panic!("a `Work` was used after it had given its result"),
         };
         if !matches!(outcome, Ok(Ok(_))) {
@@ -213,11 +205,14 @@ impl<T, E> Work<T, E> {
     }
 
     fn drive(&self, until: Option<Instant>) {
-        if let Kind::Posted(ticket, _) = self.kind
+        if let Kind::Posted(mut ticket, _) = self.kind
             && let Some(backend) = self.group.live_backend()
         {
             backend.drive(ticket, until);
-            self.claim.sequel().inspect(|&ticket| backend.drive(ticket, until));
+            while let Some(latest) = self.claim.latest().filter(|&latest| latest != ticket) {
+                ticket = latest;
+                backend.drive(ticket, until);
+            }
         }
     }
 

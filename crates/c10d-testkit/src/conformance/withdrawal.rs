@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::Duration;
 
-use c10d_core::{ProcessGroup, Source, Work};
+use c10d_core::{Error, ProcessGroup, Source, Work};
 
 use super::messages::{neighbours, payload};
 
@@ -26,6 +26,7 @@ pub(super) fn check(pg: &ProcessGroup) {
     }
     beside_another_receive(pg);
     at_any_moment(pg);
+    between_the_pieces_of_an_object(pg);
     never_awaited(pg);
 }
 
@@ -97,6 +98,30 @@ fn at_any_moment(pg: &ProcessGroup) {
         buffers.into_iter().all(|it| it.wait().is_ok())
             && objects.into_iter().all(|it| it.wait().is_ok())
     );
+}
+
+/// A blocking send cuts a long object into pieces.
+fn between_the_pieces_of_an_object(pg: &ProcessGroup) {
+    let (previous, next) = neighbours(pg);
+    let text = |len: usize| String::from_iter((0..len / 8).map(|word| format!("{word:8}")));
+    let (long, short) = (text(1_300_000), text(262_144));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for text in [&long, &long, &short, &long, &short] {
+                pg.send_object(text, next, TAG).unwrap();
+            }
+        });
+        assert!(impatiently(pg, || pg.irecv_object::<String>(previous, TAG)).0 == long);
+        // A value of the wrong type is taken whole, though its first bytes show that.
+        let wrong = pg.recv_object::<u8>(previous, TAG);
+        assert!(matches!(wrong, Err(Error::InvalidData { .. })));
+        assert!(pg.recv_object::<String>(previous, TAG).unwrap() == short);
+        let whole = pg.irecv_object::<String>(previous, TAG);
+        assert!(whole.wait_timeout(pg.timeout()));
+        drop(whole);
+        assert!(pg.recv_object::<String>(previous, TAG).unwrap() == long);
+        assert!(pg.irecv_object::<String>(previous, TAG).wait().unwrap().0 == short);
+    });
 }
 
 fn never_awaited(pg: &ProcessGroup) {

@@ -40,15 +40,7 @@ struct Offer {
 
 /// All ranks' values. Unlike the object collectives, it knows no `object_limit`.
 fn gather<T: Serialize + DeserializeOwned>(group: &ProcessGroup, own: &T) -> Result<Vec<T>> {
-    let own = encode(own);
-    let mut lens = vec![0usize; group.world_size()];
-    group.all_gather(&[own.len()], &mut lens)?;
-    let mut bytes = vec![0u8; lens.iter().sum()];
-    group.all_gather_v(&own, &mut bytes, &lens)?;
-    let mut rest = &bytes[..];
-    decode(&Vec::from_iter(
-        lens.iter().map(|&len| rest.split_off(..len).unwrap_or_default().to_vec()),
-    ))
+    decode(&group.all_gather_vec(&encode(own))?)
 }
 
 /// Fails if a job of these ranks could not start.

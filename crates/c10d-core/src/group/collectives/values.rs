@@ -78,16 +78,26 @@ impl ProcessGroup {
             None,
             Target::of(&mut lens),
         )?;
+        self.gather_parts(op, input, &lens, root, |_, part| Ok(part.to_vec()))
+    }
 
+    /// Gathers parts of known lengths at `root`, or everywhere, and makes a value of each rank's.
+    pub(in crate::group) fn gather_parts<T: crate::Element, V>(
+        &self,
+        op: Op,
+        input: View<'_>,
+        lens: &[usize],
+        root: Option<usize>,
+        convert: impl Fn(usize, &[T]) -> Result<V>,
+    ) -> Result<Option<Vec<V>>> {
         let collects = root.is_none_or(|root| root == self.rank());
         let mut all = bytemuck::zeroed_vec::<T>(if collects { lens.iter().sum() } else { 0 });
-        let counts = Counts::Each(&lens);
+        let counts = Counts::Each(lens);
         let collective = root
             .map_or(Collective::AllGather { counts }, |root| Collective::Gather { counts, root });
         self.run(op, collective, Some(input), Target::of(&mut all))?;
         let mut rest = &all[..];
-        Ok(collects.then(|| {
-            lens.iter().map(|&len| rest.split_off(..len).unwrap_or_default().to_vec()).collect()
-        }))
+        let part = |(rank, &len)| convert(rank, rest.split_off(..len).unwrap_or_default());
+        collects.then(|| lens.iter().enumerate().map(part).collect()).transpose()
     }
 }

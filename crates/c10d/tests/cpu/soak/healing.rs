@@ -431,6 +431,10 @@ fn soak(setup: Setup, seed: u64, rounds: usize) {
     );
 }
 
+fn soak_at_length(setup: Setup) {
+    soak(setup, super::setting("SOAK_SEED", 1), super::setting("SOAK_FAULTS", 1000) as usize);
+}
+
 #[test]
 fn a_few_rounds_of_faults_leave_one_group_and_the_exact_state() {
     soak(Setup::Majority, 1, 8);
@@ -439,19 +443,11 @@ fn a_few_rounds_of_faults_leave_one_group_and_the_exact_state() {
 #[test]
 #[ignore = "slow: a thousand rounds of faults"]
 fn many_rounds_of_faults_with_an_outside_store_leave_the_exact_state() {
-    soak(
-        Setup::OutsideStore,
-        super::setting("SOAK_SEED", 1),
-        super::setting("SOAK_FAULTS", 1000) as usize,
-    );
+    soak_at_length(Setup::OutsideStore);
 }
 
 #[test]
 #[ignore = "slow: a thousand rounds of faults"]
 fn many_rounds_of_faults_that_spare_no_host_leave_the_exact_state() {
-    soak(
-        Setup::Majority,
-        super::setting("SOAK_SEED", 1),
-        super::setting("SOAK_FAULTS", 1000) as usize,
-    );
+    soak_at_length(Setup::Majority);
 }
