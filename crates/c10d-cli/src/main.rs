@@ -4,7 +4,9 @@ mod bench;
 mod doctor;
 mod limits;
 mod run;
+mod status;
 mod store;
+mod tally;
 mod trace;
 
 use std::process::ExitCode;
@@ -26,6 +28,8 @@ enum Command {
     Tune(bench::tune::Args),
     /// Check this host, and under a launcher the whole job
     Doctor,
+    /// List the jobs on this host, or show who is stuck and who is slow in one
+    Status(status::Args),
     /// Serve a store until SIGINT or SIGTERM, and print its address
     Store(store::Args),
     /// Line up the ranks' flight records, and say where they diverged
@@ -71,6 +75,7 @@ fn main() -> ExitCode {
         #[cfg(feature = "gloo")]
         Command::Tune(args) => bench::tune::main(&args),
         Command::Doctor => doctor::main(),
+        Command::Status(args) => status::main(&args),
         Command::Store(args) => store::main(&args),
         Command::Trace(args) => trace::main(&args),
         Command::Completions { shell } => completions(shell),

@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 const MAGIC: [u8; 4] = *b"c10d";
 /// The version of this handshake and of all that follows it. Only the preamble never changes.
-const VERSION: u8 = 4;
+pub(crate) const VERSION: u8 = 5;
 /// A hello is padded to this length, so that a stranger cannot make us wait for or reserve more.
 const HELLO_LEN: usize = 80;
 
@@ -49,6 +49,10 @@ pub enum Purpose {
     Segment(u64),
     /// A request for the memory of the `SharedBuffer` with this id.
     Buffer(u64),
+    /// A visitor's request for where the rank stands.
+    Report,
+    /// A visitor's request for the rank's flight record.
+    Record,
 }
 
 /// A connection's place among those that make up one link.
@@ -110,7 +114,7 @@ fn refusal(reason: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, reason.into())
 }
 
-const WRONG_SECRET: &str = "the two ranks do not have the same C10D_SECRET";
+const WRONG_SECRET: &str = "the two ends do not have the same C10D_SECRET";
 
 async fn read<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];

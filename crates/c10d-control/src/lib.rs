@@ -5,13 +5,14 @@
 //! data plane's and runs none of the user's code, so it answers promptly whatever the rank is doing.
 //!
 //! [`plane`] is the logic, and knows no socket. [`node`] runs it on a thread and over TCP, and
-//! `tests/simulation` runs it on a simulated network.
+//! `tests/simulation` runs it on a simulated network. [`inspection`] is how a job is looked at from outside.
 
 #![doc(hidden)]
 
 mod diagnosis;
 
 pub mod handshake;
+pub mod inspection;
 pub mod node;
 pub mod plane;
 pub mod wire;

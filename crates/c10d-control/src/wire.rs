@@ -8,7 +8,7 @@ use c10d_core::failure::Cause;
 use c10d_core::log::RankStatus;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Room for a few lists of counts of the largest job.
 const LIMIT: u32 = 16 << 20;
@@ -27,6 +27,8 @@ pub enum Notice {
         group: u64,
         by: u64,
     },
+    /// A launcher is about to end the job.
+    Cancelled,
 }
 
 /// What travels on a link between two ranks' control planes.
@@ -44,6 +46,17 @@ pub enum Message {
     Hangup,
     /// The sender is leaving the job. The receiver closes the link.
     Goodbye,
+    Claim(Claim),
+}
+
+/// "I will warn of the hang, unless a lower rank does."
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub rank: usize,
+    /// Grows with each claim of that rank, from 1.
+    pub serial: u64,
+    /// The group and the number of the call that hangs, if it has one.
+    pub collective: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,7 +122,6 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     [&(body.len() as u32).to_le_bytes()[..], &body].concat()
 }
 
-/// Memory grows with the bytes that arrive, not with the length that is claimed.
 pub async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
     let len = stream.read_u32_le().await?;
     if len > LIMIT {
@@ -117,11 +129,30 @@ pub async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncRead + Unpin)) ->
             "a control message of {len} bytes is over the limit of {LIMIT}"
         )));
     }
-    let mut body = Vec::new();
-    if stream.take(len.into()).read_to_end(&mut body).await? < len as usize {
+    postcard::from_bytes(&read_bytes(stream, len.into()).await?).map_err(io::Error::other)
+}
+
+/// Writes the one thing that a connection was made to fetch.
+pub(crate) async fn write_document(
+    stream: &mut (impl AsyncWrite + Unpin),
+    bytes: &[u8],
+) -> io::Result<()> {
+    stream.write_u64(bytes.len() as u64).await?;
+    stream.write_all(bytes).await
+}
+
+pub(crate) async fn read_document(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let len = stream.read_u64().await?;
+    read_bytes(stream, len).await
+}
+
+/// Memory grows with the bytes that arrive, not with the length that is claimed.
+async fn read_bytes(stream: &mut (impl AsyncRead + Unpin), len: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if stream.take(len).read_to_end(&mut bytes).await? as u64 != len {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    postcard::from_bytes(&body).map_err(io::Error::other)
+    Ok(bytes)
 }
 
 #[cfg(test)]

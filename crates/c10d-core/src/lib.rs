@@ -51,10 +51,10 @@ pub use call::{Source, Status, Tag};
 pub use encoding::encode_object;
 pub use error::{Error, Field, Result, TransferError};
 #[doc(hidden)]
-pub use group::{Charter, Job, Membership};
+pub use group::{Charter, Job, Membership, Scribe};
 pub use group::{ProcessGroup, Scope, Transfer, Work};
 pub use half::{bf16, f16};
-pub use log::{LabelGuard, label, with_label};
+pub use log::{LabelGuard, Stats, label, with_label};
 pub use num_complex::{Complex32, Complex64};
 pub use store::{Route, Store};
 pub use topology::{Device, RankInfo, Topology};

@@ -113,12 +113,21 @@ impl Stopwatch {
         monotonic()
     }
 
+    /// A reading, and the nanoseconds in one of its units.
+    fn calibrate(&self) -> (u64, f64) {
+        let reading = self.read();
+        let nanos = (monotonic() - self.first_nanos) as f64;
+        (reading, nanos / reading.saturating_sub(self.first_reading).max(1) as f64)
+    }
+
+    /// The time that a difference of readings stands for.
+    pub fn length(&self, units: u64) -> Duration {
+        Duration::from_nanos((units as f64 * self.calibrate().1) as u64)
+    }
+
     /// A function that tells how long ago a reading was taken.
     pub fn ages(&self) -> impl Fn(u64) -> Duration + use<> {
-        let reading = self.read();
-        let nanos = monotonic();
-        let nanos_per_unit = (nanos - self.first_nanos) as f64
-            / reading.saturating_sub(self.first_reading).max(1) as f64;
+        let (reading, nanos_per_unit) = self.calibrate();
         move |then| {
             Duration::from_nanos((reading.saturating_sub(then) as f64 * nanos_per_unit) as u64)
         }

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, io, iter, thread};
 
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -81,4 +81,37 @@ pub fn stat_field<T: FromStr>(pid: u32, number: usize) -> Option<T> {
     // The second field is the name, which may hold any byte.
     let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
     after_name.split_whitespace().nth(number - 3)?.parse().ok()
+}
+
+/// Whether a signal has stopped a process.
+pub fn is_stopped(pid: u32) -> bool {
+    state(pid) == Some('T')
+}
+
+/// Whether a process is gone, or only waits for its parent to notice.
+pub fn has_exited(pid: u32) -> bool {
+    matches!(state(pid), None | Some('Z'))
+}
+
+fn state(pid: u32) -> Option<char> {
+    stat_field(pid, 3)
+}
+
+/// A process, its parent, and so on.
+pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
+    const PARENT: usize = 4;
+    iter::successors(Some(pid), |&pid| stat_field(pid, PARENT).filter(|&parent| parent != 0))
+}
+
+/// The processes of this user.
+pub fn own_processes() -> impl Iterator<Item = u32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let own = entries.filter(|entry| entry.metadata().is_ok_and(|it| it.uid() == user()));
+    own.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// The words that a process was started with, or nothing.
+pub fn command_line(pid: u32) -> String {
+    let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    String::from_utf8_lossy(&words).trim_end_matches('\0').replace('\0', " ")
 }

@@ -13,6 +13,8 @@ pub mod crew;
 pub mod host;
 pub mod lobby;
 #[cfg(feature = "net")]
+pub mod nameplate;
+#[cfg(feature = "net")]
 pub mod net;
 pub mod pages;
 pub mod process;

@@ -50,3 +50,14 @@ pub fn list(items: impl ExactSizeIterator<Item = String>) -> String {
     let rest = (items.len() > LISTED).then(|| format!("{} more", items.len() - LISTED));
     items.take(LISTED).chain(rest).collect::<Vec<_>>().join(", ")
 }
+
+/// A line that a terminal shows and does not obey, whoever chose its labels or host names. The escapes
+/// are JSON's, so a line of JSON keeps its meaning.
+pub fn printable(line: &str) -> String {
+    let is_direction = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let show = |c: char| match c.is_control() || is_direction(c) {
+        true => format!("\\u{:04x}", u32::from(c)),
+        false => c.into(),
+    };
+    line.chars().map(show).collect()
+}

@@ -57,8 +57,9 @@ pub use backends::{BackendInfo, backends};
 pub use builder::Builder;
 pub use c10d_core::{
     Buffer, BufferMut, Complex32, Complex64, Device, Element, Error, Field, LabelGuard, Memory,
-    ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, SharedBuffer, Source, Status, Tag,
-    Topology, Transfer, TransferError, Transport, Work, bf16, bulk, f16, label, with_label,
+    ProcessGroup, RankInfo, ReduceOp, Reducible, Result, Scope, SharedBuffer, Source, Stats,
+    Status, Tag, Topology, Transfer, TransferError, Transport, Work, bf16, bulk, f16, label,
+    with_label,
 };
 #[cfg(feature = "gloo")]
 #[doc(hidden)]

@@ -29,6 +29,7 @@ pub(crate) struct Settings {
     pub(crate) method: Method,
     pub(crate) launch: Launch,
     pub(crate) timeout: Duration,
+    pub(crate) warn_after: Duration,
     pub(crate) transport: Transport,
     pub(crate) socket_ifname: Option<String>,
     pub(crate) sockets: u8,

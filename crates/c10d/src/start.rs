@@ -108,6 +108,7 @@ pub(crate) fn start(
         settings.object_limit,
         stack_size,
     );
+    node.receive_visitors(job.scribe(), settings.warn_after, stack_size);
     // The generations share their keys in the store, so their groups' ids must differ. They are also
     // tokens in the agreement, where the top bit keeps them apart from the numbers of rounds.
     let id = if is_first { 0 } else { generation as u64 | 1 << 63 };

@@ -17,7 +17,7 @@ const EDGES: &[(&str, &str)] = &[
     ("c10d", "c10d-bootstrap c10d-control c10d-core c10d-store c10d-sys"),
     ("c10d", "c10d-gloo-like c10d-mpi c10d-nccl shm-transport"),
     ("c10d-bootstrap", "c10d-core c10d-store c10d-sys"),
-    ("c10d-cli", "c10d c10d-bootstrap c10d-core c10d-sys shm-transport"),
+    ("c10d-cli", "c10d c10d-bootstrap c10d-control c10d-core c10d-sys shm-transport"),
     ("c10d-control", "c10d-core c10d-sys"),
     ("c10d-core", "c10d-kernels c10d-sys"),
     ("c10d-gloo-like", "c10d-control c10d-core c10d-kernels c10d-sys shm-transport"),

@@ -12,11 +12,11 @@ use super::args::OnFailure;
 use super::children::{self, ExitStatus};
 use super::cluster::Round;
 use super::outcome::{Failure, News, Placement, Verdict};
-use super::output;
 use super::referee::Referee;
 use super::supervisor::{Event, Events};
 use super::timed::say_with_timeout;
 use super::worker::{Worker, WorkerSpec};
+use super::{evidence, output};
 
 /// How long ranks get to report a failure themselves, and their children to end, before `SIGTERM`.
 const REPORTING_TIME: Duration = Duration::from_secs(2);
@@ -266,10 +266,18 @@ impl Attempt<'_> {
             why.into()
         };
         let failure = Failure { rank: None, text, code };
+        // Before the other launchers hear of it.
+        self.secure_evidence();
         self.referee.leaving(failure.clone());
         self.departure = Some(Departure { time: Instant::now(), cause: failure });
         if self.phase.is_before_stopping() {
             self.phase = Phase::stopping(signal, Instant::now());
+        }
+    }
+
+    fn secure_evidence(&self) {
+        if self.phase.is_before_stopping() && !self.running.is_empty() {
+            evidence::secure(self.stops_on_failure(), || self.signal_ranks(Signal::SIGCONT));
         }
     }
 
@@ -339,7 +347,8 @@ impl Attempt<'_> {
     fn advance(&mut self) -> Option<Instant> {
         let now = Instant::now();
         if matches!(self.phase, Phase::Ending { due } if due <= now) {
-            self.phase = Phase::stopping(Signal::SIGTERM, now);
+            self.secure_evidence();
+            self.phase = Phase::stopping(Signal::SIGTERM, Instant::now());
         }
         match &mut self.phase {
             Phase::Running | Phase::Killed => None,

@@ -71,8 +71,7 @@ pub(super) fn children() -> Vec<Pid> {
 }
 
 pub(super) fn is_stopped(pid: Pid) -> bool {
-    const STATE: usize = 3;
-    c10d_sys::host::stat_field(pid.as_raw() as u32, STATE) == Some('T')
+    c10d_sys::host::is_stopped(pid.as_raw() as u32)
 }
 
 /// The process groups of the children.

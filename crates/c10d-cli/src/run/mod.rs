@@ -5,6 +5,7 @@ mod attempt;
 mod binding;
 mod children;
 mod cluster;
+mod evidence;
 mod healing;
 mod messages;
 mod outcome;

@@ -2,48 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use c10d_core::log::pace::{Pace, Stragglers};
 use c10d_core::log::record::{CAPACITY, CallRecord, CallState, FlightRecord, GroupRecord};
+use c10d_core::ranks::in_full as ranks;
 
 use super::Job;
 
-/// Writes `rank 2`, or `ranks 0-2, 5`.
-fn ranks(ranks: &[usize]) -> String {
-    let run = |run: &[usize]| match run {
-        [first, _, .., last] => format!("{first}-{last}"),
-        _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
-    };
-    let runs: Vec<String> = ranks.chunk_by(|a, b| a + 1 == *b).map(run).collect();
-    format!("{} {}", if ranks.len() == 1 { "rank" } else { "ranks" }, runs.join(", "))
-}
-
-/// Everything about a call that the ranks must agree on.
-fn describe(call: &CallRecord) -> String {
-    let mut arguments = vec![format!("{} x {}", call.count, call.dtype)];
-    arguments.extend(call.reduce_op.clone());
-    arguments.extend(call.root.map(|root| format!("root {root}")));
-    arguments.extend(call.counts_digest.as_ref().map(|digest| format!("counts {digest}")));
-    arguments.extend(call.peer.map(|peer| format!("peer {peer}")));
-    arguments.extend(call.tag.map(|tag| format!("tag {tag}")));
-    if call.op == "barrier" {
-        call.op.clone()
-    } else {
-        format!("{}({})", call.op, arguments.join(", "))
-    }
-}
-
-fn context(call: &CallRecord) -> String {
-    call.labels.iter().map(|(key, value)| format!(" {key}={value}")).collect()
-}
-
-/// One line for each distinct text, with the ranks that have it. The rarest text comes first.
 fn tally(texts: impl Iterator<Item = (usize, String)>) -> Vec<String> {
-    let mut by_text = BTreeMap::<String, Vec<usize>>::new();
-    for (rank, text) in texts {
-        by_text.entry(text).or_default().push(rank);
-    }
-    let mut lines: Vec<_> = by_text.into_iter().collect();
-    lines.sort_by(|(_, a), (_, b)| (a.len(), a).cmp(&(b.len(), b)));
-    lines.iter().map(|(text, who)| format!("    {}: {text}", ranks(who))).collect()
+    let line = |(who, text): (Vec<usize>, String)| format!("    {}: {text}", ranks(&who));
+    crate::tally::tally(texts).into_iter().map(line).collect()
 }
 
 pub(super) fn report(job: &Job) -> Vec<String> {
@@ -61,6 +28,8 @@ pub(super) fn report(job: &Job) -> Vec<String> {
             ranks(&absent)
         ));
     }
+    let paces = job.iter().filter_map(|(&rank, record)| Some((rank, Pace::of(&record.calls)?)));
+    lines.extend(Stragglers::among(paces).map(|stragglers| format!("  {stragglers}")));
     let groups: BTreeMap<_, _> = job
         .values()
         .flat_map(|record| &record.groups)
@@ -97,11 +66,11 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
     }
 
     let differs = |made: &BTreeMap<usize, &CallRecord>| {
-        made.values().map(|call| describe(call)).collect::<BTreeSet<_>>().len() > 1
+        made.values().map(|call| call.describe()).collect::<BTreeSet<_>>().len() > 1
     };
     if let Some((seq, made)) = by_seq.iter().find(|(_, made)| differs(made)) {
         lines.push(format!("  diverged at call {seq}:"));
-        let texts = made.iter().map(|(&rank, call)| (rank, describe(call) + &context(call)));
+        let texts = made.iter().map(|(&rank, call)| (rank, call.describe_with_labels()));
         lines.extend(tally(texts));
     } else if let Some(last) = by_seq.keys().next_back() {
         lines.push(format!("  the recorded calls agree, up to call {last}"));
@@ -130,13 +99,7 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
         _ => "did not complete",
     };
     let progress = |call: &CallRecord| {
-        format!(
-            "{} call {}, {}{}",
-            state(call),
-            call.seq.unwrap_or(0),
-            describe(call),
-            context(call)
-        )
+        format!("{} call {}, {}", state(call), call.seq.unwrap_or(0), call.describe_with_labels())
     };
     lines.push("  last collective:".into());
     let last_calls = records
@@ -147,7 +110,7 @@ fn report_group(job: &Job, group: &GroupRecord) -> Vec<String> {
     let pending = |rank: usize| {
         calls(rank)
             .filter(|call| call.seq.is_none() && call.state != CallState::Completed)
-            .map(move |call| (rank, describe(call) + &context(call)))
+            .map(move |call| (rank, call.describe_with_labels()))
     };
     let pending = tally(records.keys().flat_map(|&rank| pending(rank).collect::<BTreeSet<_>>()));
     if !pending.is_empty() {

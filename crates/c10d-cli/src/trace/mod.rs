@@ -11,6 +11,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use c10d_core::log::record::FlightRecord;
+use c10d_sys::wait_notice::printable;
 
 /// Far above what 2,000 calls take, so that a stray large file is not loaded.
 const SIZE_LIMIT: u64 = 256 << 20;
@@ -36,7 +37,9 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
         "there is no flight record in {}; run the job with C10D_TRACE_DIR set",
         args.directory.display()
     );
-    let reports: Vec<String> = jobs.iter().map(|job| analysis::report(job).join("\n")).collect();
+    let report =
+        |job| Vec::from_iter(analysis::report(job).iter().map(|line| printable(line))).join("\n");
+    let reports = Vec::from_iter(jobs.iter().map(report));
     writeln!(io::stdout(), "{}", reports.join("\n\n"))?;
 
     if let Some(path) = &args.chrome {

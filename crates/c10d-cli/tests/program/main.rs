@@ -7,6 +7,7 @@ mod healing;
 mod launchers;
 mod nodes;
 mod run;
+mod status;
 mod support;
 mod tools;
 mod trace;

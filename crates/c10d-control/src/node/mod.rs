@@ -3,14 +3,15 @@
 mod accept;
 pub mod relay;
 mod sockets;
+mod visits;
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io};
 
 use c10d_core::backend::Control;
-use c10d_core::{Error, Result};
+use c10d_core::{Error, Result, Scribe};
 use c10d_sys::process::CloseOnFork;
 use c10d_sys::stream::AsyncStream;
 use c10d_sys::tls::Side;
@@ -31,6 +32,7 @@ pub struct Node {
     /// Kept only by a rank that others fetch it from.
     roster: Option<Arc<[u8]>>,
     impatience: Notify,
+    scribe: OnceLock<Arc<Scribe>>,
 }
 
 /// Repeats an attempt until it succeeds, is refused, or fails for good.
@@ -62,6 +64,7 @@ impl Node {
             sockets,
             roster,
             impatience: Notify::new(),
+            scribe: OnceLock::new(),
         }))
     }
 
@@ -125,6 +128,9 @@ impl Node {
                 if let Some(roster) = &self.roster {
                     tokio::spawn(relay::serve(stream, roster.clone()));
                 }
+            }
+            (_, purpose @ (Purpose::Report | Purpose::Record)) => {
+                self.answer_visitor(&mut &stream, purpose).await?
             }
             (_, Purpose::Rings | Purpose::Segment(_) | Purpose::Buffer(_)) => {}
         }

@@ -9,16 +9,14 @@ use c10d_core::{Error, Result};
 use c10d_sys::stream::AsyncStream;
 use c10d_sys::tls::Side;
 use c10d_sys::{net, process};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime;
 use tokio::time::timeout;
 
 use crate::handshake::{Credentials, Purpose};
+use crate::wire;
 
 pub(super) async fn serve(stream: AsyncStream, roster: Arc<[u8]>) -> io::Result<()> {
-    let mut stream = &stream;
-    stream.write_u64(roster.len() as u64).await?;
-    stream.write_all(&roster).await
+    wire::write_document(&mut &stream, &roster).await
 }
 
 /// Fetches the roster from `rank`, before this rank has a control thread. That rank answers once it
@@ -34,13 +32,7 @@ pub fn fetch(
         let socket = net::connect(address).await?;
         let mut stream = &AsyncStream::open(socket, credentials.tls.as_ref(), Side::Caller).await?;
         credentials.call(&mut stream, rank, Purpose::Roster).await?;
-        let len = stream.read_u64().await?;
-        // Memory grows with the bytes that arrive, not with the length that is claimed.
-        let mut roster = Vec::new();
-        if stream.take(len).read_to_end(&mut roster).await? as u64 != len {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        io::Result::Ok(roster)
+        wire::read_document(&mut stream).await
     };
     // On a thread of its own, since the caller's may be inside another runtime.
     let (roster, thread) = process::spawn_prepared("c10d-control", stack_size, move || {

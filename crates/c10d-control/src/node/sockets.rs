@@ -91,6 +91,10 @@ impl Sockets {
         }))
     }
 
+    pub(super) fn first_addresses(&self) -> Vec<SocketAddr> {
+        self.addresses.iter().filter_map(|addresses| addresses.first().copied()).collect()
+    }
+
     /// Calls a rank at its address of this `index`, counted round and round.
     pub(super) async fn connect(
         &self,

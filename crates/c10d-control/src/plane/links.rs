@@ -198,6 +198,7 @@ impl Plane {
                 Message::Notice(notice) => self.learn(notice).await,
                 Message::Request(number, request) => self.serve(rank, id, number, request),
                 Message::Response(number, response) => self.deliver(number, response),
+                Message::Claim(claim) => self.hear_claim(claim),
                 Message::Ping => {}
                 Message::Hangup => break None,
                 Message::Goodbye => {

@@ -5,6 +5,7 @@
 //! | `inquiry` | From what a call has noticed to a cause |
 //! | `liveness` | Whether a rank that refuses calls is gone |
 //! | `arbitration` | Standing in for the store |
+//! | `warning` | Which rank warns of a hang |
 //! | `questions` | Requests and responses |
 //! | `news` | Failures, and the groups that they poison |
 //! | `links`, `peers` | Which ranks are dialled, and what is known of each |
@@ -22,10 +23,11 @@ mod news;
 mod peers;
 mod questions;
 mod time;
+mod warning;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::{Arc, Weak, mpsc};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
 use std::time::Duration;
 
 use c10d_core::agreement::{Arbiter, Request, Table};
@@ -40,6 +42,7 @@ use tokio::time::Instant;
 pub use self::host::{Break, Connection, Host, Sign, Task};
 use self::news::{Knowledge, Shrink};
 use self::peers::{Fate, Peers};
+use self::warning::Claims;
 use crate::wire::{Notice, Response};
 
 /// The longest that `audit` blocks, should the control thread be unable to finish it.
@@ -58,6 +61,8 @@ pub struct Plane {
     table: Mutex<Table>,
     /// Signals a proposal in the table.
     proposed: Notify,
+    claims: Mutex<Claims>,
+    on_cancellation: OnceLock<Box<dyn Fn() + Send + Sync>>,
     this: Weak<Self>,
 }
 
@@ -73,6 +78,8 @@ impl Plane {
             probing: Mutex::default(),
             table: Mutex::default(),
             proposed: Notify::new(),
+            claims: Mutex::default(),
+            on_cancellation: OnceLock::new(),
             this: this.clone(),
         })
     }

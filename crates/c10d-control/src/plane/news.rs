@@ -46,7 +46,7 @@ impl Knowledge {
         }
         self.notices.push(notice.clone());
         let may_forget = |known: &Notice| match known {
-            Notice::Died(_) => false,
+            Notice::Died(_) | Notice::Cancelled => false,
             Notice::Failed { .. } => true,
             // It may be all that keeps this rank from going on as a second group.
             Notice::Replaced { group, .. } => !self.groups.contains_key(group),
@@ -72,7 +72,7 @@ fn cause_for(group: &GroupState, notice: &Notice) -> Option<Cause> {
             Cause::Lost { rank, how }
         }),
         Notice::Failed { group: id, cause } => (*id == group.identity.id).then(|| cause.clone()),
-        Notice::Replaced { .. } => None,
+        Notice::Replaced { .. } | Notice::Cancelled => None,
     }
 }
 
@@ -91,13 +91,15 @@ impl Plane {
         let is_valid = match &notice {
             Notice::Died(rank) => *rank < self.size,
             Notice::Failed { cause, .. } => *cause != Cause::Closed,
-            Notice::Replaced { .. } => true,
+            Notice::Replaced { .. } | Notice::Cancelled => true,
         };
         if !is_valid || !self.spread(&notice) {
             return;
         }
-        if let Notice::Died(rank) = notice {
-            self.settle(rank, Fate::Died);
+        match (&notice, self.on_cancellation.get()) {
+            (&Notice::Died(rank), _) => self.settle(rank, Fate::Died),
+            (Notice::Cancelled, Some(react)) => react(),
+            _ => {}
         }
         // Let the links write first. The caller may exit as soon as it has its error, and the other
         // ranks must then blame the cause and not this rank.
@@ -115,6 +117,16 @@ impl Plane {
         for group in failed {
             group.wake();
         }
+    }
+
+    /// Has `react` called when the job is cancelled, before this rank hears of any death that follows.
+    /// It must not block.
+    pub(crate) fn on_cancellation(&self, react: impl Fn() + Send + Sync + 'static) {
+        self.on_cancellation.get_or_init(|| Box::new(react));
+    }
+
+    pub(crate) async fn cancel(self: &Arc<Self>) {
+        self.learn(Notice::Cancelled).await;
     }
 
     /// Poisons a group if any notice concerns it.

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use c10d_sys::clock::{CoarseInstant, RunningTime};
 use c10d_sys::wait_notice;
+use parking_lot::Mutex;
 
-use super::GroupState;
+use super::{GroupState, Wait};
 use crate::call::{CallId, Op};
 use crate::failure::{Fault, Suspicion};
 use crate::log::record::CallState;
-use crate::log::{EntryId, Summary};
+use crate::log::{Ending, EntryId, Summary};
 
 /// The longest that a waiting call sleeps before it checks its deadline and its group again.
 pub const MAX_SLEEP: Duration = RunningTime::STEP;
@@ -52,6 +53,10 @@ pub struct Deadline {
     next_probe: Duration,
     /// Whether a thread is blocked in the call. It is `false` for a posted transfer.
     blocking: bool,
+    /// Whether this is a receive that may have nothing to wait for.
+    may_idle: bool,
+    /// What those who look at the job see of this call, once it has waited a while.
+    wait: Option<Arc<Mutex<Wait>>>,
     has_given_notice: bool,
     /// The group from which this one is being formed; its failure ends the wait too.
     parent: Option<Arc<GroupState>>,
@@ -88,6 +93,8 @@ impl Deadline {
             running: RunningTime::default(),
             next_probe: MAX_SLEEP,
             blocking: true,
+            may_idle: false,
+            wait: None,
             has_given_notice: false,
             parent: None,
         }
@@ -127,6 +134,13 @@ impl Deadline {
 
     pub(crate) fn posted(self) -> Self {
         Self { blocking: false, ..self }
+    }
+
+    /// Notes that the call only receives, from `source` or from any rank. If that is any rank, or the
+    /// call has no time limit, its wait is no hang.
+    #[inline(always)]
+    pub(crate) fn receive_from(&mut self, source: Option<usize>) {
+        self.may_idle = source.is_none() || self.timeout == Duration::MAX;
     }
 
     pub(crate) fn counted_from(self, deferred: Option<Start>) -> Self {
@@ -206,6 +220,7 @@ impl Deadline {
             self.next_probe = elapsed + elapsed.min(SLOWEST_PROBE);
             let waiting_on = waiting_on();
             self.publish(group, &waiting_on);
+            self.show(group, &waiting_on, self.timeout.saturating_sub(remaining));
             if elapsed >= wait_notice::FIRST && !mem::replace(&mut self.has_given_notice, true) {
                 let ranks = wait_notice::names("rank", &waiting_on);
                 match self.call_id.op {
@@ -236,22 +251,40 @@ impl Deadline {
         }
     }
 
+    /// Shows the wait to those who look at the job, if it holds the program up. A posted transfer does
+    /// so only once the program is known to wait for it.
+    fn show(&mut self, group: &GroupState, waiting_on: &[usize], waited: Duration) {
+        let is_awaited = self.deferred.as_ref().is_some_and(|start| start.get().is_some());
+        if !self.may_idle && (self.blocking || self.call_id.seq.is_some() || is_awaited) {
+            let mut wait = self.wait.get_or_insert_with(|| group.waits.add(self.call_id)).lock();
+            waiting_on.clone_into(&mut wait.ranks);
+            wait.waited = waited;
+        }
+    }
+
     /// Logs the end of the call. If it `succeeded`, this also clears the ranks that it has published
     /// as awaited. Those of a failed call stay, because other ranks are still asking about its wait.
     #[inline(always)]
     pub(crate) fn end(&mut self, group: &GroupState, succeeded: bool) {
         if !(succeeded && self.is_instant) {
-            self.log_end(group, succeeded);
+            self.end_message(group, succeeded.then_some(0));
         }
     }
 
-    fn log_end(&mut self, group: &GroupState, succeeded: bool) {
+    /// [`end`](Self::end) for a message, with its size if it has succeeded.
+    pub(crate) fn end_message(&mut self, group: &GroupState, bytes: Option<usize>) {
+        let succeeded = bytes.is_some();
         match &self.logging {
             Logging::Elsewhere => {}
             Logging::Due(summary) => {
-                group.log.add(self.call_id.seq, summary, CallState::ended(succeeded));
+                group.log.add(
+                    self.call_id.seq,
+                    summary,
+                    CallState::ended(succeeded),
+                    bytes.unwrap_or(0),
+                );
             }
-            Logging::Begun(entry) => group.log.end(*entry, succeeded),
+            Logging::Begun(entry) => group.log.end(*entry, Ending { bytes, has_blocked: true }),
         }
         if succeeded && self.next_probe != MAX_SLEEP {
             self.publish(group, &[]);

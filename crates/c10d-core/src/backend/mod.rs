@@ -20,7 +20,7 @@ pub use self::deadline::{Deadline, MAX_SLEEP, Start};
 pub use self::inbox::{Arrival, Inbox, Patience, Pattern};
 pub use self::matching::Matcher;
 pub use self::posted::Posted;
-pub use self::state::{Control, GroupState, LINKS_AT_ONCE};
+pub use self::state::{Control, GroupState, LINKS_AT_ONCE, Wait, Waits};
 use crate::buffer::View;
 use crate::call::{Call, Collective, Message};
 use crate::failure::Fault;

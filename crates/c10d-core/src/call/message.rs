@@ -104,6 +104,13 @@ impl<'a> Message<'a> {
         }
     }
 
+    /// The size of what was sent or received, once that has succeeded.
+    #[inline]
+    pub(crate) fn bytes_moved(&self) -> usize {
+        let view = self.view();
+        self.status.map_or(view.count(), |status| status.len) * view.unit()
+    }
+
     #[inline]
     pub fn view(&self) -> View<'_> {
         match &self.payload {

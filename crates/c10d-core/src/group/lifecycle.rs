@@ -61,6 +61,10 @@ impl Job {
             has_given_up: false.into(),
         }
     }
+
+    pub fn scribe(&self) -> &Arc<Scribe> {
+        &self.scribe
+    }
 }
 
 impl Drop for Job {

@@ -17,6 +17,7 @@ mod queue;
 mod scribe;
 mod sequencer;
 mod shrink;
+mod spans;
 mod subgroups;
 mod succession;
 mod work;
@@ -34,7 +35,7 @@ pub use self::growth::{Charter, Membership};
 pub use self::lifecycle::Job;
 pub use self::point_to_point::Transfer;
 pub use self::queue::Scope;
-use self::scribe::Scribe;
+pub use self::scribe::Scribe;
 use self::sequencer::{Sequencer, Turn};
 use self::subgroups::Origin;
 use self::succession::Succession;
@@ -44,7 +45,7 @@ use crate::buffer::{MOST_AXES, View};
 use crate::call::{CallId, Op, digest};
 use crate::failure::{Cause, Fault};
 use crate::log::Labels;
-use crate::{Error, Location, Result, Topology};
+use crate::{Error, Location, Result, Stats, Topology};
 
 /// A set of ranks that make collective calls together and send each other messages.
 ///
@@ -210,6 +211,24 @@ impl ProcessGroup {
     /// ```
     pub fn last_completed_call(&self) -> u64 {
         self.group().state.log.completed()
+    }
+
+    /// This rank's calls on the group so far, their bytes, and the time that it has waited in them.
+    ///
+    /// The rank that waits least is the one that the others wait for. In a forked child all are zero.
+    ///
+    /// ```
+    /// # c10d::run_on_threads(3, |pg| {
+    /// pg.all_reduce(&mut [1f32; 256], c10d::ReduceOp::Sum)?;
+    /// let stats = pg.stats();
+    /// assert_eq!((stats.calls, stats.bytes), (1, 1024));
+    /// println!("rank {} has waited {:?}", pg.rank(), stats.waited);
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn stats(&self) -> Stats {
+        // In a forked child, a thread that is gone may hold the log's lock.
+        let group = self.group();
+        if group.fork_epoch.is_inherited() { Stats::default() } else { group.state.stats() }
     }
 
     /// The deadline of each call on this handle.

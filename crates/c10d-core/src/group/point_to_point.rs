@@ -4,12 +4,13 @@ use std::slice;
 
 use smallvec::SmallVec;
 
+use super::spans::CallSpan;
 use super::{Group, ProcessGroup};
 use crate::backend::{Deadline, Intent, Pattern};
 use crate::buffer::{Input, Target};
 use crate::call::{Message, Op, Payload, Signature};
 use crate::failure::Fault;
-use crate::log::{EntryId, Summary};
+use crate::log::{Ending, EntryId, Summary};
 use crate::{Buffer, BufferMut, Error, Result, Status};
 
 /// One send or receive of a [`batch`](ProcessGroup::batch).
@@ -280,12 +281,16 @@ impl ProcessGroup {
         group.check_usable(op)?;
         group.check_message(op, message)?;
         group.vet(op, || Intent::Transfer(slice::from_ref(message)))?;
+        let _span = CallSpan::enter(|| group.span_of(op, slice::from_ref(message)));
         let mut deadline = Deadline::of_call(op.into(), self.timeout, summarise(op, message));
+        if !message.payload.is_send() {
+            deadline.receive_from(message.peer);
+        }
         if !group.capabilities.publishes_first {
             deadline.start(&group.state);
         }
         let outcome = group.backend.transfer(slice::from_mut(message), &mut deadline);
-        deadline.end(&group.state, outcome.is_ok());
+        deadline.end_message(&group.state, outcome.is_ok().then(|| message.bytes_moved()));
         outcome.map_err(|fault| group.fail_transfer(op, fault, slice::from_ref(message)))
     }
 
@@ -297,12 +302,17 @@ impl ProcessGroup {
             group.check_message(op, message)?;
         }
         group.vet(op, || Intent::Transfer(messages))?;
+        let _span = CallSpan::enter(|| group.span_of(op, messages));
         let mut deadline = Deadline::new(op.into(), self.timeout);
+        if messages.iter().all(|message| !message.payload.is_send()) {
+            deadline.receive_from(messages.first().and_then(|message| message.peer));
+        }
         let entries: SmallVec<[EntryId; 8]> =
             messages.iter().map(|message| group.record(op, message)).collect();
         let outcome = group.backend.transfer(messages, &mut deadline);
-        for entry in entries {
-            group.state.log.end(entry, outcome.is_ok());
+        for (index, (entry, message)) in entries.into_iter().zip(&*messages).enumerate() {
+            let bytes = outcome.is_ok().then(|| message.bytes_moved());
+            group.state.log.end(entry, Ending { bytes, has_blocked: index == 0 });
         }
         deadline.end(&group.state, outcome.is_ok());
         outcome.map_err(|fault| group.fail_transfer(op, fault, messages))

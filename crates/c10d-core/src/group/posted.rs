@@ -14,7 +14,7 @@ use crate::backend::{Arrival, Deadline, Intent, Pattern, Posted, Start, Ticket};
 use crate::buffer::{Held, Input};
 use crate::call::{Channel, Message, Op, Payload};
 use crate::failure::Fault;
-use crate::log::Labels;
+use crate::log::{Ending, Labels};
 use crate::{Buffer, BufferMut, Error, Result, Status, TransferError, Work};
 
 impl ProcessGroup {
@@ -223,14 +223,20 @@ impl<B: Send + 'static> Posting<B> {
             done(release()?.0, Err(error));
             return None;
         }
-        let deadline =
+        let mut deadline =
             Deadline::new(op.into(), terms.timeout).posted().counted_from(terms.start.clone());
+        if !message.payload.is_send() {
+            deadline.receive_from(message.peer);
+        }
+        let span = group.span_of(op, std::slice::from_ref(&message));
         let entry = group.record(op, &message);
         let (channel, dtype, pattern) =
             (message.channel, message.view().dtype(), Pattern::of(&message));
-        let own = group.clone();
+        let (own, unit) = (group.clone(), message.view().unit());
         let complete = move |outcome: Result<Status, Fault>, time| {
-            own.state.log.end(entry, outcome.is_ok());
+            let bytes = outcome.as_ref().ok().map(|status| status.len * unit);
+            own.state.log.end(entry, Ending { bytes, has_blocked: false });
+            drop(span);
             let Some((buffer, is_valid)) = release() else { return };
             let site = || terms.site(&own);
             let outcome = match outcome {

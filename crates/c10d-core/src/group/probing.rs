@@ -10,7 +10,7 @@ use crate::backend::{Deadline, Intent, Patience, Pattern};
 use crate::buffer::Target;
 use crate::call::{Message, Op, Payload, Signature};
 use crate::failure::Fault;
-use crate::log::Summary;
+use crate::log::{Ending, Summary};
 use crate::{Element, Error, Result, Source, Status, Tag};
 
 impl ProcessGroup {
@@ -50,7 +50,7 @@ impl ProcessGroup {
         };
         // A loop that polls would push all else out of the flight record.
         let found =
-            if wait.is_zero() { peek() } else { group.logged(op, DType::U8, pattern, peek) };
+            if wait.is_zero() { peek() } else { group.logged(op, DType::U8, pattern, peek, |_| 0) };
         Ok(found.map_err(|fault| group.fail(op.into(), fault))?.map(|found| found.status()))
     }
 
@@ -83,6 +83,7 @@ impl ProcessGroup {
         let pattern = group.pattern(op, src.into(), tag.into())?;
         let inbox = group.backend.inbox();
         let mut deadline = Deadline::new(op.into(), self.timeout);
+        deadline.receive_from(pattern.source);
         let receive = || loop {
             let Some(found) = inbox.peek(pattern, Patience::Deadline(&mut deadline))? else {
                 continue;
@@ -104,7 +105,10 @@ impl ProcessGroup {
                 return Ok(is_valid.then_some((values, Status::new(found.source, found.tag, len))));
             }
         };
-        let outcome = group.logged(op, DType::of::<T>(), pattern, receive);
+        let size = |received: &Option<(_, Status)>| {
+            received.as_ref().map_or(0, |(_, status)| status.len * size_of::<T>())
+        };
+        let outcome = group.logged(op, DType::of::<T>(), pattern, receive, size);
         deadline.end(&group.state, outcome.is_ok());
         let received =
             outcome.map_err(|fault| group.fail_awaiting(op.into(), fault, Some(pattern)))?;
@@ -126,12 +130,17 @@ impl Group {
         dtype: DType,
         Pattern { source, tag }: Pattern,
         call: impl FnOnce() -> Result<T, Fault>,
+        size: impl FnOnce(&T) -> usize,
     ) -> Result<T, Fault> {
         let summary =
             Summary::message(&Signature::message(op, dtype, 0), source, tag.unwrap_or(u32::MAX));
+        let span = self.span(op, None).entered();
+        span.record("peer", source).record("tag", tag);
         let entry = self.state.log.begin(None, &summary);
         let outcome = call();
-        self.state.log.end(entry, outcome.is_ok());
+        let bytes = outcome.as_ref().ok().map(size);
+        span.record("bytes", bytes);
+        self.state.log.end(entry, Ending { bytes, has_blocked: true });
         outcome
     }
 

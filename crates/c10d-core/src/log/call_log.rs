@@ -9,6 +9,7 @@ use c10d_sys::clock::Stopwatch;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::Stats;
 use super::entry::{Entry, Summary};
 use super::record::{CAPACITY, CallState};
 use super::ring::Ring;
@@ -48,6 +49,16 @@ pub struct RankStatus {
 pub(crate) struct EntryId {
     is_collective: bool,
     number: u64,
+    started: u64,
+}
+
+/// How a call has ended.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ending {
+    /// `None` if it has failed. A collective's bytes count when it is [complete](CallLog::complete).
+    pub(crate) bytes: Option<usize>,
+    /// Whether its time counts as waited.
+    pub(crate) has_blocked: bool,
 }
 
 #[derive(Debug)]
@@ -59,6 +70,7 @@ pub(crate) struct CallLog {
     history: AtomicU64,
     /// The last collective that succeeded. One that took no time has no other mark of its end.
     completed: AtomicU64,
+    collective_bytes: AtomicU64,
     entries: Mutex<Entries>,
 }
 
@@ -73,6 +85,9 @@ struct Entries {
     counts: VecDeque<(u64, Vec<usize>)>,
     /// The names of the latest calls that have one, each with the number of its call.
     names: VecDeque<(u64, Arc<str>)>,
+    message_bytes: u64,
+    /// In the units of the stopwatch.
+    waited: u64,
 }
 
 /// Keeps the open `entry` that message `number` replaces, if it replaces any.
@@ -97,6 +112,7 @@ impl CallLog {
             entered: AtomicU64::new(0),
             history: AtomicU64::new(Stamp::default().digest()),
             completed: AtomicU64::new(0),
+            collective_bytes: AtomicU64::new(0),
             entries: Mutex::default(),
         }
     }
@@ -129,12 +145,18 @@ impl CallLog {
     /// message.
     #[inline(always)]
     pub(crate) fn begin(&self, seq: Option<u64>, summary: &Summary) -> EntryId {
-        self.add(seq, summary, CallState::Started)
+        self.add(seq, summary, CallState::Started, 0)
     }
 
     /// [`begin`](Self::begin) for a call that may have ended already.
     #[inline(always)]
-    pub(crate) fn add(&self, seq: Option<u64>, summary: &Summary, state: CallState) -> EntryId {
+    pub(crate) fn add(
+        &self,
+        seq: Option<u64>,
+        summary: &Summary,
+        state: CallState,
+        bytes: usize,
+    ) -> EntryId {
         let now = self.stopwatch.read();
         let mut entries = self.entries.lock();
         if let Some(seq) = seq {
@@ -142,31 +164,49 @@ impl CallLog {
             self.history.store(summary.stamp.digest(), Ordering::Relaxed);
         }
         let is_collective = seq.is_some();
+        entries.message_bytes += bytes as u64;
         let Entries { collectives, messages, overtaken, .. } = &mut *entries;
         let (number, entry) = if is_collective { collectives } else { messages }.advance();
         if entry.state == CallState::Started && !is_collective {
             keep_overtaken(overtaken, number, entry);
         }
         entry.start(summary, seq.unwrap_or(0), state, now);
-        EntryId { is_collective, number }
+        EntryId { is_collective, number, started: now }
     }
 
     #[inline(always)]
-    pub(crate) fn end(&self, id: EntryId, succeeded: bool) {
+    pub(crate) fn end(&self, id: EntryId, Ending { bytes, has_blocked }: Ending) {
         let now = self.stopwatch.read();
-        let Entries { collectives, messages, overtaken, .. } = &mut *self.entries.lock();
+        let Entries { collectives, messages, overtaken, message_bytes, waited, .. } =
+            &mut *self.entries.lock();
+        *message_bytes += bytes.unwrap_or(0) as u64;
+        if has_blocked {
+            *waited += now.saturating_sub(id.started);
+        }
         match if id.is_collective { collectives } else { messages }.get_mut(id.number) {
             Some(entry) => {
-                entry.state = CallState::ended(succeeded);
+                entry.state = CallState::ended(bytes.is_some());
                 entry.ended = now;
             }
             None => forget_overtaken(overtaken, id.number),
         }
     }
 
+    /// Notes that a collective has succeeded. The caller has the group's turn.
     #[inline]
-    pub(crate) fn complete(&self, seq: u64) {
+    pub(crate) fn complete(&self, seq: u64, bytes: usize) {
         self.completed.store(seq, Ordering::Relaxed);
+        let total = self.collective_bytes.load(Ordering::Relaxed) + bytes as u64;
+        self.collective_bytes.store(total, Ordering::Relaxed);
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        let entries = self.entries.lock();
+        Stats {
+            calls: entries.collectives.count() + entries.messages.count(),
+            bytes: entries.message_bytes + self.collective_bytes.load(Ordering::Relaxed),
+            waited: self.stopwatch.length(entries.waited),
+        }
     }
 
     pub(crate) fn completed(&self) -> u64 {

@@ -1,8 +1,13 @@
 //! The flight record's file format. Files of every released version must keep opening.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+
+use crate::call::Op;
 
 pub const FORMAT: &str = "c10d-flight-record";
 pub const VERSION: u32 = 1;
@@ -81,7 +86,49 @@ impl CallState {
     }
 }
 
+impl CallRecord {
+    /// Whether the caller's thread stays in it until certain other ranks have done their part. A receive
+    /// from any rank may only be idle.
+    pub fn needs_other_ranks(&self) -> bool {
+        let blocking = [Op::Send, Op::Recv, Op::RecvVec, Op::SendObject, Op::RecvObject];
+        self.seq.is_some()
+            || (self.peer.is_some() && blocking.iter().any(|op| op.name() == self.op))
+    }
+
+    /// Everything about the call that the ranks must agree on.
+    pub fn describe(&self) -> String {
+        if self.op == Op::Barrier.name() {
+            return self.op.clone();
+        }
+        let mut arguments = vec![format!("{} x {}", self.count, self.dtype)];
+        arguments.extend(self.reduce_op.clone());
+        arguments.extend(self.root.map(|root| format!("root {root}")));
+        arguments.extend(self.counts_digest.as_ref().map(|digest| format!("counts {digest}")));
+        arguments.extend(self.peer.map(|peer| format!("peer {peer}")));
+        arguments.extend(self.tag.map(|tag| format!("tag {tag}")));
+        format!("{}({})", self.op, arguments.join(", "))
+    }
+
+    pub fn describe_with_labels(&self) -> String {
+        let labels = self.labels.iter().map(|(key, value)| format!(" {key}={value}"));
+        std::iter::once(self.describe()).chain(labels).collect()
+    }
+}
+
 impl FlightRecord {
+    /// Replaces the rank's file in one step, so that a crash leaves the previous record whole. `job`
+    /// must be a job's id, as it becomes part of the name.
+    pub fn save(&self, directory: &Path) -> io::Result<PathBuf> {
+        let path = directory.join(format!("c10d-{}-rank{}.json", &self.job[..12], self.rank));
+        let partial = path.with_extension(format!("{}.partial", std::process::id()));
+        fs::create_dir_all(directory)?;
+        let mut file = io::BufWriter::new(fs::File::create(&partial)?);
+        serde_json::to_writer(&mut file, self)?;
+        file.flush()?;
+        fs::rename(partial, &path)?;
+        Ok(path)
+    }
+
     /// Reads a record, or says why these bytes are not one.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]

@@ -2,11 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::process;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
-use std::{fs, process};
 
 use c10d_sys::clock::Stopwatch;
 use parking_lot::Mutex;
@@ -35,7 +34,7 @@ pub struct Recorder {
     directory: Option<PathBuf>,
     stopwatch: Stopwatch,
     logs: Mutex<Logs>,
-    /// The latest groups to fail, with their errors. Held while a file is written.
+    /// The latest groups to fail, with their errors.
     failures: Mutex<VecDeque<(Arc<Identity>, String)>>,
 }
 
@@ -66,6 +65,10 @@ fn keep_latest<T>(items: &mut Vec<T>, started: impl Fn(&T) -> u64) {
         items.select_nth_unstable_by_key(CAPACITY, |item| Reverse(started(item)));
         items.truncate(CAPACITY);
     }
+}
+
+fn describe(group: &Identity, cause: &Cause) -> String {
+    cause.to_error(&format!("group {}", group.name), &group.members).to_string()
 }
 
 impl Recorder {
@@ -116,48 +119,22 @@ impl Recorder {
         self.directory.as_deref()
     }
 
-    /// Logs the failures of groups, and writes the record. Returns when the file is complete.
-    pub(crate) fn note_failures<'a>(
-        &self,
-        failed: impl Iterator<Item = (&'a Arc<Identity>, &'a Cause)>,
-    ) {
+    /// Keeps a group's failure for the records, which outlast the group.
+    pub(crate) fn note_failure(&self, group: &Arc<Identity>, cause: &Cause) {
         let mut failures = self.failures.lock();
-        for (identity, cause) in failed {
-            if failures.len() == CAPACITY {
-                failures.pop_front();
-            }
-            let error = cause.to_error(&format!("group {}", identity.name), &identity.members);
-            failures.push_back((identity.clone(), error.to_string()));
+        if failures.len() == CAPACITY {
+            failures.pop_front();
         }
-        if let Some(directory) = &self.directory
-            && let Err(error) = self.write_with(directory, &failures)
-        {
-            tracing::warn!("cannot write the flight record to {}: {error}", directory.display());
-        }
+        failures.push_back((group.clone(), describe(group, cause)));
     }
 
-    pub(crate) fn write(&self, directory: &Path) -> io::Result<PathBuf> {
-        self.write_with(directory, &self.failures.lock())
-    }
-
-    /// Replaces the rank's file in one step, so that a crash leaves the previous record whole.
-    fn write_with(
+    /// The record as it is now, with the failures that are not yet noted.
+    pub(crate) fn snapshot<'a>(
         &self,
-        directory: &Path,
-        failures: &VecDeque<(Arc<Identity>, String)>,
-    ) -> io::Result<PathBuf> {
-        let record = self.snapshot(failures);
-        let path = directory.join(format!("c10d-{}-rank{}.json", &record.job[..12], record.rank));
-        let partial = path.with_extension("partial");
-        fs::create_dir_all(directory)?;
-        let mut file = io::BufWriter::new(fs::File::create(&partial)?);
-        serde_json::to_writer(&mut file, &record)?;
-        file.flush()?;
-        fs::rename(partial, &path)?;
-        Ok(path)
-    }
-
-    fn snapshot(&self, failures: &VecDeque<(Arc<Identity>, String)>) -> FlightRecord {
+        unnoted: impl Iterator<Item = (&'a Arc<Identity>, &'a Cause)>,
+    ) -> FlightRecord {
+        let mut failures = self.failures.lock().clone();
+        failures.extend(unnoted.map(|(group, cause)| (group.clone(), describe(group, cause))));
         let calls = self.logs.lock().merge();
         let age = self.stopwatch.ages();
         let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO);
@@ -167,7 +144,7 @@ impl Recorder {
         for (group, _) in &calls {
             groups.insert(&group.name, (group, None));
         }
-        for (group, error) in failures {
+        for (group, error) in &failures {
             groups.insert(&group.name, (group, Some(error)));
         }
         let group = |(group, failure): (&Identity, Option<&String>)| GroupRecord {

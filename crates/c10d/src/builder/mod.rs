@@ -58,6 +58,7 @@ pub struct Builder {
     reproducible: Option<bool>,
     checked: Option<bool>,
     trace_dir: Option<PathBuf>,
+    warn_after: Option<Duration>,
     secret: Option<Redacted>,
     tls: Option<tls::Files>,
     device: Option<usize>,
@@ -160,7 +161,14 @@ impl Builder {
         Self { checked: Some(checked), ..self }
     }
 
-    /// Where the rank writes its flight record when a group fails (`C10D_TRACE_DIR`).
+    /// How long a call waits before one rank says on standard error whom the job is waiting for
+    /// (`C10D_WARN_AFTER`). The default is a minute, and [`Duration::MAX`] is never.
+    pub fn warn_after(self, time: Duration) -> Self {
+        Self { warn_after: Some(time), ..self }
+    }
+
+    /// Where the rank writes its flight record when a group fails, or when `c10d run` ends the job
+    /// (`C10D_TRACE_DIR`).
     pub fn trace_dir(self, directory: impl Into<PathBuf>) -> Self {
         Self { trace_dir: Some(directory.into()), ..self }
     }

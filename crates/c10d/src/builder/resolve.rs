@@ -77,6 +77,8 @@ impl Builder {
         check_stack_size(stack_size)?;
         let timeout =
             or(self.timeout, || variable("C10D_TIMEOUT", launch::TIMES, launch::parse_time))?;
+        let warn_after =
+            or(self.warn_after, || variable("C10D_WARN_AFTER", launch::TIMES, launch::parse_time))?;
         let ifname = or(self.socket_ifname, || text("C10D_SOCKET_IFNAME"))?;
         let checked = or(self.checked, || debug_level("C10D_DEBUG"))?;
         let transport =
@@ -97,6 +99,7 @@ impl Builder {
             method,
             launch,
             timeout: timeout.unwrap_or(Duration::from_secs(600)),
+            warn_after: warn_after.unwrap_or(Duration::from_secs(60)),
             transport: transport.unwrap_or(Transport::Auto),
             socket_ifname,
             sockets: count("C10D_SOCKETS", self.sockets)?,

@@ -158,7 +158,7 @@ fn descriptors_follow_the_peers_and_not_the_world_size() {
         let pg = c10d::init().unwrap();
         pg.send_recv(&[0u8], (pg.rank() + 1) % 40, &mut [0u8], (pg.rank() + 39) % 40, 0).unwrap();
         // Up to 11 control links and as many for the barrier of `init`, and a few more of our own.
-        eventually("few descriptors are open", || entries("/proc/self/fd") < before + 34);
+        eventually("few descriptors are open", || entries("/proc/self/fd") < before + 36);
         rank.meet("counted", 0..40);
     });
 }

@@ -19,6 +19,7 @@ mod messages;
 mod mismatch;
 mod network;
 mod objects;
+mod observing;
 mod probes;
 mod recorder;
 mod sandbox;

@@ -1,6 +1,7 @@
 //! The part of a group that its calls, its backend and the control plane share.
 
 mod control;
+mod waits;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -12,9 +13,10 @@ use c10d_sys::clock::RunningTime;
 use parking_lot::{Condvar, Mutex};
 
 pub use self::control::{Control, LINKS_AT_ONCE};
+pub use self::waits::{Wait, Waits};
 use crate::call::{CallId, Signature};
 use crate::failure::{Cause, Fault};
-use crate::log::{CallLog, RankStatus, Summary};
+use crate::log::{CallLog, RankStatus, Stats, Summary};
 use crate::ranks::Identity;
 
 /// How long a failed call waits for the control plane to name the cause.
@@ -31,6 +33,7 @@ pub struct GroupState {
     pub(crate) log: Arc<CallLog>,
     /// The ranks that a blocking call has been waiting a while for.
     waiting_on: Mutex<Vec<usize>>,
+    pub waits: Waits,
     /// Members that a probe has found to have closed the group.
     left: Mutex<BTreeSet<usize>>,
     /// Whether the flight record has the failure.
@@ -48,6 +51,7 @@ impl GroupState {
             poisoned: Condvar::new(),
             log: Arc::new(CallLog::new()),
             waiting_on: Mutex::default(),
+            waits: Waits::default(),
             left: Mutex::default(),
             is_recorded: AtomicBool::new(false),
         });
@@ -168,6 +172,10 @@ impl GroupState {
     /// The ranks of the job that a blocking call on this group has been waiting a while for.
     pub fn blocked_on(&self) -> Vec<usize> {
         self.waiting_on.lock().iter().map(|&rank| self.identity.members[rank]).collect()
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.log.stats()
     }
 
     /// This rank's status, with its logged calls up to number `upto`.

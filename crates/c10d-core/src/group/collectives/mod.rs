@@ -7,6 +7,7 @@ mod values;
 
 use c10d_kernels::{DType, Reducer};
 
+use super::spans::CallSpan;
 use super::{CallName, Group, ProcessGroup};
 use crate::backend::{Deadline, Intent};
 use crate::buffer::{Input, Target, View};
@@ -167,6 +168,8 @@ impl ProcessGroup {
         signature.counts ^= self.call_name.as_ref().map_or(0, |&CallName(_, digest)| digest);
         group.vet(op, || Intent::Collective { collective, input, output: output.view() })?;
 
+        let bytes = output.view().size().max(input.map_or(0, |input| input.size()));
+        let span = CallSpan::enter(move || group.span(op, Some(bytes)));
         let _turn = group.turn(op)?;
         let (seq, stamp) = state.log.stamp(&signature);
         if let Some(counts) = counts {
@@ -184,8 +187,9 @@ impl ProcessGroup {
         let call = Call { collective, input, output: output.lend(), stamp };
         let outcome = group.backend.execute(call, &mut deadline);
         deadline.end(state, outcome.is_ok());
+        span.number(seq);
         outcome.map_err(|fault| group.fail(call_id, fault))?;
-        state.log.complete(seq);
+        state.log.complete(seq, bytes);
         if output.validate() { Ok(()) } else { Err(Group::invalid_data(&group.site(call_id))) }
     }
 }

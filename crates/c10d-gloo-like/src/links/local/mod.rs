@@ -102,7 +102,11 @@ async fn accept(
                 Segment::send_file(&*stream, region.file())?;
             }
         }
-        Purpose::Control | Purpose::Data(_) | Purpose::Roster => {}
+        Purpose::Control
+        | Purpose::Data(_)
+        | Purpose::Roster
+        | Purpose::Report
+        | Purpose::Record => {}
     }
     Ok(())
 }
