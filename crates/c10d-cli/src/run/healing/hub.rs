@@ -33,6 +33,12 @@ const ROLL: &str = "roll";
 /// Counts the changes to the two above.
 const VERSION: &str = "version";
 
+/// The key by which a launcher says that it needs no more from the hub. A count would not do, as it
+/// would include the launchers that have left long ago.
+fn told(launcher: u64) -> String {
+    format!("told/{launcher}")
+}
+
 fn encode(value: &impl serde::Serialize) -> Vec<u8> {
     serde_json::to_vec(value).expect("facts have no keys that are not text")
 }
@@ -115,14 +121,15 @@ impl Shared {
                 && hub.id != self.own.id
             {
                 drop(state);
-                client.inspect(|store| drop(store.add("told", 1)));
+                client.inspect(|store| drop(store.set(&told(self.own.id), b"")));
                 return Some(failure);
             }
             let is_lost = state.ledger.entry(self.own.id).is_some_and(|own| own.loss.is_some());
             if is_lost || state.ledger.verdict.is_some() {
-                let others = state.ledger.living().filter(|it| it.node.id != self.own.id).count();
+                let others = state.ledger.living().filter(|it| it.node.id != self.own.id);
+                let others = Vec::from_iter(others.map(|it| told(it.node.id)));
                 drop(state);
-                client.inspect(|store| self.take_leave(store, hub, others));
+                client.inspect(|store| self.take_leave(store, hub, &others));
                 return None;
             }
             if outcome.is_ok() {
@@ -143,14 +150,12 @@ impl Shared {
         }
     }
 
-    fn take_leave(&self, store: &TcpStore, hub: &Node, others: usize) {
-        if hub.id != self.own.id {
-            let _ = store.add("told", 1);
-            return;
-        }
-        let countdown = Countdown::start(LINGER);
-        while store.add("told", 0).is_ok_and(|told| told < others as i64) && !countdown.is_over() {
-            thread::sleep(POLL / 10);
+    /// The hub stays until the keys of the `others` are set.
+    fn take_leave(&self, store: &TcpStore, hub: &Node, others: &[String]) {
+        if hub.id == self.own.id {
+            let _ = store.wait(&Vec::from_iter(others.iter().map(String::as_str)), LINGER);
+        } else {
+            let _ = store.set(&told(self.own.id), b"");
         }
     }
 
