@@ -193,11 +193,22 @@ impl<'a> Input<'a> {
 #[derive(Debug)]
 pub(crate) struct Target<'a> {
     view: View<'a>,
+    ending: Ending<'a>,
+}
+
+/// What is left to do to a target's elements, at the latest when this is dropped.
+#[derive(Debug)]
+struct Ending<'a> {
+    start: *mut u8,
+    count: usize,
     repair: Option<unsafe fn(*mut u8, usize) -> bool>,
-    /// What `view` points into, if the buffer is strided.
+    /// What `start` points into, if the buffer is strided.
     packed: Option<Box<dyn Packed>>,
     borrow: PhantomData<&'a mut [u8]>,
 }
+
+// SAFETY: it stands for a `&mut [T]` with `T: Send`.
+unsafe impl Send for Ending<'_> {}
 
 impl<'a> Target<'a> {
     #[inline(always)]
@@ -221,7 +232,9 @@ impl<'a> Target<'a> {
     fn new<T: Element>(view: View<'a>, packed: Option<Box<dyn Packed>>) -> Self {
         let can_be_invalid =
             view.location == Location::Host && matches!(view.dtype, DType::Bool | DType::Opaque(_));
-        Self { view, repair: can_be_invalid.then_some(repair::<T>), packed, borrow: PhantomData }
+        let (View { start, count, .. }, repair) =
+            (view, can_be_invalid.then_some(repair::<T> as _));
+        Self { view, ending: Ending { start, count, repair, packed, borrow: PhantomData } }
     }
 
     #[inline]
@@ -234,29 +247,48 @@ impl<'a> Target<'a> {
         ViewMut { view: self.view, borrow: PhantomData }
     }
 
+    /// Lends the buffer to `call`, and then [validates](Self::validate) it.
+    ///
+    /// What may be dropped has to lie in memory. This takes the view out of that, so that its type and
+    /// place stay known to the compiler, which saves a small call a tenth of its time.
+    #[inline(always)]
+    pub(crate) fn lend_to<T, E>(
+        self,
+        call: impl FnOnce(ViewMut<'_>) -> Result<T, E>,
+    ) -> Result<(T, bool), E> {
+        let Self { view, mut ending } = self;
+        let value = call(ViewMut { view, borrow: PhantomData })?;
+        Ok((value, ending.run()))
+    }
+
     /// Zeroes the invalid elements, and tells whether there were none. A strided buffer gets its
     /// elements now. The view is empty afterwards.
     #[inline]
     pub(crate) fn validate(&mut self) -> bool {
-        // SAFETY: `repair` was instantiated for this buffer's element type, and `&mut self` shows
-        // that no lent view is still alive.
-        let is_valid = self
-            .repair
-            .take()
-            .is_none_or(|repair| unsafe { repair(self.view.start, self.view.count) });
+        (self.view.start, self.view.count) = (NonNull::dangling().as_ptr(), 0);
+        self.ending.run()
+    }
+}
+
+impl Ending<'_> {
+    /// No view of the elements may be in use any more.
+    #[inline]
+    fn run(&mut self) -> bool {
+        // SAFETY: `repair` was instantiated for this buffer's element type, which is still borrowed.
+        let is_valid =
+            self.repair.take().is_none_or(|repair| unsafe { repair(self.start, self.count) });
         if let Some(packed) = self.packed.take() {
-            // SAFETY: the elements have been repaired, and this target still has the borrow.
+            // SAFETY: the elements have been repaired, and the buffer is still borrowed.
             unsafe { packed.unpack() };
         }
-        (self.view.start, self.view.count) = (NonNull::dangling().as_ptr(), 0);
         is_valid
     }
 }
 
-impl Drop for Target<'_> {
+impl Drop for Ending<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.validate();
+        self.run();
     }
 }
 

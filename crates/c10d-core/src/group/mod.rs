@@ -392,18 +392,19 @@ impl Group {
         match buffer.location() {
             Location::Host => Ok(()),
             Location::Device { .. } if self.capabilities.device_buffers => Ok(()),
-            _ => Err(self.not_on_host(op, buffer)),
+            location => Err(self.not_on_host(op, matches!(location, Location::Scattered))),
         }
     }
 
+    /// It takes no view, which would then have to lie in memory, at a tenth of a small call's time.
     #[cold]
-    fn not_on_host(&self, op: Op, buffer: View<'_>) -> Error {
+    fn not_on_host(&self, op: Op, is_scattered: bool) -> Error {
         let Capabilities { name, device_buffers, .. } = self.capabilities;
-        let problem = match buffer.location() {
-            Location::Scattered => format!(
+        let problem = match (is_scattered, device_buffers) {
+            (true, _) => format!(
                 "the array has more than {MOST_AXES} strided axes; pass it in standard layout"
             ),
-            _ if device_buffers => "this call cannot use device memory; copy it to the host".into(),
+            (_, true) => "this call cannot use device memory; copy it to the host".into(),
             _ => format!("the {name} backend cannot use device memory; copy it to the host"),
         };
         self.refused(op, Refusal::Unsupported(problem))

@@ -227,21 +227,21 @@ impl ProcessGroup {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn receive(
         &self,
-        mut target: Target<'_>,
+        target: Target<'_>,
         src: Option<usize>,
         tag: u32,
         exact: bool,
     ) -> Result<Status> {
-        let payload =
-            if exact { Payload::Recv(target.lend()) } else { Payload::RecvUpTo(target.lend()) };
-        let mut message = Message::new(src, tag, payload);
-        self.transfer(Op::Recv, &mut message)?;
-        let status = message.status.expect("a backend sets the status of a completed receive");
-        if target.validate() {
-            Ok(status)
-        } else {
-            Err(Group::invalid_data(&self.group().site(Op::Recv)))
-        }
+        let (status, is_valid) = target.lend_to(
+            #[cfg_attr(not(debug_assertions), inline(always))]
+            |view| {
+                let payload = if exact { Payload::Recv(view) } else { Payload::RecvUpTo(view) };
+                let mut message = Message::new(src, tag, payload);
+                self.transfer(Op::Recv, &mut message).map(|()| message.status)
+            },
+        )?;
+        let status = status.expect("a backend sets the status of a completed receive");
+        if is_valid { Ok(status) } else { Err(Group::invalid_data(&self.group().site(Op::Recv))) }
     }
 
     fn run_batch(

@@ -138,7 +138,7 @@ impl ProcessGroup {
         let (size, count, unit) = (self.world_size(), buffer.view().count(), size_of::<T>());
         group.check_usable(op)?;
         if buffer.view().location() != Location::Host {
-            return Err(group.not_on_host(op, buffer.view()));
+            return Err(group.not_on_host(op, buffer.view().location() == Location::Scattered));
         }
         let _turn = group.turn(op)?;
         let _watch = (!std::thread::panicking()).then(|| AbortOnPanic(group));

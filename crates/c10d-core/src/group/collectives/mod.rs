@@ -10,7 +10,7 @@ use c10d_kernels::{DType, Reducer};
 use super::spans::CallSpan;
 use super::{CallName, Group, ProcessGroup};
 use crate::backend::{Deadline, Intent};
-use crate::buffer::{Input, Target, View};
+use crate::buffer::{Input, Target, View, ViewMut};
 use crate::call::{Call, CallId, Collective, Op, Signature};
 use crate::log::Summary;
 use crate::{Buffer, BufferMut, ReduceOp, Reducible, Result};
@@ -157,9 +157,31 @@ impl ProcessGroup {
         op: Op,
         collective: Collective<'_>,
         input: Option<View<'_>>,
-        mut output: Target<'_>,
+        output: Target<'_>,
         amend: impl FnOnce(&mut Signature),
     ) -> Result<()> {
+        let (seq, is_valid) = output.lend_to(
+            #[cfg_attr(not(debug_assertions), inline(always))]
+            |output| self.execute(op, collective, input, output, amend),
+        )?;
+        let seq = Some(seq);
+        if is_valid {
+            Ok(())
+        } else {
+            Err(Group::invalid_data(&self.group().site(CallId { op, seq })))
+        }
+    }
+
+    /// Returns the call's number.
+    #[cfg_attr(not(debug_assertions), inline(always))]
+    fn execute(
+        &self,
+        op: Op,
+        collective: Collective<'_>,
+        input: Option<View<'_>>,
+        output: ViewMut<'_>,
+        amend: impl FnOnce(&mut Signature),
+    ) -> Result<u64> {
         let group = self.group();
         let state = &*group.state;
         group.check_usable(op)?;
@@ -184,12 +206,12 @@ impl ProcessGroup {
         if !group.capabilities.publishes_first {
             deadline.start(state);
         }
-        let call = Call { collective, input, output: output.lend(), stamp };
+        let call = Call { collective, input, output, stamp };
         let outcome = group.backend.execute(call, &mut deadline);
         deadline.end(state, outcome.is_ok());
         span.number(seq);
-        outcome.map_err(|fault| group.fail(call_id, fault))?;
+        outcome.map_err(|fault| group.fail(deadline.call_id, fault))?;
         state.log.complete(seq, bytes);
-        if output.validate() { Ok(()) } else { Err(Group::invalid_data(&group.site(call_id))) }
+        Ok(seq)
     }
 }
