@@ -13,8 +13,10 @@ use c10d_core::backend::{
 use c10d_core::call::{Call, Collective, Counts, Message, Payload, Stamp, digest};
 use c10d_core::failure::{Cause, Fault};
 use c10d_core::{Error, Result};
+use c10d_kernels::Source;
 use parking_lot::{Mutex, MutexGuard};
 
+use self::meeting::{MAX_RIDING, Venue};
 use crate::collectives::Runner;
 use crate::messaging::wait::{Backoff, DepartureCheck, awaited};
 use crate::messaging::{Engine, EngineState, ON_HOST, Transfer};
@@ -43,7 +45,7 @@ pub(crate) struct MpiBackend {
     group: Arc<GroupState>,
     mailbox: u64,
     /// `None` before the members have met, and after the group is closed.
-    comm: Mutex<Option<Comm>>,
+    links: Mutex<Option<(Venue, Comm)>>,
 }
 
 impl MpiBackend {
@@ -59,7 +61,7 @@ impl MpiBackend {
             mailbox: digest([job.id, group.identity.id]),
             job,
             group,
-            comm: Mutex::new(None),
+            links: Mutex::new(None),
         })
     }
 
@@ -166,9 +168,11 @@ impl Backend for MpiBackend {
 
     fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
         let _turn = self.turn(deadline)?;
-        let mut comm = self.comm.lock();
+        let mut links = self.links.lock();
+        let mut venue = Venue::new()?;
         let subset = || self.job.engine.comm.subset(&self.group.identity.members, self.mailbox);
-        *comm = Some(self.run_after_meeting(Stamp::default(), deadline, subset)?);
+        let comm = self.run_after_meeting(&mut venue, Stamp::default(), deadline, subset)?;
+        *links = Some((venue, comm));
         Ok(())
     }
 
@@ -176,18 +180,33 @@ impl Backend for MpiBackend {
         let unit = call.unit();
         let Call { collective, input, output, stamp } = call;
         let _turn = self.turn(deadline)?;
-        if let Collective::Barrier = collective {
-            return self.meet(stamp, deadline, None);
-        }
-        let comm = self.comm.lock();
-        let call_id = deadline.call_id;
-        let runner = Runner {
-            comm: comm.as_ref().ok_or(Fault::Poisoned)?,
-            reproducible: self.job.reproducible,
-        };
+        let mut links = self.links.lock();
+        let (venue, comm) = links.as_mut().ok_or(Fault::Poisoned)?;
         let input = input.map(|input| input.host().expect(ON_HOST));
         let output = output.host().expect(ON_HOST);
-        let outcome = self.run_after_meeting(stamp, deadline, || {
+        match collective {
+            Collective::Barrier => return self.meet(venue, stamp, &[], deadline, None).map(drop),
+            Collective::AllReduce { reducer } if output.len() <= MAX_RIDING / self.group.size() => {
+                let blocks = self.meet(venue, stamp, input.unwrap_or(output), deadline, None)?;
+                reducer.fold(output, blocks.in_rank_order().map(Source::Bytes));
+                return Ok(());
+            }
+            Collective::AllGather { counts: Counts::Equal(count) }
+                if (1..=MAX_RIDING).contains(&output.len()) =>
+            {
+                let len = count * unit;
+                let own = input.unwrap_or(&output[self.group.rank() * len..][..len]);
+                let blocks = self.meet(venue, stamp, own, deadline, None)?;
+                for (place, block) in output.chunks_mut(len).zip(blocks.in_rank_order()) {
+                    place.copy_from_slice(block);
+                }
+                return Ok(());
+            }
+            _ => {}
+        }
+        let call_id = deadline.call_id;
+        let runner = Runner { comm, reproducible: self.job.reproducible };
+        let outcome = self.run_after_meeting(venue, stamp, deadline, || {
             if let Collective::AllToAll { send: Counts::Each(send), recv: Counts::Each(recv) } =
                 collective
                 && let Some([sender, receiver]) = runner.find_count_mismatch(send, recv)?
@@ -241,8 +260,8 @@ impl Backend for MpiBackend {
         self.job.engine.state.lock().close(self.mailbox);
         // A communicator that cannot be freed now is left to `MPI_Finalize`.
         if Library::allows_this_thread() {
-            let comm = self.comm.try_lock_for(MAX_SLEEP).and_then(|mut comm| comm.take());
-            if let Some(comm) = comm {
+            let links = self.links.try_lock_for(MAX_SLEEP).and_then(|mut links| links.take());
+            if let Some((_, comm)) = links {
                 comm.free();
             }
         }

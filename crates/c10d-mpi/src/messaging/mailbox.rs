@@ -20,7 +20,6 @@ pub(super) struct PostedReceive {
 pub(crate) struct Mailbox {
     /// How many packets have come from each peer.
     received: HashMap<usize, u64>,
-    tokens: VecDeque<Packet>,
     /// The receives' numbers and the messages, by channel and tag.
     unmatched: Matcher<(u64, u32), u64, Packet>,
     /// How many packets have come in all, which orders the messages.
@@ -44,7 +43,6 @@ impl Mailbox {
         self.arrivals += 1;
         packet.arrival = self.arrivals;
         match header.kind {
-            Kind::Token => self.tokens.push_back(packet),
             Kind::Eager | Kind::Rts | Kind::Returned => self.offer(packet),
             Kind::Cts => {
                 self.cleared.insert(header.transfer);
@@ -132,10 +130,5 @@ impl Mailbox {
     pub(super) fn withdraw(&mut self, receive: PostedReceive) -> bool {
         let PostedReceive { transfer, sender, channel, tag } = receive;
         self.unmatched.withdraw((channel, tag), sender, transfer).is_some()
-    }
-
-    pub(crate) fn token_from(&mut self, sender: usize) -> Option<Stamp> {
-        let index = self.tokens.iter().position(|token| token.sender == sender)?;
-        self.tokens.remove(index).map(|token| Stamp(token.header.stamp))
     }
 }

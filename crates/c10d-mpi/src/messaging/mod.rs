@@ -1,4 +1,4 @@
-//! Tagged messages and meetings, over the wire.
+//! Tagged messages, over the wire.
 //!
 //! MPI's own matching will not do: its tags are shorter than ours, it compares no types, and it
 //! cannot withdraw a send. So one communicator carries the packets of all groups, and they are
@@ -18,7 +18,7 @@ use parking_lot::{Condvar, Mutex};
 
 use self::background::Background;
 pub(crate) use self::mailbox::Mailbox;
-pub(crate) use self::packet::{Header, Kind};
+use self::packet::Header;
 pub(crate) use self::transfer::Transfer;
 use crate::native::{Comm, Wire};
 
@@ -75,16 +75,16 @@ impl EngineState {
         self.closed.insert(id);
     }
 
-    pub(crate) fn send(&mut self, peer: usize, header: Header, payload: &[u8]) -> Result<u64> {
+    fn send(&mut self, peer: usize, header: Header, payload: &[u8]) -> Result<u64> {
         self.progress += 1;
         self.wire.send(peer, header.pack(payload))
     }
 
-    pub(crate) fn is_sent(&mut self, packet: u64) -> Result<bool> {
+    fn is_sent(&mut self, packet: u64) -> Result<bool> {
         self.wire.is_sent(packet)
     }
 
-    /// Delivers arrived packets to their mailboxes. It stops after 64, or after a meeting's token.
+    /// Delivers arrived packets to their mailboxes. It stops after 64.
     pub(crate) fn poll(&mut self) -> Result<()> {
         for _ in 0..64 {
             let Some((sender, bytes)) = self.wire.poll()? else { break };
@@ -92,11 +92,7 @@ impl EngineState {
             if let Some(packet) = packet::Packet::unpack(sender, bytes)
                 && !self.closed.contains(&packet.header.mailbox)
             {
-                let is_urgent = packet.header.kind == Kind::Token;
                 self.mailbox(packet.header.mailbox).deliver(packet);
-                if is_urgent {
-                    break;
-                }
             }
         }
         Ok(())

@@ -5,9 +5,7 @@ use c10d_core::call::Stamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, NoUninit, CheckedBitPattern)]
 #[repr(u32)]
-pub(crate) enum Kind {
-    /// One round of a meeting, with the call's `stamp`.
-    Token,
+pub(super) enum Kind {
     /// A whole message of `count` elements, with its bytes.
     Eager,
     /// Request to send: announces a message of `count` elements. Its bytes wait for a `Cts`.
@@ -25,7 +23,7 @@ pub(crate) enum Kind {
 
 #[derive(Clone, Copy, Debug, NoUninit, CheckedBitPattern)]
 #[repr(C)]
-pub(crate) struct Header {
+pub(super) struct Header {
     pub(super) mailbox: u64,
     pub(super) kind: Kind,
     pub(super) tag: u32,
@@ -37,7 +35,7 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    pub(crate) fn new(mailbox: u64, kind: Kind, Stamp(stamp): Stamp) -> Self {
+    pub(super) fn new(mailbox: u64, kind: Kind, Stamp(stamp): Stamp) -> Self {
         Self { mailbox, kind, tag: 0, channel: 0, transfer: 0, count: 0, stamp }
     }
 

@@ -13,7 +13,7 @@ use c10d_kernels::Reducer;
 use mpi::ffi;
 use mpi::topology::Communicator;
 
-use super::{Library, Shared, call, operator};
+use super::{Library, Shared, call, operator, tags};
 
 /// The most bytes in one call, since MPI counts in an `int`.
 pub(crate) const MAX_BYTES: usize = 1 << 30;
@@ -108,8 +108,7 @@ impl Comm {
 
     /// A communicator of `members`, who alone call this. Concurrent calls need different `id`s.
     pub(crate) fn subset(&self, members: &[usize], id: u64) -> Result<Self> {
-        // Every library allows tags up to 32,767, and the wire has 0.
-        let tag = 1 + (id % 32_767) as c_int;
+        let tag = tags::derived(id);
         let members: Vec<_> = members.iter().map(|&rank| int(rank)).collect();
         // SAFETY: `members` has the length passed, and the other pointers are valid for the writes.
         let handle = unsafe {

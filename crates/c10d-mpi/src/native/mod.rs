@@ -6,6 +6,8 @@
 mod comm;
 mod library;
 mod operator;
+mod swap;
+pub(crate) mod tags;
 mod wire;
 
 use std::ffi::{CStr, c_int};
@@ -16,6 +18,7 @@ use mpi::ffi;
 
 pub(crate) use self::comm::{Comm, MAX_BYTES};
 pub(crate) use self::library::{Library, Threading, version};
+pub(crate) use self::swap::Swap;
 pub(crate) use self::wire::Wire;
 
 /// Makes a call that returns a status, unless MPI has been finalised.

@@ -9,9 +9,7 @@ use c10d_core::Result;
 use mpi::ffi;
 
 use super::comm::byte;
-use super::{Comm, Shared, call};
-
-const TAG: c_int = 0;
+use super::{Comm, Shared, call, tags};
 
 /// A packet that MPI is reading or writing. If it is dropped before its end, it is leaked.
 #[derive(Debug)]
@@ -65,7 +63,7 @@ impl Wire {
                 len,
                 byte(),
                 peer as c_int,
-                TAG,
+                tags::WIRE,
                 self.comm.raw(),
                 &mut request.handle.0
             ))
@@ -104,7 +102,7 @@ impl Wire {
             let mut status = MaybeUninit::zeroed();
             call!(MPI_Improbe(
                 ffi::RSMPI_ANY_SOURCE,
-                TAG,
+                tags::WIRE,
                 self.comm.raw(),
                 &mut is_found,
                 &mut message,

@@ -9,7 +9,11 @@ use crate::{mpi_job, on_mpi};
 #[test]
 fn the_whole_suite_passes() {
     for size in [1, 2, 3, 5] {
-        let edges = if size == 2 { &[128 << 10, 2 << 20, 16 << 20][..] } else { &[128 << 10] };
+        let edges = if size == 2 {
+            &[8 << 10, 16 << 10, 128 << 10, 2 << 20, 16 << 20][..]
+        } else {
+            &[(16 << 10) / size, 16 << 10, 128 << 10]
+        };
         on_mpi(mpi_job(size), false, |pg, _| {
             conformance::all(&pg, edges);
             for seed in 0..3 {

@@ -42,14 +42,17 @@ fn fresh(pg: &ProcessGroup) -> ProcessGroup {
 #[test]
 fn every_call_keeps_its_deadline_and_names_the_late_rank() {
     on_mpi(mpi_job(3), true, |pg, rank| {
-        let groups = Form::ALL.map(|_| fresh(&pg));
+        // The small ones ride on their meeting.
+        let small = [(Form::AllReduce, 2), (Form::AllGather, 2)];
+        let cases = Form::ALL.map(|form| (form, 100_000)).into_iter().chain(small);
+        let cases: Vec<_> = cases.map(|case| (case, fresh(&pg))).collect();
         rank.meet("formed", 0..3);
-        for (form, group) in Form::ALL.into_iter().zip(groups) {
+        for ((form, count), group) in cases {
             let call = || {
-                Check::new(&group.with_timeout(SHORT), 100_000).try_run::<i32>(form, ReduceOp::Sum)
+                Check::new(&group.with_timeout(SHORT), count).try_run::<i32>(form, ReduceOp::Sum)
             };
             let early = (rank.rank != 1).then(|| failure(call));
-            rank.meet(&format!("{form:?}"), 0..3);
+            rank.meet(&format!("{form:?}-{count}"), 0..3);
             let error = early.unwrap_or_else(|| failure(call));
             assert_late(&error, &[1], "rank 1 has entered no call yet");
         }
@@ -87,7 +90,9 @@ fn a_message_that_timed_out_leaves_its_buffer_alone() {
 #[test]
 fn mismatches_are_named_before_mpi_sees_them() {
     type Call = fn(&ProcessGroup, usize) -> c10d::Result<()>;
-    let cases: [(Field, Call); 7] = [
+    let cases: [(Field, Call); 9] = [
+        (Field::Length, |pg, odd| pg.all_reduce(&mut vec![0f32; 2 + odd], ReduceOp::Sum)),
+        (Field::Length, |pg, odd| pg.all_reduce(&mut vec![0f32; 2 + 99_999 * odd], ReduceOp::Sum)),
         (Field::Length, |pg, odd| pg.all_reduce(&mut vec![0f32; 409_600 - 2 * odd], ReduceOp::Sum)),
         (Field::ReduceOp, |pg, odd| pg.all_reduce(&mut [0], [ReduceOp::Sum, ReduceOp::Max][odd])),
         (Field::Root, |pg, odd| pg.broadcast(&mut [0], odd)),
