@@ -40,7 +40,8 @@ pub(crate) fn over_limit(len: u64, limit: usize) -> String {
 }
 
 /// `site` names the call, for an error.
-pub(crate) fn decode_object<T: DeserializeOwned>(
+#[doc(hidden)]
+pub fn decode_object<T: DeserializeOwned>(
     bytes: impl Read,
     rank: usize,
     site: impl FnOnce() -> String,

@@ -48,7 +48,7 @@ pub use buffer::{View, ViewMut};
 pub use c10d_kernels::{Element, ReduceOp, Reducible};
 pub use call::{Source, Status, Tag};
 #[doc(hidden)]
-pub use encoding::encode_object;
+pub use encoding::{decode_object, encode_object};
 pub use error::{Error, Field, Result, TransferError};
 #[doc(hidden)]
 pub use group::{Charter, Job, Membership, Scribe};

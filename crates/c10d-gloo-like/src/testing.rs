@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::collectives::{Sizes, candidates, capacity};
 use crate::messaging;
-use crate::select::{Case, Kind};
+use crate::select::{Case, Choices, Kind};
 
 /// Values of `C10D_ALGORITHM` that between them force every algorithm of every collective.
 pub fn force_each_algorithm() -> Vec<String> {
@@ -51,4 +51,9 @@ pub fn edges(ranks: usize, hosts: usize) -> Vec<usize> {
 /// Feeds arbitrary bytes to a link's receiving side, for fuzzing.
 pub fn parse_frames(bytes: &[u8]) {
     messaging::feed(bytes);
+}
+
+/// Takes arbitrary text for `C10D_ALGORITHM`, for fuzzing.
+pub fn parse_algorithms(text: &str) {
+    let _ = Choices::parse(text, false, 1, candidates);
 }

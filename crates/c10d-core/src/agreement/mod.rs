@@ -30,7 +30,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use self::roll::{Entry, Roll, decode, encode};
-pub use self::roll::{Progress, Survivors};
+pub use self::roll::{Progress, Survivors, parse_roll};
 pub use self::round::Terms;
 use self::round::{Finding, Round};
 pub use self::standing::Standing;

@@ -75,6 +75,13 @@ pub(super) struct Roll {
     pledges: BTreeSet<Runs>,
 }
 
+/// Chooses the survivors of a group of `size` from arbitrary bytes, for fuzzing.
+pub fn parse_roll(bytes: &[u8], size: usize) -> Survivors {
+    let roll = Roll::parse(bytes);
+    roll.pledges(size).for_each(drop);
+    roll.select(&Vec::from_iter(0..size))
+}
+
 impl Roll {
     pub(super) fn parse(bytes: &[u8]) -> Self {
         let mut roll = Self::default();
