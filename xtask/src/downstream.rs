@@ -55,6 +55,8 @@ impl Outside<'_> {
         let mut cargo = cargo(words);
         cargo.current_dir(self.home).env("CARGO_TARGET_DIR", &self.target);
         cargo.env("CARGO_PROFILE_DEV_DEBUG", "false");
+        // Our own configuration sets this, and a user's does not.
+        cargo.env_remove("CUDARC_CUDA_VERSION");
         cargo
     }
 

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use c10d_core::backend::{
@@ -15,8 +15,9 @@ use c10d_core::{Location, Status, View, ViewMut};
 use crate::buffer::FOREIGN;
 use crate::communicator::{Communicator, Peers};
 use crate::gpu::{Gpu, Region, Step, UniqueId};
+use crate::order::{self, Position};
 use crate::plan::{self, Access, Shape};
-use crate::queue::{self, StreamHandoff};
+use crate::queue::StreamHandoff;
 use crate::resources::{OwnedStream, RecordedEvent, Staged, StreamRef};
 
 /// What the groups of one `init` share.
@@ -25,13 +26,24 @@ pub(crate) struct Job {
     pub(crate) gpu: Arc<dyn Gpu>,
     pub(crate) ordinal: usize,
     pub(crate) stack_size: usize,
+    /// Whether a part of a split may come from its parent's communicator.
+    pub(crate) can_split: bool,
+}
+
+/// Where a group's communicator comes from.
+#[derive(Debug)]
+pub(crate) enum Origin {
+    /// The job's first group, whose id is in the roster.
+    Id(UniqueId),
+    /// The group's first rank makes an id, and sends it to the others.
+    NewId,
+    Split(Weak<Communicator>),
 }
 
 #[derive(Debug)]
 pub(crate) struct NcclBackend {
     job: Job,
-    /// Known beforehand only for the job's first group.
-    id: Option<UniqueId>,
+    origin: Origin,
     communicator: Arc<Communicator>,
     stream: OnceLock<OwnedStream>,
     /// The same group on the CPU.
@@ -86,14 +98,14 @@ fn has_device_buffer(messages: &[Message<'_>]) -> bool {
 impl NcclBackend {
     pub(crate) fn boxed(
         job: Job,
-        id: Option<UniqueId>,
+        origin: Origin,
         group: Arc<GroupState>,
         host: Box<dyn Backend>,
     ) -> Box<dyn Backend> {
         Box::new(Self {
             communicator: Communicator::new(job.gpu.clone(), group),
             job,
-            id,
+            origin,
             stream: OnceLock::new(),
             host,
         })
@@ -146,7 +158,7 @@ impl NcclBackend {
             return Ok(());
         }
         let own_stream = self.stream()?;
-        let is_awaited = !placement.staged.is_empty() || queue::is_in_closure();
+        let is_awaited = !placement.staged.is_empty() || order::is_in_closure();
         // A non-blocking communicator launches from a thread of its own, to which the per-thread
         // stream would mean another one.
         let buffer_stream =
@@ -157,10 +169,17 @@ impl NcclBackend {
         };
         let other_streams =
             || placement.streams.iter().copied().filter(|&stream| stream != launch_stream);
+        let position = Position::now();
         let launched = self.fail_on_error(deadline, |deadline| {
             if is_awaited {
                 self.await_earlier(deadline)?;
             }
+            // A collective needs no introduction, as all ranks group its messages alike.
+            if let Some(peers) = &peers {
+                self.communicator.follow_siblings(position, own_stream.borrow(), deadline)?;
+                self.communicator.introduce(peers.iter().copied(), own_stream, deadline)?;
+            }
+            self.communicator.follow_siblings(position, launch_stream, deadline)?;
             for stream in other_streams() {
                 RecordedEvent::new(&self.job.gpu, stream)?.block(launch_stream)?;
             }
@@ -174,7 +193,7 @@ impl NcclBackend {
             for stream in other_streams() {
                 end.block(stream)?;
             }
-            self.communicator.track(end, peers, deadline);
+            self.communicator.track(end, position, peers, deadline);
             Ok(())
         });
         // The abort may outlast the wait for it, so the buffers' streams must still wait.
@@ -228,9 +247,18 @@ impl NcclBackend {
                  see the builder's `device`",
                 self.job.ordinal
             ),
-            _ => return Ok(()),
+            _ => return StreamRef::of(view).map_or(Ok(()), |(_, stream)| self.vet_stream(stream)),
         };
         Err(Refusal::Invalid(problem))
+    }
+
+    fn vet_stream(&self, stream: StreamRef<'_>) -> Result<(), Refusal> {
+        if stream.is_capturing(&*self.job.gpu) {
+            let reason = "a call cannot be captured in a CUDA graph, where nothing would keep its \
+                          deadline; end the capture first";
+            return Err(Refusal::Unsupported(reason.into()));
+        }
+        Ok(())
     }
 }
 
@@ -294,6 +322,7 @@ impl Backend for NcclBackend {
                               together; use `batch`, which does not wait for the device";
                 return Err(Refusal::Unsupported(reason.into()));
             }
+            Intent::Closure => self.vet_stream(StreamRef::PER_THREAD)?,
             _ => {}
         }
         Ok(())
@@ -308,14 +337,18 @@ impl Backend for NcclBackend {
     }
 
     fn connect(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        let _ = self.stream.set(OwnedStream::new(&self.job.gpu)?);
+        let stack_size = self.job.stack_size;
+        if let Origin::Split(parent) = &self.origin {
+            // This comes first, since the ranks of other parts wait for it too.
+            let parent = parent.upgrade().ok_or(Fault::Poisoned)?;
+            self.communicator.open_from(&parent, stack_size, deadline)?;
+            return self.host.connect(deadline);
+        }
         // The CPU backend connects first, because it can name a missing rank and NCCL cannot.
         self.host.connect(deadline)?;
-        let id = match self.id {
-            Some(id) => id,
-            None => self.share_id(deadline)?,
-        };
-        let _ = self.stream.set(OwnedStream::new(&self.job.gpu)?);
-        self.communicator.open(&id, self.job.stack_size, deadline)
+        let id = if let Origin::Id(id) = self.origin { id } else { self.share_id(deadline)? };
+        self.communicator.open(&id, stack_size, deadline)
     }
 
     fn execute(&self, call: Call<'_>, deadline: &mut Deadline) -> Result<(), Fault> {
@@ -336,7 +369,7 @@ impl Backend for NcclBackend {
             return self.host.transfer(messages, deadline);
         }
         let mut placement = Placement::default();
-        let mut steps = Vec::new();
+        let (mut steps, mut peers) = (Vec::new(), Vec::new());
         for message in messages.iter_mut() {
             let view = message.view();
             let peer = message.peer.expect("it was vetted");
@@ -348,9 +381,11 @@ impl Backend for NcclBackend {
                 message.status = Some(Status::new(peer, message.tag, view.count()));
                 steps.push(Step::Recv { buffer, peer });
             }
+            if buffer.len > 0 {
+                peers.push(peer);
+            }
         }
         steps.retain(|step| !plan::is_empty(step));
-        let peers = messages.iter().filter_map(|message| message.peer).collect();
         self.launch(&steps, &placement, Some(peers), deadline)
     }
 
@@ -371,7 +406,22 @@ impl Backend for NcclBackend {
     }
 
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
-        Self::boxed(self.job.clone(), None, state.clone(), self.host.subgroup(state))
+        Self::boxed(self.job.clone(), Origin::NewId, state.clone(), self.host.subgroup(state))
+    }
+
+    fn split(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
+        if !self.job.can_split {
+            return self.subgroup(state);
+        }
+        let origin = Origin::Split(Arc::downgrade(&self.communicator));
+        Self::boxed(self.job.clone(), origin, state.clone(), self.host.split(state))
+    }
+
+    fn skip_split(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        if !self.job.can_split {
+            return Ok(());
+        }
+        self.fail_on_error(deadline, |deadline| self.communicator.split(None, deadline).map(drop))
     }
 
     fn synchronize(&self, deadline: &mut Deadline) -> Result<(), Fault> {
@@ -393,5 +443,9 @@ impl Backend for NcclBackend {
     fn close(&self) {
         self.host.close();
         self.communicator.await_end();
+    }
+
+    fn linger(&self, limit: Duration) -> c10d_core::Result<()> {
+        self.communicator.linger(limit)
     }
 }

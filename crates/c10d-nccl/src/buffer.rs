@@ -12,6 +12,7 @@ use cudarc::driver::{
 };
 
 use self::sealed::Token;
+use crate::gpu::{Region, Stream};
 
 /// The ordinal of memory in a context that no group uses, and whose streams would order nothing.
 pub(crate) const FOREIGN: usize = usize::MAX;
@@ -52,6 +53,10 @@ impl<T: Element> RawDevice<T> {
 }
 
 impl<T> RawDevice<T> {
+    pub(crate) fn locate(&self) -> (Region, Stream) {
+        (Region { address: self.address, len: self.len * size_of::<T>() }, Stream(self.stream))
+    }
+
     fn on(stream: &CudaStream, address: u64, len: usize) -> Self {
         let context = stream.context();
         Self {
@@ -149,13 +154,13 @@ slices! {
 /// A cudarc slice that calls may overwrite. [`device`] makes it.
 pub struct DeviceMut<'a, T, S: SliceMut<T>> {
     slice: &'a mut S,
-    raw: RawDevice<T>,
+    pub(crate) raw: RawDevice<T>,
 }
 
 /// A cudarc slice that calls may read. [`device_ref`] makes it.
 pub struct DeviceRef<'a, T, S: Slice<T>> {
     slice: &'a S,
-    raw: RawDevice<T>,
+    pub(crate) raw: RawDevice<T>,
 }
 
 /// Lends a `CudaSlice` or a `CudaViewMut` to a call, whose work goes onto the slice's stream.

@@ -4,6 +4,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 
 use c10d_core::topology::LocalDevice;
 use c10d_core::{ReduceOp, Result};
@@ -24,6 +25,13 @@ pub struct Event(pub usize);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Comm(pub usize);
+
+/// A rank's place in a split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub color: usize,
+    pub rank: usize,
+}
 
 /// Bytes of device memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -95,28 +103,40 @@ pub enum Step {
 pub trait Gpu: fmt::Debug + Send + Sync {
     /// The devices that this process can see.
     fn devices(&self) -> Result<Vec<LocalDevice>>;
+    /// What tells a device from all others, in any process.
+    fn uuid(&self, ordinal: usize) -> Option<u128>;
+    /// What is known to be wrong with this NCCL, for people to read.
+    fn caveat(&self) -> Option<String>;
     fn unique_id(&self) -> Result<UniqueId>;
     /// Picks the device that all methods below use. It is called once.
     fn select(&self, ordinal: usize) -> Result<()>;
 
+    /// The device's context, which is the same for all its users in this process.
+    fn context(&self) -> usize;
     /// Makes the device's context current on the calling thread, unless the thread has a context.
     fn adopt_thread(&self) -> Result<()>;
 
     /// Starts to form a communicator.
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm>;
+    /// Starts to divide a communicator; all its ranks must. The handle of this rank's part appears in
+    /// `child`, which must stay in place until the communicator is ready again, or aborted.
+    unsafe fn split(&self, comm: Comm, part: Option<Part>, child: &AtomicUsize) -> Result<()>;
     /// Whether the host's part of the communicator's last operation is over; or NCCL's error.
     unsafe fn is_ready(&self, comm: Comm) -> Result<bool>;
     /// Starts to put the steps on a stream, to run all at once.
     unsafe fn submit(&self, comm: Comm, steps: &[Step], stream: Stream) -> Result<()>;
     /// Starts to flush the communicator.
     unsafe fn finalize(&self, comm: Comm) -> Result<()>;
-    /// Frees a communicator that was flushed.
+    /// Frees a communicator that was flushed. It blocks until the network has taken all that was
+    /// sent, and the host's other ranks have flushed theirs.
     unsafe fn destroy(&self, comm: Comm) -> Result<()>;
     /// Ends the communicator's work on the device, and frees the communicator.
     unsafe fn abort(&self, comm: Comm) -> Result<()>;
 
     fn create_stream(&self) -> Result<Stream>;
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    /// Whether work on the stream would go into a graph, or break one that is being captured.
+    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
     /// A new event, which happens when the stream has done all that it has now.
     unsafe fn record(&self, stream: Stream) -> Result<Event>;
     unsafe fn has_happened(&self, event: Event) -> Result<bool>;

@@ -12,6 +12,7 @@ mod backend;
 mod buffer;
 mod communicator;
 mod cuda;
+mod order;
 mod plan;
 mod queue;
 mod resources;
@@ -22,4 +23,6 @@ pub mod gpu;
 pub mod setup;
 
 pub use buffer::{DeviceMut, DeviceRef, RawDevice, Slice, SliceMut, device, device_ref};
+#[doc(hidden)]
+pub use cuda::Bare;
 pub use cudarc;

@@ -1,6 +1,5 @@
 //! Keeping device work in order when a caller hands a closure to the group's worker thread.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,16 +9,8 @@ use c10d_core::failure::Fault;
 use c10d_sys::wait::pause;
 
 use crate::communicator::{Communicator, END_LIMIT};
+use crate::order::{self, Position};
 use crate::resources::{RecordedEvent, StreamRef};
-
-thread_local! {
-    /// How many queued closures this thread is in.
-    static DEPTH: Cell<usize> = const { Cell::new(0) };
-}
-
-pub(crate) fn is_in_closure() -> bool {
-    DEPTH.try_with(|depth| depth.get() > 0).unwrap_or(false)
-}
 
 /// Orders a queued closure's device work after that of the thread that queued it.
 ///
@@ -28,22 +19,27 @@ pub(crate) fn is_in_closure() -> bool {
 pub(crate) struct StreamHandoff {
     communicator: Arc<Communicator>,
     submitted: Result<RecordedEvent>,
-    has_begun: bool,
+    position: Position,
+    /// Once the closure has begun: the closure that its thread was in before, if any.
+    outer: Option<Option<Position>>,
 }
 
 impl StreamHandoff {
     pub(crate) fn new(communicator: Arc<Communicator>) -> Self {
+        let position = Position::now();
+        communicator.closures.lock().push(position);
         Self {
             submitted: RecordedEvent::new(&communicator.gpu, StreamRef::PER_THREAD),
             communicator,
-            has_begun: false,
+            position,
+            outer: None,
         }
     }
 }
 
 impl Handoff for StreamHandoff {
     fn begin(&mut self) -> Result<(), Fault> {
-        self.has_begun = DEPTH.try_with(|depth| depth.set(depth.get() + 1)).is_ok();
+        self.outer = Some(order::set_closure(Some(self.position)));
         // cudarc frees a slice on whatever device its thread is on, and fails if that is none.
         self.communicator.gpu.adopt_thread()?;
         let submitted = self.submitted.as_ref().map_err(Clone::clone)?;
@@ -59,8 +55,8 @@ impl Handoff for StreamHandoff {
 
 impl Drop for StreamHandoff {
     fn drop(&mut self) {
-        if self.has_begun {
-            let _ = DEPTH.try_with(|depth| depth.set(depth.get() - 1));
+        if let Some(outer) = self.outer {
+            order::set_closure(outer);
             // A closure that failed may have left kernels running on what it borrowed.
             let end = RecordedEvent::new(&self.communicator.gpu, StreamRef::PER_THREAD);
             let started = Instant::now();
@@ -69,6 +65,10 @@ impl Drop for StreamHandoff {
             {
                 pause(started, MAX_SLEEP);
             }
+        }
+        let mut closures = self.communicator.closures.lock();
+        if let Some(index) = closures.iter().position(|&position| position == self.position) {
+            closures.remove(index);
         }
     }
 }

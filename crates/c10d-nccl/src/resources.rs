@@ -26,6 +26,12 @@ impl<'a> StreamRef<'a> {
         Some((region, Self(Stream(stream), std::marker::PhantomData)))
     }
 
+    /// An error counts as no, since the call that follows will meet it again.
+    pub(crate) fn is_capturing(self, gpu: &dyn Gpu) -> bool {
+        // SAFETY: a `StreamRef` names a live stream.
+        unsafe { gpu.is_capturing(self.0) }.unwrap_or(false)
+    }
+
     pub(crate) fn raw(self) -> Stream {
         self.0
     }

@@ -8,6 +8,7 @@
 
 mod certificates;
 pub mod conformance;
+mod cuda;
 mod job;
 mod network;
 pub mod process;
@@ -16,6 +17,7 @@ mod rank;
 use std::io::Write;
 
 pub use certificates::Authority;
+pub use cuda::StandIn;
 pub use job::{Job, Outcome};
 pub use network::{Connection, Link, Network};
 pub use rank::Rank;

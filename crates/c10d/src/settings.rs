@@ -46,6 +46,9 @@ pub(crate) struct Settings {
     pub(crate) device: Option<usize>,
     #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
     pub(crate) nccl_library: Option<PathBuf>,
+    /// `socket_ifname`, unless that came from Gloo's variable, which is not meant for NCCL.
+    #[cfg_attr(not(feature = "nccl"), allow(dead_code))]
+    pub(crate) nccl_ifname: Option<String>,
     #[cfg(feature = "nccl")]
     pub(crate) gpu: Option<std::sync::Arc<dyn c10d_nccl::gpu::Gpu>>,
     pub(crate) object_limit: usize,

@@ -50,6 +50,14 @@ impl Backend for Checked {
         Self::wrap(self.inner.subgroup(state.clone()), state)
     }
 
+    fn split(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
+        Self::wrap(self.inner.split(state.clone()), state)
+    }
+
+    fn skip_split(&self, deadline: &mut Deadline) -> Result<(), Fault> {
+        self.inner.skip_split(deadline)
+    }
+
     fn capabilities(&self) -> Capabilities {
         self.inner.capabilities()
     }
@@ -104,5 +112,9 @@ impl Backend for Checked {
 
     fn close(&self) {
         self.inner.close();
+    }
+
+    fn linger(&self, limit: Duration) -> crate::Result<()> {
+        self.inner.linger(limit)
     }
 }

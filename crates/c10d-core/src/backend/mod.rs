@@ -113,6 +113,17 @@ pub trait Backend: fmt::Debug + Send + Sync {
     /// The backend of a group within this one, not yet connected.
     fn subgroup(&self, state: Arc<GroupState>) -> Box<dyn Backend>;
 
+    /// [`subgroup`](Self::subgroup) for a part of a split. Every other member of this group is
+    /// about to connect a part too, or to [skip](Self::skip_split) the split.
+    fn split(&self, state: Arc<GroupState>) -> Box<dyn Backend> {
+        self.subgroup(state)
+    }
+
+    /// Does what a split needs of a rank that is in none of its parts.
+    fn skip_split(&self, _: &mut Deadline) -> Result<(), Fault> {
+        Ok(())
+    }
+
     /// Waits for work that `execute` left running on a device.
     fn synchronize(&self, deadline: &mut Deadline) -> Result<(), Fault>;
 
@@ -127,4 +138,10 @@ pub trait Backend: fmt::Debug + Send + Sync {
 
     /// Frees the resources of a group that is poisoned or marked as closed. Bounded in time.
     fn close(&self);
+
+    /// Waits after [`close`](Self::close), for at most `limit`, for a library that sends the last
+    /// of its data while it frees a group.
+    fn linger(&self, _limit: Duration) -> crate::Result<()> {
+        Ok(())
+    }
 }

@@ -92,7 +92,7 @@ impl Drop for Handle {
                 how: Departure::Panicked,
             });
         }
-        group.shut_down();
+        group.shut_down_or_warn();
     }
 }
 
@@ -108,7 +108,7 @@ impl Exit for Group {
     }
 
     fn exit(&self) {
-        self.shut_down();
+        self.shut_down_or_warn();
     }
 }
 
@@ -145,31 +145,36 @@ impl Group {
         Ok(())
     }
 
-    fn shut_down(&self) {
-        let closing = self.closing.lock();
-        let Some(job) = self.job.lock().take() else { return };
-        drop(self.succession.end());
-        self.backend.flush(LINGER);
-        let has_given_up = job.has_given_up.load(Ordering::Relaxed);
-        let timeout = if has_given_up { self.timeout.min(LINGER) } else { self.timeout };
-        if self.state.failure().is_none()
-            && let Err(error) = self.deliver(timeout)
-        {
-            job.has_given_up.fetch_or(matches!(error, Error::Timeout { .. }), Ordering::Relaxed);
+    fn shut_down_or_warn(&self) {
+        if let Err(error) = self.shut_down(self.timeout) {
             wait_notice::warn(&format!(
                 "other ranks may not have received all that was sent: {error}"
             ));
         }
+    }
+
+    /// Frees the group. It fails if what was sent may not have arrived within `timeout`.
+    fn shut_down(&self, timeout: Duration) -> Result<()> {
+        let closing = self.closing.lock();
+        let Some(job) = self.job.lock().take() else { return Ok(()) };
+        drop(self.succession.end());
+        self.backend.flush(LINGER);
+        let has_given_up = job.has_given_up.load(Ordering::Relaxed);
+        let timeout = if has_given_up { timeout.min(LINGER) } else { timeout };
+        let delivered = if self.state.failure().is_none() { self.deliver(timeout) } else { Ok(()) };
         self.state.poison(Cause::Closed);
         self.scribe.record(&self.state);
         job.control.unregister(&self.state);
         self.backend.close();
+        let outcome = delivered.and_then(|()| self.backend.linger(timeout));
+        job.has_given_up.fetch_or(matches!(outcome, Err(Error::Timeout { .. })), Ordering::Relaxed);
         drop(job);
         process::forget_at_exit(self);
         // Unlock before joining the worker. It may be dropping the last handle, and so be waiting
         // for this lock.
         drop(closing);
         self.sequencer.close();
+        outcome
     }
 }
 
@@ -299,11 +304,11 @@ impl ProcessGroup {
     /// Waits for queued work and posted sends, and until the peers' hosts have all that was sent.
     /// Then it frees the group, for all its handles.
     ///
-    /// It does not wait for the other ranks to close. Receives that are still posted fail with
-    /// [`Error::Closed`]. Dropping the last handle, or exiting, does the same under the deadline that
-    /// the group was formed with, and prints a warning if it gives up. A queued closure holds a
-    /// handle until it has run. Unfinished sends and device work then get five seconds, and at an
-    /// exit so do the closures.
+    /// It does not wait for the other ranks to close, except that on NCCL a process's last group
+    /// waits for the ranks of its host. Receives that are still posted fail with [`Error::Closed`].
+    /// Dropping the last handle, or exiting, does the same under the deadline that the group was
+    /// formed with, and prints a warning if it gives up. A queued closure holds a handle until it has
+    /// run. Unfinished sends and device work then get five seconds, and at an exit so do the closures.
     ///
     /// ```
     /// let pg = c10d::init()?;
@@ -328,7 +333,7 @@ impl ProcessGroup {
             group.state.control.audit(group.state.clone());
             group.check_usable(Op::Close)
         });
-        group.shut_down();
+        let outcome = outcome.and(group.shut_down(self.timeout));
         if was_reported || matches!(outcome, Err(Error::Closed { .. })) { Ok(()) } else { outcome }
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 
 use super::{ProcessGroup, Succession};
 use crate::agreement::Progress;
-use crate::backend::{GroupState, Intent};
+use crate::backend::{Deadline, GroupState, Intent};
 use crate::buffer::Target;
 use crate::call::{Collective, Counts, Op, digest};
 use crate::failure::Cause;
@@ -47,6 +47,12 @@ impl ProcessGroup {
         let collective = Collective::AllGather { counts: Counts::Equal(2) };
         self.run(op, collective, None, Target::of(choices.as_flattened_mut()))?;
         if color.is_none() {
+            let mut deadline = Deadline::new(op.into(), self.timeout);
+            group
+                .backend
+                .skip_split(&mut deadline)
+                .map_err(|fault| group.fail(op.into(), fault))?;
+            deadline.end(&group.state, true);
             return Ok(None);
         }
         let mut ranks: Vec<usize> =
@@ -175,7 +181,10 @@ impl ProcessGroup {
             members: ranks.iter().map(|&rank| parent.members[rank]).collect(),
         };
         let state = GroupState::new(identity, job.control.clone());
-        let backend = group.backend.subgroup(state.clone());
+        let backend = match op {
+            Op::Split => group.backend.split(state.clone()),
+            _ => group.backend.subgroup(state.clone()),
+        };
         let topology = group.topology.subset(ranks);
         Ok(Self::assemble(job, state, backend, topology, self.timeout, Some(origin), succession))
     }

@@ -2,21 +2,27 @@
 
 #![allow(unsafe_code)]
 
+mod bare;
 mod fabric;
 mod nccl;
 
 use std::ffi::CStr;
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
 use std::{io, ptr};
 
 use c10d_core::topology::LocalDevice;
 use c10d_core::{Error, Result};
-use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUresult, CUstream_flags};
+use cudarc::driver::sys::{
+    self, CUdevice_attribute, CUevent_flags, CUresult, CUstream_flags, CUstreamCaptureMode,
+    CUstreamCaptureStatus,
+};
 use cudarc::driver::{DriverError, result};
 use libloading::Library;
 
+pub use self::bare::Bare;
 pub(crate) use self::nccl::Nccl;
-use crate::gpu::{Comm, Event, Gpu, Region, Step, Stream, UniqueId};
+use crate::gpu::{Comm, Event, Gpu, Part, Region, Step, Stream, UniqueId};
 
 /// The newest of the driver's functions that are used here, from CUDA 11.2.
 const NEWEST_SYMBOLS: [&str; 2] = ["cuMemAllocAsync", "cuMemFreeAsync"];
@@ -31,10 +37,17 @@ fn check<T>(what: &str, outcome: Result<T, DriverError>) -> Result<T> {
         .map_err(|error| Error::io(format!("CUDA failed {what}"), io::Error::other(explain(error))))
 }
 
+/// A driver that has been checked.
+#[derive(Debug)]
+pub(crate) struct Driver {
+    /// Whether it has the UUIDs of CUDA 11.4, which tell the partitions of a GPU apart.
+    has_uuids: bool,
+}
+
 /// Checks that there is a recent driver, without which cudarc would panic, and a GPU.
-pub(crate) fn check_driver() -> Result<(), String> {
+pub(crate) fn check_driver() -> Result<Driver, String> {
     // SAFETY: the driver is safe to load, and the symbols are only looked up.
-    unsafe {
+    let has_uuids = unsafe {
         let driver = Library::new("libcuda.so.1").map_err(|error| {
             format!(
                 "there is no NVIDIA driver ({}); install one, or give the container its GPUs",
@@ -42,12 +55,18 @@ pub(crate) fn check_driver() -> Result<(), String> {
             )
         })?;
         if NEWEST_SYMBOLS.iter().any(|&symbol| driver.get::<*const ()>(symbol).is_err()) {
-            return Err("the NVIDIA driver is too old; install one for CUDA 11.2 or later".into());
+            return Err("the NVIDIA driver is too old; install one for CUDA 11.2 or later, \
+                        and for CUDA 12 if NCCL is from `nvidia-nccl-cu12`"
+                .into());
         }
-        std::mem::forget(driver);
-    }
+        Box::leak(Box::new(driver)).get::<*const ()>("cuDeviceGetUuid_v2").is_ok()
+    };
     match result::init().and_then(|()| result::device::get_count()) {
-        Ok(1..) => Ok(()),
+        Ok(1..) => Ok(Driver { has_uuids }),
+        // cudarc prefers the name that the stub has.
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => {
+            Err("libcuda.so is the CUDA toolkit's stub; take its `stubs` directory out of LD_LIBRARY_PATH".into())
+        }
         outcome => {
             let reason = outcome.map_or_else(explain, |_| "the driver lists none".into());
             Err(format!(
@@ -59,6 +78,7 @@ pub(crate) fn check_driver() -> Result<(), String> {
 
 #[derive(Debug)]
 pub(crate) struct Cuda {
+    driver: Driver,
     nccl: Nccl,
     selected: OnceLock<Selected>,
 }
@@ -75,17 +95,28 @@ fn raw<T>(handle: usize) -> *mut T {
 }
 
 impl Cuda {
-    pub(crate) fn new(nccl: Nccl) -> Self {
-        Self { nccl, selected: OnceLock::new() }
+    pub(crate) fn new(driver: Driver, nccl: Nccl) -> Self {
+        Self { driver, nccl, selected: OnceLock::new() }
+    }
+
+    fn selected(&self) -> &Selected {
+        self.selected.get().expect("a device is selected first")
     }
 
     /// Runs `call` on the selected device, and leaves the thread on the one that it was on.
+    ///
+    /// While any thread captures a graph, CUDA takes a query or an allocation on any other for a
+    /// mistake, and ruins the capture. The relaxed mode lifts that, and is safe because we never use a
+    /// stream that is being captured.
     fn on_device<T>(&self, call: impl FnOnce(&Selected) -> Result<T>) -> Result<T> {
-        let selected = self.selected.get().expect("a device is selected first");
-        // SAFETY: `select` retained the context for good, and this thread pops what it pushes.
+        let selected = self.selected();
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: `select` retained the context for good, and this thread restores what it changes.
         unsafe {
             check("to use the device", sys::cuCtxPushCurrent_v2(raw(selected.context)).result())?;
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut mode);
             let outcome = call(selected);
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut mode);
             let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
             outcome
         }
@@ -124,6 +155,17 @@ impl Gpu for Cuda {
         check("to list the devices", devices)
     }
 
+    fn uuid(&self, ordinal: usize) -> Option<u128> {
+        let device = result::device::get(ordinal as i32).ok().filter(|_| self.driver.has_uuids)?;
+        let mut uuid = sys::CUuuid { bytes: [0; _] };
+        unsafe { sys::cuDeviceGetUuid_v2(&mut uuid, device) }.result().ok()?;
+        Some(bytemuck::cast(uuid.bytes))
+    }
+
+    fn caveat(&self) -> Option<String> {
+        self.nccl.caveat()
+    }
+
     fn unique_id(&self) -> Result<UniqueId> {
         self.nccl.unique_id()
     }
@@ -144,16 +186,23 @@ impl Gpu for Cuda {
         Ok(())
     }
 
+    fn context(&self) -> usize {
+        self.selected().context
+    }
+
     fn adopt_thread(&self) -> Result<()> {
-        let context = self.on_device(|selected| Ok(selected.context))?;
         if check("to use the device", result::ctx::get_current())?.is_none() {
-            check("to use the device", unsafe { result::ctx::set_current(raw(context)) })?;
+            check("to use the device", unsafe { result::ctx::set_current(raw(self.context())) })?;
         }
         Ok(())
     }
 
     fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
-        self.on_device(|_| self.nccl.open(id, rank, size))
+        self.on_device(|_| self.nccl.open(id, rank, size, false))
+    }
+
+    unsafe fn split(&self, comm: Comm, part: Option<Part>, child: &AtomicUsize) -> Result<()> {
+        self.on_device(|_| unsafe { self.nccl.split(comm, part, child) })
     }
 
     unsafe fn is_ready(&self, comm: Comm) -> Result<bool> {
@@ -187,6 +236,18 @@ impl Gpu for Cuda {
 
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
         self.driver("to free a stream", |_| unsafe { result::stream::destroy(raw(stream.0)) })
+    }
+
+    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        const NONE: CUstreamCaptureStatus = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = NONE;
+        self.driver("to look at a stream", |_| {
+            match unsafe { sys::cuStreamIsCapturing(raw(stream.0), &mut status) } {
+                // The legacy stream, while one that it waits for is being captured.
+                CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+                outcome => outcome.result().map(|()| status != NONE),
+            }
+        })
     }
 
     unsafe fn record(&self, stream: Stream) -> Result<Event> {

@@ -5,22 +5,27 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::Path;
+use std::sync::atomic::AtomicUsize;
 use std::{io, ptr};
 
 use c10d_core::{Error, ReduceOp, Result};
 use c10d_kernels::DType;
 use libloading::Library;
 
-use crate::gpu::{Arithmetic, Comm, Step, Stream, UniqueId};
+use crate::gpu::{Arithmetic, Comm, Part, Step, Stream, UniqueId};
 
 /// Version 2.23 in the encoding of `ncclGetVersion`. It is also the oldest that PyTorch accepts.
 const OLDEST: c_int = 22_300;
+/// Version 2.27. A non-blocking communicator can hang in 2.25 when it is aborted, and in 2.26 at any
+/// time (PyTorch's issues 149153 and 153960).
+const ADVISED: c_int = 22_700;
 const NAMES: [&str; 2] = ["libnccl.so.2", "libnccl.so"];
-const REMEDY: &str = "install NCCL 2.23 or later, as by `pip install nvidia-nccl-cu12`, and set C10D_NCCL_LIBRARY to its libnccl.so.2";
+const REMEDY: &str = "install NCCL 2.23 or later, and best 2.27 or later, as by `pip install nvidia-nccl-cu12`, and set C10D_NCCL_LIBRARY to its libnccl.so.2";
 
 const SUCCESS: Status = 0;
 const IN_PROGRESS: Status = 7;
 const BYTES: c_int = 1;
+const NO_COLOR: c_int = -1;
 
 type Status = c_int;
 /// A device pointer, a communicator or a stream.
@@ -38,6 +43,19 @@ struct Config {
     blocking: c_int,
     tuning: [c_int; 3],
     net_name: *const c_char,
+}
+
+impl Config {
+    fn new(is_blocking: bool) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 21_700,
+            blocking: is_blocking.into(),
+            tuning: [c_int::MIN; 3],
+            net_name: ptr::null(),
+        }
+    }
 }
 
 macro_rules! functions {
@@ -67,6 +85,7 @@ functions! {
     ncclGetLastError(Handle) -> *const c_char;
     ncclGetUniqueId(*mut Id) -> Status;
     ncclCommInitRankConfig(*mut Handle, c_int, Id, c_int, *mut Config) -> Status;
+    ncclCommSplit(Handle, c_int, c_int, *mut Handle, *mut Config) -> Status;
     ncclCommGetAsyncError(Handle, *mut Status) -> Status;
     ncclCommCount(Handle, *mut c_int) -> Status;
     ncclCommFinalize(Handle) -> Status;
@@ -86,6 +105,7 @@ functions! {
 #[derive(Debug)]
 pub(crate) struct Nccl {
     pub(crate) description: String,
+    version: c_int,
     functions: Functions,
 }
 
@@ -146,8 +166,19 @@ impl Nccl {
         match functions {
             _ if code < OLDEST => Err(format!("{name} is {version}, which is too old; {REMEDY}")),
             Err(symbol) => Err(format!("{name} is {version}, but lacks {symbol}; {REMEDY}")),
-            Ok(functions) => Ok(Self { description: format!("{version} ({name})"), functions }),
+            Ok(functions) => {
+                Ok(Self { description: format!("{version} ({name})"), version: code, functions })
+            }
         }
+    }
+
+    pub(super) fn caveat(&self) -> Option<String> {
+        (self.version < ADVISED).then(|| {
+            format!(
+                "{} may hang in the non-blocking mode that deadlines need; use 2.27 or later",
+                self.description
+            )
+        })
     }
 
     /// Whether the operation is over. `what` names the operation in an error.
@@ -174,15 +205,13 @@ impl Nccl {
         Ok(id.0)
     }
 
-    pub(super) fn open(&self, id: &UniqueId, rank: usize, size: usize) -> Result<Comm> {
-        let mut config = Config {
-            size: size_of::<Config>(),
-            magic: 0xcafe_beef,
-            version: 21_700,
-            blocking: 0,
-            tuning: [c_int::MIN; 3],
-            net_name: ptr::null(),
-        };
+    pub(super) fn open(
+        &self,
+        id: &UniqueId,
+        rank: usize,
+        size: usize,
+        is_blocking: bool,
+    ) -> Result<Comm> {
         let mut comm = 0;
         // SAFETY: NCCL copies the configuration and writes the handle before it returns.
         let status = unsafe {
@@ -191,7 +220,7 @@ impl Nccl {
                 size as c_int,
                 Id(*id),
                 rank as c_int,
-                &mut config,
+                &mut Config::new(is_blocking),
             )
         };
         if let Err(error) = self.check("to form a communicator", status) {
@@ -204,6 +233,28 @@ impl Nccl {
         Ok(Comm(comm))
     }
 
+    pub(super) unsafe fn split(
+        &self,
+        Comm(comm): Comm,
+        part: Option<Part>,
+        child: &AtomicUsize,
+    ) -> Result<()> {
+        let (color, key) =
+            part.map_or((NO_COLOR, 0), |part| (part.color as c_int, part.rank as c_int));
+        // SAFETY: the caller vouches for the handle, and keeps `child` in place for NCCL's thread,
+        // which writes it atomically. NCCL copies the configuration before it returns.
+        let status = unsafe {
+            (self.functions.ncclCommSplit)(
+                comm,
+                color,
+                key,
+                child.as_ptr(),
+                &mut Config::new(false),
+            )
+        };
+        self.check("to split a communicator", status).map(drop)
+    }
+
     pub(super) unsafe fn is_ready(&self, Comm(comm): Comm) -> Result<bool> {
         let mut state = SUCCESS;
         // SAFETY: the caller vouches for the handle, and the pointer is valid for the write.
@@ -212,7 +263,7 @@ impl Nccl {
         if !self.check("in the background", state)? {
             return Ok(false);
         }
-        // Older versions keep a call's background job in the storage of the thread that made it,
+        // Versions before 2.27 keep a call's background job in the storage of the thread that made it,
         // and clear that only in the next call, whichever thread makes it. This harmless call makes
         // sure that the next call comes from the same thread.
         // SAFETY: the caller vouches for the handle, and the pointer is valid for the write.

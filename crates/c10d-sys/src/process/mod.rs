@@ -1,15 +1,17 @@
 //! What the library does to the process: its threads, and its hooks into `fork`, `exit` and waits.
 
+mod environment;
 mod limits;
 mod registry;
 mod threads;
 
 use std::sync::OnceLock;
 
+pub use self::environment::set_default_variable;
 pub use self::limits::{explain, is_out_of_descriptors};
 pub use self::registry::{
     CloseOnFork, Exit, ForkEpoch, exit_at_once, finish_for_exit, forget_at_exit, run_at_exit,
-    was_forked_with_groups,
+    run_exits_first, was_forked_with_groups,
 };
 pub use self::threads::{
     DEFAULT_STACK_SIZE, SpawnError, check_stack_size, join, spawn, spawn_prepared,

@@ -109,6 +109,14 @@ pub fn run_at_exit(exit: Arc<dyn Exit>) {
     registry().exits.push(exit);
 }
 
+/// Puts all that is registered ahead of the exit handlers that other libraries have added so far.
+/// Call it after starting a library that an [`Exit`] uses.
+pub fn run_exits_first() {
+    // SAFETY: the handler lives as long as this code and does not unwind. It finds nothing left to do
+    // when it runs again.
+    unsafe { libc::atexit(at_exit) };
+}
+
 /// Undoes [`run_at_exit`].
 pub fn forget_at_exit(exit: &dyn Exit) {
     let mut registry = registry();

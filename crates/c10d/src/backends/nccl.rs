@@ -40,6 +40,9 @@ impl Setup {
                 "init: with NCCL_COMM_BLOCKING set, NCCL could outlast any deadline; unset it",
             ));
         }
+        if let Some(names) = &settings.nccl_ifname {
+            setup::use_interfaces(names)?;
+        }
         let gpu = match &settings.gpu {
             Some(gpu) => gpu.clone(),
             None => {
@@ -61,11 +64,12 @@ impl Driver for Setup {
     fn assign_devices(&self, peer_infos: &[Vec<u8>], places: &mut [Place]) -> Result<()> {
         let hosts = Topology::new(places);
         let peer_infos = decode::<PeerInfos>(peer_infos)?;
-        for (rank, (peer_info, _)) in peer_infos.into_iter().enumerate() {
+        let peer_infos: Vec<_> = peer_infos.into_iter().map(|(nccl, _)| nccl).collect();
+        for (rank, peer_info) in peer_infos.iter().enumerate() {
             let local_rank = hosts.ranks()[rank].local_rank;
             places[rank].devices = vec![peer_info.device(rank, local_rank)?];
         }
-        Ok(())
+        setup::check_unshared(&peer_infos, places)
     }
 
     fn check(&self, peer_infos: &[Vec<u8>], places: &[Place]) -> Result<()> {
@@ -81,6 +85,6 @@ impl Driver for Setup {
         let ordinal = context.places[world.rank()].devices[0].ordinal;
         self.gpu.select(ordinal)?;
         let host = self.host.start(StartContext { peer_infos: host_infos, ..context })?;
-        setup::backend(self.gpu, ordinal, &nccl_infos[0], world, host, stack_size)
+        setup::backend(self.gpu, ordinal, &nccl_infos, world, host, stack_size)
     }
 }

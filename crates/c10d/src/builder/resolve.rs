@@ -83,7 +83,7 @@ impl Builder {
         let checked = or(self.checked, || debug_level("C10D_DEBUG"))?;
         let transport =
             or(self.transport, || variable("C10D_TRANSPORT", "auto, shm or tcp", parse_transport))?;
-        let socket_ifname = or(ifname, || text("GLOO_SOCKET_IFNAME"))?;
+        let socket_ifname = or(ifname.clone(), || text("GLOO_SOCKET_IFNAME"))?;
         let host_id = or(self.host_id, || text("C10D_HOST_ID"))?;
         let algorithm = or(self.algorithm, || text("C10D_ALGORITHM"))?;
         let reproducible = or(self.reproducible, || flag("C10D_REPRODUCIBLE"))?;
@@ -102,6 +102,7 @@ impl Builder {
             warn_after: warn_after.unwrap_or(Duration::from_secs(60)),
             transport: transport.unwrap_or(Transport::Auto),
             socket_ifname,
+            nccl_ifname: ifname,
             sockets: count("C10D_SOCKETS", self.sockets)?,
             threads: count("C10D_THREADS", self.threads)?,
             host_id,

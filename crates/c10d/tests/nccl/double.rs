@@ -2,11 +2,13 @@
 //!
 //! This test double is as strict as a real machine: device addresses are not the host's, streams
 //! keep no order among each other, a send waits for its receive, and a call reaches its stream only
-//! when polled.
+//! when polled. A direction between two ranks is connected at its first use, and only if both ends
+//! connect the same directions at once. A destroy waits until all ranks have flushed.
 
 #![allow(unsafe_code)]
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, ThreadId};
 use std::{fmt, io};
@@ -14,7 +16,7 @@ use std::{fmt, io};
 use c10d::{Error, Result};
 use c10d_core::topology::LocalDevice;
 use c10d_kernels::{Reducer, Source};
-use c10d_nccl::gpu::{Arithmetic, Comm, Event, Gpu, Region, Step, Stream, UniqueId};
+use c10d_nccl::gpu::{Arithmetic, Comm, Event, Gpu, Part, Region, Step, Stream, UniqueId};
 use parking_lot::Mutex;
 
 enum Task {
@@ -36,14 +38,26 @@ struct Member {
     id: u8,
     rank: usize,
     size: usize,
+    ordinal: usize,
     submitted: Option<(Vec<Step>, Stream)>,
     issued: usize,
     served: usize,
+    /// The directions that are connected, and those that the submitted call is waiting for.
+    connected: BTreeSet<Direction>,
+    connecting: BTreeSet<Direction>,
+    /// The split that this rank is waiting in, and the address for its part's handle.
+    splitting: Option<(Option<Part>, usize)>,
+    is_flushed: bool,
 }
+
+/// A sender and a receiver.
+type Direction = (usize, usize);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Tally {
     pub(crate) steps: usize,
+    pub(crate) opened: usize,
+    pub(crate) split: usize,
     pub(crate) destroyed: usize,
     pub(crate) aborted: usize,
 }
@@ -64,10 +78,64 @@ struct State {
     /// For each id, how many ranks have opened it.
     opened: Vec<usize>,
     channels: HashMap<Channel, VecDeque<Vec<u8>>>,
+    /// If devices have room for only one of NCCL's kernels: the one that each is running.
+    residents: Option<HashMap<usize, Comm>>,
     tally: Tally,
 }
 
 impl State {
+    fn new_id(&mut self, opened: usize) -> u8 {
+        self.opened.push(opened);
+        u8::try_from(self.opened.len()).unwrap()
+    }
+
+    fn ranks_of(&mut self, id: u8) -> impl Iterator<Item = &mut Member> {
+        self.members.values_mut().filter(move |member| member.id == id)
+    }
+
+    /// Connects the pairs of ranks whose two ends are waiting for the same directions.
+    fn connect(&mut self, id: u8) {
+        let mut ranks: Vec<_> = self.ranks_of(id).collect();
+        for second in 1..ranks.len() {
+            let (earlier, [b, ..]) = ranks.split_at_mut(second) else { unreachable!() };
+            for a in earlier {
+                let pair = BTreeSet::from([(a.rank, b.rank), (b.rank, a.rank)]);
+                let wanted = &a.connecting & &pair;
+                if wanted == &b.connecting & &pair {
+                    for end in [&mut **a, &mut **b] {
+                        end.connecting = &end.connecting - &wanted;
+                        end.connected.extend(&wanted);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Makes the parts of a communicator, if all its ranks have come.
+    fn finish_split(&mut self, id: u8, size: usize) {
+        if self.ranks_of(id).filter(|member| member.splitting.is_some()).count() < size {
+            return;
+        }
+        let mut parts = BTreeMap::<usize, Vec<_>>::new();
+        for member in self.ranks_of(id) {
+            if let Some((Some(part), child)) = member.splitting.take() {
+                parts.entry(part.color).or_default().push((part.rank, member.ordinal, child));
+            }
+        }
+        for ranks in parts.into_values() {
+            let (id, size) = (self.new_id(ranks.len()), ranks.len());
+            for (rank, ordinal, child) in ranks {
+                let comm = self.handle();
+                self.members
+                    .insert(Comm(comm), Member { id, rank, size, ordinal, ..Member::default() });
+                self.tally.split += 1;
+                // SAFETY: the caller of `split` keeps the atomic in place while its rank is waiting.
+                unsafe { &*std::ptr::with_exposed_provenance::<AtomicUsize>(child) }
+                    .store(comm, Ordering::Release);
+            }
+        }
+    }
+
     fn handle(&mut self) -> usize {
         self.handles += 16;
         self.handles
@@ -115,10 +183,15 @@ impl State {
             Task::Write(region, bytes) => self.bytes(*region).copy_from_slice(bytes),
             Task::Call { comm, number, steps, has_sent_inputs } => {
                 // An aborted call ends with nothing done.
-                let Some(&Member { id, rank, size, served, .. }) = self.members.get(comm) else {
+                let Some(&Member { id, rank, size, ordinal, served, .. }) = self.members.get(comm)
+                else {
                     return true;
                 };
-                if served != *number {
+                let resident =
+                    |residents: &mut HashMap<_, _>| *residents.entry(ordinal).or_insert(*comm);
+                if served != *number
+                    || self.residents.as_mut().is_some_and(|all| resident(all) != *comm)
+                {
                     return false;
                 }
                 if !std::mem::replace(has_sent_inputs, true) {
@@ -135,6 +208,7 @@ impl State {
                 }
                 if steps.is_empty() {
                     self.members.get_mut(comm).unwrap().served += 1;
+                    self.residents.as_mut().map(|residents| residents.remove(&ordinal));
                 }
                 return steps.is_empty();
             }
@@ -274,6 +348,16 @@ impl Double {
         }
     }
 
+    /// From now on each device of the machine runs one of NCCL's kernels at a time, which is all that
+    /// NCCL can count on.
+    pub(crate) fn crowd(&self) {
+        self.state.lock().residents.get_or_insert_default();
+    }
+
+    pub(crate) fn live_communicators(&self) -> usize {
+        self.state.lock().members.values().filter(|member| member.ordinal == self.ordinal()).count()
+    }
+
     pub(crate) fn ordinal(&self) -> usize {
         *self.ordinal.get().unwrap()
     }
@@ -308,16 +392,26 @@ impl Gpu for Double {
             .collect())
     }
 
+    fn uuid(&self, ordinal: usize) -> Option<u128> {
+        Some(ordinal as u128)
+    }
+
+    fn caveat(&self) -> Option<String> {
+        None
+    }
+
     fn unique_id(&self) -> Result<UniqueId> {
-        let opened = &mut self.enter("unique_id")?.opened;
-        opened.push(0);
-        Ok([u8::try_from(opened.len()).unwrap(); 128])
+        Ok([self.enter("unique_id")?.new_id(0); 128])
     }
 
     fn select(&self, ordinal: usize) -> Result<()> {
         // A job that grows selects its device again.
         assert_eq!(*self.ordinal.get_or_init(|| ordinal), ordinal);
         Ok(())
+    }
+
+    fn context(&self) -> usize {
+        std::ptr::from_ref(self).addr()
     }
 
     fn adopt_thread(&self) -> Result<()> {
@@ -332,8 +426,20 @@ impl Gpu for Double {
         if let Some(opened) = state.opened.get_mut(usize::from(id) - 1) {
             *opened += 1;
         }
-        state.members.insert(comm, Member { id, rank, size, ..Member::default() });
+        let ordinal = self.ordinal();
+        state.members.insert(comm, Member { id, rank, size, ordinal, ..Member::default() });
+        state.tally.opened += 1;
         Ok(comm)
+    }
+
+    unsafe fn split(&self, comm: Comm, part: Option<Part>, child: &AtomicUsize) -> Result<()> {
+        let mut state = self.enter("split")?;
+        let member = state.members.get_mut(&comm).unwrap();
+        assert_eq!(member.served, member.issued, "a split needs an idle communicator");
+        member.splitting = Some((part, std::ptr::from_ref(child).expose_provenance()));
+        let (id, size) = (member.id, member.size);
+        state.finish_split(id, size);
+        Ok(())
     }
 
     unsafe fn is_ready(&self, comm: Comm) -> Result<bool> {
@@ -341,6 +447,9 @@ impl Gpu for Double {
         let member = state.members.get_mut(&comm).expect("the communicator is live");
         let id = usize::from(member.id);
         let size = member.size;
+        if member.splitting.is_some() || !member.connecting.is_empty() {
+            return Ok(false);
+        }
         let Some((steps, stream)) = member.submitted.take() else {
             return Ok(c10d_testkit::is_rank() || state.opened[id - 1] == size);
         };
@@ -356,17 +465,32 @@ impl Gpu for Double {
         state.tally.steps += steps.len();
         let member = state.members.get_mut(&comm).unwrap();
         assert!(member.submitted.replace((steps.into(), stream)).is_none());
+        let directions = steps.iter().filter_map(|step| match *step {
+            Step::Send { peer, .. } => Some((member.rank, peer)),
+            Step::Recv { peer, .. } => Some((peer, member.rank)),
+            _ => None,
+        });
+        member.connecting =
+            &directions.filter(|(from, to)| from != to).collect() - &member.connected;
+        let id = member.id;
+        state.connect(id);
         Ok(())
     }
 
     unsafe fn finalize(&self, comm: Comm) -> Result<()> {
-        let state = self.enter("finalize")?;
-        assert_eq!(state.members[&comm].served, state.members[&comm].issued);
+        let mut state = self.enter("finalize")?;
+        let member = state.members.get_mut(&comm).unwrap();
+        assert_eq!(member.served, member.issued);
+        member.is_flushed = true;
         Ok(())
     }
 
     unsafe fn destroy(&self, comm: Comm) -> Result<()> {
         let mut state = self.enter("destroy")?;
+        let id = state.members[&comm].id;
+        while !state.ranks_of(id).all(|member| member.is_flushed) {
+            parking_lot::MutexGuard::unlocked(&mut state, || crate::sleep_ms(1));
+        }
         state.tally.destroyed += 1;
         assert!(state.members.remove(&comm).is_some());
         Ok(())
@@ -376,6 +500,7 @@ impl Gpu for Double {
         let mut state = self.enter("abort")?;
         state.tally.aborted += 1;
         assert!(state.members.remove(&comm).is_some());
+        state.residents.iter_mut().for_each(|all| all.retain(|_, resident| *resident != comm));
         state.run();
         Ok(())
     }
@@ -390,6 +515,10 @@ impl Gpu for Double {
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
         assert!(self.enter("destroy_stream")?.own_streams.remove(&stream));
         Ok(())
+    }
+
+    unsafe fn is_capturing(&self, _: Stream) -> Result<bool> {
+        Ok(false)
     }
 
     unsafe fn record(&self, stream: Stream) -> Result<Event> {

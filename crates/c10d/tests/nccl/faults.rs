@@ -146,7 +146,8 @@ fn a_drop_neither_hangs_nor_panics() {
     std::thread::scope(|threads| {
         for (stuck, broken) in [("destroy", ""), ("abort", "finalize"), ("", "has_happened")] {
             threads.spawn(move || {
-                on_doubles(1, |pg, gpu| {
+                with_builders(1, |builder, gpu, _| {
+                    let pg = builder.timeout(Duration::from_secs(2)).init().unwrap();
                     let tensor = Tensor::new(gpu, stream(&pg, 1), &[1]);
                     pg.all_reduce(&mut tensor.lend(), ReduceOp::Sum).unwrap();
                     (*gpu.stuck.lock(), *gpu.broken.lock()) = (stuck, broken);

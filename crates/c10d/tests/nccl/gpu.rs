@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use c10d::nccl::cudarc::driver::CudaContext;
-use c10d::nccl::{device, device_ref};
-use c10d::{ProcessGroup, ReduceOp};
+use c10d::nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use c10d::nccl::cudarc::driver::{CudaContext, DevicePtr};
+use c10d::nccl::{RawDevice, device, device_ref};
+use c10d::{Error, ProcessGroup, ReduceOp};
 use c10d_testkit::{Job, Rank, conformance};
 
 use crate::support::*;
@@ -69,19 +70,83 @@ fn device_buffers(pg: &ProcessGroup) {
     pg.synchronize().unwrap();
 }
 
+pub(crate) fn one_rank(pg: ProcessGroup) {
+    // Before cudarc has a second stream, it does not put a thread on the device by itself.
+    let stream = context(&pg).per_thread_stream();
+    let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
+    pg.enqueue(move |pg| pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum)).wait().unwrap();
+    stream.context().check_err().unwrap();
+
+    conformance::all(&pg, &[1 << 20]);
+    device_buffers(&pg);
+    pg.close().unwrap();
+}
+
+#[allow(unsafe_code)]
+pub(crate) fn beside_a_capture(pg: ProcessGroup) {
+    let context = context(&pg);
+    let [captured, other] = [(); 2].map(|()| context.new_stream().unwrap());
+    let slice = other.alloc_zeros::<f32>(1024).unwrap();
+    let address = slice.device_ptr(&other).0 as usize;
+    let [mut captured_buffer, mut other_buffer] = [&captured, &other].map(|stream| {
+        // SAFETY: the slice outlives the calls, of which only those on its own stream run.
+        unsafe {
+            RawDevice::<f32>::new(address, 1024, context.ordinal(), stream.cu_stream().addr())
+        }
+    });
+    pg.all_reduce(&mut other_buffer, ReduceOp::Sum).unwrap();
+
+    captured.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    let error = pg.all_reduce(&mut captured_buffer, ReduceOp::Sum).unwrap_err();
+    assert!(matches!(error, Error::Unsupported { .. }), "{error}");
+    assert_says(&error, "CUDA graph");
+    // The watchdog looks at the earlier call meanwhile.
+    sleep_ms(100);
+    pg.synchronize().unwrap();
+    captured
+        .end_capture(CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)
+        .unwrap();
+    pg.close().unwrap();
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn one_rank_passes_the_suite_and_takes_device_buffers() {
-    on_gpus(1, |pg, _| {
-        // Before cudarc has a second stream, it does not put a thread on the device by itself.
-        let stream = context(&pg).per_thread_stream();
-        let mut slice = stream.alloc_zeros::<f32>(1024).unwrap();
-        pg.enqueue(move |pg| pg.all_reduce(&mut device(&mut slice), ReduceOp::Sum)).wait().unwrap();
-        stream.context().check_err().unwrap();
+    on_gpus(1, |pg, _| one_rank(pg));
+}
 
-        conformance::all(&pg, &[1 << 20]);
-        device_buffers(&pg);
-        pg.close().unwrap();
+#[test]
+#[ignore = "needs a GPU"]
+fn a_capture_survives_our_calls_and_takes_none() {
+    on_gpus(1, |pg, _| beside_a_capture(pg));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn first_messages_two_streams_a_late_close_and_an_exit_all_work() {
+    on_gpus(2, |pg, rank| {
+        let streams = [(); 2].map(|()| context(&pg).new_stream().unwrap());
+        let [mut own, mut other] =
+            streams.each_ref().map(|stream| stream.clone_htod(&[rank.rank as u32 + 1]).unwrap());
+        if rank.rank == 0 {
+            pg.send_recv(&device_ref(&own), 1, &mut device(&mut other), 1, 0).unwrap();
+        } else {
+            pg.recv(&mut device(&mut other), 0, 0).unwrap();
+            pg.send(&device_ref(&own), 0, 0).unwrap();
+        }
+        let part = pg.split(Some(0), 0).unwrap().unwrap();
+        for _ in 0..100 {
+            pg.all_reduce(&mut device(&mut own), ReduceOp::Max).unwrap();
+            part.all_reduce(&mut device(&mut other), ReduceOp::Min).unwrap();
+        }
+        assert_eq!(streams[1].clone_dtoh(&other).unwrap(), [1]);
+        if rank.rank == 0 {
+            pg.send(&device_ref(&own), 1, 0).unwrap();
+            std::process::exit(0);
+        }
+        sleep_ms(3000);
+        pg.recv(&mut device(&mut other), 0, 0).unwrap();
+        assert_eq!(streams[1].clone_dtoh(&other).unwrap(), [2]);
     });
 }
 

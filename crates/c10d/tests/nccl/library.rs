@@ -70,6 +70,7 @@ fn what_is_missing_is_unavailable_with_its_remedy() {
         ("libnccl.so.2", version(22_205), "is NCCL 2.22.5, which is too old", "2.23 or later"),
         ("libnccl.so.2", version(22_300), "lacks ncclGetErrorString", "2.23 or later"),
         ("libcuda.so.1", "int other;".into(), "driver is too old", "11.2"),
+        ("libcuda.so.1", driver.replace("100", "34"), "the CUDA toolkit's stub", "LD_LIBRARY_PATH"),
         (
             "libcuda.so.1",
             driver.into(),

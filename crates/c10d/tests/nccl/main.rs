@@ -5,7 +5,9 @@
 mod double;
 mod faults;
 mod gpu;
+mod groups;
 mod library;
+mod stand_in;
 mod streams;
 #[path = "../support/mod.rs"]
 #[allow(dead_code)]
@@ -123,6 +125,10 @@ fn the_device_is_the_local_rank_and_shows_in_the_topology() {
     with_builders(2, |builder, _, rank| {
         let error = failure(|| builder.device(rank * 8).init());
         assert_says(&error, "rank 1 would use device 8, but sees 8 GPUs");
+    });
+    with_builders(3, |builder, _, rank| {
+        let error = failure(|| builder.device(rank % 2).init());
+        assert_says(&error, "ranks 0 and 2 would both use one double on ");
     });
     with_builders(1, |builder, _, _| {
         assert!(matches!(builder.reproducible(true).init(), Err(Error::Unsupported { .. })))

@@ -161,6 +161,31 @@ fn a_batch_between_devices_cannot_deadlock() {
 }
 
 #[test]
+fn the_first_messages_of_a_pair_need_not_be_grouped_alike() {
+    for size in [2, 3, 4] {
+        on_doubles(size, |pg, gpu| {
+            let (rank, last) = (pg.rank(), size - 1);
+            let own = Tensor::new(gpu, stream(&pg, 1), &[rank as u32]);
+            let other = Tensor::new(gpu, stream(&pg, 1), &[9]);
+            if rank == 0 {
+                pg.send_recv(&own.lend(), last, &mut other.lend(), last, 0).unwrap();
+                assert_eq!(other.read(), [last as u32]);
+            } else if rank == last {
+                pg.recv(&mut other.lend(), 0, 0).unwrap();
+                pg.send(&own.lend(), 0, 0).unwrap();
+                assert_eq!(other.read(), [0]);
+            }
+            // A collective has connected some directions of the other pairs by now.
+            pg.gather(&[1u8], &mut vec![0u8; size], 1).unwrap();
+            let (previous, next) = ((rank + last) % size, (rank + 1) % size);
+            pg.send_recv(&own.lend(), next, &mut other.lend(), previous, 0).unwrap();
+            assert_eq!(other.read(), [previous as u32]);
+            pg.close().unwrap();
+        });
+    }
+}
+
+#[test]
 #[allow(unsafe_code)]
 fn what_nccl_cannot_do_is_refused_and_the_group_goes_on() {
     on_doubles(1, |pg, gpu| {
