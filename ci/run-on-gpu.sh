@@ -12,11 +12,12 @@ export C10D_NCCL_LIBRARY C10D_BACKEND=nccl NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE
 
 ./c10d doctor
 ./gpu-tests --ignored --test-threads=1 gpu::
-./c10d bench all_reduce -n 1 -f 16
+./c10d bench all_reduce --device -n 1 -f 16
 
-# NCCL lets two ranks share a GPU only if it takes them for two hosts.
-if [ "$(nvidia-smi --list-gpus | wc -l)" -lt 2 ]; then
-    ./c10d run -n 2 sh -c 'NCCL_HOSTID=$RANK exec ./c10d bench all_reduce -f 16 -e 16M'
+# NCCL lets two ranks share a GPU only if it takes them for two hosts. Their times then mean nothing.
+gpus=$(nvidia-smi --list-gpus | wc -l)
+if [ "$gpus" -lt 2 ]; then
+    ./c10d run -n 2 sh -c 'NCCL_HOSTID=$RANK exec ./c10d bench all_reduce --device -f 16 -e 16M'
 else
-    ./c10d bench all_reduce -n 2 -f 16
+    ./c10d bench all_reduce --device -n "$gpus" -f 4 -b 4K -e 1G
 fi

@@ -20,7 +20,7 @@ use clap::{CommandFactory, Parser};
 #[command(name = "c10d", version)]
 enum Command {
     /// Start a program as the ranks of a job, as torchrun does
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Time a collective over a range of sizes, and check its results
     Bench(bench::Args),
     /// Time the threads and algorithms on this machine, and print the settings that won
@@ -70,7 +70,10 @@ fn describe(error: &anyhow::Error) -> String {
 
 fn main() -> ExitCode {
     let outcome = match parse() {
-        Command::Run(args) => run::main(args),
+        Command::Run(args) => {
+            run::warn_of_ignored_variables();
+            run::main(*args)
+        }
         Command::Bench(args) => bench::main(&args),
         #[cfg(feature = "gloo")]
         Command::Tune(args) => bench::tune::main(&args),

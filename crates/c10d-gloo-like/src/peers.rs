@@ -4,7 +4,6 @@ use std::collections::{BTreeSet, HashMap};
 
 use c10d_core::topology::Place;
 use c10d_core::{Error, Result, Topology};
-use c10d_sys::host;
 use serde::{Deserialize, Serialize};
 
 /// What a rank tells the others about its backend.
@@ -132,5 +131,5 @@ fn is_oversubscribed(rank: usize, places: &[Place], infos: &[PeerInfo]) -> bool 
         (0..infos.len()).filter(|&other| machine(other) == machine(rank)).collect();
     let cpus: BTreeSet<u16> = here.iter().flat_map(|&other| infos[other].cpus()).collect();
     let threads = here.len() * usize::from(infos[rank].threads);
-    threads > cpus.len().min(host::cpu_quota().unwrap_or(usize::MAX))
+    threads > cpus.len().min(c10d_sys::cpus::quota().unwrap_or(usize::MAX))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use c10d_control::node::Node;
 use c10d_core::backend::{Backend, GroupState};
 use c10d_core::{Error, Result, Transport};
-use c10d_sys::host;
+use c10d_sys::cpus;
 use c10d_sys::process::CloseOnFork;
 
 use crate::backend::CpuBackend;
@@ -57,7 +57,7 @@ impl Setup {
             choices: choices.to_string(),
             threads,
             shm_address: listener.as_ref().map(local::Listener::address),
-            cpus: runs(&host::allowed_cpus().unwrap_or_default()),
+            cpus: runs(&cpus::allowed().unwrap_or_default()),
         };
         Ok(Self { choices, sockets, info, listener })
     }

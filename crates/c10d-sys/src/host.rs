@@ -3,10 +3,9 @@
 use std::os::unix::fs::MetadataExt;
 use std::str::FromStr;
 use std::time::Duration;
-use std::{fs, io, iter, thread};
+use std::{fs, io, iter};
 
 use nix::errno::Errno;
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::signal::kill;
 use nix::unistd::{Pid, geteuid, gethostname};
 
@@ -36,26 +35,6 @@ pub fn network_namespace() -> io::Result<(u64, u64)> {
 /// The inode of the namespace in which process ids have their meaning.
 pub fn pid_namespace() -> io::Result<u64> {
     Ok(fs::metadata("/proc/self/ns/pid")?.ino())
-}
-
-/// The CPUs that the calling thread may run on, in ascending order.
-pub fn allowed_cpus() -> io::Result<Vec<usize>> {
-    let allowed = sched_getaffinity(Pid::from_raw(0))?;
-    Ok((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect())
-}
-
-/// How many CPUs' worth of time this process's cgroup may use, if its quota is what limits that.
-pub fn cpu_quota() -> Option<usize> {
-    // `available_parallelism` gives the lesser of the quota and the thread's CPUs. So it is asked
-    // on a thread that may use all CPUs, whichever the caller is bound to.
-    let ask = || {
-        let mut all = CpuSet::new();
-        (0..CpuSet::count()).try_for_each(|cpu| all.set(cpu)).ok()?;
-        let _ = sched_setaffinity(Pid::from_raw(0), &all);
-        let parallelism = thread::available_parallelism().ok()?.get();
-        (parallelism < allowed_cpus().ok()?.len()).then_some(parallelism)
-    };
-    thread::Builder::new().spawn(ask).ok()?.join().ok()?
 }
 
 /// The effective user id.

@@ -9,6 +9,7 @@
 pub mod accept;
 pub mod clock;
 pub mod countdown;
+pub mod cpus;
 pub mod crew;
 pub mod host;
 pub mod lobby;

@@ -3,6 +3,7 @@
 mod matrix;
 mod semver;
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, panic, thread};
 
@@ -30,6 +31,11 @@ const NEEDS: &[Need] = &[
     Need("openssl", "openssl", "the tests of TLS"),
     Need("git", "git", "the downstream check"),
     Need("strace", "strace", "the test of system calls"),
+];
+
+const CLUSTER_NEEDS: &[Need] = &[
+    Need("slurmd", "slurmd slurmctld slurm-client", "the test under Slurm"),
+    Need("hostname", "hostname", "the tests of launchers across hosts"),
 ];
 
 #[derive(clap::Args)]
@@ -126,6 +132,9 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     })?;
     stages.run("manual", || manual::check(site.as_deref(), &programs, depth))?;
     if args.full {
+        stages.run("launchers across hosts", || {
+            test_clusters(all_features, site.as_deref(), args.install)
+        })?;
         stages.run("GPT-2 in candle", || examples::gpt2(&programs, args.install))?;
         stages.run("manylinux wheel on three PyTorches", || {
             wheel::test_portable(&programs, args.install)
@@ -135,6 +144,15 @@ pub(crate) fn main(args: &Args) -> Result<()> {
     }
     stages.report();
     Ok(())
+}
+
+/// Runs the tests under Slurm, `mpirun` and `torchrun` on two hosts. One that lacks its software says so.
+fn test_clusters(all_features: &str, wheel: Option<&Path>, install: bool) -> Result<()> {
+    software::provide(CLUSTER_NEEDS, install)?;
+    let words = format!(
+        "test --locked --workspace {all_features} --test program -- --ignored --test-threads=1 clusters::"
+    );
+    run(cargo(&words).envs(wheel.map(|site| ("TESTKIT_WHEEL", site))))
 }
 
 /// The default features only, so that it needs nothing but Rust.
@@ -168,6 +186,9 @@ fn lint(all_features: &str) -> Result<()> {
     let doc = format!("doc --locked --workspace {all_features} --no-deps --document-private-items");
     run(cargo(&doc).env("RUSTDOCFLAGS", "--deny warnings"))?;
     clippy(&format!("{FUZZ} --no-default-features --target-dir target"))?;
-    // A library is not linked, so this needs no CUDA either.
-    clippy(&format!("{BESIDE_CANDLE} --target-dir target"))
+    // A library is not linked, so this needs no CUDA either. Nor may an unknown `nvcc` stop it.
+    let path =
+        format!("{}/ci/beside-candle/bin:{}", env::current_dir()?.display(), env::var("PATH")?);
+    run(cargo(&format!("clippy {BESIDE_CANDLE} --target-dir target -- --deny warnings"))
+        .env("PATH", path))
 }

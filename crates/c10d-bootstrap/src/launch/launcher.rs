@@ -87,6 +87,35 @@ fn innermost() -> Result<Option<Assignment>> {
     Ok(None)
 }
 
+/// Whether a process to which nothing gives a rank is a job of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alone {
+    Never,
+    /// Unless the environment shows that it is one of several, each of which would do all the work.
+    IfNoOthersShow,
+    /// For a backend that finds the ranks itself.
+    Always,
+}
+
+/// Fails if a launcher that gives no usable rank has started this process as one of several.
+fn check_no_others_show() -> Result<()> {
+    // The variables are not ours, so a value that is no number shows nothing.
+    let last_number = |name| text(name).ok()??.rsplit(':').next()?.trim().parse::<usize>().ok();
+    let problem = if let Some(nodes @ 2..) = last_number("PET_NNODES") {
+        format!(
+            "PET_NNODES shows a job of {nodes} nodes, but gives no rank; start the program with \
+             `c10d run` or `torchrun`, which read that variable"
+        )
+    } else if last_number("PMIX_RANK") > Some(0) || last_number("PMIX_SIZE") > Some(1) {
+        "PMIx shows a job of several ranks, but its variables are not enough to form it; set RANK, \
+         WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or use the mpi backend"
+            .to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Error::config(format!("{problem}. To run alone, set WORLD_SIZE=1")))
+}
+
 impl Launch {
     /// For a process that joins a running job, and so has no rank yet.
     pub fn of_newcomer() -> Result<Self> {
@@ -104,12 +133,7 @@ impl Launch {
     }
 
     /// What is given wins over `RANK` and `WORLD_SIZE`, and those over a launcher's own variables.
-    /// If nothing says anything and the process `may_be_alone`, it is a job of one.
-    pub fn detect(
-        rank: Option<usize>,
-        world_size: Option<usize>,
-        may_be_alone: bool,
-    ) -> Result<Self> {
+    pub fn detect(rank: Option<usize>, world_size: Option<usize>, alone: Alone) -> Result<Self> {
         let rank = if rank.is_some() { rank } else { number("RANK", A_RANK)? };
         let exported = number("WORLD_SIZE", A_SIZE);
         let size = if world_size.is_some() { world_size } else { exported.clone()? };
@@ -133,7 +157,11 @@ impl Launch {
                 )));
             }
             (rank, _, Some(outer)) => (rank.unwrap_or(outer.rank), outer.size),
-            (None, None, None) if may_be_alone => (0, 1),
+            (None, None, None) if alone == Alone::Always => (0, 1),
+            (None, None, None) if alone == Alone::IfNoOthersShow => {
+                check_no_others_show()?;
+                (0, 1)
+            }
             (None, _, None) => return Err(unset("rank", "RANK")),
             (Some(_), None, None) => return Err(unset("world size", "WORLD_SIZE")),
         };

@@ -8,8 +8,8 @@ use std::{fmt, io, thread};
 use c10d_core::{Error, Result, Store};
 use c10d_store::{TcpStore, TcpStoreOptions, TcpStoreServer};
 use c10d_sys::countdown::Countdown;
-use c10d_sys::net;
 use c10d_sys::wait_notice::WaitNotice;
+use c10d_sys::{host, net};
 use parking_lot::Mutex;
 
 /// Where a job's TCP store is.
@@ -71,9 +71,12 @@ impl Master {
         Self { host, port: self.port }
     }
 
-    /// Whether the name leads to an address of this host.
+    /// Whether the name leads to an address of this host, or leads nowhere and is this host's own.
     pub fn is_here(&self) -> bool {
-        self.addresses().iter().any(|address| UdpSocket::bind((address.ip(), 0)).is_ok())
+        match &self.addresses()[..] {
+            [] => self.host.eq_ignore_ascii_case(&host::name()),
+            addresses => addresses.iter().any(|address| UdpSocket::bind((address.ip(), 0)).is_ok()),
+        }
     }
 
     /// `localhost` needs no resolver, which a bare container may lack.
@@ -157,10 +160,22 @@ impl Master {
         server: &str,
         options: &TcpStoreOptions,
     ) -> Result<TcpStore> {
+        self.connect_or(job, server, options, || {})
+    }
+
+    /// Like [`connect`](Self::connect), and calls `meanwhile` after each attempt that has failed.
+    pub fn connect_or(
+        &self,
+        job: Option<&str>,
+        server: &str,
+        options: &TcpStoreOptions,
+        mut meanwhile: impl FnMut(),
+    ) -> Result<TcpStore> {
         let countdown = Countdown::start(options.time_limit());
         let mut notice = WaitNotice::start();
         let mut report_wait = |why: &dyn fmt::Display| {
-            notice.tick(|| format!("{server} to serve the store at {self}: {why}"))
+            notice.tick(|| format!("{server} to serve the store at {self}: {why}"));
+            meanwhile();
         };
         loop {
             let left = countdown.left();

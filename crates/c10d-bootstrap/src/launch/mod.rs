@@ -10,7 +10,7 @@ mod tls;
 mod variables;
 
 pub use self::desk::{Desk, Report, Roll, Ticket};
-pub use self::launcher::{Launch, Launcher};
+pub use self::launcher::{Alone, Launch, Launcher};
 pub use self::master::Master;
 pub use self::method::Method;
 pub use self::tls::{TLS_VARIABLES, tls_files};

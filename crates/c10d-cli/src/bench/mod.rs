@@ -1,5 +1,7 @@
 //! `c10d bench`: the flags, and the loop over sizes.
 
+#[cfg_attr(not(feature = "nccl"), path = "no_device.rs")]
+mod device;
 mod measure;
 mod report;
 #[cfg(feature = "gloo")]
@@ -11,10 +13,10 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use c10d::{ProcessGroup, ReduceOp, bf16, f16};
+use c10d_sys::cpus::{self, Cpus};
 use clap::ValueEnum;
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
 
+use self::device::{Device, OnDevice};
 use self::report::{Report, Row};
 use self::workload::{Number, Workload};
 use crate::run;
@@ -70,6 +72,10 @@ pub(crate) struct Args {
     /// Use `SharedBuffer`s instead of ordinary memory
     #[arg(long)]
     shared: bool,
+
+    /// Use buffers on the GPU, with the nccl backend. An all-reduce is also timed on NCCL alone
+    #[arg(long, conflicts_with = "shared")]
+    device: bool,
 
     /// Print one JSON document instead of the table
     #[arg(long)]
@@ -171,7 +177,8 @@ pub(crate) fn main(args: &Args) -> anyhow::Result<ExitCode> {
         args.collective != Collective::PingPong || pg.world_size() % 2 == 0,
         "ping_pong needs an even number of ranks"
     );
-    if args.launched {
+    // NCCL's threads need CPUs of their own.
+    if args.launched && !args.device {
         pin(&pg)?;
     }
     let wrong = match args.datatype {
@@ -201,18 +208,12 @@ fn launch(ranks: usize) -> anyhow::Result<ExitCode> {
 
 /// Gives each rank a CPU of its own if there are enough, as `mpirun` does.
 fn pin(pg: &ProcessGroup) -> std::io::Result<()> {
-    let this_thread = Pid::from_raw(0);
-    let cpus = c10d_sys::host::allowed_cpus()?;
-    if cpus.len() < pg.world_size() {
-        return Ok(());
-    }
-    let mut own = CpuSet::new();
-    own.set(cpus[pg.rank()])?;
-    Ok(sched_setaffinity(this_thread, &own)?)
+    let cpus = cpus::allowed()?;
+    if cpus.len() < pg.world_size() { Ok(()) } else { Cpus::from_iter([cpus[pg.rank()]]).bind() }
 }
 
 /// Measures every size, and returns the number of wrong elements.
-fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
+fn sweep<T: Number + OnDevice>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
     let next = |&size: &usize| {
         let next = match args.stepbytes {
             Some(step) => size.checked_add(step)?,
@@ -223,6 +224,7 @@ fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
     let sizes =
         std::iter::successors(Some(args.minbytes), next).take_while(|&size| size <= args.maxbytes);
     let most_rows = if args.collective == Collective::Barrier { 1 } else { usize::MAX };
+    let mut device = args.device.then(|| Device::open(pg, args)).transpose()?;
     let mut report = Report::begin(pg, args)?;
     for size in sizes.take(most_rows) {
         let mut workload = Workload::<T>::new(pg, args, size)?;
@@ -233,7 +235,10 @@ fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
             if !is_wanted || !workload.has_form(in_place) {
                 return Ok(None);
             }
-            measure::timing(pg, &mut workload, in_place, args).map(Some)
+            match &mut device {
+                Some(device) => device.timing(pg, &mut workload, in_place, args).map(Some),
+                None => measure::timing(pg, &mut workload, in_place, args).map(Some),
+            }
         };
         let out_of_place = time(false)?;
         let in_place = time(true)?;
@@ -244,5 +249,6 @@ fn sweep<T: Number>(pg: &ProcessGroup, args: &Args) -> anyhow::Result<u64> {
             in_place,
         })?;
     }
+    device.map_or(Ok(()), Device::close)?;
     Ok(report.end()?)
 }

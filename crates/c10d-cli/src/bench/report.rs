@@ -89,7 +89,7 @@ impl Report {
     pub(super) fn add(&mut self, row: Row) -> io::Result<()> {
         if self.style == Style::Table {
             let cells = |timing: Option<Timing>| match timing {
-                Some(Timing { time_us, algbw, busbw, wrong }) => {
+                Some(Timing { time_us, algbw, busbw, wrong, .. }) => {
                     format!("{time_us:>11.2} {algbw:>7.2} {busbw:>7.2} {wrong:>6}")
                 }
                 None => format!("{0:>11} {0:>7} {0:>7} {0:>6}", "N/A"),
@@ -110,6 +110,29 @@ impl Report {
         Ok(())
     }
 
+    /// Prints a second table, of the rows that were also timed on NCCL alone.
+    fn compare_with_nccl(&self) -> io::Result<()> {
+        let mut has_heading = false;
+        for row in &self.results {
+            let Some(Timing { time_us, nccl_time_us: Some(alone), .. }) =
+                row.out_of_place.or(row.in_place)
+            else {
+                continue;
+            };
+            let mut out = io::stdout().lock();
+            if !std::mem::replace(&mut has_heading, true) {
+                writeln!(
+                    out,
+                    "#\n#{:>11} {:>11} {:>11} {:>9}",
+                    "size (B)", "c10d (us)", "NCCL (us)", "overhead"
+                )?;
+            }
+            let overhead = (time_us / alone - 1.0) * 100.0;
+            writeln!(out, "#{:>11} {time_us:>11.2} {alone:>11.2} {overhead:>+8.1}%", row.size)?;
+        }
+        Ok(())
+    }
+
     /// Returns the number of wrong elements.
     pub(super) fn end(self) -> io::Result<u64> {
         let timings: Vec<Timing> = self
@@ -122,10 +145,13 @@ impl Report {
         let busbw = timings.iter().map(|timing| timing.busbw).sum::<f64>() / timings.len() as f64;
         match self.style {
             Style::Silent => {}
-            Style::Table => writeln!(
-                io::stdout(),
-                "# Wrong elements    : {wrong}\n# Avg bus bandwidth : {busbw:.2}"
-            )?,
+            Style::Table => {
+                writeln!(
+                    io::stdout(),
+                    "# Wrong elements    : {wrong}\n# Avg bus bandwidth : {busbw:.2}"
+                )?;
+                self.compare_with_nccl()?;
+            }
             Style::Json => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&self)?)?,
         }
         Ok(wrong)

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use c10d::{ProcessGroup, ReduceOp};
 use c10d_core::size::{format_size, parse_size};
-use c10d_sys::host;
+use c10d_sys::cpus;
 use clap::Parser;
 
 use super::measure;
@@ -124,12 +124,12 @@ fn init(threads: usize, algorithm: &str) -> c10d::Result<ProcessGroup> {
 
 /// The fewest CPUs that any rank has to itself.
 fn cpus_per_rank(pg: &ProcessGroup) -> Result<usize> {
-    let cpus = host::allowed_cpus()?;
+    let cpus = cpus::allowed()?;
     let host_of = |rank: usize| pg.topology().ranks()[rank].host;
     let all = pg.all_gather_object(&cpus)?.into_iter().enumerate();
     let here: Vec<_> = all.filter(|&(rank, _)| host_of(rank) == host_of(pg.rank())).collect();
     let sharing = here.iter().filter(|(_, theirs)| theirs.contains(&cpus[0])).count();
-    let by_quota = host::cpu_quota().map_or(usize::MAX, |quota| quota / here.len());
+    let by_quota = cpus::quota().map_or(usize::MAX, |quota| quota / here.len());
     let mut share = [(cpus.len() / sharing).min(by_quota).clamp(1, 64) as u64];
     pg.all_reduce(&mut share, ReduceOp::Min)?;
     Ok(share[0] as usize)

@@ -3,7 +3,7 @@
 use std::ops::{DerefMut, Range};
 
 use anyhow::Context;
-use c10d::{ProcessGroup, ReduceOp, Reducible, SharedBuffer, bf16, f16};
+use c10d::{Buffer, BufferMut, ProcessGroup, ReduceOp, Reducible, SharedBuffer, bf16, f16};
 
 use super::{Args, Collective};
 
@@ -63,8 +63,8 @@ pub(super) struct Workload<'a, T> {
     total: usize,
     /// One period of this rank's input.
     pattern: Vec<T>,
-    input: Elements<T>,
-    output: Elements<T>,
+    pub(super) input: Elements<T>,
+    pub(super) output: Elements<T>,
 }
 
 impl<'a, T: Number> Workload<'a, T> {
@@ -195,39 +195,23 @@ impl<'a, T: Number> Workload<'a, T> {
         self.output.fill(T::from_f64(127.0));
     }
 
-    pub(super) fn call(&mut self, in_place: bool) -> c10d::Result<()> {
-        let Self { pg, op, block, .. } = *self;
-        let root = self.root;
-        let (input, output) = (&self.input[..], &mut self.output[..]);
-        match (self.collective, in_place) {
-            (Collective::AllReduce, true) => pg.all_reduce(output, op),
-            (Collective::AllReduce, false) => pg.all_reduce_into(input, output, op),
-            (Collective::Broadcast, _) => pg.broadcast(output, root),
-            (Collective::Reduce, _) => pg.reduce(output, op, root),
-            (Collective::AllGather, true) => pg.all_gather_in_place(output),
-            (Collective::AllGather, false) => pg.all_gather(&input[..block], output),
-            (Collective::ReduceScatter, true) => pg.reduce_scatter_in_place(output, op),
-            (Collective::ReduceScatter, false) => {
-                pg.reduce_scatter(input, &mut output[..block], op)
-            }
-            (Collective::AllToAll, _) => pg.all_to_all(input, output),
-            (Collective::Gather, _) => pg.gather(&input[..block], output, root),
-            (Collective::Scatter, _) => pg.scatter(input, &mut output[..block], root),
-            (Collective::SendRecv, _) => {
-                let (rank, size) = (pg.rank(), pg.world_size());
-                let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
-                pg.send_recv(input, next, output, previous, 0).map(drop)
-            }
-            (Collective::PingPong, _) if pg.rank() % 2 == 0 => {
-                pg.send(input, pg.rank() + 1, 0)?;
-                pg.recv(output, pg.rank() + 1, 0).map(drop)
-            }
-            (Collective::PingPong, _) => {
-                pg.recv(output, pg.rank() - 1, 0)?;
-                pg.send(input, pg.rank() - 1, 0)
-            }
-            (Collective::Barrier, _) => pg.barrier(),
+    /// How many elements of the input and of the output a call takes.
+    pub(super) fn lengths(&self, in_place: bool) -> (usize, usize) {
+        match self.collective {
+            Collective::AllGather | Collective::Gather => (self.block, self.total),
+            Collective::ReduceScatter if !in_place => (self.total, self.block),
+            Collective::Scatter => (self.total, self.block),
+            _ => (self.total, self.total),
         }
+    }
+
+    pub(super) fn call(&mut self, in_place: bool) -> c10d::Result<()> {
+        let (read, written) = self.lengths(in_place);
+        self.next_call(in_place).make(&self.input[..read], &mut self.output[..written])
+    }
+
+    pub(super) fn next_call(&self, in_place: bool) -> Call<'a> {
+        Call { pg: self.pg, collective: self.collective, op: self.op, root: self.root, in_place }
     }
 
     /// How many elements of the last call's output are wrong on this rank.
@@ -276,5 +260,53 @@ impl<'a, T: Number> Workload<'a, T> {
             Collective::Barrier => 0,
         };
         wrong as u64
+    }
+}
+
+/// A call, short of its buffers.
+#[derive(Clone, Copy)]
+pub(super) struct Call<'a> {
+    pg: &'a ProcessGroup,
+    collective: Collective,
+    op: ReduceOp,
+    root: usize,
+    in_place: bool,
+}
+
+impl Call<'_> {
+    #[inline]
+    pub(super) fn make<T: Number>(
+        self,
+        input: &(impl Buffer<Element = T> + ?Sized),
+        output: &mut (impl BufferMut<Element = T> + ?Sized),
+    ) -> c10d::Result<()> {
+        let Self { pg, collective, op, root, in_place } = self;
+        match (collective, in_place) {
+            (Collective::AllReduce, true) => pg.all_reduce(output, op),
+            (Collective::AllReduce, false) => pg.all_reduce_into(input, output, op),
+            (Collective::Broadcast, _) => pg.broadcast(output, root),
+            (Collective::Reduce, _) => pg.reduce(output, op, root),
+            (Collective::AllGather, true) => pg.all_gather_in_place(output),
+            (Collective::AllGather, false) => pg.all_gather(input, output),
+            (Collective::ReduceScatter, true) => pg.reduce_scatter_in_place(output, op),
+            (Collective::ReduceScatter, false) => pg.reduce_scatter(input, output, op),
+            (Collective::AllToAll, _) => pg.all_to_all(input, output),
+            (Collective::Gather, _) => pg.gather(input, output, root),
+            (Collective::Scatter, _) => pg.scatter(input, output, root),
+            (Collective::SendRecv, _) => {
+                let (rank, size) = (pg.rank(), pg.world_size());
+                let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+                pg.send_recv(input, next, output, previous, 0).map(drop)
+            }
+            (Collective::PingPong, _) if pg.rank() % 2 == 0 => {
+                pg.send(input, pg.rank() + 1, 0)?;
+                pg.recv(output, pg.rank() + 1, 0).map(drop)
+            }
+            (Collective::PingPong, _) => {
+                pg.recv(output, pg.rank() - 1, 0)?;
+                pg.send(input, pg.rank() - 1, 0)
+            }
+            (Collective::Barrier, _) => pg.barrier(),
+        }
     }
 }

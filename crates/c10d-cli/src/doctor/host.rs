@@ -100,8 +100,7 @@ fn limits(findings: &mut Findings) {
         Ok(Descriptors { soft, hard }) => findings.ok(format!("{soft} open files, and {hard} for a store, which needs one a rank")),
         Err(error) => findings.note(format!("cannot read the limit on open files: {error}")),
     }
-    if let (Ok(cpus), Ok(quota)) = (c10d_sys::host::allowed_cpus(), thread::available_parallelism())
-    {
+    if let (Ok(cpus), Ok(quota)) = (c10d_sys::cpus::allowed(), thread::available_parallelism()) {
         match cpus.len() {
             cpus if quota.get() < cpus => findings.note(format!(
                 "CPUs: {cpus}, but a quota worth {quota}; more ranks than that will be throttled"

@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use c10d_bootstrap::launch::Launch;
+use c10d_bootstrap::launch::{Alone, Launch};
 
 /// The report, as it grows.
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Findings {
 pub(crate) fn main() -> anyhow::Result<ExitCode> {
     let mut findings = Findings::default();
     host::examine(&mut findings);
-    let launch = Launch::detect(None, None, true).ok();
+    let launch = Launch::detect(None, None, Alone::Always).ok();
     job::examine(&mut findings, launch.as_ref());
 
     // One report is enough for a job, unless another rank has trouble of its own.

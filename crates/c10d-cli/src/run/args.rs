@@ -3,13 +3,18 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fmt, fs, thread};
+use std::{env, fmt, thread};
 
+use anyhow::ensure;
 use c10d_bootstrap::launch;
 use c10d_bootstrap::launch::Master;
 use c10d_core::ranks::MAX_WORLD_SIZE;
 use clap::builder::BoolishValueParser;
-use clap::{ValueEnum, ValueHint};
+use clap::{CommandFactory, FromArgMatches, ValueEnum, ValueHint};
+
+use super::gpus;
+use super::output::Streams;
+use super::rdzv_conf::RdzvConf;
 
 #[derive(clap::Parser)]
 pub(crate) struct Args {
@@ -45,17 +50,21 @@ pub(crate) struct Args {
     #[arg(long, alias = "rdzv_id", env = "PET_RDZV_ID", value_name = "ID", help_heading = NODES)]
     pub(super) rdzv_id: Option<String>,
 
+    /// Of torchrun's settings, `join_timeout` or `timeout`, `last_call_timeout` and `is_host`
+    #[arg(long, alias = "rdzv_conf", env = "PET_RDZV_CONF", value_name = "KEY=VALUE,..", default_value = "", hide_default_value = true, help_heading = NODES)]
+    pub(super) rdzv_conf: RdzvConf,
+
     /// One node and a free port, whatever the flags above say of the store
     #[arg(long, env = "PET_STANDALONE", value_parser = BoolishValueParser::new(), help_heading = NODES)]
     pub(super) standalone: bool,
 
-    /// How long to wait for a node that has not come, or has fallen silent
-    #[arg(long, alias = "node_timeout", value_name = "TIME", default_value = "10m", value_parser = parse_time, help_heading = NODES)]
-    pub(super) node_timeout: Duration,
+    /// How long to wait for a node that has not come, or has fallen silent [default: 10m]
+    #[arg(long, alias = "node_timeout", value_name = "TIME", value_parser = parse_time, help_heading = NODES)]
+    node_timeout: Option<Duration>,
 
-    /// With a range of nodes, how long to wait for more once there are enough
-    #[arg(long, alias = "last_call", value_name = "TIME", default_value = "5s", value_parser = parse_grace, help_heading = NODES)]
-    pub(super) last_call: Duration,
+    /// With a range of nodes, how long to wait for more once there are enough [default: 5s]
+    #[arg(long, alias = "last_call", value_name = "TIME", value_parser = parse_grace, help_heading = NODES)]
+    last_call: Option<Duration>,
 
     /// Start all ranks of all nodes again after a failure, or under `replace` the one that failed, at most this often
     #[arg(long, alias = "max_restarts", env = "PET_MAX_RESTARTS", value_name = "N", default_value = "0", value_parser = parse_number, help_heading = FAILURES)]
@@ -73,6 +82,18 @@ pub(crate) struct Args {
     #[arg(long, alias = "log_dir", env = "PET_LOG_DIR", value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub(super) log_dir: Option<PathBuf>,
 
+    /// Send these streams only to the logs: 1 is standard output, 2 standard error, 3 both. `0:1,2:3` sets local ranks 0 and 2
+    #[arg(short = 'r', long, env = "PET_REDIRECTS", value_name = "STREAMS", default_value = "0")]
+    pub(super) redirects: Streams,
+
+    /// Log these streams, and show them with the local rank before each line
+    #[arg(short = 't', long, env = "PET_TEE", value_name = "STREAMS", default_value = "0")]
+    pub(super) tee: Streams,
+
+    /// The rank that reads standard input, as a debugger must
+    #[arg(long, alias = "stdin_rank", value_name = "RANK", default_value = "0", value_parser = parse_number)]
+    pub(super) stdin_rank: usize,
+
     /// Put the rank before each line of output, and keep lines whole
     #[arg(long, alias = "rank_prefix")]
     pub(super) rank_prefix: bool,
@@ -82,11 +103,11 @@ pub(crate) struct Args {
     pub(super) bind_to: BindTo,
 
     /// The program is a Python module
-    #[arg(short = 'm', long, conflicts_with = "no_python")]
+    #[arg(short = 'm', long, env = "PET_MODULE", value_parser = BoolishValueParser::new())]
     module: bool,
 
     /// Run the program itself even if its name ends in .py
-    #[arg(long, alias = "no_python")]
+    #[arg(long, alias = "no_python", env = "PET_NO_PYTHON", value_parser = BoolishValueParser::new())]
     no_python: bool,
 
     /// The program and its arguments
@@ -156,19 +177,30 @@ pub(super) enum BindTo {
 impl Args {
     /// A job of `ranks` on this host, whatever `PET_*` variables say.
     pub(crate) fn local(ranks: usize, command: impl Iterator<Item = OsString>) -> Self {
-        let flags = [
-            "run",
-            "--standalone",
-            "--nnodes=1",
-            "--node-rank=0",
-            "--rdzv-backend=static",
-            "--max-restarts=0",
-            "-n",
-            &ranks.to_string(),
-            "--",
-        ]
-        .map(OsString::from);
-        clap::Parser::parse_from(flags.into_iter().chain(command))
+        let flags = ["run", "--standalone", "-n", &ranks.to_string(), "--"].map(OsString::from);
+        let parser = Self::command().mut_args(|argument| argument.env(None));
+        let matches = parser.get_matches_from(flags.into_iter().chain(command));
+        Self::from_arg_matches(&matches).expect("the parser is this type's own")
+    }
+
+    /// Checks the flags that only make sense together.
+    pub(super) fn check(&self) -> anyhow::Result<()> {
+        ensure!(!(self.module && self.no_python), "--module cannot be used with --no-python");
+        ensure!(
+            self.nnodes.most > 1 || self.stdin_rank < self.nproc_per_node,
+            "--stdin-rank is {}, but must be less than the number of ranks, which is {}",
+            self.stdin_rank,
+            self.nproc_per_node
+        );
+        Ok(())
+    }
+
+    pub(super) fn node_timeout(&self) -> Duration {
+        self.node_timeout.or(self.rdzv_conf.join_timeout).unwrap_or(Duration::from_mins(10))
+    }
+
+    pub(super) fn last_call(&self) -> Duration {
+        self.last_call.or(self.rdzv_conf.last_call_timeout).unwrap_or(Duration::from_secs(5))
     }
 
     /// The flags that must be the same on all nodes.
@@ -202,57 +234,14 @@ impl Args {
     }
 }
 
-/// For a flag of `torchrun` that is missing here, what to do instead.
-pub(crate) fn instead_of(flag: &str) -> Option<&'static str> {
-    Some(match flag.trim_start_matches('-').replace('_', "-").as_str() {
-        "rdzv-conf" => "--node-timeout and --last-call set how long nodes wait for each other",
-        "monitor-interval" => "a rank's exit is seen at once, so leave it out",
-        "r" | "redirects" | "t" | "tee" | "logs-specs" => {
-            "--log-dir keeps the output and shows it too"
-        }
-        "log-line-prefix-template" => "use --rank-prefix",
-        "local-ranks-filter" | "duplicate-stdout-filters" | "duplicate-stderr-filters" => {
-            "filter the output of --rank-prefix"
-        }
-        "local-addr" => "set C10D_SOCKET_IFNAME",
-        "numa-binding" => "use --bind-to",
-        "signals-to-handle" => {
-            "SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1 and SIGUSR2 are forwarded"
-        }
-        "print-completion" => "use `c10d completions`",
-        "start-method" | "event-log-handler" | "role" | "run-path" | "virtual-local-rank" => {
-            "leave it out, or use torchrun"
-        }
-        _ => return None,
-    })
-}
-
 pub(crate) fn parse_ranks(text: &str) -> Result<usize, String> {
     let ranks = text.trim().parse().ok().filter(|ranks| (1..=MAX_WORLD_SIZE).contains(ranks));
     ranks.ok_or_else(|| format!("expected a number from 1 to {MAX_WORLD_SIZE}"))
 }
 
-fn gpus() -> usize {
-    match env::var("CUDA_VISIBLE_DEVICES") {
-        // CUDA reads the list up to its first entry that names no device.
-        Ok(list) => list
-            .split(',')
-            .map(str::trim)
-            .take_while(|gpu| !gpu.is_empty() && !gpu.starts_with('-'))
-            .count(),
-        Err(_) => {
-            let entries = fs::read_dir("/dev").into_iter().flatten().flatten();
-            entries
-                .map(|entry| entry.file_name())
-                .filter_map(|name| name.to_str()?.strip_prefix("nvidia")?.parse::<u32>().ok())
-                .count()
-        }
-    }
-}
-
 fn parse_per_node(text: &str) -> Result<usize, String> {
     match &*text.trim().to_ascii_lowercase() {
-        "gpu" | "auto" if gpus() > 0 => Ok(gpus()),
+        "gpu" | "auto" if gpus::count() > 0 => Ok(gpus::count()),
         "gpu" => Err("no NVIDIA GPU is visible".into()),
         "cpu" | "auto" => {
             thread::available_parallelism().map(usize::from).map_err(|error| error.to_string())

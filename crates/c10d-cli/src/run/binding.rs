@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use c10d_sys::host::allowed_cpus;
-use nix::sched::CpuSet;
+use c10d_sys::cpus::{self, Cpus};
 
 use super::args::BindTo;
 
@@ -28,12 +27,12 @@ fn share(units: usize, rank: usize, ranks: usize) -> std::ops::Range<usize> {
 }
 
 /// A CPU set for each of `ranks`, or an empty list if the ranks are not to be bound.
-pub(super) fn sets(bind_to: BindTo, ranks: usize) -> std::io::Result<Vec<CpuSet>> {
+pub(super) fn sets(bind_to: BindTo, ranks: usize) -> std::io::Result<Vec<Cpus>> {
     if bind_to == BindTo::None {
         return Ok(Vec::new());
     }
     let mut units = BTreeMap::<_, Vec<usize>>::new();
-    for cpu in allowed_cpus()? {
+    for cpu in cpus::allowed()? {
         let core = (bind_to == BindTo::Core).then(|| core(cpu).unwrap_or(cpu));
         units.entry((numa_node(cpu), core)).or_default().push(cpu);
     }
@@ -41,13 +40,9 @@ pub(super) fn sets(bind_to: BindTo, ranks: usize) -> std::io::Result<Vec<CpuSet>
     let set = |rank| {
         let own = &units[share(units.len(), rank, ranks)];
         let own = if bind_to == BindTo::Numa { &own[..1] } else { own };
-        let mut set = CpuSet::new();
-        for &cpu in own.iter().flatten() {
-            set.set(cpu)?;
-        }
-        Ok(set)
+        own.iter().flatten().copied().collect()
     };
-    Ok((0..ranks).map(set).collect::<nix::Result<_>>()?)
+    Ok((0..ranks).map(set).collect())
 }
 
 #[cfg(test)]

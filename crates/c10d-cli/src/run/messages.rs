@@ -20,12 +20,21 @@ pub(super) fn list<'a>(failed: impl Iterator<Item = &'a (Worker, ExitStatus)>) -
     parts.join(", ")
 }
 
+/// The process that has failed `first`, if it was on this node.
+pub(super) fn culprit<'a>(
+    first: &Failure,
+    failed: &'a [(Worker, ExitStatus)],
+) -> Option<&'a Worker> {
+    // A rank that was replaced may have failed before.
+    failed
+        .iter()
+        .map(|(worker, _)| worker)
+        .rfind(|worker| Some(worker.placement.rank) == first.rank)
+}
+
 pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, ExitStatus)]) -> String {
     let mut text = format!("{heading}: {}", first.text);
-    let (culprit, others): (Vec<_>, Vec<_>) =
-        failed.iter().partition(|(worker, _)| Some(worker.placement.rank) == first.rank);
-    // A rank that was replaced may have failed before.
-    if let Some((worker, _)) = culprit.last() {
+    if let Some(worker) = culprit(first, failed) {
         for (name, tail) in ["output", "error"].into_iter().zip(&worker.tails) {
             let lines = tail.lines();
             if !lines.is_empty() {
@@ -40,8 +49,10 @@ pub(super) fn summary(heading: &str, first: &Failure, failed: &[(Worker, ExitSta
             let _ = write!(text, "\n  its logs are in {}", logs.display());
         }
     }
+    let others =
+        list(failed.iter().filter(|(worker, _)| Some(worker.placement.rank) != first.rank));
     if !others.is_empty() {
-        let _ = write!(text, "\n  also, {}", list(others.into_iter()));
+        let _ = write!(text, "\n  also, {others}");
     }
     text
 }

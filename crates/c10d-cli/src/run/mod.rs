@@ -5,14 +5,18 @@ mod attempt;
 mod binding;
 mod children;
 mod cluster;
+mod error_file;
 mod evidence;
+mod gpus;
 mod healing;
 mod messages;
 mod outcome;
 mod output;
+mod rdzv_conf;
 mod referee;
 mod supervisor;
 mod timed;
+mod unsupported;
 mod worker;
 
 use std::path::{self, Path, PathBuf};
@@ -22,15 +26,18 @@ use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::Context;
+use tempfile::TempDir;
 
 use self::args::OnFailure;
-pub(crate) use self::args::{Args, instead_of, parse_ranks};
+pub(crate) use self::args::{Args, parse_ranks};
 use self::attempt::Outcome;
 use self::cluster::{Cluster, Previous, Round, Sequel};
+use self::error_file::{ErrorFile, Report};
 use self::messages::{list, summary};
 use self::outcome::Verdict;
 use self::supervisor::Events;
 use self::timed::{run_with_timeout, say_with_timeout};
+pub(crate) use self::unsupported::{instead_of, warn_of_ignored_variables};
 use self::worker::WorkerSpec;
 use crate::limits::Descriptors;
 
@@ -38,13 +45,47 @@ use crate::limits::Descriptors;
 const LEAVING_TIME: Duration = Duration::from_secs(3);
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
-    supervisor::run(|events| launch(&Arc::new(args), events))
+    args.check()?;
+    for setting in &args.rdzv_conf.ignored {
+        output::say(format_args!("{setting} in --rdzv-conf is ignored"));
+    }
+    supervisor::run(|events| {
+        let error_file = ErrorFile::open().context("cannot make a directory for error files")?;
+        let ending = launch(&Arc::new(args), events, error_file.as_ref().map(ErrorFile::scratch));
+        let report = match &ending {
+            Ok(ending) => ending.as_ref().map(|failed| failed.report.clone()),
+            Err(error) => Some(Report::new(&crate::describe(error), 1)),
+        };
+        if let (Some(error_file), Some(report)) = (error_file, report) {
+            error_file.write(&report);
+        }
+        Ok(ending?.map_or(ExitCode::SUCCESS, |failed| failed.code.into()))
+    })
 }
 
-fn launch(args: &Arc<Args>, events: &Events) -> anyhow::Result<ExitCode> {
+/// How a launcher that has failed tells of that.
+#[derive(Clone)]
+struct Failed {
+    code: u8,
+    report: Report,
+}
+
+impl Failed {
+    fn new(message: &str, code: u8) -> Self {
+        Self { code, report: Report::new(message, code) }
+    }
+}
+
+/// Runs the job, and returns `None` if it has succeeded.
+fn launch(
+    args: &Arc<Args>,
+    events: &Events,
+    scratch: Option<&Path>,
+) -> anyhow::Result<Option<Failed>> {
     let stopped = |signal| {
-        say_with_timeout(format!("the launcher got {signal} while it waited for the other nodes"));
-        Ok(ExitCode::from(128 + signal as u8))
+        let message = format!("the launcher got {signal} while it waited for the other nodes");
+        say_with_timeout(message.clone());
+        Ok(Some(Failed::new(&message, 128 + signal as u8)))
     };
     let descriptors = Descriptors::raise()?;
     let own_args = args.clone();
@@ -54,40 +95,37 @@ fn launch(args: &Arc<Args>, events: &Events) -> anyhow::Result<ExitCode> {
     };
     let cpus = binding::sets(args.bind_to, args.nproc_per_node)
         .context("cannot bind the ranks to CPUs")?;
-    let logs = match &args.log_dir {
-        Some(parent) => Some(
-            log_directory(parent, cluster.run_id())
-                .with_context(|| format!("cannot make a directory in {}", parent.display()))?,
-        ),
-        None => None,
-    };
-    let spec = WorkerSpec { args, cpus, logs, descriptors };
+    let logs = log_directory(args, cluster.run_id())?;
+    let spec = WorkerSpec { args, cpus, logs, scratch, descriptors };
 
-    // The attempt before a restart, with the code to exit with if there can be none.
-    let mut last: Option<(Previous, u8)> = None;
+    // The attempt before a restart, with what to report if there can be none.
+    let mut last: Option<(Previous, Failed)> = None;
     loop {
         let (meeting, previous) = (cluster.clone(), last.clone().map(|(previous, _)| previous));
         let last_round = previous.as_ref().map(|previous| previous.round.clone());
-        let last_code = last.as_ref().map(|&(_, code)| ExitCode::from(code));
+        let last_failure = last.as_ref().map(|(_, failed)| failed.clone());
         let round = match events.unless_stopped(move || meeting.rendezvous(previous.as_ref())) {
             Ok(Ok(Sequel::Attempt(round))) => Arc::<Round>::from(round),
             Ok(Ok(Sequel::Exhausted)) => {
-                say_with_timeout("the job failed, and no restart is left".into());
-                return Ok(last_code.unwrap_or(ExitCode::FAILURE));
+                let message = "the job failed, and no restart is left";
+                say_with_timeout(message.into());
+                return Ok(last_failure.or_else(|| Some(Failed::new(message, 1))));
             }
             Ok(Ok(Sequel::Unneeded)) => {
                 say_with_timeout("the job has ended before there was room for this node".into());
-                return Ok(last_code.unwrap_or(ExitCode::SUCCESS));
+                return Ok(last_failure);
             }
             Ok(Err(signal)) => {
                 run_with_timeout(LEAVING_TIME, move || drop(cluster.leave(last_round.as_deref())));
                 return stopped(signal);
             }
             Err(error) => {
-                let Some(code) = last_code else { return Err(error) };
+                if last_failure.is_none() {
+                    return Err(error);
+                }
                 let reason = crate::describe(&error);
                 say_with_timeout(format!("the job failed, and cannot restart: {reason}"));
-                return Ok(code);
+                return Ok(last_failure);
             }
         };
         if args.nnodes.is_range() && last.is_some() {
@@ -95,27 +133,27 @@ fn launch(args: &Arc<Args>, events: &Events) -> anyhow::Result<ExitCode> {
         }
         let outcome = attempt::run(&spec, &round, events)?;
         match conclude(args, &round, &outcome) {
-            Next::Restart(code) => {
+            Next::Restart(failed) => {
                 last = Some((
                     Previous { round, has_failed: outcome.verdict != Verdict::Resized },
-                    code,
+                    failed,
                 ));
             }
-            Next::Exit(code) => {
+            Next::Exit(ending) => {
                 run_with_timeout(LEAVING_TIME, move || {
                     round.mark_ending();
                     let _ = cluster.retire(!outcome.has_left);
                 });
-                return Ok(ExitCode::from(code));
+                return Ok(ending);
             }
         }
     }
 }
 
 enum Next {
-    /// With the exit code in case that fails.
-    Restart(u8),
-    Exit(u8),
+    /// With what to report in case that fails.
+    Restart(Failed),
+    Exit(Option<Failed>),
 }
 
 /// Says how an attempt has ended.
@@ -123,14 +161,18 @@ fn conclude(args: &Args, round: &Round, Outcome { verdict, has_left, failed }: &
     // Under `replace` the restarts are for single ranks.
     let may_restart = args.on_failure != OnFailure::Replace && !has_left;
     let restarts = round.restarts + 1;
-    let (heading, first, next): (String, _, fn(u8) -> Next) = match verdict {
+    let (heading, first, next): (String, _, fn(Failed) -> Next) = match verdict {
         Verdict::Succeeded => {
             if !failed.is_empty() {
                 say_with_timeout(format!("the job succeeded, though {}", list(failed.iter())));
             }
-            return Next::Exit(output::has_failed().into());
+            return Next::Exit(
+                output::has_failed().then(|| Failed::new("the ranks' output was lost", 1)),
+            );
         }
-        Verdict::Resized => return Next::Restart(1),
+        Verdict::Resized => {
+            return Next::Restart(Failed::new("the job was stopped to let a node in", 1));
+        }
         // Only the next muster shows whether a node was lost.
         Verdict::Failed(first) | Verdict::Broken(first)
             if may_restart && args.nnodes.is_range() =>
@@ -141,11 +183,11 @@ fn conclude(args: &Args, round: &Round, Outcome { verdict, has_left, failed }: &
             (format!("restart {restarts} of {}", args.max_restarts), first, Next::Restart)
         }
         Verdict::Failed(first) | Verdict::Broken(first) => {
-            ("the job failed".into(), first, Next::Exit)
+            ("the job failed".into(), first, |failed| Next::Exit(Some(failed)))
         }
     };
     say_with_timeout(summary(&heading, first, failed));
-    next(first.code)
+    next(Failed { code: first.code, report: Report::of(first, failed) })
 }
 
 fn describe_restart(args: &Args, round: &Round) -> String {
@@ -158,8 +200,23 @@ fn describe_restart(args: &Args, round: &Round) -> String {
     format!("{reason}; starting again, with {} of {} nodes", round.nodes, args.nnodes)
 }
 
-/// A new directory, so that no earlier run's logs are lost.
-fn log_directory(parent: &Path, run_id: &str) -> io::Result<PathBuf> {
+/// Where this launch's logs go, if there are any.
+fn log_directory(args: &Args, run_id: &str) -> anyhow::Result<Option<PathBuf>> {
+    if let Some(parent) = &args.log_dir {
+        let context = || format!("cannot make a directory in {}", parent.display());
+        return new_directory(parent, run_id).with_context(context).map(Some);
+    }
+    if args.redirects.is_empty() && args.tee.is_empty() {
+        return Ok(None);
+    }
+    let directory =
+        TempDir::with_prefix("c10d-logs-").context("cannot make a directory for logs")?;
+    say_with_timeout(format!("the logs are in {}", directory.path().display()));
+    Ok(Some(directory.keep()))
+}
+
+/// A new one, so that no earlier run's logs are lost.
+fn new_directory(parent: &Path, run_id: &str) -> io::Result<PathBuf> {
     fs::create_dir_all(parent)?;
     let name: String = run_id
         .chars()

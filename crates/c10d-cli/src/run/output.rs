@@ -1,10 +1,12 @@
 //! Passing on a rank's output, logging it, and remembering its last lines.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -70,6 +72,46 @@ impl Stream {
     }
 }
 
+/// Some streams of some local ranks, as `torchrun` writes them: 1 is standard output, 2 standard error,
+/// and 3 both.
+#[derive(Clone)]
+pub(super) enum Streams {
+    OfAll(u8),
+    ByRank(BTreeMap<usize, u8>),
+}
+
+impl Streams {
+    pub(super) fn has(&self, local_rank: usize, stream: Stream) -> bool {
+        let bits = match self {
+            Self::OfAll(bits) => Some(bits),
+            Self::ByRank(ranks) => ranks.get(&local_rank),
+        };
+        bits.is_some_and(|bits| bits >> stream as u8 & 1 == 1)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        matches!(self, Self::OfAll(0))
+    }
+}
+
+impl FromStr for Streams {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let bits = |text: &str| text.trim().parse().ok().filter(|&bits: &u8| bits <= 3);
+        let of_rank = |item: &str| {
+            let (rank, streams) = item.split_once(':')?;
+            Some((rank.trim().parse().ok()?, bits(streams)?))
+        };
+        let by_rank = || text.split(',').map(of_rank).collect::<Option<_>>().map(Self::ByRank);
+        let of_all = if text.trim().is_empty() { Some(0) } else { bits(text) };
+        of_all
+            .map(Self::OfAll)
+            .or_else(by_rank)
+            .ok_or("expected 0, 1, 2 or 3, or a list such as 0:1,1:3")
+    }
+}
+
 /// The last bytes of a stream.
 #[derive(Clone, Default)]
 pub(super) struct Tail(Arc<Mutex<Vec<u8>>>);
@@ -131,6 +173,7 @@ impl Lines {
 /// Where one stream of one rank goes.
 pub(super) struct Sink {
     pub(super) stream: Stream,
+    pub(super) is_shown: bool,
     pub(super) prefix: Option<String>,
     pub(super) log: Option<(PathBuf, File)>,
     pub(super) tail: Tail,
@@ -156,9 +199,11 @@ impl Sink {
                 && let Err(error) = file.write_all(bytes)
             {
                 say(format_args!("cannot write to {} any more: {error}", path.display()));
-                self.log = None;
+                // Output that has no other place to go is shown after all.
+                (self.log, self.is_shown) = (None, true);
             }
             let shown = match &mut lines {
+                _ if !self.is_shown => Ok(()),
                 Some(lines) => self.stream.write(&lines.push(bytes)),
                 None => self.stream.write(bytes),
             };

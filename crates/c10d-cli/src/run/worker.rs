@@ -12,7 +12,7 @@ use std::sync::mpsc::Sender;
 
 use anyhow::Context;
 use c10d_bootstrap::launch::Desk;
-use nix::sched::{CpuSet, sched_setaffinity};
+use c10d_sys::cpus::Cpus;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
@@ -24,11 +24,16 @@ use super::outcome::Placement;
 use super::output::{Sink, Stream, Tail};
 use crate::limits::Descriptors;
 
+/// Names the file in which a process may leave the cause of its failure.
+pub(super) const ERROR_FILE: &str = "TORCHELASTIC_ERROR_FILE";
+
 /// What the ranks of this node have in common.
 pub(super) struct WorkerSpec<'a> {
     pub(super) args: &'a Args,
-    pub(super) cpus: Vec<CpuSet>,
+    pub(super) cpus: Vec<Cpus>,
     pub(super) logs: Option<PathBuf>,
+    /// Where ranks that have no logs leave their error files, if the launcher has use for those.
+    pub(super) scratch: Option<&'a Path>,
     /// The limit that the launcher was started with.
     pub(super) descriptors: Descriptors,
 }
@@ -39,10 +44,11 @@ pub(super) struct Worker {
     /// The last bytes of its standard output, and of its standard error.
     pub(super) tails: [Tail; 2],
     pub(super) logs: Option<PathBuf>,
+    pub(super) error_file: Option<PathBuf>,
 }
 
 impl WorkerSpec<'_> {
-    fn command(&self, round: &Round, placement: Placement, logs: Option<&Path>) -> Command {
+    fn command(&self, round: &Round, placement: Placement, error_file: Option<&Path>) -> Command {
         let words = self.args.command_line();
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
@@ -68,8 +74,7 @@ impl WorkerSpec<'_> {
             ("TORCHELASTIC_RUN_ID", &round.run_id),
             ("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"),
         ]);
-        let error_file = logs.map(|logs| logs.join("error.json")).unwrap_or_default();
-        command.env("TORCHELASTIC_ERROR_FILE", error_file);
+        command.env(ERROR_FILE, error_file.unwrap_or(Path::new("")));
         // The job id has become the run id, unless a flag has overridden it.
         command.env_remove("C10D_JOB_ID");
         match &round.entrance {
@@ -106,9 +111,12 @@ impl WorkerSpec<'_> {
                 file.with_context(|| format!("cannot write {}", path.display()))
                     .map(|file| (path, file))
             };
+            let is_teed = self.args.tee.has(local_rank, stream);
+            let prefix = self.args.rank_prefix.then(|| format!("[rank {rank}] "));
             anyhow::Ok(Sink {
                 stream,
-                prefix: self.args.rank_prefix.then(|| format!("[rank {rank}] ")),
+                is_shown: is_teed || !self.args.redirects.has(local_rank, stream),
+                prefix: prefix.or_else(|| is_teed.then(|| format!("[default{local_rank}]:"))),
                 log: logs.as_ref().map(open).transpose()?,
                 tail: tails[stream as usize].clone(),
                 busy: busy.clone(),
@@ -117,9 +125,14 @@ impl WorkerSpec<'_> {
         let out = sink(Stream::Out, "stdout.log")?;
         let err = sink(Stream::Err, "stderr.log")?;
 
-        let mut command = self.command(round, placement, logs.as_deref());
+        let in_scratch = || Some(self.scratch?.join(format!("{rank}.json")));
+        let error_file = logs.as_ref().map(|logs| logs.join("error.json")).or_else(in_scratch);
+        // An earlier process with this rank may have left one.
+        error_file.iter().for_each(|path| drop(fs::remove_file(path)));
+
+        let mut command = self.command(round, placement, error_file.as_deref());
         command
-            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
+            .stdin(if rank == self.args.stdin_rank { Stdio::inherit() } else { Stdio::null() })
             .stderr(Stdio::piped());
         // Most programs would hold their output back if a pipe took the terminal's place.
         if logs.is_some() || self.args.rank_prefix || !io::stdout().is_terminal() {
@@ -133,7 +146,7 @@ impl WorkerSpec<'_> {
             prctl::set_pdeathsig(Signal::SIGKILL)?;
             setrlimit(Resource::RLIMIT_NOFILE, soft, hard)?;
             if let Some(cpus) = &cpus {
-                sched_setaffinity(Pid::from_raw(0), cpus)?;
+                cpus.bind()?;
             }
             Ok(SigSet::empty().thread_set_mask()?)
         };
@@ -148,6 +161,6 @@ impl WorkerSpec<'_> {
         if let Some(source) = child.stderr.take() {
             err.start(source)?;
         }
-        Ok(Worker { placement, pid: Pid::from_raw(child.id() as i32), tails, logs })
+        Ok(Worker { placement, pid: Pid::from_raw(child.id() as i32), tails, logs, error_file })
     }
 }

@@ -92,3 +92,28 @@ fn tune_prints_settings_that_a_job_accepts() {
     assert_eq!(code, 1);
     assert_has(&err, &["one rank has nothing to tune"]);
 }
+
+#[test]
+#[cfg(feature = "nccl")]
+fn bench_checks_device_buffers_and_times_nccl_beside_them() {
+    let Some(stand_in) = c10d_testkit::StandIn::build() else { return };
+    let bench = |words: &str| {
+        let words = format!("bench {words} --device -b 4K -e 4K --iters 2");
+        succeed(c10d(&words).envs(stand_in.variables()))
+    };
+    for collective in ["broadcast", "all_gather", "reduce_scatter", "scatter", "send_recv -d bf16"]
+    {
+        let out = bench(collective);
+        assert!(out.contains("# Wrong elements    : 0") && !out.contains("overhead"), "{out}");
+    }
+    assert_has(
+        &bench("all_reduce"),
+        &["# Wrong elements    : 0", "NCCL (us)  overhead\n#       4096"],
+    );
+    let row = &serde_json::from_str::<Value>(&bench("all_reduce --json")).unwrap()["results"][0];
+    assert!(row["in_place"]["nccl_time_us"].as_f64() > Some(0.0), "{row}");
+
+    let (code, _, err) = run(&mut c10d("bench all_reduce --device"));
+    assert_eq!(code, 1);
+    assert_has(&err, &["--device needs C10D_BACKEND=nccl"]);
+}

@@ -6,6 +6,7 @@ use std::fs;
 use std::process::Command;
 
 use c10d_testkit::{Job, Rank, can_run, python};
+use nix::sys::signal::Signal;
 
 use crate::support::*;
 
@@ -55,6 +56,36 @@ fn two_jobs_start_at_once_under_open_mpi() {
 #[test]
 fn two_jobs_start_at_once_under_mpich() {
     under_mpirun("mpirun.mpich", "-launcher fork -hosts 127.0.0.1", "started by MPICH's mpirun");
+}
+
+/// Starts two ranks that run until they are stopped, and looks at them by their launcher's process id.
+fn assert_status_shows_the_job(launcher: &mut Command) {
+    let endless = "bench barrier --iters 4000000000".split(' ');
+    let mut launcher = launcher.arg(C10D).args(endless).spawn().unwrap();
+    eventually("both ranks answer", || {
+        let (_, out, _) = run(&mut c10d(&format!("status --json {}", launcher.id())));
+        out.matches(r#""state":"running""#).count() == 2
+    });
+    signal(&launcher, Signal::SIGTERM);
+    launcher.wait().unwrap();
+}
+
+#[test]
+fn status_finds_a_job_under_mpirun() {
+    if can_run(&["mpirun.openmpi", "--version"]) {
+        isolated(|rank| {
+            let mut mpirun = command("mpirun.openmpi", "--allow-run-as-root --oversubscribe -n 2");
+            assert_status_shows_the_job(mpirun.env("TMPDIR", rank.directory()));
+        });
+    }
+}
+
+#[test]
+fn status_finds_a_job_under_pytorch_launcher() {
+    let Some(python) = python() else { return };
+    isolated(|_| {
+        assert_status_shows_the_job(&mut torchrun(&python, "--nproc-per-node 2 --standalone"))
+    });
 }
 
 fn torchrun(python: &str, flags: &str) -> Command {

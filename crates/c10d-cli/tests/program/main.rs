@@ -3,10 +3,12 @@
 #![cfg(feature = "gloo")]
 
 mod bench;
+mod clusters;
 mod healing;
 mod launchers;
 mod nodes;
 mod run;
+mod schedulers;
 mod status;
 mod support;
 mod tools;

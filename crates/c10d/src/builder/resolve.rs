@@ -54,10 +54,14 @@ impl Builder {
             if self.store.is_some() { Ok(None) } else { text("C10D_INIT_METHOD") }
         })?;
         let is_default = url.as_deref().is_none_or(|url| url.trim().eq_ignore_ascii_case("env://"));
-        let may_be_alone = backend == "mpi" || (is_default && self.store.is_none());
+        let alone = match &*backend {
+            "mpi" => launch::Alone::Always,
+            _ if is_default && self.store.is_none() => launch::Alone::IfNoOthersShow,
+            _ => launch::Alone::Never,
+        };
         let mut launch = match is_newcomer {
             true => Launch::of_newcomer()?,
-            false => Launch::detect(self.rank, self.world_size, may_be_alone)?,
+            false => Launch::detect(self.rank, self.world_size, alone)?,
         };
         let min_world_size = self.min_world_size.unwrap_or(1);
         check_world_size("min_world_size", min_world_size)?;

@@ -91,15 +91,15 @@ fn a_cpu_quota_is_seen_by_a_rank_that_is_bound_to_one_cpu() {
         touch cgroup.controllers && echo "100000 100000" > cpu.max &&
         echo 100000 | tee cpu.cfs_quota_us > cpu.cfs_period_us; done; done; exec taskset -c "$CPU" "$0" "$@""#;
     let wrapper = unshared("-m", script);
-    let cpus = c10d_sys::host::allowed_cpus().unwrap();
+    let cpus = c10d_sys::cpus::allowed().unwrap();
     // The rank repeats the start of the test, and is bound by then.
     if cpus.len() < 2 && std::env::var_os("CPU").is_none() {
         return c10d_testkit::skip("with one CPU, a quota of one limits nothing");
     }
     if can_run(&[&unshared("-m", "taskset -V")[..], &["true"]].concat()) {
         plain_job(1).env("CPU", cpus[0]).wrap(0, &wrapper).run(|_| {
-            assert_eq!(c10d_sys::host::cpu_quota(), Some(1));
-            assert_eq!(c10d_sys::host::allowed_cpus().unwrap().len(), 1);
+            assert_eq!(c10d_sys::cpus::quota(), Some(1));
+            assert_eq!(c10d_sys::cpus::allowed().unwrap().len(), 1);
         });
     }
 }

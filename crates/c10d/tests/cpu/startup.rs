@@ -271,6 +271,24 @@ fn srun_needs_no_other_variable() {
 }
 
 #[test]
+fn a_process_that_is_one_of_several_does_not_run_alone() {
+    let bare = Job::new(1).env("RANK", "").env("WORLD_SIZE", "");
+    let several = [
+        ("PET_NNODES", "2", "2 nodes, but gives no rank; start the program with `c10d run`"),
+        ("PET_NNODES", "1:4", "4 nodes"),
+        ("PMIX_RANK", "3", "set RANK, WORLD_SIZE"),
+        ("PMIX_SIZE", "2", "PMIx shows a job of several ranks"),
+    ];
+    for (name, value, says) in several {
+        let job = bare.clone().env(name, value);
+        job.run(|_| assert_says(&failure(c10d::init), says));
+        job.env("WORLD_SIZE", 1).run(|_| assert_eq!(c10d::init().unwrap().world_size(), 1));
+    }
+    let one = bare.env("PET_NNODES", "1:1").env("PMIX_RANK", 0);
+    one.run(|_| assert_eq!(c10d::init().unwrap().world_size(), 1));
+}
+
+#[test]
 fn a_batch_script_is_no_job_and_contradictions_are_named() {
     let batch = Job::new(1)
         .env("RANK", "")

@@ -1,5 +1,6 @@
 //! How the launchers of a job's nodes find each other, before each attempt.
 
+mod endpoint;
 mod muster;
 mod verdict;
 
@@ -18,10 +19,11 @@ use c10d_sys::{net, secret};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use self::endpoint::{locate, open_store};
 pub(super) use self::muster::Muster;
 use self::muster::Mustered;
 pub(super) use self::verdict::Reporter;
-use super::args::{Args, OnFailure, Rendezvous};
+use super::args::{Args, OnFailure};
 use super::healing::{Entrance, Node, Office, Site};
 use super::outcome::Placement;
 
@@ -29,8 +31,6 @@ use super::outcome::Placement;
 const KEYS: &str = "c10d-run";
 /// The queue of node ranks that were drawn by launchers which have since left.
 const VACANT: &str = "vacant";
-/// `torchrun`'s default for `--rdzv-endpoint`.
-const ENDPOINT_PORT: u16 = 29_400;
 /// How long the nodes that a muster has just found may take to meet, or to hear that the job is over.
 const MEETING_LIMIT: Duration = Duration::from_secs(20);
 
@@ -112,43 +112,6 @@ pub(super) struct Round {
     serves: bool,
 }
 
-/// The store's address, and whether the rendezvous is static, which means that node 0 serves it.
-fn locate(args: &Args) -> anyhow::Result<(Master, bool)> {
-    let nnodes = args.nnodes.most;
-    let node_rank = args.node_rank.unwrap_or(0);
-    ensure!(
-        node_rank < nnodes,
-        "--node-rank is {node_rank}, but must be less than --nnodes, which is {nnodes}"
-    );
-    ensure!(
-        !args.standalone || nnodes == 1,
-        "--standalone is for one node, and --nnodes is {nnodes}"
-    );
-    let endpoint =
-        args.rdzv_endpoint.as_deref().filter(|endpoint| !endpoint.is_empty() && !args.standalone);
-    let is_static = match (endpoint, args.rdzv_backend) {
-        (None, _) => true,
-        (Some(_), Some(backend)) => backend == Rendezvous::Static,
-        (Some(_), None) => args.node_rank.is_some(),
-    };
-    let usual_port = if is_static { Master::USUAL_PORT } else { ENDPOINT_PORT };
-    let endpoint = endpoint.and_then(|endpoint| Master::parse(endpoint, Some(usual_port)));
-    let master = endpoint.unwrap_or_else(|| {
-        let host = args.master_addr.clone().unwrap_or("127.0.0.1".into());
-        let port = match args.master_port {
-            Some(port) if !args.standalone => port,
-            _ if nnodes == 1 => 0,
-            _ => usual_port,
-        };
-        Master { host, port }
-    });
-    ensure!(
-        master.port != 0 || nnodes == 1,
-        "the other nodes cannot find a store on port 0; name a port"
-    );
-    Ok((master, is_static))
-}
-
 /// A node rank for a launcher that was given none. If the store `is_owned`, its server has rank 0.
 fn draw_node_rank(store: &dyn Store, nodes: usize, is_owned: bool) -> anyhow::Result<usize> {
     if is_owned && let Some(number) = store.queue_pop(VACANT, Duration::ZERO)? {
@@ -163,7 +126,7 @@ fn draw_node_rank(store: &dyn Store, nodes: usize, is_owned: bool) -> anyhow::Re
 impl Cluster {
     /// Starts or reaches the store, and finds out which node this is.
     pub(super) fn join(args: Arc<Args>) -> anyhow::Result<Self> {
-        let (mut master, is_static) = locate(&args)?;
+        let (master, is_static) = locate(&args)?;
         let given_id =
             args.rdzv_id.as_deref().map(str::trim).filter(|id| !id.is_empty()).map(str::to_owned);
         let run_id = match given_id.or(launch::text("C10D_JOB_ID")?) {
@@ -171,26 +134,8 @@ impl Cluster {
             None if args.nnodes.most == 1 => format!("{:016x}", secret::nonce()? as u64),
             None => Master::NO_ID.into(),
         };
-        let options = Desk::options()?.timeout(args.node_timeout);
-
-        let mut server = None;
-        let may_serve = if is_static { args.node_rank.unwrap_or(0) == 0 } else { master.is_here() };
-        if may_serve {
-            let own = if args.nnodes.most == 1 { master.on_loopback() } else { master.clone() };
-            match own.serve(&run_id, &options) {
-                Ok((started, address)) => {
-                    server = Some(started);
-                    master = address;
-                }
-                Err(error) if !is_static && Master::is_taken(&error) => {}
-                Err(error) => {
-                    let advice = "another job has it, or a second launcher claims node 0; choose another port";
-                    return Err(Master::explain_taken(error, advice).into());
-                }
-            }
-        }
-        let served_by = if is_static { "node 0" } else { "its host" };
-        let client = Arc::new(master.connect(Some(&run_id), served_by, &options)?);
+        let (master, client, server) = open_store(&args, master, is_static, &run_id)?;
+        let client = Arc::new(client);
         client.warn_if_exposed();
         let store: Arc<dyn Store> = match args.nnodes.most {
             1 => Arc::new(MemoryStore::new()),
@@ -268,7 +213,8 @@ impl Cluster {
 
     /// Waits until no node has a rank of the `last` attempt left, and all are ready to start.
     pub(super) fn rendezvous(&self, last: Option<&Previous>) -> anyhow::Result<Sequel> {
-        let Args { nnodes, node_timeout, max_restarts, .. } = *self.args;
+        let Args { nnodes, max_restarts, .. } = *self.args;
+        let node_timeout = self.args.node_timeout();
         let muster = match &self.numbering {
             &Numbering::Fixed(node) => {
                 return self.meet(node, nnodes.most, node_timeout, last, (0, 0));
@@ -333,7 +279,7 @@ impl Cluster {
         last: Option<&Previous>,
         change: (usize, usize),
     ) -> anyhow::Result<Sequel> {
-        let Args { nnodes, nproc_per_node, on_failure, node_timeout, .. } = *self.args;
+        let Args { nnodes, nproc_per_node, on_failure, .. } = *self.args;
         let serves = self.server.is_some();
         let office = on_failure
             .heals()
@@ -405,7 +351,7 @@ impl Cluster {
                 store.set("swept", b"")?;
             }
             ensure!(
-                store.wait(&["swept"], node_timeout)?,
+                store.wait(&["swept"], self.args.node_timeout())?,
                 "the node that serves the store has fallen silent"
             );
         }

@@ -120,8 +120,8 @@ impl Muster {
             id: secret::nonce()? as u64,
             size: args.nnodes,
             key: (!serves, args.node_rank),
-            last_call: args.last_call,
-            node_timeout: args.node_timeout,
+            last_call: args.last_call(),
+            node_timeout: args.node_timeout(),
             number: Mutex::default(),
         });
         let beating = Arc::downgrade(&muster);

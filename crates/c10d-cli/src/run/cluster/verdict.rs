@@ -88,7 +88,7 @@ impl Reporter {
             may_resize: args.nnodes.is_range(),
             owned: round.owned.clone(),
             is_final: AtomicBool::new(false),
-            silence_limit: args.node_timeout.max(HEARTBEAT * 3),
+            silence_limit: args.node_timeout().max(HEARTBEAT * 3),
         });
         let cut_off = |error: anyhow::Error| Event::News(News::CutOff(error.to_string()));
 

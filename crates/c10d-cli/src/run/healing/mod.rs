@@ -157,7 +157,7 @@ impl Steward {
             own: node.clone(),
             desk,
             options: Desk::options()?,
-            node_timeout: args.node_timeout,
+            node_timeout: args.node_timeout(),
             state: Mutex::new(state),
             changed: Condvar::new(),
         });
