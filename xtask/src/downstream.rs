@@ -1,25 +1,18 @@
 //! Using the crates from outside the workspace: by a git URL, and as they would be published.
 //!
-//! The project's programs are the manual's snippets.
+//! The project's programs are the manual's snippets, and a second project follows the tutorial.
 
-use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
 
-use crate::Depth;
-use crate::shell::{cargo, command, metadata, run, target_directory};
+use crate::shell::{cargo, command, metadata, prepare_for_cargo, run, target_directory};
+use crate::snippet::Snippet;
+use crate::{Depth, tutorial};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-/// A block of code in the manual.
-pub(crate) struct Snippet {
-    /// The page, and the snippet's place in it, as in `readme_2`.
-    pub(crate) name: String,
-    pub(crate) language: String,
-    pub(crate) code: String,
-}
 
 struct Outside<'a> {
     /// A temporary directory, above which there is no workspace.
@@ -37,6 +30,7 @@ pub(crate) fn check(snippets: &[Snippet], launcher: &str, depth: Depth) -> Resul
     let outside = Outside { home: home.path(), target, snippets };
     let url = outside.commit()?;
     outside.try_project("cloned", &format!(r#"git = "{url}""#), &[], launcher)?;
+    outside.follow_tutorial(&url, launcher, depth)?;
     outside.unpack()?;
     if depth == Depth::Full {
         let install = format!("install --debug --root . --path c10d-cli-{VERSION}");
@@ -52,12 +46,28 @@ const PATCH: [&str; 2] = ["--config", "patch.toml"];
 
 impl Outside<'_> {
     fn cargo(&self, words: &str) -> Command {
-        let mut cargo = cargo(words);
-        cargo.current_dir(self.home).env("CARGO_TARGET_DIR", &self.target);
-        cargo.env("CARGO_PROFILE_DEV_DEBUG", "false");
+        self.confine(cargo(words))
+    }
+
+    fn confine(&self, mut command: Command) -> Command {
+        command.current_dir(self.home).env("CARGO_TARGET_DIR", &self.target);
+        command.env("CARGO_PROFILE_DEV_DEBUG", "false");
         // Our own configuration sets this, and a user's does not.
-        cargo.env_remove("CUDARC_CUDA_VERSION");
-        cargo
+        command.env_remove("CUDARC_CUDA_VERSION");
+        command
+    }
+
+    /// At full depth the tutorial installs its own launcher, which comes first on the path.
+    fn follow_tutorial(&self, url: &str, launcher: &str, depth: Depth) -> Result<()> {
+        let root = self.home.join("installed");
+        let programs = Path::new(launcher).parent().unwrap_or(self.home);
+        let path = format!("{}/bin:{}:{}", root.display(), programs.display(), env::var("PATH")?);
+        tutorial::follow(self.home, &self.target, depth, || {
+            let mut shell = self.confine(Command::new("bash"));
+            prepare_for_cargo(&mut shell);
+            shell.env("REPO", url).env("CARGO_INSTALL_ROOT", &root).env("PATH", &path);
+            shell
+        })
     }
 
     /// Commits the working tree to a repository of its own, and returns that one's URL.

@@ -10,7 +10,9 @@ mod layout;
 mod manual;
 mod python;
 mod shell;
+mod snippet;
 mod software;
+mod tutorial;
 mod wheel;
 
 use std::process::ExitCode;

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
-use crate::downstream::{self, Snippet};
 use crate::shell::{command, prepare_for_cargo, run, target_directory};
-use crate::{Depth, python};
+use crate::snippet::Snippet;
+use crate::{Depth, downstream, python, tutorial};
 
 fn pages() -> Result<Vec<PathBuf>> {
     let mut pages = vec![PathBuf::from("README.md")];
@@ -18,17 +18,11 @@ fn pages() -> Result<Vec<PathBuf>> {
     Ok(pages)
 }
 
+/// Those that stand by themselves, which the tutorial's do not.
 fn snippets() -> Result<Vec<Snippet>> {
     let mut snippets = Vec::new();
-    for page in pages()? {
-        let stem = page.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
-        for (index, block) in
-            fs::read_to_string(&page)?.split("\n```").skip(1).step_by(2).enumerate()
-        {
-            let (language, code) = block.split_once('\n').context("a snippet is empty")?;
-            let name = format!("{stem}_{}", index + 1);
-            snippets.push(Snippet { name, language: language.into(), code: format!("{code}\n") });
-        }
+    for page in pages()?.iter().filter(|&page| page != tutorial::PAGE) {
+        snippets.extend(Snippet::of_page(page)?);
     }
     Ok(snippets)
 }

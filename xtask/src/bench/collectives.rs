@@ -189,7 +189,9 @@ impl Work {
         if *self == HEADLINE {
             series.push(Series::of_rounds(format!("Gloo, {}", pytorch::version()?), &gloo));
             let plotted = series[..2].iter().chain(&series[ordinary_peers]).chain(series.last());
-            table.plot = Some(report::plot("All-reduce of f32 on 2 ranks", plotted)?);
+            let title = "All-reduce of f32 on 2 ranks";
+            let svg = super::plot::draw(title, report::SIZES, "Microseconds", 0.1..1e6, plotted)?;
+            table.plot = Some(("all-reduce.svg", svg));
         }
         table.add(&format!("`{}`", self.name()), &series, &ratios);
         Ok(())

@@ -6,6 +6,7 @@
 mod collectives;
 mod mpi;
 mod placement;
+mod plot;
 mod pytorch;
 mod report;
 mod startup;
@@ -85,7 +86,7 @@ pub(crate) fn main(args: &Args) -> Result<()> {
             Suite::Transports => collectives::main(ON_OTHER_TRANSPORTS, &ours, args)?,
             Suite::Scenes => {
                 let rows = output(&mut in_tests("scenes", "--skip object"))?;
-                Table::printed(&rows, &["Scene", "Milliseconds", "Milliseconds", "Ratio"])
+                Table::printed(&rows, &["Scene", "First, ms", "Second, ms", "Ratio"])
             }
             Suite::Objects => {
                 let rows = output(&mut in_tests("scenes", "object"))?;
@@ -105,8 +106,11 @@ pub(crate) fn main(args: &Args) -> Result<()> {
             }
             Suite::Hosts => {
                 let rows = output(&mut in_tests("links", "choice::"))?;
-                let sizes = ["8 B", "1 KiB", "16 KiB", "256 KiB", "2 MiB", "16 MiB"];
-                Table::printed(&rows, &[&["Collective", "Delay"][..], &sizes].concat())
+                let sizes = plot::SIZES_BETWEEN_HOSTS.map(|(name, _)| name);
+                let mut table =
+                    Table::printed(&rows, &[&["Collective", "Delay"][..], &sizes].concat());
+                table.plot = Some(("between-hosts.svg", plot::between_hosts(&rows)?));
+                table
             }
             Suite::Sockets => Table::printed(&output(&mut in_tests("links", "sockets::"))?, PAIRS),
             Suite::Scale => Table::printed(&output(&mut in_tests("scale", ""))?, PAIRS),

@@ -1,14 +1,12 @@
-//! Tables and the plot, and their places in `docs/performance.md`.
+//! Tables, and their places in `docs/performance.md`.
 
 use std::fs;
 
 use anyhow::{Context, Result};
-use plotters::prelude::*;
 
 use super::median;
 
 const PAGE: &str = "docs/performance.md";
-const PLOT: &str = "docs/all-reduce.svg";
 
 pub(super) type Size = (&'static str, usize);
 
@@ -47,8 +45,8 @@ impl Series {
 pub(super) struct Table {
     text: String,
     columns: usize,
-    /// The plot that goes with the table, as SVG.
-    pub(super) plot: Option<String>,
+    /// The file name and the SVG of the plot that goes with the table.
+    pub(super) plot: Option<(&'static str, String)>,
 }
 
 impl Table {
@@ -110,8 +108,8 @@ impl Table {
             .and_then(|(before, rest)| Some((before, rest.split_once(&marker)?.1)))
             .with_context(|| format!("{PAGE} lacks a pair of {marker}"))?;
         fs::write(PAGE, format!("{before}{marker}\n{}\n{marker}{after}", self.text))?;
-        if let Some(plot) = &self.plot {
-            fs::write(PLOT, plot)?;
+        if let Some((name, plot)) = &self.plot {
+            fs::write(format!("docs/{name}"), plot)?;
         }
         Ok(())
     }
@@ -121,59 +119,4 @@ impl Table {
 pub(super) fn figure(value: f64) -> String {
     let decimals = if value < 10.0 { 2 } else { usize::from(value < 100.0) };
     format!("{value:.decimals$}")
-}
-
-/// Time against size, both on logarithmic scales.
-pub(super) fn plot<'a>(title: &str, series: impl Iterator<Item = &'a Series>) -> Result<String> {
-    const COLOURS: [RGBColor; 7] = [
-        RGBColor(230, 159, 0),
-        RGBColor(213, 94, 0),
-        RGBColor(0, 114, 178),
-        RGBColor(86, 180, 233),
-        RGBColor(0, 158, 115),
-        RGBColor(204, 121, 167),
-        RGBColor(110, 110, 110),
-    ];
-    let mut svg = String::new();
-    {
-        let area = SVGBackend::with_string(&mut svg, (740, 440)).into_drawing_area();
-        area.fill(&WHITE)?;
-        let bits = SIZES.map(|(_, size)| size.ilog2());
-        let mut chart = ChartBuilder::on(&area)
-            .caption(title, ("sans-serif", 22))
-            .margin(20)
-            .margin_right(40)
-            .x_label_area_size(30)
-            .y_label_area_size(70)
-            .build_cartesian_2d(
-                (bits[0]..bits[5]).with_key_points(bits.into()),
-                (0.1..1e6f64).log_scale(),
-            )?;
-        let name = |at: &u32| {
-            SIZES.iter().find(|(_, size)| size.ilog2() == *at).map_or("", |size| size.0).to_owned()
-        };
-        chart
-            .configure_mesh()
-            .light_line_style(WHITE)
-            .label_style(("sans-serif", 15))
-            .x_label_formatter(&name)
-            .y_label_formatter(&|time| format!("{}", (time * 10.0).round() / 10.0))
-            .y_desc("Microseconds")
-            .draw()?;
-        for (Series { name, times }, colour) in series.zip(COLOURS) {
-            let style = colour.stroke_width(2);
-            chart
-                .draw_series(LineSeries::new(bits.into_iter().zip(times.iter().copied()), style))?
-                .label(name.replace('`', ""))
-                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
-        }
-        chart
-            .configure_series_labels()
-            .position(SeriesLabelPosition::LowerRight)
-            .label_font(("sans-serif", 15))
-            .background_style(WHITE)
-            .draw()?;
-        area.present()?;
-    }
-    Ok(svg)
 }
