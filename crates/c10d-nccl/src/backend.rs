@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -170,14 +171,22 @@ impl NcclBackend {
         let other_streams =
             || placement.streams.iter().copied().filter(|&stream| stream != launch_stream);
         let position = Position::now();
+        // A collective needs no introduction, as all ranks group its messages alike.
+        let listed = if let Peers::Listed(ranks) = &peers { &ranks[..] } else { &[] };
+        let strangers: BTreeSet<_> =
+            listed.iter().copied().filter(|&peer| self.communicator.is_stranger(peer)).collect();
+        let greeting = (!strangers.is_empty()).then(|| Staged::new(own_stream, 2)).transpose()?;
         let launched = self.fail_on_error(deadline, |deadline| {
             if is_awaited {
                 self.await_earlier(deadline)?;
             }
-            // A collective needs no introduction, as all ranks group its messages alike.
-            if let Some(peers) = &peers {
-                self.communicator.follow_siblings(position, own_stream.borrow(), deadline)?;
-                self.communicator.introduce(peers.iter().copied(), own_stream, deadline)?;
+            if let Some(greeting) = &greeting {
+                let stream = own_stream.borrow();
+                self.communicator.follow_siblings(position, stream, deadline)?;
+                // SAFETY: the greeting is freed in the order of this stream, and after any abort.
+                unsafe {
+                    self.communicator.introduce(&strangers, greeting.region, stream, deadline)
+                }?;
             }
             self.communicator.follow_siblings(position, launch_stream, deadline)?;
             for stream in other_streams() {
@@ -225,7 +234,9 @@ impl NcclBackend {
             None => placement.place(output.view(), reads_input, stream)?,
         };
         let steps = plan::steps(collective, shape, source, target);
-        self.launch(&steps, &placement, None, deadline)?;
+        let peers =
+            if steps.iter().any(plan::needs_every_rank) { Peers::AllTogether } else { Peers::All };
+        self.launch(&steps, &placement, peers, deadline)?;
         if writes_output
             && let Some(staged) = placement.staged.iter().find(|staged| staged.region == target)
             && let Some(bytes) = output.host()
@@ -386,7 +397,7 @@ impl Backend for NcclBackend {
             }
         }
         steps.retain(|step| !plan::is_empty(step));
-        self.launch(&steps, &placement, Some(peers), deadline)
+        self.launch(&steps, &placement, Peers::Listed(peers), deadline)
     }
 
     fn post(&self, transfer: Posted, deadline: Deadline) -> Ticket {

@@ -142,3 +142,8 @@ pub(crate) fn is_empty(step: &Step) -> bool {
     | ReduceScatter { input, .. }) = step;
     input.len == 0
 }
+
+/// Whether each rank's result has something of every other's.
+pub(crate) fn needs_every_rank(step: &Step) -> bool {
+    matches!(step, Step::AllReduce { .. } | Step::AllGather { .. } | Step::ReduceScatter { .. })
+}

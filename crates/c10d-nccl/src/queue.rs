@@ -8,7 +8,7 @@ use c10d_core::backend::{Deadline, Handoff, MAX_SLEEP};
 use c10d_core::failure::Fault;
 use c10d_sys::wait::pause;
 
-use crate::communicator::{Communicator, END_LIMIT};
+use crate::communicator::{Communicator, END_LIMIT, Peers};
 use crate::order::{self, Position};
 use crate::resources::{RecordedEvent, StreamRef};
 
@@ -49,7 +49,7 @@ impl Handoff for StreamHandoff {
     fn end(&mut self, deadline: &mut Deadline) -> Result<(), Fault> {
         let Self { communicator, .. } = self;
         let end = RecordedEvent::new(&communicator.gpu, StreamRef::PER_THREAD)?;
-        communicator.wait_for(&end, &Some(vec![communicator.group.rank()]), deadline)
+        communicator.wait_for(&end, &Peers::Listed(vec![communicator.group.rank()]), deadline)
     }
 }
 

@@ -1,9 +1,9 @@
 //! Starting the backend: finding the libraries, what each rank publishes, and who drives what.
 
 use std::collections::HashMap;
-use std::env;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{env, fs};
 
 use c10d_core::backend::{Backend, GroupState};
 use c10d_core::topology::{LocalDevice, Place};
@@ -30,15 +30,30 @@ pub fn load(library: Option<&Path>) -> (Option<String>, Result<Arc<dyn Gpu>>) {
 /// Has NCCL use a comma-separated list of interfaces, unless its own variable is set. NCCL reads that
 /// once, at its first call in the process.
 pub fn use_interfaces(names: &str) -> Result<()> {
+    if setting("NCCL_SOCKET_IFNAME").is_some() {
+        return Ok(());
+    }
     let names: Vec<_> = names.split(',').map(str::trim).collect();
     // Without the sign, NCCL takes each name for a prefix.
     process::set_default_variable("NCCL_SOCKET_IFNAME", &format!("={}", names.join(",")))
         .map_err(|error| Error::io("init: cannot pass the interface on to NCCL", error))
 }
 
-/// Whether one of NCCL's switches is on.
-fn is_on(variable: &str) -> bool {
-    env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
+/// One of NCCL's settings, from where NCCL will look: the environment, the user's file, or the host's.
+fn setting(name: &str) -> Option<String> {
+    let in_file = |path: PathBuf| {
+        let text = fs::read_to_string(path).ok()?;
+        text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    };
+    let named = env::var_os("NCCL_CONF_FILE").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let users = named.or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
+    env::var(name)
+        .ok()
+        .or_else(|| users.into_iter().chain(["/etc/nccl.conf".into()]).find_map(in_file))
+}
+
+fn is_on(switch: &str) -> bool {
+    setting(switch).is_some_and(|value| !value.is_empty() && value != "0")
 }
 
 /// What a rank tells the others. It cannot pick its device before it knows its local rank.
@@ -71,7 +86,7 @@ impl PeerInfo {
         Ok(Self {
             visible,
             uuids: (0..exclusive).map(|ordinal| gpu.uuid(ordinal)).collect(),
-            host: env::var("NCCL_HOSTID").unwrap_or_else(|_| host::name()),
+            host: setting("NCCL_HOSTID").unwrap_or_else(host::name),
             shares_resources: is_on("NCCL_COMM_SPLIT_SHARE_RESOURCES"),
             chosen,
             local_rank,

@@ -160,22 +160,22 @@ impl Master {
         server: &str,
         options: &TcpStoreOptions,
     ) -> Result<TcpStore> {
-        self.connect_or(job, server, options, || {})
+        self.connect_while(job, server, options, || true)
     }
 
-    /// Like [`connect`](Self::connect), and calls `meanwhile` after each attempt that has failed.
-    pub fn connect_or(
+    /// Like [`connect`](Self::connect), but after each attempt that has failed it asks whether to `go_on`.
+    pub fn connect_while(
         &self,
         job: Option<&str>,
         server: &str,
         options: &TcpStoreOptions,
-        mut meanwhile: impl FnMut(),
+        mut go_on: impl FnMut() -> bool,
     ) -> Result<TcpStore> {
         let countdown = Countdown::start(options.time_limit());
         let mut notice = WaitNotice::start();
         let mut report_wait = |why: &dyn fmt::Display| {
             notice.tick(|| format!("{server} to serve the store at {self}: {why}"));
-            meanwhile();
+            go_on()
         };
         loop {
             let left = countdown.left();
@@ -195,10 +195,12 @@ impl Master {
                 Ok(_) => return Ok(store.with_options(options)),
                 Err(error) => error.clone(),
             };
-            if left.is_zero() || !matches!(problem, Error::Unavailable { .. }) {
+            if left.is_zero()
+                || !matches!(problem, Error::Unavailable { .. })
+                || !report_wait(&problem)
+            {
                 return Err(problem);
             }
-            report_wait(&problem);
             thread::sleep(Duration::from_millis(50));
         }
     }

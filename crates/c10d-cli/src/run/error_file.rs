@@ -1,8 +1,8 @@
 //! The launcher's own error file, from which a scheduler reads why the job failed.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
-use std::{fs, io};
 
 use c10d_bootstrap::launch;
 use serde_json::{Value, json};
@@ -17,19 +17,22 @@ use super::worker::{ERROR_FILE, Worker};
 
 pub(super) struct ErrorFile {
     path: PathBuf,
-    scratch: TempDir,
+    /// `None` on a read-only file system. The launcher's own words must do then.
+    scratch: Option<TempDir>,
 }
 
 impl ErrorFile {
     /// `None` if nobody has asked for one.
-    pub(super) fn open() -> io::Result<Option<Self>> {
-        let open = |path| Ok(Self { path, scratch: TempDir::with_prefix("c10d-errors-")? });
-        launch::path(ERROR_FILE).map(open).transpose()
+    pub(super) fn open() -> Option<Self> {
+        Some(Self {
+            path: launch::path(ERROR_FILE)?,
+            scratch: TempDir::with_prefix("c10d-errors-").ok(),
+        })
     }
 
     /// A directory for the ranks' own error files.
-    pub(super) fn scratch(&self) -> &Path {
-        self.scratch.path()
+    pub(super) fn scratch(&self) -> Option<&Path> {
+        self.scratch.as_ref().map(TempDir::path)
     }
 
     pub(super) fn write(&self, Report(report): &Report) {

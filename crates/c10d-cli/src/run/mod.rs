@@ -50,8 +50,9 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
         output::say(format_args!("{setting} in --rdzv-conf is ignored"));
     }
     supervisor::run(|events| {
-        let error_file = ErrorFile::open().context("cannot make a directory for error files")?;
-        let ending = launch(&Arc::new(args), events, error_file.as_ref().map(ErrorFile::scratch));
+        let error_file = ErrorFile::open();
+        let ending =
+            launch(&Arc::new(args), events, error_file.as_ref().and_then(ErrorFile::scratch));
         let report = match &ending {
             Ok(ending) => ending.as_ref().map(|failed| failed.report.clone()),
             Err(error) => Some(Report::new(&crate::describe(error), 1)),

@@ -39,6 +39,16 @@ fn the_error_file_has_the_first_failure() {
 }
 
 #[test]
+fn the_error_file_needs_no_temporary_directory() {
+    let directory = tempdir().unwrap();
+    let mut launcher = c10d("run false");
+    run(launcher
+        .env("TORCHELASTIC_ERROR_FILE", directory.path().join("error"))
+        .env("TMPDIR", "/proc"));
+    assert_has(&read(directory.path(), "error"), &["rank 0 exited with code 1"]);
+}
+
+#[test]
 fn redirected_streams_go_to_the_logs_and_teed_ones_show_too() {
     let directory = tempdir().unwrap();
     let mut launcher = c10d("run -n 3 --redirects 0:3,1:1 sh -c");
@@ -97,9 +107,12 @@ fn an_endpoint_whose_name_resolves_late_is_served() {
         succeed(command("mount", "--bind").arg(&hosts).arg("/etc/hosts"));
         succeed(command("mount", "--bind").arg(&sources).arg("/etc/nsswitch.conf"));
         let flags = "--nnodes 2 --node-timeout 15 --rdzv-id a --rdzv-endpoint leader.test";
-        let mut launcher = c10d(&format!("run {flags} true")).spawn().unwrap();
+        let alone = "--node-timeout 15 --rdzv-endpoint leader.test:29401";
+        let mut launchers = vec![c10d(&format!("run {flags} true")).spawn().unwrap()];
+        launchers
+            .extend((rank.rank == 1).then(|| c10d(&format!("run {alone} true")).spawn().unwrap()));
         std::thread::sleep(std::time::Duration::from_secs(1));
         fs::write(&hosts, format!("{} leader.test\n", Job::address(1))).unwrap();
-        assert_eq!(exit_code(&mut launcher), Some(0));
+        assert!(launchers.iter_mut().all(|launcher| exit_code(launcher) == Some(0)));
     });
 }

@@ -161,12 +161,12 @@ impl Group {
         self.backend.flush(LINGER);
         let has_given_up = job.has_given_up.load(Ordering::Relaxed);
         let timeout = if has_given_up { timeout.min(LINGER) } else { timeout };
-        let delivered = if self.state.failure().is_none() { self.deliver(timeout) } else { Ok(()) };
+        let delivered = self.state.failure().is_none().then(|| self.deliver(timeout));
         self.state.poison(Cause::Closed);
         self.scribe.record(&self.state);
         job.control.unregister(&self.state);
         self.backend.close();
-        let outcome = delivered.and_then(|()| self.backend.linger(timeout));
+        let outcome = delivered.map_or(Ok(()), |it| it.and_then(|()| self.backend.linger(timeout)));
         job.has_given_up.fetch_or(matches!(outcome, Err(Error::Timeout { .. })), Ordering::Relaxed);
         drop(job);
         process::forget_at_exit(self);

@@ -17,20 +17,22 @@ use std::time::{Duration, Instant};
 use c10d_core::Result;
 use c10d_core::backend::{Deadline, GroupState, MAX_SLEEP};
 use c10d_core::call::CallId;
-use c10d_core::failure::Fault;
+use c10d_core::failure::{Fault, Suspicion};
 use c10d_sys::process;
 use c10d_sys::wait::pause;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use self::watchdog::END_LIMIT;
 use self::watchdog::WatchdogState;
-use crate::gpu::{Comm, Gpu, Part, Step, UniqueId};
+use crate::gpu::{Comm, Gpu, Part, Region, Step, UniqueId};
 use crate::order::Position;
-use crate::resources::{OwnedStream, RecordedEvent, Staged, StreamRef};
+use crate::resources::{RecordedEvent, StreamRef};
 
 /// How long to wait after an error of NCCL's for the control plane to report a cause. Such an error
 /// is often only the consequence of a peer's death or failure.
 const PROPAGATION_DELAY: Duration = Duration::from_millis(500);
+/// How long after a rank has left a call that it had finished may still be running here.
+const LAST_CALL_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(crate) struct Communicator {
@@ -40,8 +42,10 @@ pub(crate) struct Communicator {
     pub(crate) closures: Mutex<Vec<Position>>,
     /// Held for as long as NCCL is busy with a call on the host.
     handle: Mutex<Option<Comm>>,
-    /// The ranks that [`introduce`](Self::introduce) has connected.
-    introduced: Mutex<BTreeSet<usize>>,
+    /// The peers that this rank has sent to, and those that it has received from.
+    connected: Mutex<[BTreeSet<usize>; 2]>,
+    /// When the next rank was found to have left.
+    departure: OnceLock<Instant>,
     /// Where NCCL leaves the handle that a split has made. It is 0 at other times.
     child: AtomicUsize,
     state: Mutex<WatchdogState>,
@@ -50,8 +54,15 @@ pub(crate) struct Communicator {
     ended: Condvar,
 }
 
-/// The ranks that some work needs; `None` is all.
-pub(crate) type Peers = Option<Vec<usize>>;
+/// The ranks that some work needs.
+#[derive(Debug)]
+pub(crate) enum Peers {
+    Listed(Vec<usize>),
+    /// All of them. Some may finish before others have begun, as a broadcast's root may.
+    All,
+    /// All of them, and none can finish before all have begun.
+    AllTogether,
+}
 
 impl Communicator {
     pub(crate) fn new(gpu: Arc<dyn Gpu>, group: Arc<GroupState>) -> Arc<Self> {
@@ -60,7 +71,8 @@ impl Communicator {
             group,
             closures: Mutex::default(),
             handle: Mutex::new(None),
-            introduced: Mutex::default(),
+            connected: Mutex::default(),
+            departure: OnceLock::new(),
             child: AtomicUsize::new(0),
             state: Mutex::default(),
             watchdog: OnceLock::new(),
@@ -71,8 +83,19 @@ impl Communicator {
     }
 
     fn check(&self, deadline: &mut Deadline, peers: &Peers) -> Result<Duration, Fault> {
-        let waiting_on = || peers.clone().unwrap_or_else(|| self.group.others().collect());
-        deadline.check(&self.group, waiting_on)
+        // A probe asks only the next rank, so that is the one which this rank can find to have left.
+        if let (Peers::AllTogether, Some(next)) = (peers, self.group.others().next())
+            && (self.group.has_left(next)
+                || self.group.control.is_gone(self.group.identity.members[next]))
+            && self.departure.get_or_init(Instant::now).elapsed()
+                >= self.group.control.allow_for_delay(LAST_CALL_LIMIT)
+        {
+            return Err(Suspicion::Gone(next).into());
+        }
+        deadline.check(&self.group, || match peers {
+            Peers::Listed(ranks) => ranks.clone(),
+            Peers::All | Peers::AllTogether => self.group.others().collect(),
+        })
     }
 
     fn check_not_failed(&self) -> Result<(), Fault> {
@@ -122,12 +145,12 @@ impl Communicator {
         stack_size: usize,
         deadline: &mut Deadline,
     ) -> Result<(), Fault> {
-        let mut handle = self.lock(deadline, &None)?;
+        let mut handle = self.lock(deadline, &Peers::All)?;
         self.start_watchdog(stack_size)?;
         let comm = self.gpu.open(id, self.group.rank(), self.group.size())?;
         *handle = Some(comm);
         // SAFETY: the communicator was just opened, and the handle's lock keeps other threads out.
-        let opened = self.poll(deadline, &None, || unsafe { self.gpu.is_ready(comm) });
+        let opened = self.poll(deadline, &Peers::All, || unsafe { self.gpu.is_ready(comm) });
         // NCCL and its CUDA runtime have added their exit handlers by now, and ours needs both alive.
         process::run_exits_first();
         opened
@@ -154,7 +177,7 @@ impl Communicator {
         parent.group.set_waiting_on(Vec::new());
         let comm = handle.ok_or(Fault::Poisoned)?;
         // SAFETY: the communicator was just made, and the handle's lock keeps other threads out.
-        self.poll(deadline, &None, || unsafe { self.gpu.is_ready(comm) })
+        self.poll(deadline, &Peers::All, || unsafe { self.gpu.is_ready(comm) })
     }
 
     /// Takes part in a split. The caller owns the handle that this returns.
@@ -163,14 +186,14 @@ impl Communicator {
         part: Option<Part>,
         deadline: &mut Deadline,
     ) -> Result<Option<Comm>, Fault> {
-        let handle = self.lock(deadline, &None)?;
+        let handle = self.lock(deadline, &Peers::All)?;
         let comm = handle.ok_or(Fault::Poisoned)?;
         let has_child = || part.is_none() || self.child.load(Ordering::Acquire) != 0;
         // SAFETY: the handle's lock keeps the communicator live and to this thread. The watchdog keeps
         // `self.child` in place until it has aborted the communicator.
         unsafe {
             self.gpu.split(comm, part, &self.child)?;
-            self.poll(deadline, &None, || Ok(self.gpu.is_ready(comm)? && has_child()))?;
+            self.poll(deadline, &Peers::All, || Ok(self.gpu.is_ready(comm)? && has_child()))?;
         }
         Ok(self.take_child())
     }
@@ -179,32 +202,39 @@ impl Communicator {
         Some(Comm(self.child.swap(0, Ordering::Acquire))).filter(|&Comm(handle)| handle != 0)
     }
 
-    /// Connects both directions to each of `peers` that this rank has had no message with.
+    /// Whether a direction to or from this peer is not connected yet.
+    pub(crate) fn is_stranger(&self, peer: usize) -> bool {
+        peer != self.group.rank()
+            && self.connected.lock().iter().any(|peers| !peers.contains(&peer))
+    }
+
+    /// Connects both directions to each of `strangers`.
     ///
     /// NCCL connects a direction when it is first used, and only if the call at the other end
     /// connects just the same directions. So a pair swaps a byte before its first message, however
     /// each side groups that. Pairs go in ascending order, which no cycle of ranks can block.
-    pub(crate) fn introduce(
+    ///
+    /// # Safety
+    ///
+    /// `bytes` are two, and must stay allocated as for [`submit`](Self::submit).
+    pub(crate) unsafe fn introduce(
         &self,
-        peers: impl Iterator<Item = usize>,
-        stream: &OwnedStream,
+        strangers: &BTreeSet<usize>,
+        bytes: Region,
+        stream: StreamRef<'_>,
         deadline: &mut Deadline,
     ) -> Result<(), Fault> {
-        let is_new = |peer: &usize| !self.introduced.lock().contains(peer);
-        let new: BTreeSet<_> =
-            peers.filter(|&peer| peer != self.group.rank()).filter(is_new).collect();
-        for peer in new {
-            let peers = Some(vec![peer]);
+        for &peer in strangers {
+            let peers = Peers::Listed(vec![peer]);
             let handle = self.lock(deadline, &peers)?;
             // Another thread may have done it meanwhile.
-            if self.introduced.lock().insert(peer) {
-                let bytes = Staged::new(stream, 2)?;
+            if self.is_stranger(peer) {
                 let steps = [
-                    Step::Send { buffer: bytes.region.part(0..1), peer },
-                    Step::Recv { buffer: bytes.region.part(1..2), peer },
+                    Step::Send { buffer: bytes.part(0..1), peer },
+                    Step::Recv { buffer: bytes.part(1..2), peer },
                 ];
-                // SAFETY: the bytes are freed in the order of the stream.
-                unsafe { self.issue(&handle, &steps, stream.borrow(), &peers, deadline) }?;
+                // SAFETY: the caller keeps the bytes allocated.
+                unsafe { self.issue(&handle, &steps, stream, &peers, deadline) }?;
             }
         }
         Ok(())
@@ -239,6 +269,13 @@ impl Communicator {
         deadline: &mut Deadline,
     ) -> Result<(), Fault> {
         let comm = handle.ok_or(Fault::Poisoned)?;
+        for step in steps {
+            match *step {
+                Step::Send { peer, .. } => self.connected.lock()[0].insert(peer),
+                Step::Recv { peer, .. } => self.connected.lock()[1].insert(peer),
+                _ => continue,
+            };
+        }
         // SAFETY: the handle's lock keeps the communicator live and to this thread, a `StreamRef`
         // names a live stream, and the caller keeps the regions allocated.
         unsafe {

@@ -61,15 +61,16 @@ impl TcpStore {
         address: impl ToSocketAddrs + fmt::Debug,
         options: &TcpStoreOptions,
     ) -> Result<Self> {
-        Self::connect_noting(address, options, |_| {}).inspect(Self::warn_if_exposed)
+        Self::connect_noting(address, options, |_| true).inspect(Self::warn_if_exposed)
     }
 
-    /// Like [`connect`](Self::connect), and shows `note` each attempt that failed.
+    /// Like [`connect`](Self::connect), and shows `note` each attempt that failed. It gives up when
+    /// `note` returns `false`.
     #[doc(hidden)]
     pub fn connect_noting(
         address: impl ToSocketAddrs + fmt::Debug,
         options: &TcpStoreOptions,
-        mut note: impl FnMut(&io::Error),
+        mut note: impl FnMut(&io::Error) -> bool,
     ) -> Result<Self> {
         let countdown = Countdown::start(options.timeout);
         let access = options.access()?;
@@ -88,13 +89,12 @@ impl TcpStore {
             if is_final(&error) {
                 return Err(Error::io(format!("cannot use the store at {address:?}"), error));
             }
-            if left.is_zero() {
+            if left.is_zero() || !note(&error) {
                 return Err(Error::unavailable(format!(
                     "cannot reach a store at {address:?} within {:?}: {error}",
                     options.timeout
                 )));
             }
-            note(&error);
             thread::sleep(pauses.advance().min(left));
         }
     }

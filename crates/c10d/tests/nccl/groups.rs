@@ -115,6 +115,18 @@ fn the_last_close_waits_until_nccl_has_freed_every_group() {
 }
 
 #[test]
+fn a_rank_that_leaves_early_fails_the_others_and_so_is_let_go() {
+    on_doubles(3, |pg, gpu| {
+        if pg.rank() == 1 {
+            drop(pg);
+            assert_eq!(gpu.live_communicators(), 0);
+        } else {
+            assert_lost(&failure(|| pg.all_reduce(&mut [1u8], ReduceOp::Sum)), 1);
+        }
+    });
+}
+
+#[test]
 fn a_close_that_nccl_does_not_finish_says_so() {
     let failed = Barrier::new(2);
     on_doubles(2, |pg, _| {

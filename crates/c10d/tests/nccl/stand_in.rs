@@ -86,3 +86,22 @@ fn our_interfaces_reach_nccl_unless_it_has_its_own() {
         );
     }
 }
+
+#[test]
+fn settings_in_nccls_own_file_count_too() {
+    let Some(stand_in) = StandIn::build() else { return };
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &file,
+        "# Ours\nNCCL_MULTI_RANK_GPU_ENABLE=1\nNCCL_COMM_SPLIT_SHARE_RESOURCES=1\n",
+    )
+    .unwrap();
+    job(2, &stand_in)
+        .env("NCCL_CONF_FILE", file.path().display())
+        .run(|_| drop(c10d::init().unwrap()));
+    job(1, &stand_in).env("NCCL_CONF_FILE", file.path().display()).run_and_check(
+        |_| drop(c10d::init().unwrap().split(Some(0), 0).unwrap()),
+        // The stand-in prints this for each new id, and a real split needs none.
+        |outcome| assert_eq!(outcome.output(0).matches("interfaces").count(), 2),
+    );
+}

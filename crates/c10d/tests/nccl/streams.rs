@@ -186,6 +186,23 @@ fn the_first_messages_of_a_pair_need_not_be_grouped_alike() {
 }
 
 #[test]
+fn pairs_that_a_collective_has_connected_take_any_pattern() {
+    on_doubles(3, |pg, gpu| {
+        pg.all_to_all(&[0u8; 3], &mut [0u8; 3]).unwrap();
+        let [own, passed] = [7, 9].map(|value| Tensor::new(gpu, stream(&pg, 1), &[value]));
+        match pg.rank() {
+            0 => drop(pg.send_recv(&own.lend(), 2, &mut passed.lend(), 1, 0).unwrap()),
+            rank => {
+                pg.recv(&mut passed.lend(), (rank + 1) % 3, 0).unwrap();
+                pg.send(&passed.lend(), rank - 1, 0).unwrap();
+            }
+        }
+        assert_eq!(passed.read(), [7]);
+        pg.close().unwrap();
+    });
+}
+
+#[test]
 #[allow(unsafe_code)]
 fn what_nccl_cannot_do_is_refused_and_the_group_goes_on() {
     on_doubles(1, |pg, gpu| {

@@ -74,17 +74,17 @@ pub(super) fn open_store(
         }
     };
     let served_by = if is_static { "node 0" } else { "its host" };
-    if let Some((server, address)) = try_to_serve()? {
-        let client = address.connect(Some(run_id), served_by, &options)?;
-        return Ok((address, client, Some(server)));
-    }
+    let mut served = try_to_serve();
     // The name may come to mean this host only later, as that of a Kubernetes service does.
-    let mut late = Ok(None);
-    let client = master.connect_or(Some(run_id), served_by, &options, || {
-        if matches!(late, Ok(None)) {
-            late = try_to_serve();
-        }
+    let anothers = matches!(served, Ok(None)).then(|| {
+        master.connect_while(Some(run_id), served_by, &options, || {
+            served = try_to_serve();
+            matches!(served, Ok(None))
+        })
     });
-    let server = late?.map(|(server, _)| server);
-    Ok((master, client?, server))
+    let Some((server, address)) = served? else {
+        return Ok((master, anothers.expect("a node that does not serve has dialled")?, None));
+    };
+    let client = address.connect(Some(run_id), served_by, &options)?;
+    Ok((address, client, Some(server)))
 }
