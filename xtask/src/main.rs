@@ -38,6 +38,12 @@ enum Task {
     },
     /// Run the manual's snippets, from a project outside the workspace
     Manual,
+    /// Check the API against the last release
+    Semver {
+        /// First install `cargo-semver-checks`
+        #[arg(long)]
+        install: bool,
+    },
     /// Build the wheel of the PyTorch backend, and test it
     Python(wheel::Args),
     /// Build the manylinux wheel, which installs with no Rust, into target/wheel/manylinux
@@ -92,6 +98,7 @@ fn perform() -> anyhow::Result<()> {
         Task::Bench(args) => bench::main(&args),
         Task::Python(args) => wheel::main(&args),
         Task::Wheel { install } => wheel::install_portable(install).map(drop),
+        Task::Semver { install } => ci::semver::check(install, software::is_installed("mpicc")),
         Task::Layout => layout::check(),
         Task::Examples { gpt2 } => {
             let programs = examples::check("--features c10d/ndarray,shm-transport/tokio")?;

@@ -1,7 +1,7 @@
 //! `cargo xtask ci`, and the part of it for everyday work, `cargo xtask check`.
 
 mod matrix;
-mod semver;
+pub(crate) mod semver;
 
 use std::path::Path;
 use std::time::{Duration, Instant};

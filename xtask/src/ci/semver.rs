@@ -25,7 +25,7 @@ const MOVED: &[&str] = &[
     "trait c10d_core::Reducible",
 ];
 
-pub(super) fn check(install: bool, has_mpi: bool) -> Result<()> {
+pub(crate) fn check(install: bool, has_mpi: bool) -> Result<()> {
     output(&mut command("git", &format!("cat-file -e {RELEASE}")))
         .context("the API check needs the history back to the last release")?;
     let bin = absolute(TOOL_HOME)?.join("bin");
