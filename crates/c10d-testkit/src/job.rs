@@ -93,6 +93,11 @@ impl Job {
         self
     }
 
+    /// Gives each rank a mount namespace, as [`Rank::resolve`] needs.
+    pub fn with_own_files(self) -> Self {
+        (0..self.size).fold(self, |job, rank| job.wrap(rank, &["unshare", "--mount"]))
+    }
+
     /// When to kill all ranks and fail.
     pub fn deadline(self, deadline: Duration) -> Self {
         Self { deadline, ..self }

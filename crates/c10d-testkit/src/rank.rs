@@ -30,6 +30,25 @@ impl Rank {
         self.network.expect("only a job on hosts has a network")
     }
 
+    /// Makes `hosts` all that this rank and its children can resolve. The job must be
+    /// [`with_own_files`](crate::Job::with_own_files).
+    pub fn resolve(&self, hosts: &str) {
+        for (name, contents) in [("hosts", hosts), ("nsswitch.conf", "hosts: files\n")] {
+            let path = self.directory.join(format!("{name}-{}", self.rank));
+            fs::write(&path, contents).unwrap();
+            let mut mount = std::process::Command::new("mount");
+            assert!(
+                mount
+                    .arg("--bind")
+                    .arg(path)
+                    .arg(format!("/etc/{name}"))
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+        }
+    }
+
     /// Leaves a value for the other ranks, and for [`Outcome::posted`](crate::Outcome::posted).
     pub fn post(&self, name: &str, value: impl Display) {
         let partial = self.directory.join(format!("{name}.{}", self.rank));

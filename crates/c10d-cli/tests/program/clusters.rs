@@ -11,13 +11,11 @@ use crate::support::*;
 
 /// Runs `body` once on each of two hosts, which have names of their own.
 fn on_two_hosts(body: impl FnOnce(&Rank)) {
-    let job = Job::new(2).on_hosts(&[0, 1]);
-    (0..2).fold(job, |job, rank| job.wrap(rank, &["unshare", "--uts", "--mount"])).run(|rank| {
+    let job = Job::new(2).on_hosts(&[0, 1]).with_own_files();
+    (0..2).fold(job, |job, rank| job.wrap(rank, &["unshare", "--uts"])).run(|rank| {
         succeed(&mut command("hostname", &format!("node{}", rank.rank)));
-        let hosts = rank.directory().join(format!("hosts-{}", rank.rank));
         let line = |host| format!("{} node{host}\n", Job::address(host));
-        fs::write(&hosts, format!("127.0.0.1 localhost\n{}{}", line(0), line(1))).unwrap();
-        succeed(command("mount", "--bind").arg(&hosts).arg("/etc/hosts"));
+        rank.resolve(&format!("127.0.0.1 localhost\n{}{}", line(0), line(1)));
         rank.meet("named", 0..2);
         body(&rank);
         rank.meet("over", 0..2);

@@ -98,21 +98,15 @@ fn rdzv_conf_sets_the_wait_and_who_serves() {
 
 #[test]
 fn an_endpoint_whose_name_resolves_late_is_served() {
-    let job = (0..2)
-        .fold(Job::new(2).on_hosts(&[0, 1]), |job, rank| job.wrap(rank, &["unshare", "--mount"]));
-    job.run(|rank| {
-        let hosts = rank.directory().join(format!("hosts-{}", rank.rank));
-        let sources = rank.directory().join(format!("nsswitch-{}", rank.rank));
-        fs::write(&hosts, "").and_then(|()| fs::write(&sources, "hosts: files\n")).unwrap();
-        succeed(command("mount", "--bind").arg(&hosts).arg("/etc/hosts"));
-        succeed(command("mount", "--bind").arg(&sources).arg("/etc/nsswitch.conf"));
+    Job::new(2).on_hosts(&[0, 1]).with_own_files().run(|rank| {
+        rank.resolve("");
         let flags = "--nnodes 2 --node-timeout 15 --rdzv-id a --rdzv-endpoint leader.test";
         let alone = "--node-timeout 15 --rdzv-endpoint leader.test:29401";
         let mut launchers = vec![c10d(&format!("run {flags} true")).spawn().unwrap()];
         launchers
             .extend((rank.rank == 1).then(|| c10d(&format!("run {alone} true")).spawn().unwrap()));
         std::thread::sleep(std::time::Duration::from_secs(1));
-        fs::write(&hosts, format!("{} leader.test\n", Job::address(1))).unwrap();
+        rank.resolve(&format!("{} leader.test\n", Job::address(1)));
         assert!(launchers.iter_mut().all(|launcher| exit_code(launcher) == Some(0)));
     });
 }

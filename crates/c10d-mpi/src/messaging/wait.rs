@@ -65,9 +65,7 @@ impl DepartureCheck {
         ranks: Vec<usize>,
         any_will_do: bool,
     ) -> Vec<usize> {
-        let is_gone = |rank: &usize| {
-            group.has_left(*rank) || group.control.is_gone(group.identity.members[*rank])
-        };
+        let is_gone = |rank: &usize| group.is_gone(*rank);
         self.any_will_do = any_will_do;
         self.gone = ranks.iter().copied().find(is_gone);
         if self.gone.is_some() && any_will_do && !ranks.iter().all(is_gone) {

@@ -85,8 +85,7 @@ impl Communicator {
     fn check(&self, deadline: &mut Deadline, peers: &Peers) -> Result<Duration, Fault> {
         // A probe asks only the next rank, so that is the one which this rank can find to have left.
         if let (Peers::AllTogether, Some(next)) = (peers, self.group.others().next())
-            && (self.group.has_left(next)
-                || self.group.control.is_gone(self.group.identity.members[next]))
+            && self.group.is_gone(next)
             && self.departure.get_or_init(Instant::now).elapsed()
                 >= self.group.control.allow_for_delay(LAST_CALL_LIMIT)
         {

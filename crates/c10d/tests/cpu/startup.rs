@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use c10d::{Error, ProcessGroup};
-use c10d_testkit::{Job, Rank, can_run};
+use c10d_testkit::{Job, can_run};
 
 use crate::support::*;
 
@@ -27,27 +27,13 @@ fn shell(script: &str) {
     assert!(Command::new("sh").args(["-ec", &script]).status().unwrap().success(), "{script}");
 }
 
-/// Ranks with mounts of their own, for [`resolve`].
-fn with_own_files(job: Job, size: usize) -> Job {
-    (0..size).fold(job, |job, rank| job.wrap(rank, &["unshare", "--mount"]))
-}
-
-/// Makes `hosts` all that this rank can resolve.
-fn resolve(rank: &Rank, hosts: &str) {
-    for (name, contents) in [("hosts", hosts), ("nsswitch.conf", "hosts: files\n")] {
-        let path = rank.directory().join(format!("{name}-{}", rank.rank));
-        fs::write(&path, contents).unwrap();
-        shell(&format!("mount --bind {} /etc/{name}", path.display()));
-    }
-}
-
 #[test]
 fn init_works_when_the_masters_name_is_loopback_or_unknown_on_its_own_host() {
     for own in ["127.0.1.1 master\n", ""] {
-        with_own_files(job_on_hosts(&[0, 0, 1, 1]), 4).env("MASTER_ADDR", "master").run(|rank| {
+        job_on_hosts(&[0, 0, 1, 1]).with_own_files().env("MASTER_ADDR", "master").run(|rank| {
             let elsewhere = format!("{} master\n", Job::address(0));
             let has_real_address = rank.rank > 1 || (rank.rank == 1 && own.is_empty());
-            resolve(&rank, if has_real_address { &elsewhere } else { own });
+            rank.resolve(if has_real_address { &elsewhere } else { own });
             assert_eq!(verified(c10d::init()).topology().host_count(), 2);
         });
     }
@@ -260,8 +246,8 @@ fn srun(nodes: &[usize], names: &str, counts: &str) -> Job {
 
 #[test]
 fn srun_needs_no_other_variable() {
-    with_own_files(srun(&[0, 0, 1, 1, 2], "node[007-008],gpu2", "2(x2),1"), 5).run(|rank| {
-        resolve(&rank, &format!("{} node007\n", Job::address(0)));
+    srun(&[0, 0, 1, 1, 2], "node[007-008],gpu2", "2(x2),1").with_own_files().run(|rank| {
+        rank.resolve(&format!("{} node007\n", Job::address(0)));
         let pg = verified(c10d::init());
         assert_eq!((pg.rank(), pg.local_rank(), pg.world_size()), (rank.rank, rank.rank % 2, 5));
     });

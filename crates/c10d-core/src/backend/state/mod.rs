@@ -165,6 +165,11 @@ impl GroupState {
         self.left.lock().contains(&rank)
     }
 
+    /// Whether `rank` [has left](Self::has_left), or is known to have died or exited.
+    pub fn is_gone(&self, rank: usize) -> bool {
+        self.has_left(rank) || self.control.is_gone(self.identity.members[rank])
+    }
+
     pub fn set_waiting_on(&self, ranks: Vec<usize>) {
         *self.waiting_on.lock() = ranks;
     }
