@@ -11,25 +11,17 @@ use c10d_core::backend::{
 };
 use c10d_core::call::{Call, Collective, Message, Op, Payload, Stamp};
 use c10d_core::failure::Fault;
-use c10d_core::{Location, Status, View, ViewMut};
+use c10d_core::{Status, ViewMut};
 
-use crate::buffer::FOREIGN;
 use crate::communicator::{Communicator, Peers};
-use crate::gpu::{Gpu, Region, Step, UniqueId};
+use crate::gpu::{Region, Step, UniqueId};
+use crate::job::Job;
 use crate::order::{self, Position};
+use crate::placement::Placement;
 use crate::plan::{self, Access, Shape};
 use crate::queue::StreamHandoff;
 use crate::resources::{OwnedStream, RecordedEvent, Staged, StreamRef};
-
-/// What the groups of one `init` share.
-#[derive(Clone, Debug)]
-pub(crate) struct Job {
-    pub(crate) gpu: Arc<dyn Gpu>,
-    pub(crate) ordinal: usize,
-    pub(crate) stack_size: usize,
-    /// Whether a part of a split may come from its parent's communicator.
-    pub(crate) can_split: bool,
-}
+use crate::vetting::has_device_buffer;
 
 /// Where a group's communicator comes from.
 #[derive(Debug)]
@@ -49,51 +41,6 @@ pub(crate) struct NcclBackend {
     stream: OnceLock<OwnedStream>,
     /// The same group on the CPU.
     host: Box<dyn Backend>,
-}
-
-/// A call's buffers as NCCL gets them.
-#[derive(Default)]
-struct Placement<'a> {
-    /// The streams of the buffers that are on the device.
-    streams: Vec<StreamRef<'a>>,
-    staged: Vec<Staged<'a>>,
-}
-
-impl<'a> Placement<'a> {
-    /// A buffer's device memory. A host buffer is staged, and uploaded if the call `reads` it.
-    fn place(
-        &mut self,
-        view: View<'_>,
-        reads: bool,
-        stream: &'a OwnedStream,
-    ) -> Result<Region, Fault> {
-        match (StreamRef::of(view), view.host()) {
-            _ if view.size() == 0 => Ok(Region::default()),
-            (Some((region, stream)), _) => {
-                if !self.streams.contains(&stream) {
-                    self.streams.push(stream);
-                }
-                Ok(region)
-            }
-            (None, bytes) => {
-                let staged = Staged::new(stream, view.size())?;
-                if reads && let Some(bytes) = bytes {
-                    staged.upload(bytes)?;
-                }
-                let region = staged.region;
-                self.staged.push(staged);
-                Ok(region)
-            }
-        }
-    }
-}
-
-fn is_on_device(view: View<'_>) -> bool {
-    view.location() != Location::Host
-}
-
-fn has_device_buffer(messages: &[Message<'_>]) -> bool {
-    messages.iter().any(|message| is_on_device(message.view()))
 }
 
 impl NcclBackend {
@@ -245,51 +192,6 @@ impl NcclBackend {
         }
         Ok(())
     }
-
-    fn vet_device(&self, view: View<'_>) -> Result<(), Refusal> {
-        let problem = match view.location() {
-            Location::Device { ordinal: FOREIGN, .. } => {
-                "the buffer is not in its device's primary context; \
-                 make it with `CudaContext::new`"
-                    .to_owned()
-            }
-            Location::Device { ordinal, .. } if ordinal != self.job.ordinal => format!(
-                "the buffer is on device {ordinal}, and the group on device {}; \
-                 see the builder's `device`",
-                self.job.ordinal
-            ),
-            _ => return StreamRef::of(view).map_or(Ok(()), |(_, stream)| self.vet_stream(stream)),
-        };
-        Err(Refusal::Invalid(problem))
-    }
-
-    fn vet_stream(&self, stream: StreamRef<'_>) -> Result<(), Refusal> {
-        if stream.is_capturing(&*self.job.gpu) {
-            let reason = "a call cannot be captured in a CUDA graph, where nothing would keep its \
-                          deadline; end the capture first";
-            return Err(Refusal::Unsupported(reason.into()));
-        }
-        Ok(())
-    }
-}
-
-/// Why NCCL cannot carry a message of a batch that has a device buffer in it.
-fn unsupported_reason(message: &Message<'_>) -> Option<&'static str> {
-    match message {
-        _ if !is_on_device(message.view()) => {
-            Some("NCCL cannot send host and device buffers together; make two calls")
-        }
-        Message { tag: 1.., .. } => {
-            Some("NCCL has no tags; messages between devices need tag 0, and match in order")
-        }
-        Message { peer: None, .. } => {
-            Some("NCCL cannot receive from any rank; announce the sender in a host message")
-        }
-        Message { payload: Payload::RecvUpTo(_), .. } => {
-            Some("NCCL cannot receive a shorter message; announce the length in a host message")
-        }
-        _ => None,
-    }
 }
 
 impl Backend for NcclBackend {
@@ -304,39 +206,7 @@ impl Backend for NcclBackend {
     }
 
     fn vet(&self, request: Intent<'_>) -> Result<(), Refusal> {
-        match request {
-            Intent::Collective { collective, input, output } => {
-                let views = || input.into_iter().chain([output]);
-                for view in views() {
-                    self.vet_device(view)?;
-                }
-                if let Some(reducer) = plan::unsupported_reduction(collective)
-                    && views().any(is_on_device)
-                {
-                    return Err(Refusal::Unsupported(format!(
-                        "NCCL has no {} of {}; use another type, or host buffers",
-                        reducer.op(),
-                        reducer.dtype()
-                    )));
-                }
-            }
-            Intent::Transfer(messages) if has_device_buffer(messages) => {
-                for message in messages {
-                    self.vet_device(message.view())?;
-                }
-                if let Some(reason) = messages.iter().find_map(unsupported_reason) {
-                    return Err(Refusal::Unsupported(reason.into()));
-                }
-            }
-            Intent::Post(message) if is_on_device(message.view()) => {
-                let reason = "NCCL's sends and receives block each other unless they are issued \
-                              together; use `batch`, which does not wait for the device";
-                return Err(Refusal::Unsupported(reason.into()));
-            }
-            Intent::Closure => self.vet_stream(StreamRef::PER_THREAD)?,
-            _ => {}
-        }
-        Ok(())
+        self.job.vet(request)
     }
 
     fn hand_off(&self) -> Option<Box<dyn Handoff>> {

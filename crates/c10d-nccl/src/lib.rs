@@ -12,10 +12,13 @@ mod backend;
 mod buffer;
 mod communicator;
 mod cuda;
+mod job;
 mod order;
+mod placement;
 mod plan;
 mod queue;
 mod resources;
+mod vetting;
 
 #[doc(hidden)]
 pub mod gpu;

@@ -11,9 +11,10 @@ use c10d_core::{Error, Result};
 use c10d_sys::{host, process, wait_notice};
 use serde::{Deserialize, Serialize};
 
-use crate::backend::{Job, NcclBackend, Origin};
+use crate::backend::{NcclBackend, Origin};
 use crate::cuda::{self, Cuda, Nccl};
 use crate::gpu::Gpu;
+use crate::job::Job;
 
 /// The NCCL library's version and name if it loads, and the GPU if it can be used.
 pub fn load(library: Option<&Path>) -> (Option<String>, Result<Arc<dyn Gpu>>) {

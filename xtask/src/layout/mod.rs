@@ -45,7 +45,7 @@ const LINUX_PATHS: &[&str] = &["\"/proc", "\"/sys"];
 const UNSAFE: &[(&str, &str)] = &[
     ("c10d-cli", "run/children run/supervisor run/worker"),
     ("c10d-core", "backend/posted group/posted group/queue"),
-    ("c10d-core", "buffer/arrays buffer/mod buffer/shared buffer/strided buffer/view"),
+    ("c10d-core", "buffer/arrays buffer/mod buffer/shared buffer/strided buffer/view/mod"),
     ("c10d-gloo-like", "board/lending board/mappings collectives/elementwise collectives/loans"),
     ("c10d-gloo-like", "collectives/lane collectives/simulation/network context"),
     (
