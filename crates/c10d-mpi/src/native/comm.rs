@@ -13,7 +13,7 @@ use c10d_kernels::Reducer;
 use mpi::ffi;
 use mpi::topology::Communicator;
 
-use super::{Library, Shared, call, operator, tags};
+use super::{Library, Shared, call, has_ended, operator, tags};
 
 /// The most bytes in one call, since MPI counts in an `int`.
 pub(crate) const MAX_BYTES: usize = 1 << 30;
@@ -90,12 +90,8 @@ impl Comm {
         // SAFETY: the request is MPI's to write, and has no buffer that could dangle.
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
-            let mut is_done = 0;
             call!(MPI_Ibarrier(self.raw(), &mut request))?;
-            Ok(move || {
-                call!(MPI_Test(&mut request, &mut is_done, ffi::RSMPI_STATUS_IGNORE))
-                    .map(|()| is_done != 0)
-            })
+            Ok(move || has_ended(&mut request))
         }
     }
 

@@ -58,6 +58,18 @@ fn check(name: &str, status: c_int) -> Result<()> {
     Err(Error::io(format!("{name} failed"), std::io::Error::other(text)))
 }
 
+/// Whether a request has ended. If so, it is null afterwards.
+///
+/// # Safety
+///
+/// The request must be live or null.
+unsafe fn has_ended(request: &mut ffi::MPI_Request) -> Result<bool> {
+    let mut flag = 0;
+    // SAFETY: the caller vouches for the request, and the pointers are valid for the writes.
+    unsafe { call!(MPI_Test(request, &mut flag, ffi::RSMPI_STATUS_IGNORE)) }?;
+    Ok(flag != 0)
+}
+
 /// A handle or a request, which is a pointer in some libraries.
 #[derive(Clone, Copy, Debug)]
 struct Shared<T>(T);

@@ -7,7 +7,7 @@ use c10d_core::Result;
 use mpi::ffi;
 
 use super::comm::byte;
-use super::{Comm, Shared, call};
+use super::{Comm, Shared, call, has_ended};
 
 #[derive(Debug)]
 pub(crate) struct Swap {
@@ -21,11 +21,10 @@ pub(crate) struct Swap {
 /// Forgets a request that has ended, and tells whether it has.
 fn test(request: &mut Option<Shared<ffi::MPI_Request>>) -> Result<bool> {
     let Some(Shared(handle)) = request else { return Ok(true) };
-    let mut is_done = 0;
-    // SAFETY: the request is live, and the pointers are valid for the writes.
-    unsafe { call!(MPI_Test(handle, &mut is_done, ffi::RSMPI_STATUS_IGNORE)) }?;
-    request.take_if(|_| is_done != 0);
-    Ok(is_done != 0)
+    // SAFETY: the request is live.
+    let is_done = unsafe { has_ended(handle) }?;
+    request.take_if(|_| is_done);
+    Ok(is_done)
 }
 
 impl Swap {

@@ -9,7 +9,7 @@ use c10d_core::Result;
 use mpi::ffi;
 
 use super::comm::byte;
-use super::{Comm, Shared, call, tags};
+use super::{Comm, Shared, call, has_ended, tags};
 
 /// A packet that MPI is reading or writing. If it is dropped before its end, it is leaked.
 #[derive(Debug)]
@@ -27,10 +27,9 @@ impl Request {
 
     /// The packet, once MPI is done with it.
     fn test(&mut self) -> Result<Option<Vec<u8>>> {
-        let mut is_done = 0;
-        // SAFETY: the request is live or null, and the pointers are valid for the writes.
-        unsafe { call!(MPI_Test(&mut self.handle.0, &mut is_done, ffi::RSMPI_STATUS_IGNORE)) }?;
-        Ok((is_done != 0).then(|| mem::take(&mut *self.bytes)))
+        // SAFETY: the request is live or null.
+        let is_done = unsafe { has_ended(&mut self.handle.0) }?;
+        Ok(is_done.then(|| mem::take(&mut *self.bytes)))
     }
 }
 
