@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 use std::{fs, io, mem};
@@ -49,6 +50,23 @@ pub fn deepen(socket: &impl AsFd) -> io::Result<()> {
         socket.set_send_buffer_size(BUFFER / 2)?;
     }
     socket.set_tcp_notsent_lowat(UNSENT)
+}
+
+/// Takes a connection that stays within this host off the system's congestion control.
+///
+/// BBR paces its packets by timers to spare a link's queue, and here there is no link. Reno does
+/// not pace, and is the one that every kernel has and lets any user choose.
+pub fn unpace_if_local(socket: &impl AsFd) -> io::Result<()> {
+    let socket = SockRef::from(socket);
+    let ends = socket.local_addr()?.as_socket().zip(socket.peer_addr()?.as_socket());
+    if ends.is_some_and(|(own, peer)| is_local(own.ip(), peer.ip())) {
+        socket.set_tcp_congestion(b"reno")?;
+    }
+    Ok(())
+}
+
+fn is_local(own: IpAddr, peer: IpAddr) -> bool {
+    peer == own || peer.to_canonical().is_loopback()
 }
 
 /// A connection's state at one moment.
@@ -122,6 +140,20 @@ mod tests {
     use std::net::{TcpListener, TcpStream};
 
     use super::*;
+
+    #[test]
+    fn only_a_connection_within_the_host_is_unpaced() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        unpace_if_local(&stream).unwrap();
+        assert!(SockRef::from(&stream).tcp_congestion().unwrap().starts_with(b"reno"));
+
+        let is_local =
+            |own: &str, peer: &str| is_local(own.parse().unwrap(), peer.parse().unwrap());
+        assert!(is_local("10.0.0.1", "10.0.0.1"));
+        assert!(is_local("::ffff:127.0.1.1", "::ffff:127.0.0.1"));
+        assert!(!is_local("10.0.0.1", "10.0.0.2"));
+    }
 
     #[test]
     fn bytes_that_a_peer_never_read_stay_unacknowledged_after_its_reset() {

@@ -47,8 +47,9 @@ fn first_of_last(count: u64, index: u64, sockets: u64, written: u64) -> u64 {
 impl Striped {
     pub(super) fn boxed(streams: Vec<AsyncStream>) -> io::Result<Box<dyn Link>> {
         for stream in &streams {
-            // A link works without this, only less well.
+            // A link works without these, only less well.
             let _ = tcp::deepen(stream);
+            let _ = tcp::unpace_if_local(stream);
         }
         let sockets = streams.into_iter().map(|stream| stream.into_std().map(Arc::new));
         let sockets = sockets.collect::<io::Result<_>>()?;
