@@ -132,6 +132,10 @@ fn launch(
         if args.nnodes.is_range() && last.is_some() {
             say_with_timeout(describe_restart(args, &round));
         }
+        if last.is_none() && round.placements.iter().any(|it| args.stdin_rank >= it.world_size) {
+            let rank = args.stdin_rank;
+            say_with_timeout(format!("--stdin-rank is {rank}, but the job has no such rank"));
+        }
         let outcome = attempt::run(&spec, &round, events)?;
         match conclude(args, &round, &outcome) {
             Next::Restart(failed) => {

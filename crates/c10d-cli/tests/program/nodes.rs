@@ -42,6 +42,13 @@ fn unplug() {
 }
 
 #[test]
+fn a_reader_of_standard_input_that_no_node_has_is_pointed_out() {
+    on_two_hosts(|host| {
+        assert_ends(&host, start(&host, "--stdin-rank 2", "true"), 0, &["has no such rank"]);
+    });
+}
+
+#[test]
 fn nodes_of_unequal_size_make_one_job() {
     on_two_hosts(|host| {
         let script = r#"echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK >> places; "$0" doctor >> report"#;
