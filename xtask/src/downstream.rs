@@ -1,8 +1,8 @@
-//! Using the crates from outside the workspace: by a git URL, and as they would be published.
+//! Using the crates and the wheel from outside the workspace: by a git URL, and as they would be published.
 //!
 //! The project's programs are the manual's snippets, and a second project follows the tutorial.
 
-use std::path::Path;
+use std::path::{Path, absolute};
 use std::process::Command;
 use std::{env, fs};
 
@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 use crate::shell::{cargo, command, metadata, prepare_for_cargo, run, target_directory};
 use crate::snippet::Snippet;
-use crate::{Depth, tutorial};
+use crate::{Depth, python, tutorial};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -23,7 +23,7 @@ struct Outside<'a> {
 }
 
 /// Builds the snippets from a git URL and runs them under `launcher`. At full depth it does so
-/// again from the packaged crates, under the packaged launcher.
+/// again from the packaged crates, under the packaged launcher, and with the wheel from that URL.
 pub(crate) fn check(snippets: &[Snippet], launcher: &str, depth: Depth) -> Result<()> {
     let home = tempfile::tempdir()?;
     let target = format!("{}/downstream", target_directory()?);
@@ -37,6 +37,7 @@ pub(crate) fn check(snippets: &[Snippet], launcher: &str, depth: Depth) -> Resul
         run(outside.cargo(&install).args(PATCH))?;
         let launcher = home.path().join("bin/c10d").display().to_string();
         outside.try_project("packaged", &format!(r#"version = "{VERSION}""#), &PATCH, &launcher)?;
+        outside.try_wheel(&url, &launcher)?;
     }
     Ok(())
 }
@@ -99,6 +100,26 @@ impl Outside<'_> {
         Ok(fs::write(self.home.join(PATCH[1]), patch)?)
     }
 
+    fn try_wheel(&self, url: &str, launcher: &str) -> Result<()> {
+        if let Some(unmet) = python::provide(false)? {
+            println!("SKIPPING {unmet}");
+            return Ok(());
+        }
+        let python = absolute(python::HOME)?.join("bin/python").display().to_string();
+        let words = "-m pip install --quiet --no-deps --root-user-action ignore --target site";
+        let mut pip = self.confine(command(&python, words));
+        prepare_for_cargo(&mut pip);
+        pip.env("MATURIN_PEP517_ARGS", "--profile dev");
+        run(pip.arg(format!("git+{url}#subdirectory=crates/c10d-py")))?;
+        for snippet in self.snippets.iter().filter(|snippet| snippet.language == "python") {
+            let mut job = self.confine(command(launcher, "run -n 2"));
+            run(job
+                .args([&python, "-c", &snippet.code])
+                .env("PYTHONPATH", self.home.join("site")))?;
+        }
+        Ok(())
+    }
+
     fn try_project(&self, name: &str, source: &str, flags: &[&str], launcher: &str) -> Result<()> {
         let project = self.home.join(name);
         fs::create_dir_all(project.join("src/bin"))?;
@@ -109,7 +130,7 @@ impl Outside<'_> {
             shm-transport = {{ {source} }}"#
         );
         fs::write(project.join("Cargo.toml"), manifest)?;
-        for snippet in self.snippets {
+        for snippet in self.snippets.iter().filter(|it| it.language.starts_with("rust")) {
             fs::write(project.join(format!("src/bin/{}.rs", snippet.name)), &snippet.code)?;
         }
         run(self.cargo(&format!("build --manifest-path {name}/Cargo.toml")).args(flags))?;

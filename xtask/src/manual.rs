@@ -83,7 +83,5 @@ pub(crate) fn check(site: Option<&Path>, programs: &str, depth: Depth) -> Result
         prepare_for_cargo(&mut snippet);
         run(snippet.arg(lines.collect::<Vec<_>>().join("\n")).env("PATH", &path))?;
     }
-    let mut in_rust = snippets()?;
-    in_rust.retain(|snippet| snippet.language.starts_with("rust"));
-    downstream::check(&in_rust, &format!("{programs}/c10d"), depth)
+    downstream::check(&snippets()?, &format!("{programs}/c10d"), depth)
 }
