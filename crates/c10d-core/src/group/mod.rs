@@ -41,6 +41,8 @@ use self::sequencer::Sequencer;
 use self::subgroups::Origin;
 use self::succession::Succession;
 pub use self::work::Work;
+#[cfg(doc)]
+use crate::Error;
 use crate::backend::{Backend, Capabilities, GroupState};
 use crate::call::{Op, digest};
 use crate::{Result, Stats, Topology};
