@@ -152,7 +152,9 @@ impl WorkerSpec<'_> {
         };
         // SAFETY: `prepare` makes only system calls, which are safe between `fork` and `exec`.
         let child = unsafe { command.pre_exec(prepare) }.spawn();
-        let context = format!("cannot start {}", command.get_program().display());
+        let program = command.get_program();
+        let place = if program.as_encoded_bytes().contains(&b'/') { "" } else { " from PATH" };
+        let context = format!("cannot start {}{place}", program.display());
         let mut child = child.map_err(|error| c10d::Error::io(context, error))?;
 
         if let Some(source) = child.stdout.take() {

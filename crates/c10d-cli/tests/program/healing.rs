@@ -195,6 +195,18 @@ fn replace_starts_only_the_lost_rank_again_until_no_restart_is_left() {
 }
 
 #[test]
+fn replace_without_restarts_says_why_it_replaces_nobody() {
+    on_hosts(1, |stage| {
+        let launcher = stage.launch(0, "-n 3 --on-failure replace", 1);
+        stage.await_members(&[0, 1, 2]);
+        stage.signal(1, Signal::SIGKILL);
+        stage.await_members(&[0, 2]);
+        stage.set("finish");
+        launcher.ends(0, &["is not replaced, since --max-restarts is 0", "the job succeeded"]);
+    });
+}
+
+#[test]
 fn a_member_that_fails_at_the_end_fails_the_job_whoever_ends_last() {
     on_hosts(1, |stage| {
         let launcher = stage.launch(0, "-n 3 --on-failure shrink", 1);

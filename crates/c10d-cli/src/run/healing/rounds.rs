@@ -26,7 +26,8 @@ pub(super) struct Rounds {
     shared: Arc<Shared>,
     events: Sender<Event>,
     /// How many processes the whole job may replace.
-    replacements: usize,
+    /// How many there may be, if ranks are to be replaced at all.
+    replacements: Option<usize>,
     /// Set if nodes may join.
     site: Option<Site>,
     has_successor: bool,
@@ -53,7 +54,7 @@ impl Rounds {
         Self {
             shared,
             events,
-            replacements: if args.on_failure == OnFailure::Replace { args.max_restarts } else { 0 },
+            replacements: (args.on_failure == OnFailure::Replace).then_some(args.max_restarts),
             site: entrance.site.clone(),
             has_successor: false,
             is_seated: node.is_founder,
@@ -135,19 +136,17 @@ impl Rounds {
             return;
         }
         let what = failure.map_or(format!("rank {} has ended", ended.rank), |failure| failure.text);
-        if restarts <= self.replacements && is_open {
-            self.replaced.insert(ticket);
-            self.shared.state(Fact::Replaced(ticket));
-            self.start(Placement { restarts, world_size, ..ended });
-            say_with_timeout(format!(
-                "{what}; starting it again, as restart {restarts} of {}",
-                self.replacements
-            ));
-        } else if is_open && self.replacements > 0 {
-            say_with_timeout(format!("{what}, and no restart is left"));
-        } else {
-            say_with_timeout(what);
-        }
+        say_with_timeout(match self.replacements.filter(|_| is_open) {
+            None => what,
+            Some(0) => format!("{what}, and is not replaced, since --max-restarts is 0"),
+            Some(most) if restarts > most => format!("{what}, and no restart is left"),
+            Some(most) => {
+                self.replaced.insert(ticket);
+                self.shared.state(Fact::Replaced(ticket));
+                self.start(Placement { restarts, world_size, ..ended });
+                format!("{what}; starting it again, as restart {restarts} of {most}")
+            }
+        });
     }
 
     fn start(&mut self, placement: Placement) {
