@@ -265,6 +265,7 @@ fn a_child_that_outlives_its_rank_does_not_hide_the_death() {
 }
 
 /// The leader may die after its last message, and before it has handed over the group's segment.
+#[cfg(feature = "shm")]
 #[test]
 fn a_leader_that_dies_while_groups_form_is_named() {
     for trial in 0..60 {

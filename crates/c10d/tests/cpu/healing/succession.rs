@@ -225,7 +225,7 @@ impl<F: Fn(&str) -> Result<()> + Send + Sync + 'static> Store for HookedStore<F>
 /// With a `min_world_size` of 2, three ranks need a majority and four do not.
 #[test]
 fn a_rank_that_stops_just_as_the_job_grows_out_of_its_majority_rule_is_left_out() {
-    with_newcomers(plain_job(4), 3, 4).env("C10D_TIMEOUT", "3s").expendable(2).run(|rank| {
+    let body = |rank: Rank| {
         let is_stopping = rank.rank == 2;
         let store = HookedStore(launchers_store(), move |key: &str| {
             if is_stopping && key.ends_with("chosen") {
@@ -239,7 +239,12 @@ fn a_rank_that_stops_just_as_the_job_grows_out_of_its_majority_rule_is_left_out(
         let (tally, pg) = job.finish().unwrap();
         tally.assert_exact();
         assert_eq!(pg.all_gather_object(&rank.rank).unwrap(), [0, 1, 3]);
-    });
+    };
+    for &layout in LAYOUTS {
+        let job = with_newcomers(job(4, layout), 3, 4).env("C10D_TIMEOUT", "3s");
+        // Before the members answer again, they wait 5 s for rank 2 to close its old sockets.
+        job.rank_env(3, "C10D_TIMEOUT", "20s").expendable(2).run(body);
+    }
 }
 
 /// Only rank 0 hears that a group of all three has formed. The others give it up, and later exit.
