@@ -47,6 +47,11 @@ pub enum Message {
     /// The sender is leaving the job. The receiver closes the link.
     Goodbye,
     Claim(Claim),
+    /// A warning stands for this group's collectives up to this one.
+    Warned {
+        group: u64,
+        seq: u64,
+    },
 }
 
 /// "I will warn of the hang, unless a lower rank does."
@@ -55,8 +60,6 @@ pub struct Claim {
     pub rank: usize,
     /// Grows with each claim of that rank, from 1.
     pub serial: u64,
-    /// The group and the number of the call that hangs, if it has one.
-    pub collective: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

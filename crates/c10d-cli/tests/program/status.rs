@@ -86,7 +86,9 @@ fn a_hang_is_found_from_outside_and_warned_of_once() {
         let _step = c10d::label("step", "7\x1b[2J\u{9b}");
         let pair = pg.split(Some(pg.rank() as u32 / 2), 0).unwrap().unwrap();
         match pg.rank() {
-            // It comes to the call only after the warning.
+            // So the warning comes from rank 2, which waits in another group.
+            0 => thread::sleep(Duration::from_millis(250)),
+            // It comes to rank 0's call only after the warning.
             1 => assert!(rank.fetch::<bool>("warned")),
             3 => assert!(rank.fetch::<bool>("found")),
             _ => {}

@@ -1,7 +1,8 @@
 //! Choosing the one rank that warns of a hang.
 //!
 //! A rank whose call has waited too long floods a claim, and after a moment the lowest claimant warns.
-//! That stands for all calls which are waiting by then. No particular rank is needed, since any may be the
+//! That stands for all calls which are waiting by then. The ranks in those tell the rest, so that one which
+//! comes late to such a collective does not warn again. No particular rank is needed, since any may be the
 //! one that is stopped. If the job is cut in two, each side warns.
 
 use std::collections::BTreeMap;
@@ -23,6 +24,8 @@ pub(super) struct Claims {
     best: Option<(Claim, Instant)>,
     /// Each rank's latest claim, so that none goes round twice.
     serials: BTreeMap<usize, u64>,
+    /// By group, the last collective that a warning stands for.
+    warned: BTreeMap<u64, u64>,
 }
 
 impl Plane {
@@ -40,39 +43,51 @@ impl Plane {
             claims.best = Some((claim, contest.map_or_else(Instant::now, |(_, since)| since)));
         }
         drop(claims);
-        self.groups().iter().for_each(|group| group.waits.mark_warned());
         if is_best {
             self.peers.lock().send_all(&Message::Claim(claim));
         }
+        for group in self.groups() {
+            group.waits.mark_warned();
+            if let Some(seq) = group.waits.list().iter().filter_map(|it| it.call_id.seq).max() {
+                self.hear_warned(group.identity.id, seq);
+            }
+        }
     }
 
-    /// The longest wait that no warning stands for, with its group's id and name.
-    fn longest_wait(&self) -> Option<(u64, String, Wait)> {
-        let warned = self.claims.lock().best.and_then(|(claim, _)| claim.collective);
+    pub(super) fn hear_warned(&self, group: u64, seq: u64) {
+        let mut claims = self.claims.lock();
+        if claims.warned.get(&group) < Some(&seq) {
+            claims.warned.insert(group, seq);
+            drop(claims);
+            self.peers.lock().send_all(&Message::Warned { group, seq });
+        }
+    }
+
+    /// The longest wait that no warning stands for, with its group's name.
+    fn longest_wait(&self) -> Option<(String, Wait)> {
         let mut waits = Vec::new();
         for group in self.groups().iter().filter(|group| group.failure().is_none()) {
-            let (id, name) = (group.identity.id, &group.identity.name);
+            let name = &group.identity.name;
+            let warned = self.claims.lock().warned.get(&group.identity.id).copied();
             // The start and the end of a job have notices of their own.
             let is_new = |wait: &Wait| {
                 !wait.is_warned
                     && !matches!(wait.call_id.op, Op::Init | Op::Close)
-                    && wait.call_id.seq.is_none_or(|seq| warned != Some((id, seq)))
+                    && wait.call_id.seq.is_none_or(|seq| warned < Some(seq))
             };
-            waits.extend(
-                group.waits.list().into_iter().filter(is_new).map(|it| (id, name.clone(), it)),
-            );
+            waits
+                .extend(group.waits.list().into_iter().filter(is_new).map(|it| (name.clone(), it)));
         }
-        waits.into_iter().max_by_key(|(_, _, wait)| wait.waited)
+        waits.into_iter().max_by_key(|(_, wait)| wait.waited)
     }
 
     /// Returns when this rank is to warn of a call that has waited for `limit`, with its group's name.
     pub(crate) async fn await_turn_to_warn(&self, limit: Duration) -> (String, Wait) {
         loop {
             match self.longest_wait() {
-                Some((group, name, wait)) if wait.waited >= limit => {
+                Some((name, wait)) if wait.waited >= limit => {
                     let serial = self.peers.lock().next_serial();
-                    let collective = wait.call_id.seq.map(|seq| (group, seq));
-                    let claim = Claim { rank: self.rank, serial, collective };
+                    let claim = Claim { rank: self.rank, serial };
                     self.hear_claim(claim);
                     sleep(self.limit(CONTEST)).await;
                     if self.claims.lock().best.is_some_and(|(best, _)| best == claim) {
@@ -81,7 +96,7 @@ impl Plane {
                 }
                 // No call that has yet to begin is due any sooner.
                 longest => {
-                    let waited = longest.map_or(Duration::ZERO, |(_, _, wait)| wait.waited);
+                    let waited = longest.map_or(Duration::ZERO, |(_, wait)| wait.waited);
                     sleep(limit.saturating_sub(waited).max(MAX_SLEEP)).await;
                 }
             }
