@@ -29,6 +29,11 @@ pub enum Notice {
     },
     /// A launcher is about to end the job.
     Cancelled,
+    /// A warning of a hang stands for this group's collectives up to this one.
+    Warned {
+        group: u64,
+        seq: u64,
+    },
 }
 
 /// What travels on a link between two ranks' control planes.
@@ -47,11 +52,6 @@ pub enum Message {
     /// The sender is leaving the job. The receiver closes the link.
     Goodbye,
     Claim(Claim),
-    /// A warning stands for this group's collectives up to this one.
-    Warned {
-        group: u64,
-        seq: u64,
-    },
 }
 
 /// "I will warn of the hang, unless a lower rank does."

@@ -199,7 +199,6 @@ impl Plane {
                 Message::Request(number, request) => self.serve(rank, id, number, request),
                 Message::Response(number, response) => self.deliver(number, response),
                 Message::Claim(claim) => self.hear_claim(claim),
-                Message::Warned { group, seq } => self.hear_warned(group, seq),
                 Message::Ping => {}
                 Message::Hangup => break None,
                 Message::Goodbye => {

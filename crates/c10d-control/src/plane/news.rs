@@ -1,6 +1,7 @@
-//! The failures that a rank knows of, and what they mean for its groups.
+//! The notices that a rank knows of, and what they mean for its groups.
 
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 use std::sync::{Arc, Weak};
 
 use c10d_core::agreement::Arbiter;
@@ -12,7 +13,8 @@ use super::Plane;
 use super::peers::Fate;
 use crate::wire::{Message, Notice};
 
-/// How many notices about groups a rank remembers, for members that join or ask late.
+/// How many notices about groups a rank remembers, for members that join or ask late. Each kind is
+/// counted by itself, so that warnings cannot push out a failure.
 const NOTICES_KEPT: usize = 1024;
 
 #[derive(Default)]
@@ -35,19 +37,21 @@ impl Knowledge {
         self.groups.values().filter_map(Weak::upgrade).collect()
     }
 
+    pub(super) fn knows(&self, notice: &Notice) -> bool {
+        self.notices.iter().any(|known| covers(known, notice))
+    }
+
     /// Keeps a notice, and tells whether it is news.
     fn note(&mut self, notice: &Notice) -> bool {
-        let is_same = |known: &Notice| match (known, notice) {
-            (Notice::Failed { group: a, .. }, Notice::Failed { group: b, .. }) => a == b,
-            _ => known == notice,
-        };
-        if self.notices.iter().any(is_same) {
+        if self.knows(notice) {
             return false;
         }
+        self.notices.retain(|known| !covers(notice, known));
         self.notices.push(notice.clone());
         let may_forget = |known: &Notice| match known {
+            _ if discriminant(known) != discriminant(notice) => false,
             Notice::Died(_) | Notice::Cancelled => false,
-            Notice::Failed { .. } => true,
+            Notice::Failed { .. } | Notice::Warned { .. } => true,
             // It may be all that keeps this rank from going on as a second group.
             Notice::Replaced { group, .. } => !self.groups.contains_key(group),
         };
@@ -64,6 +68,17 @@ impl Knowledge {
     }
 }
 
+/// Whether `other` adds nothing to `known`. A group's first failure is the one that counts.
+fn covers(known: &Notice, other: &Notice) -> bool {
+    match (known, other) {
+        (Notice::Failed { group: a, .. }, Notice::Failed { group: b, .. }) => a == b,
+        (Notice::Warned { group: a, seq: last }, Notice::Warned { group: b, seq }) => {
+            a == b && seq <= last
+        }
+        _ => known == other,
+    }
+}
+
 /// What a notice means for a group, if anything.
 fn cause_for(group: &GroupState, notice: &Notice) -> Option<Cause> {
     match notice {
@@ -72,7 +87,7 @@ fn cause_for(group: &GroupState, notice: &Notice) -> Option<Cause> {
             Cause::Lost { rank, how }
         }),
         Notice::Failed { group: id, cause } => (*id == group.identity.id).then(|| cause.clone()),
-        Notice::Replaced { .. } | Notice::Cancelled => None,
+        Notice::Replaced { .. } | Notice::Cancelled | Notice::Warned { .. } => None,
     }
 }
 
@@ -86,12 +101,12 @@ impl Plane {
         is_news
     }
 
-    /// Takes note of a failure: passes it on if it is news, then poisons the groups it concerns.
+    /// Takes a notice in: passes it on if it is news, then poisons the groups that it fails.
     pub(super) async fn learn(self: &Arc<Self>, notice: Notice) {
         let is_valid = match &notice {
             Notice::Died(rank) => *rank < self.size,
             Notice::Failed { cause, .. } => *cause != Cause::Closed,
-            Notice::Replaced { .. } | Notice::Cancelled => true,
+            Notice::Replaced { .. } | Notice::Cancelled | Notice::Warned { .. } => true,
         };
         if !is_valid || !self.spread(&notice) {
             return;
@@ -142,5 +157,34 @@ impl Plane {
         if group.failure().is_none() {
             self.learn(Notice::Failed { group: group.identity.id, cause }).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_latest_warning_of_a_group_is_kept() {
+        let warned = |group, seq| Notice::Warned { group, seq };
+        let mut knowledge = Knowledge::default();
+        let heard = [warned(1, 5), warned(1, 5), warned(1, 4), warned(2, 4), warned(1, 6)];
+        assert_eq!(heard.map(|it| knowledge.note(&it)), [true, false, false, true, true]);
+        assert_eq!(knowledge.notices, [warned(2, 4), warned(1, 6)]);
+    }
+
+    #[test]
+    fn warnings_push_out_only_older_warnings() {
+        let cause = Cause::Lost { rank: 1, how: Departure::Died };
+        let faults = [
+            Notice::Died(1),
+            Notice::Failed { group: 0, cause },
+            Notice::Replaced { group: 0, by: 7 },
+        ];
+        let warnings: Vec<_> =
+            (0..=NOTICES_KEPT as u64).map(|group| Notice::Warned { group, seq: 1 }).collect();
+        let mut knowledge = Knowledge::default();
+        assert!(faults.iter().chain(&warnings).all(|it| knowledge.note(it)));
+        assert_eq!(knowledge.notices, [&faults, &warnings[1..]].concat());
     }
 }

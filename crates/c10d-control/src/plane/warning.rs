@@ -13,7 +13,7 @@ use c10d_core::call::Op;
 use tokio::time::{Instant, sleep};
 
 use super::Plane;
-use crate::wire::{Claim, Message};
+use crate::wire::{Claim, Message, Notice};
 
 /// How long a claim may take to cross the job.
 const CONTEST: Duration = Duration::from_millis(250);
@@ -24,8 +24,6 @@ pub(super) struct Claims {
     best: Option<(Claim, Instant)>,
     /// Each rank's latest claim, so that none goes round twice.
     serials: BTreeMap<usize, u64>,
-    /// By group, the last collective that a warning stands for.
-    warned: BTreeMap<u64, u64>,
 }
 
 impl Plane {
@@ -49,17 +47,8 @@ impl Plane {
         for group in self.groups() {
             group.waits.mark_warned();
             if let Some(seq) = group.waits.list().iter().filter_map(|it| it.call_id.seq).max() {
-                self.hear_warned(group.identity.id, seq);
+                self.spread(&Notice::Warned { group: group.identity.id, seq });
             }
-        }
-    }
-
-    pub(super) fn hear_warned(&self, group: u64, seq: u64) {
-        let mut claims = self.claims.lock();
-        if claims.warned.get(&group) < Some(&seq) {
-            claims.warned.insert(group, seq);
-            drop(claims);
-            self.peers.lock().send_all(&Message::Warned { group, seq });
         }
     }
 
@@ -67,13 +56,13 @@ impl Plane {
     fn longest_wait(&self) -> Option<(String, Wait)> {
         let mut waits = Vec::new();
         for group in self.groups().iter().filter(|group| group.failure().is_none()) {
-            let name = &group.identity.name;
-            let warned = self.claims.lock().warned.get(&group.identity.id).copied();
+            let (name, id) = (&group.identity.name, group.identity.id);
+            let is_warned = |seq| self.knowledge.lock().knows(&Notice::Warned { group: id, seq });
             // The start and the end of a job have notices of their own.
             let is_new = |wait: &Wait| {
                 !wait.is_warned
                     && !matches!(wait.call_id.op, Op::Init | Op::Close)
-                    && wait.call_id.seq.is_none_or(|seq| warned < Some(seq))
+                    && !wait.call_id.seq.is_some_and(is_warned)
             };
             waits
                 .extend(group.waits.list().into_iter().filter(is_new).map(|it| (name.clone(), it)));
