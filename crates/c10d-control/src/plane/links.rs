@@ -59,7 +59,7 @@ impl Plane {
     ) -> T {
         let mut peers = self.peers.lock();
         let value = change(peers.get(rank));
-        let is_kept = peers.keeps(rank) || peers.stage == Stage::Leaving;
+        let is_kept = peers.keeps(rank) || peers.awaits_call(rank) || peers.stage == Stage::Leaving;
         let should_dial = peers.should_dial(rank);
         let peer = peers.get(rank);
         peer.changed.notify_waiters();

@@ -172,6 +172,14 @@ impl Peers {
             || (!calls(rank, self.rank, self.size) && self.nearest(self.rank, true) == Some(rank))
     }
 
+    /// Whether `rank` should keep a link to this one, and has none. Until it has, a link that this
+    /// rank dialled stands in. If this host refuses calls, that may be its only sign of life.
+    pub(super) fn awaits_call(&self, rank: usize) -> bool {
+        let has_called = |peer: &Peer| peer.links.iter().any(|it| !it.is_dialled && it.is_greeted);
+        !self.known.get(&rank).is_some_and(has_called)
+            && (calls(rank, self.rank, self.size) || self.nearest(self.rank, false) == Some(rank))
+    }
+
     /// Whether most links that broke were reset. Those of processes that end are mostly closed.
     pub(super) fn were_links_reset(&self) -> bool {
         let count = |how| self.known.values().filter(|peer| peer.broke == Some(how)).count();
@@ -194,7 +202,7 @@ impl Peers {
         } else if peer.link().is_none() {
             peer.users > 0 || self.is_watched(rank)
         } else {
-            // The peer will hang up a link that it dialled.
+            // Once there is one of ours, the peer hangs up the link that it dialled.
             self.keeps(rank) && !peer.links.iter().any(|link| link.is_dialled && !link.is_closing)
         }
     }

@@ -11,11 +11,12 @@ mod scenario;
 
 use std::collections::BTreeSet;
 use std::panic::catch_unwind;
+use std::time::Duration;
 use std::{iter, thread};
 
 use parking_lot::Mutex;
 
-use self::scenario::{Harm, Scenario};
+use self::scenario::{Harm, Hiccup, Scenario};
 
 fn simulate_all(scenarios: impl Iterator<Item = Scenario> + Send) {
     let scenarios = Mutex::new(scenarios);
@@ -43,6 +44,26 @@ fn a_seed_gives_the_same_run_every_time() {
     for seed in 0..10 {
         let scenario = Scenario::draw(seed, None);
         assert_eq!(scenario.run(), scenario.run(), "seed {seed}");
+    }
+}
+
+/// The last rank of two or three calls nobody as a rule. Taken for gone, it would go on as a second group
+/// after a split.
+#[test]
+fn a_rank_that_refuses_calls_but_can_make_them_is_not_taken_for_gone() {
+    let millis = Duration::from_millis;
+    for (size, seed) in (2..=5).flat_map(|size| (0..10).map(move |seed| (size, seed))) {
+        let last = size - 1;
+        let mut scenario = Scenario::draw(seed, Some(size));
+        scenario.round_trip = millis(2);
+        scenario.hiccups = vec![
+            (Hiccup::Refusal(last), millis(100), millis(1500)),
+            (Hiccup::Reset(last, 1.0), millis(200), Duration::ZERO),
+        ];
+        (scenario.harm, scenario.harm_at) = (Harm::Split(scenario.host(last)), millis(2000));
+        let run = scenario.run();
+        assert!(run.taken_for_gone.is_empty(), "{scenario:?}");
+        checks::check(&scenario, &run);
     }
 }
 

@@ -48,16 +48,16 @@ fn a_rank_whose_control_connections_were_all_reset_still_hears_of_a_death() {
     }
 }
 
-/// Rank 0 refuses connections for a second. The others wait for it, and so want to ask it why.
-fn refuse_for_a_second(size: usize, meanwhile: fn(&Rank)) {
+/// One rank refuses connections for a second. The others wait for it, and so want to ask it why.
+fn refuse_for_a_second(size: usize, refuser: usize, meanwhile: fn(&Rank)) {
     spread_job(size).expendable(size - 1).run(|rank| {
         let pg = start(&rank);
-        if rank.rank == 0 {
-            rank.network().refuse_connections(0);
+        if rank.rank == refuser {
+            rank.network().refuse_connections(refuser);
             meanwhile(&rank);
         }
         rank.meet("refusing", 0..size);
-        if rank.rank == 0 {
+        if rank.rank == refuser {
             sleep_ms(1000);
             rank.network().heal();
         }
@@ -70,14 +70,15 @@ fn refuse_for_a_second(size: usize, meanwhile: fn(&Rank)) {
 #[test]
 fn a_rank_that_refused_connections_stays_when_another_dies() {
     for size in [2, 4] {
-        refuse_for_a_second(size, |_| {});
+        refuse_for_a_second(size, 0, |_| {});
     }
 }
 
 #[test]
 fn a_rank_that_refused_connections_after_a_reset_stays_when_another_dies() {
-    for size in [2, 4] {
-        refuse_for_a_second(size, |rank| assert!(reset(rank, Kind::Control, None) > 0));
+    // Of two ranks, the second dials only after a reset.
+    for (size, refuser) in [(2, 0), (2, 1), (4, 0)] {
+        refuse_for_a_second(size, refuser, |rank| assert!(reset(rank, Kind::Control, None) > 0));
     }
 }
 
