@@ -15,7 +15,8 @@
 //!
 //! Once a group stands, one rank adds a line to the arbiter's list of replaced groups and then
 //! deletes the keys. A slower rank may create them anew, so it trusts nothing that it has read from
-//! them until it has looked at that list.
+//! them until it has looked at that list, and then deletes them itself. Since it may die first,
+//! whoever adds a line also deletes the first round's keys of an earlier line's group.
 
 mod roll;
 mod round;
@@ -45,6 +46,9 @@ const IDLE_RETRIES: u32 = 2;
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(200));
 /// Each group that has been replaced, with the token of its successor.
 const FINISHED: &str = "shrink/finished";
+/// After how many more lines on that list a group's keys are deleted a second time. A dead rank's
+/// last request may still arrive during the next few.
+const SWEEP_LAG: usize = 16;
 
 /// A group that this rank has entered, and that may or may not come to stand.
 #[derive(Debug)]
@@ -108,6 +112,8 @@ pub struct Agreement<'a, S: Surroundings> {
     candidate: Option<Candidate<S::Group>>,
     /// The tokens of earlier candidates, against which something else was chosen.
     discarded: Vec<u64>,
+    /// The group whose keys are due to be deleted again, by the last look at the list.
+    to_sweep: Option<u64>,
 }
 
 impl<'a, S: Surroundings> Agreement<'a, S> {
@@ -118,7 +124,7 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
         progress: Progress,
         candidate: Option<Candidate<S::Group>>,
     ) -> Self {
-        Self { terms, around, standing, progress, candidate, discarded: Vec::new() }
+        Self { terms, around, standing, progress, candidate, discarded: Vec::new(), to_sweep: None }
     }
 
     /// `cause` is the old group's failure.
@@ -240,7 +246,7 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
     /// What is to replace the group. `None` if the others have gone on without this rank.
     async fn choose(&mut self, round: &Round<'_>) -> Result<Option<Choice>> {
         let [joined_key, chosen_key] =
-            ["joined", "chosen"].map(|name| self.key(round.number, name));
+            ["joined", "chosen"].map(|name| key(self.terms.group, round.number, name));
         let Standing { arbiter, is_common, .. } = *self.standing;
         let rank = self.terms.rank;
         let started = self.around.now();
@@ -278,7 +284,7 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
             };
             let chosen = self.request(&chosen_key, request).await?;
             if let Some(token) = self.finished().await? {
-                self.tidy(round.number).await;
+                self.tidy(self.terms.group, round.number).await;
                 return Ok(Some(Choice::Adopt { token, by: rank }));
             }
             if !chosen.is_empty() {
@@ -298,12 +304,12 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
 
     /// Agrees on a round's outcome. `None` if a later round has formed a group without this rank.
     async fn settle(&mut self, round: u64, proposal: &Outcome) -> Result<Option<Outcome>> {
-        let key = self.key(round, "outcome");
+        let key = key(self.terms.group, round, "outcome");
         let outcome = parse(&key, &self.request(&key, Request::Propose(encode(proposal))).await?)?;
         let own = Outcome::Formed { by: self.terms.rank };
         if let Some(finished) = self.finished().await? {
             if outcome == *proposal {
-                self.tidy(round).await;
+                self.tidy(self.terms.group, round).await;
             }
             return Ok((finished == round).then_some(own));
         }
@@ -313,41 +319,45 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
         Ok(Some(outcome))
     }
 
-    fn key(&self, round: u64, name: &str) -> String {
-        format!("shrink/{:016x}/{round}/{name}", self.terms.group)
-    }
-
     async fn request(&mut self, key: &str, request: Request) -> Result<Vec<u8>> {
         self.around.request(self.standing.arbiter, key, request).await.map_err(Setback::ArbiterLost)
     }
 
     /// The token of the group's successor, if the arbiter has one on its list.
     async fn finished(&mut self) -> Result<Option<u64>> {
-        let finished = self.request(FINISHED, Request::Get).await?;
-        Ok(decode::<(u64, u64)>(&finished)
-            .find(|line| line.0 == self.terms.group)
-            .map(|line| line.1))
+        let lines: Vec<(u64, u64)> = decode(&self.request(FINISHED, Request::Get).await?).collect();
+        self.to_sweep = lines.iter().nth_back(SWEEP_LAG - 1).map(|line| line.0);
+        Ok(lines.iter().find(|line| line.0 == self.terms.group).map(|line| line.1))
     }
 
     async fn finish(&mut self, round: u64, token: u64) {
         // First, in case the arbiter has just died and takes long to say so.
         self.around.announce_successor(token);
         let line = Request::Append(encode(&(self.terms.group, token)));
-        if self.request(FINISHED, line).await.is_ok() {
-            self.tidy(round).await;
+        if self.request(FINISHED, line).await.is_ok()
+            && self.tidy(self.terms.group, round).await
+            && let Some(earlier) = self.to_sweep
+        {
+            self.tidy(earlier, self.standing.arbiter.first_round()).await;
         }
     }
 
-    /// Deletes the keys of the rounds up to `last`. Keys that stay do no harm.
-    async fn tidy(&mut self, last: u64) {
+    /// Deletes a group's keys of the rounds up to `last`, and tells whether it could. Keys that stay
+    /// only take room.
+    async fn tidy(&mut self, group: u64, last: u64) -> bool {
         for round in self.standing.arbiter.first_round()..=last {
             for name in ["joined", "chosen", "outcome"] {
-                if self.request(&self.key(round, name), Request::Delete).await.is_err() {
-                    return;
+                if self.request(&key(group, round, name), Request::Delete).await.is_err() {
+                    return false;
                 }
             }
         }
+        true
     }
+}
+
+fn key(group: u64, round: u64, name: &str) -> String {
+    format!("shrink/{group:016x}/{round}/{name}")
 }
 
 fn parse<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T> {

@@ -218,6 +218,28 @@ fn a_rank_that_waits_in_a_sub_group_is_called_to_the_shrink() {
 }
 
 #[test]
+fn a_key_that_a_dying_rank_wrote_too_late_is_deleted_in_time() {
+    plain_job(2).run(|rank| {
+        let mut pg = c10d::init().unwrap().shrink().unwrap();
+        pg.barrier().unwrap();
+        let store = launchers_store();
+        let list =
+            store.keys().unwrap().into_iter().find(|key| key.ends_with("/finished")).unwrap();
+        let (group, _): (u64, u64) =
+            ciborium::from_reader(&store.get(&list).unwrap().unwrap()[..]).unwrap();
+        let late = list.replace("finished", &format!("{group:016x}/0/joined"));
+        store.append(&late, b"late").unwrap();
+        for round in 0..16 {
+            assert!(store.check(&[&late]).unwrap());
+            rank.meet(&format!("checked-{round}"), 0..2);
+            pg = pg.shrink().unwrap();
+            pg.barrier().unwrap();
+        }
+        assert!(!store.check(&[&late]).unwrap());
+    });
+}
+
+#[test]
 fn keys_do_not_pile_up_yet_a_rank_that_wakes_very_late_is_told() {
     plain_job(3).run(|rank| {
         let mut pg = c10d::init().unwrap();
