@@ -94,14 +94,7 @@ struct Caller {
 impl Porter {
     /// `crowd` is how many porters share the work of looking often.
     pub(super) fn start(settings: &Settings, store: &JobStore, crowd: usize) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            has_guests: AtomicBool::new(false),
-            state: Mutex::default(),
-            changed: Condvar::new(),
-            secret: Secret::new(&settings.secret.0),
-            place: roster::place(None),
-            pause: (POLL * crowd as u32).min(SLOWEST_POLL),
-        });
+        let shared = Arc::new(Shared::new(Secret::new(&settings.secret.0), crowd));
         shared.state.lock().doors[0].is_watched = true;
         let mut porter = Self { shared, threads: Vec::new() };
         let doors = if matches!(store.method, Method::Tcp(_)) { 2 } else { 1 };
@@ -176,6 +169,17 @@ impl Drop for Porter {
 }
 
 impl Shared {
+    fn new(secret: Secret, crowd: usize) -> Self {
+        Self {
+            has_guests: AtomicBool::new(false),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            secret,
+            place: roster::place(None),
+            pause: (POLL * crowd as u32).min(SLOWEST_POLL),
+        }
+    }
+
     fn update(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.lock();
         change(&mut state);
@@ -220,8 +224,11 @@ impl Shared {
         loop {
             let answers = std::mem::take(&mut self.state.lock().doors[door].answers);
             for (nonce, answer) in answers {
-                lobby.answer(nonce, &answer)?;
-                callers.entry(nonce).and_modify(|caller| caller.answered = Some(Instant::now()));
+                // If the caller has gone meanwhile, nobody would ever remove its answer.
+                if let Some(caller) = callers.get_mut(&nonce) {
+                    lobby.answer(nonce, &answer)?;
+                    caller.answered = Some(Instant::now());
+                }
             }
             let knocks = lobby.knocks()?;
             for knock in &knocks {
@@ -300,5 +307,22 @@ impl Caller {
         };
         self.answered.is_some_and(|answered| answered.elapsed() > ANSWER_LIFE)
             || (self.guest.is_some() && !self.line.as_ref().is_some_and(is_open))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::MemoryStore;
+
+    #[test]
+    fn an_answer_to_a_caller_that_has_gone_leaves_no_key() {
+        let (shared, store) = (Shared::new(Secret::new(b""), 1), MemoryStore::default());
+        shared.update(|state| {
+            state.doors[0].answers.push((7, Answer::Invitation(Vec::new())));
+            state.is_stopped = true;
+        });
+        shared.watch(0, Lobby(&store), true).unwrap();
+        assert_eq!(store.keys().unwrap(), [""; 0]);
     }
 }
