@@ -340,10 +340,14 @@ impl Director {
             self.workers.iter().filter(|&(&pid, _)| self.spared.is_none_or(|it| it == pid));
         let most =
             |index: usize| watched.clone().map(|(_, worker)| worker.usage[index]).max().unwrap();
+        [most(0), most(1), most(2), most(3), self.keys().len()]
+    }
+
+    /// None while the store is moving to a successor.
+    fn keys(&self) -> Vec<String> {
         let options = TcpStoreOptions::default().timeout(PROMPTLY);
-        let keys = TcpStore::connect((Job::address(self.store_host()), PORT), &options)
-            .and_then(|it| it.keys());
-        [most(0), most(1), most(2), most(3), keys.map_or(0, |keys| keys.len())]
+        let store = TcpStore::connect((Job::address(self.store_host()), PORT), &options);
+        store.and_then(|it| it.keys()).unwrap_or_default()
     }
 
     fn finish(mut self) {
@@ -407,7 +411,8 @@ fn direct(rank: &Rank, setup: Setup, test: String, seed: u64, rounds: usize) {
     );
     // A worker has a few more for a while as the lowest on its host, or as the store's successor.
     let slack = [20, 4, 4, 8 << 20, 4];
-    assert!((0..5).all(|index| late[index] <= early[index] + slack[index]), "{summary}");
+    let is_steady = (0..5).all(|index| late[index] <= early[index] + slack[index]);
+    assert!(is_steady, "{summary}. The keys are {:#?}", director.keys());
     director.finish();
     rank.post("summary", summary);
 }
