@@ -13,11 +13,9 @@
 //! may be to adopt that. This is how a group grows, and how one stands whose arbiter died while
 //! only some members had heard the outcome. For that, whoever goes on tells all ranks so first.
 //!
-//! Once a group stands, one rank adds a line to the arbiter's list of replaced groups and then
-//! deletes the keys. A slower rank may create them anew, so it trusts nothing that it has read from
-//! them until it has looked at that list, and then deletes them itself. Since it may die first,
-//! whoever adds a line also deletes the first round's keys of an earlier line's group.
+//! Once a group stands, the arbiter's [`ledger`] says so and the keys are deleted.
 
+mod ledger;
 mod roll;
 mod round;
 mod selection;
@@ -30,6 +28,7 @@ use c10d_sys::wait::Pauses;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use self::ledger::Line;
 use self::roll::{Entry, Roll, decode, encode};
 pub use self::roll::{Progress, Survivors, parse_roll};
 pub use self::round::Terms;
@@ -44,11 +43,6 @@ use crate::failure::Cause;
 const IDLE_RETRIES: u32 = 2;
 /// The pauses between two reads of the list.
 const PAUSES: Pauses = Pauses::new(Duration::from_millis(2), Duration::from_millis(200));
-/// Each group that has been replaced, with the token of its successor.
-const FINISHED: &str = "shrink/finished";
-/// After how many more lines on that list a group's keys are deleted a second time. A dead rank's
-/// last request may still arrive during the next few.
-const SWEEP_LAG: usize = 16;
 
 /// A group that this rank has entered, and that may or may not come to stand.
 #[derive(Debug)]
@@ -112,8 +106,8 @@ pub struct Agreement<'a, S: Surroundings> {
     candidate: Option<Candidate<S::Group>>,
     /// The tokens of earlier candidates, against which something else was chosen.
     discarded: Vec<u64>,
-    /// The group whose keys are due to be deleted again, by the last look at the list.
-    to_sweep: Option<u64>,
+    /// The ledger, as this rank last read it.
+    ledger: Vec<Line>,
 }
 
 impl<'a, S: Surroundings> Agreement<'a, S> {
@@ -124,7 +118,8 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
         progress: Progress,
         candidate: Option<Candidate<S::Group>>,
     ) -> Self {
-        Self { terms, around, standing, progress, candidate, discarded: Vec::new(), to_sweep: None }
+        let (discarded, ledger) = (Vec::new(), Vec::new());
+        Self { terms, around, standing, progress, candidate, discarded, ledger }
     }
 
     /// `cause` is the old group's failure.
@@ -283,16 +278,15 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
                 None => Request::Await(pauses.advance()),
             };
             let chosen = self.request(&chosen_key, request).await?;
-            if let Some(token) = self.finished().await? {
+            if let Some(line) = self.finished().await? {
                 self.tidy(self.terms.group, round.number).await;
-                return Ok(Some(Choice::Adopt { token, by: rank }));
+                self.remember(line).await;
+                return Ok(Some(Choice::Adopt { token: line.token, by: rank }));
             }
             if !chosen.is_empty() {
                 let choice = parse(&chosen_key, &chosen)?;
-                if let Choice::Adopt { token, by } = choice
-                    && by == rank
-                {
-                    self.finish(round.number, token).await;
+                if let Choice::Adopt { token, by } = choice {
+                    self.finish(round.number, token, by).await;
                 }
                 return Ok(Some(choice));
             }
@@ -306,53 +300,21 @@ impl<'a, S: Surroundings> Agreement<'a, S> {
     async fn settle(&mut self, round: u64, proposal: &Outcome) -> Result<Option<Outcome>> {
         let key = key(self.terms.group, round, "outcome");
         let outcome = parse(&key, &self.request(&key, Request::Propose(encode(proposal))).await?)?;
-        let own = Outcome::Formed { by: self.terms.rank };
-        if let Some(finished) = self.finished().await? {
+        if let Some(line) = self.finished().await? {
             if outcome == *proposal {
                 self.tidy(self.terms.group, round).await;
             }
-            return Ok((finished == round).then_some(own));
+            self.remember(line).await;
+            return Ok((line.token == round).then_some(Outcome::Formed { by: self.terms.rank }));
         }
-        if outcome == own {
-            self.finish(round, round).await;
+        if let Outcome::Formed { by } = outcome {
+            self.finish(round, round, by).await;
         }
         Ok(Some(outcome))
     }
 
     async fn request(&mut self, key: &str, request: Request) -> Result<Vec<u8>> {
         self.around.request(self.standing.arbiter, key, request).await.map_err(Setback::ArbiterLost)
-    }
-
-    /// The token of the group's successor, if the arbiter has one on its list.
-    async fn finished(&mut self) -> Result<Option<u64>> {
-        let lines: Vec<(u64, u64)> = decode(&self.request(FINISHED, Request::Get).await?).collect();
-        self.to_sweep = lines.iter().nth_back(SWEEP_LAG - 1).map(|line| line.0);
-        Ok(lines.iter().find(|line| line.0 == self.terms.group).map(|line| line.1))
-    }
-
-    async fn finish(&mut self, round: u64, token: u64) {
-        // First, in case the arbiter has just died and takes long to say so.
-        self.around.announce_successor(token);
-        let line = Request::Append(encode(&(self.terms.group, token)));
-        if self.request(FINISHED, line).await.is_ok()
-            && self.tidy(self.terms.group, round).await
-            && let Some(earlier) = self.to_sweep
-        {
-            self.tidy(earlier, self.standing.arbiter.first_round()).await;
-        }
-    }
-
-    /// Deletes a group's keys of the rounds up to `last`, and tells whether it could. Keys that stay
-    /// only take room.
-    async fn tidy(&mut self, group: u64, last: u64) -> bool {
-        for round in self.standing.arbiter.first_round()..=last {
-            for name in ["joined", "chosen", "outcome"] {
-                if self.request(&key(group, round, name), Request::Delete).await.is_err() {
-                    return false;
-                }
-            }
-        }
-        true
     }
 }
 

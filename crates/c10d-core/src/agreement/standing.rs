@@ -7,6 +7,7 @@
 //!
 //! If the group `needs_majority`, a majority will do instead, and then every arbiter demands one.
 
+use super::ledger::Line;
 use crate::backend::Arbiter;
 
 impl Arbiter {
@@ -31,12 +32,20 @@ pub struct Standing {
     /// The ranks of each group that this rank has entered without hearing the outcome. Such a group may
     /// stand, so no other may unless it has a majority of those ranks too.
     pub(super) pledges: Vec<Vec<usize>>,
+    /// The latest decision that this rank has read, and where. It belongs in that arbiter's ledger.
+    pub(super) last_line: Option<(Arbiter, Line)>,
 }
 
 impl Standing {
     /// For a group whose members all start with `arbiter`.
     pub fn new(arbiter: Arbiter) -> Self {
-        Self { arbiter, is_common: true, elders: 0, abandoned: Vec::new(), pledges: Vec::new() }
+        let (abandoned, pledges) = (Vec::new(), Vec::new());
+        Self { arbiter, is_common: true, elders: 0, abandoned, pledges, last_line: None }
+    }
+
+    /// For a group that replaces the one of `earlier`.
+    pub(crate) fn follow(&mut self, earlier: &Self) {
+        self.last_line = earlier.last_line;
     }
 
     /// For a group that this rank has gone on in, though the others may have given it up. It then leaves

@@ -199,10 +199,15 @@ impl ProcessGroup {
         let mut around = Blocking::start(self, &job)?;
         let mut standing = standing.lock();
         let agreement = Agreement::new(&terms, &mut around, &mut standing, progress, candidate);
-        let run = pin!(agreement.run(group.state.failure()));
-        let Poll::Ready(ending) = run.poll(&mut Context::from_waker(Waker::noop())) else {
+        let mut context = Context::from_waker(Waker::noop());
+        let Poll::Ready(ending) = pin!(agreement.run(group.state.failure())).poll(&mut context)
+        else {
             unreachable!("these surroundings block, and are never pending")
         };
+
+        if let Ok(Ending::Formed((next, _)) | Ending::Rumoured((next, _))) = &ending {
+            next.group().succession.standing.lock().follow(&standing);
+        }
 
         let site = group.site(op);
         match ending {

@@ -217,17 +217,25 @@ fn a_rank_that_waits_in_a_sub_group_is_called_to_the_shrink() {
     }
 }
 
+/// The key of the list of replaced groups, and one that the first of them had.
+fn ledger_and_key_of_first_group(store: &impl Store) -> (String, String) {
+    #[derive(serde::Deserialize)]
+    struct Line {
+        g: u64,
+    }
+    let ledger = store.keys().unwrap().into_iter().find(|key| key.ends_with("/finished")).unwrap();
+    let line: Line = ciborium::from_reader(&store.get(&ledger).unwrap().unwrap()[..]).unwrap();
+    let key = ledger.replace("finished", &format!("{:016x}/0/joined", line.g));
+    (ledger, key)
+}
+
 #[test]
 fn a_key_that_a_dying_rank_wrote_too_late_is_deleted_in_time() {
     plain_job(2).run(|rank| {
         let mut pg = c10d::init().unwrap().shrink().unwrap();
         pg.barrier().unwrap();
         let store = launchers_store();
-        let list =
-            store.keys().unwrap().into_iter().find(|key| key.ends_with("/finished")).unwrap();
-        let (group, _): (u64, u64) =
-            ciborium::from_reader(&store.get(&list).unwrap().unwrap()[..]).unwrap();
-        let late = list.replace("finished", &format!("{group:016x}/0/joined"));
+        let (_, late) = ledger_and_key_of_first_group(&store);
         store.append(&late, b"late").unwrap();
         for round in 0..16 {
             assert!(store.check(&[&late]).unwrap());
@@ -236,6 +244,23 @@ fn a_key_that_a_dying_rank_wrote_too_late_is_deleted_in_time() {
             pg.barrier().unwrap();
         }
         assert!(!store.check(&[&late]).unwrap());
+    });
+}
+
+#[test]
+fn keys_that_a_dying_rank_was_to_delete_are_deleted_by_the_next_shrink() {
+    plain_job(2).run(|rank| {
+        let pg = c10d::init().unwrap().shrink().unwrap();
+        pg.barrier().unwrap();
+        let store = launchers_store();
+        let (ledger, left) = ledger_and_key_of_first_group(&store);
+        rank.meet("read", 0..2);
+        // What the store holds if that rank dies as soon as the group stands.
+        store.delete(&ledger).unwrap();
+        store.append(&left, b"left").unwrap();
+        rank.meet("undone", 0..2);
+        pg.shrink().unwrap().barrier().unwrap();
+        assert!(!store.check(&[&left]).unwrap());
     });
 }
 
