@@ -5,7 +5,9 @@
 //! deletes them itself.
 //!
 //! Either rank may die first. So the members add a missing line when they next regroup, and whoever
-//! adds a line in its turn also deletes the keys of an earlier line's group again.
+//! adds a line in its turn also deletes the keys of earlier lines' groups again.
+
+use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +35,10 @@ pub(super) struct Line {
 impl<S: Surroundings> Agreement<'_, S> {
     /// The group's line, if the ledger has one.
     pub(super) async fn finished(&mut self) -> Result<Option<Line>> {
-        self.ledger = decode(&self.request(LEDGER, Request::Get).await?).collect();
+        let lines = self.request(LEDGER, Request::Get).await?;
+        // Several members may have added the same missing line.
+        let mut groups = HashSet::new();
+        self.ledger = decode(&lines).filter(|line: &Line| groups.insert(line.group)).collect();
         Ok(self.ledger.iter().copied().find(|line| line.group == self.terms.group))
     }
 
@@ -43,10 +48,8 @@ impl<S: Surroundings> Agreement<'_, S> {
         if by == self.terms.rank {
             // First, in case the arbiter has just died and takes long to say so.
             self.around.announce_successor(token);
-            if self.enter(line).await
-                && let Some(&earlier) = self.ledger.iter().nth_back(SWEEP_LAG - 1)
-            {
-                self.tidy(earlier.group, earlier.round).await;
+            if self.enter(line).await {
+                self.sweep().await;
             }
         }
         self.remember(line).await;
@@ -67,6 +70,17 @@ impl<S: Surroundings> Agreement<'_, S> {
     async fn enter(&mut self, line: Line) -> bool {
         self.request(LEDGER, Request::Append(encode(&line))).await.is_ok()
             && self.tidy(line.group, line.round).await
+    }
+
+    /// Deletes the keys of two earlier groups again, so that each has two turns: a rank may die
+    /// before its sweep, and a line that is added late has none.
+    async fn sweep(&mut self) {
+        let due = Vec::from_iter(self.ledger.iter().rev().skip(SWEEP_LAG - 1).take(2).copied());
+        for Line { group, round, .. } in due {
+            if !self.tidy(group, round).await {
+                return;
+            }
+        }
     }
 
     /// Deletes a group's keys of the rounds up to `last`, and tells whether it could. Keys that stay

@@ -13,7 +13,7 @@
 //! may be to adopt that. This is how a group grows, and how one stands whose arbiter died while
 //! only some members had heard the outcome. For that, whoever goes on tells all ranks so first.
 //!
-//! Once a group stands, the arbiter's [`ledger`] says so and the keys are deleted.
+//! Once a group stands, the arbiter's ledger says so and the keys are deleted.
 
 mod ledger;
 mod roll;

@@ -244,6 +244,13 @@ fn a_key_that_a_dying_rank_wrote_too_late_is_deleted_in_time() {
             pg.barrier().unwrap();
         }
         assert!(!store.check(&[&late]).unwrap());
+
+        // As if the rank that was to delete it had died.
+        rank.meet("swept", 0..2);
+        store.append(&late, b"late").unwrap();
+        rank.meet("undone", 0..2);
+        pg.shrink().unwrap().barrier().unwrap();
+        assert!(!store.check(&[&late]).unwrap());
     });
 }
 
